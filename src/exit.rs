@@ -1,0 +1,52 @@
+//! The exit statuses, and the errors that carry one.
+
+use std::fmt;
+
+use nix::sys::signal::Signal;
+
+use crate::{sys, text};
+
+pub const OK: u8 = 0;
+/// `doctor` found something that stops gpulock from working.
+pub const UNHEALTHY: u8 = 1;
+/// No GPU in time: `EX_TEMPFAIL` of sysexits.h.
+pub const NO_GPU: u8 = 75;
+pub const FAILED: u8 = 125;
+pub const NOT_EXECUTABLE: u8 = 126;
+pub const NOT_FOUND: u8 = 127;
+
+/// An error that does not end in [`FAILED`].
+#[derive(Debug)]
+pub enum Stop {
+    With(u8, String),
+    /// Caught only to tidy up; the process then dies of it.
+    Signal(Signal),
+}
+
+impl fmt::Display for Stop {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Stop::With(_, message) => f.write_str(message),
+            Stop::Signal(signal) => write!(f, "ended by {signal}"),
+        }
+    }
+}
+
+impl std::error::Error for Stop {}
+
+pub fn status_of(error: &anyhow::Error) -> u8 {
+    match error.downcast_ref() {
+        Some(Stop::With(status, _)) => *status,
+        Some(Stop::Signal(signal)) => 128 + *signal as u8,
+        None => FAILED,
+    }
+}
+
+pub fn report(error: anyhow::Error) -> u8 {
+    match error.downcast_ref() {
+        Some(Stop::Signal(signal)) => sys::signals::raise(*signal),
+        Some(Stop::With(_, message)) if message.is_empty() => {}
+        _ => text::say(&format!("{error:#}")),
+    }
+    status_of(&error)
+}

@@ -1,0 +1,69 @@
+//! Waiting on descriptors, and choosing which ones a new process keeps.
+
+use std::fs::File;
+use std::os::fd::{AsFd, BorrowedFd, RawFd};
+use std::time::Instant;
+
+use nix::fcntl::{FcntlArg, fcntl};
+use nix::libc;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+
+/// Sleeps until a descriptor is readable or its other end has gone, and then returns true; or until the deadline.
+///
+/// Unlike ppoll, poll counts time spent stopped, so a process that is continued acts at once.
+pub fn wait(fds: &[BorrowedFd], deadline: Option<Instant>) -> bool {
+    let mut polled: Vec<_> = fds.iter().map(|fd| PollFd::new(*fd, PollFlags::POLLIN)).collect();
+    loop {
+        let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
+        let timeout = left.map_or(PollTimeout::NONE, |left| {
+            PollTimeout::try_from(left.as_nanos().div_ceil(1_000_000)).unwrap_or(PollTimeout::MAX)
+        });
+        if poll(&mut polled, timeout).is_ok_and(|ready| ready > 0) {
+            return true;
+        }
+        if deadline.is_some_and(|deadline| Instant::now() >= deadline) {
+            return false;
+        }
+    }
+}
+
+pub fn is_ready(fd: impl AsFd) -> bool {
+    wait(&[fd.as_fd()], Some(Instant::now()))
+}
+
+/// The earliest of some optional deadlines.
+pub fn earliest(deadlines: impl IntoIterator<Item = Option<Instant>>) -> Option<Instant> {
+    deadlines.into_iter().flatten().min()
+}
+
+/// Leaves a copy that survives exec, numbered clear of a script's `exec 3>log` or `exec 200>lock`.
+pub fn bequeath(fd: BorrowedFd) -> nix::Result<()> {
+    fcntl(fd, FcntlArg::F_DUPFD(300)).or_else(|_| fcntl(fd, FcntlArg::F_DUPFD(10))).map(drop)
+}
+
+/// Closes every descriptor but those given, and points the standard streams at nothing.
+///
+/// # Safety
+/// The owners of the other descriptors must never use or drop them again.
+pub(super) unsafe fn keep_only(mut keep: Vec<RawFd>) {
+    keep.sort_unstable();
+    let mut first = 3;
+    let mut closed = true;
+    for next in keep.iter().copied().chain([RawFd::MAX]) {
+        // SAFETY: the caller gave these descriptors up.
+        closed &= first >= next || unsafe { libc::syscall(libc::SYS_close_range, first, next - 1, 0) } == 0;
+        first = next.saturating_add(1);
+    }
+    if !closed {
+        // close_range came with Linux 5.9.
+        for fd in super::procfs::numbers_in("/proc/self/fd") {
+            if fd > 2 && !keep.contains(&fd) {
+                // SAFETY: as above.
+                unsafe { libc::close(fd) };
+            }
+        }
+    }
+    if let Ok(null) = File::options().read(true).write(true).open("/dev/null").or_else(|_| File::open("/")) {
+        let _ = (nix::unistd::dup2_stdin(&null), nix::unistd::dup2_stdout(&null), nix::unistd::dup2_stderr(&null));
+    }
+}

@@ -1,0 +1,33 @@
+//! Linux, made safe to call. Apart from the touch, all unsafe code is in here.
+
+pub mod confine;
+pub mod fd;
+pub mod fork;
+pub mod nvml;
+pub mod process;
+pub mod procfs;
+pub mod signals;
+pub mod start;
+
+use std::collections::BTreeMap;
+use std::sync::Mutex;
+use std::time::Duration;
+
+use nix::time::ClockId;
+use nix::unistd::{Uid, User};
+
+/// Time since boot. Unlike an `Instant`, it means the same in every process.
+pub fn uptime() -> Duration {
+    ClockId::CLOCK_MONOTONIC.now().map(Duration::from).unwrap_or_default()
+}
+
+pub fn uid() -> u32 {
+    Uid::effective().as_raw()
+}
+
+/// The login name, or the number where there is none. Remembered, as a look-up can cross the network.
+pub fn user_name(uid: u32) -> String {
+    static NAMES: Mutex<BTreeMap<u32, String>> = Mutex::new(BTreeMap::new());
+    let look_up = || User::from_uid(uid.into()).ok().flatten().map_or_else(|| uid.to_string(), |user| user.name);
+    NAMES.lock().map_or_else(|_| look_up(), |mut names| names.entry(uid).or_insert_with(look_up).clone())
+}

@@ -1,0 +1,74 @@
+//! Signals as events. No handler is ever installed.
+
+use std::os::fd::{AsFd, BorrowedFd};
+
+use nix::libc;
+use nix::sys::signal::{self, SigHandler, SigSet, SigmaskHow, Signal};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
+
+/// What a user or a scheduler sends to cancel.
+pub const CANCELLING: [Signal; 3] = [Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP];
+
+/// Returns whether the signal was ignored before.
+pub fn set_ignored(signal: Signal, ignored: bool) -> bool {
+    let handler = if ignored { SigHandler::SigIgn } else { SigHandler::SigDfl };
+    // SAFETY: neither disposition runs any code.
+    matches!(unsafe { signal::signal(signal, handler) }, Ok(SigHandler::SigIgn))
+}
+
+/// Acts on a signal that was caught as if it had not been.
+pub fn raise(signal: Signal) {
+    let _ = signal::raise(signal);
+    let Ok(before) = SigSet::from(signal).thread_swap_mask(SigmaskHow::SIG_UNBLOCK) else { return };
+    let _ = before.thread_set_mask();
+}
+
+fn is_ignored(signal: Signal) -> bool {
+    // SAFETY: all zeroes is a valid sigaction, and with a null new action the call only fills it in.
+    unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(signal as libc::c_int, std::ptr::null(), &mut action);
+        action.sa_sigaction == libc::SIG_IGN
+    }
+}
+
+/// Holds signals back until it is dropped.
+pub struct Blocked(SigSet);
+
+impl Blocked {
+    pub fn new(signals: &SigSet) -> nix::Result<Blocked> {
+        signals.thread_swap_mask(SigmaskHow::SIG_BLOCK).map(Blocked)
+    }
+}
+
+impl Drop for Blocked {
+    fn drop(&mut self) {
+        let _ = self.0.thread_set_mask();
+    }
+}
+
+/// Turns signals into a readable descriptor until it is dropped.
+pub struct Catcher {
+    fd: SignalFd,
+    _blocked: Blocked,
+}
+
+impl Catcher {
+    /// Signals that the caller ignores, as under nohup, or blocks, stay that way.
+    pub fn new(signals: &[Signal]) -> nix::Result<Catcher> {
+        let blocked = SigSet::thread_get_mask()?;
+        let set: SigSet = signals.iter().copied().filter(|s| !is_ignored(*s) && !blocked.contains(*s)).collect();
+        let fd = SignalFd::with_flags(&set, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?;
+        Ok(Catcher { fd, _blocked: Blocked::new(&set)? })
+    }
+
+    pub fn caught(&self) -> Option<Signal> {
+        Signal::try_from(self.fd.read_signal().ok()??.ssi_signo as i32).ok()
+    }
+}
+
+impl AsFd for Catcher {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.fd.as_fd()
+    }
+}

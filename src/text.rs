@@ -1,0 +1,106 @@
+//! Text on its way to a terminal or a pipe. Whatever users wrote stays inert.
+
+use std::io::{self, Write};
+
+use anyhow::{Context, Result};
+use serde::Serialize;
+use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
+
+/// Spells out control and invisible characters, line breaks included.
+pub fn inert(text: &str) -> String {
+    const HARMLESS: [char; 3] = ['"', '\'', '\\'];
+    let mut out = String::with_capacity(text.len());
+    for piece in text.split_inclusive(HARMLESS) {
+        let body = piece.strip_suffix(HARMLESS).unwrap_or(piece);
+        out.extend(body.escape_debug());
+        out.push_str(&piece[body.len()..]);
+    }
+    out
+}
+
+/// Cuts text down to a number of terminal columns.
+pub fn fit(text: &str, columns: usize) -> String {
+    if text.width() <= columns {
+        return text.to_owned();
+    }
+    let mut used = 1;
+    let kept = text.chars().take_while(|c| {
+        // A variation selector has no width of its own, but widens the character before it.
+        used += if *c == '\u{fe0f}' { 1 } else { c.width().unwrap_or(0) };
+        used <= columns
+    });
+    kept.chain((columns > 0).then_some('…')).collect()
+}
+
+pub fn count(number: usize, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}
+
+pub fn join<T: ToString>(items: impl IntoIterator<Item = T>, separator: &str) -> String {
+    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(separator)
+}
+
+/// JSON in pure ASCII, because serde_json leaves C1 controls and direction marks as they are.
+pub fn json(value: &impl Serialize) -> Result<String> {
+    let mut out = String::new();
+    for c in serde_json::to_string(value)?.chars() {
+        if c < '\x7f' {
+            out.push(c);
+        } else {
+            out.extend(c.encode_utf16(&mut [0; 2]).iter().map(|unit| format!("\\u{unit:04x}")));
+        }
+    }
+    Ok(out + "\n")
+}
+
+/// Whether a stream is a terminal that understands escape sequences.
+pub fn can_redraw(stream: impl io::IsTerminal) -> bool {
+    stream.is_terminal() && std::env::var_os("TERM").is_none_or(|term| term != "dumb")
+}
+
+/// One message on stderr, in one write, so that concurrent jobs do not interleave.
+pub fn say(message: &str) {
+    let lines = join(message.trim_end().split('\n').map(inert), "\n  ");
+    let _ = io::stderr().write_all(format!("gpulock: {lines}\n").as_bytes());
+}
+
+/// Writes to stdout. Returns false if the reader has gone, which is no error.
+pub fn print(text: &str) -> Result<bool> {
+    let mut out = io::stdout().lock();
+    match out.write_all(text.as_bytes()).and_then(|()| out.flush()) {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(false),
+        result => result.map(|()| true).context("cannot write to standard output"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn ordinary_text_is_left_alone() {
+        let text = "it's \"fold 3\" C:\\ 実験 e\u{301}";
+        assert_eq!(inert(text), text);
+    }
+
+    #[test]
+    fn escapes_are_spelled_out() {
+        assert_eq!(inert("\x1b[2J\n\u{9b}\u{202e}"), r"\u{1b}[2J\n\u{9b}\u{202e}");
+    }
+
+    proptest! {
+        #![proptest_config(crate::units::seeded())]
+
+        #[test]
+        fn any_text_fits_and_survives_json(chars in any::<Vec<char>>(), columns in 0..40usize) {
+            let text = String::from_iter(chars);
+            let shown = fit(&inert(&text), columns);
+            prop_assert!(shown.width() <= columns && !shown.contains(char::is_control));
+            let encoded = json(&text).unwrap();
+            prop_assert!(encoded.is_ascii());
+            prop_assert_eq!(serde_json::from_str::<String>(&encoded).unwrap(), text);
+        }
+    }
+}
