@@ -1,0 +1,168 @@
+//! Settings, weakest first: the host's file, the user's file, variables, flags.
+
+use std::fs::File;
+use std::io::{self, ErrorKind, Read};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use directories::ProjectDirs;
+use toml::Value;
+
+use crate::gpu::{BusyRule, Driver, Selector, Source};
+use crate::units;
+
+const HOST_FILE: &str = "/etc/gpulock.toml";
+pub const HOST_DIR: &str = "/run/lock/gpulock";
+const LARGEST_FILE: u64 = 64 * 1024;
+
+/// The options that every command takes.
+#[derive(Clone, Default)]
+pub struct Flags {
+    pub dir: Option<PathBuf>,
+    pub simulate: Option<usize>,
+    pub quiet: bool,
+}
+
+pub struct Config {
+    pub flags: Flags,
+    pub source: Source,
+    /// None for the default.
+    pub dir: Option<PathBuf>,
+    pub history_dir: Option<PathBuf>,
+    pub exclude: Vec<Selector>,
+    pub busy: BusyRule,
+    pub driver_timeout: Duration,
+    /// The files that were read.
+    pub files: Vec<PathBuf>,
+}
+
+/// A variable that is set but blank counts as unset.
+pub fn variable(name: &str) -> Option<String> {
+    Some(std::env::var_os(name)?.to_string_lossy().trim().to_owned()).filter(|value| !value.is_empty())
+}
+
+fn path_variable(name: &str) -> Option<PathBuf> {
+    variable(name).and(std::env::var_os(name)).map(PathBuf::from)
+}
+
+pub fn user_dirs() -> Option<ProjectDirs> {
+    ProjectDirs::from("", "", "gpulock")
+}
+
+impl Config {
+    pub fn load(flags: Flags) -> Result<Config> {
+        let simulate = match (flags.simulate, variable("GPULOCK_SIMULATE")) {
+            (None, Some(text)) => Some(Source::parse_count(&text).context("GPULOCK_SIMULATE")?),
+            (flag, _) => flag,
+        };
+        let mut config = Config {
+            source: simulate.map_or(Source::Nvml, Source::Simulated),
+            flags,
+            dir: None,
+            history_dir: None,
+            exclude: Vec::new(),
+            busy: BusyRule { memory: 2_000_000_000, ignore: Vec::new() },
+            driver_timeout: Duration::from_secs(60),
+            files: Vec::new(),
+        };
+        if let Some(path) = path_variable("GPULOCK_CONFIG") {
+            config.read(&path, Origin::Named)?;
+        } else {
+            config.read(Path::new(HOST_FILE), Origin::Host)?;
+            if let Some(dirs) = user_dirs() {
+                config.read(&dirs.config_dir().join("config.toml"), Origin::User)?;
+            }
+        }
+        if config.source.is_simulated() {
+            config.dir = None;
+        }
+        if let Some(dir) = config.flags.dir.clone().or_else(|| path_variable("GPULOCK_DIR")) {
+            // A script saved with CRLF would otherwise get a folder, and so the GPUs, to itself.
+            let name = dir.to_string_lossy();
+            ensure!(
+                name.trim() == name,
+                "the lock folder {dir:?} has a space or line ending around its name\nRemove it from --dir or GPULOCK_DIR."
+            );
+            config.dir = Some(std::path::absolute(&dir).with_context(|| format!("cannot locate {dir:?}"))?);
+        }
+        Ok(config)
+    }
+
+    pub fn driver(&self) -> Driver {
+        Driver::new(self.source, self.driver_timeout, self.flags.quiet)
+    }
+
+    fn read(&mut self, path: &Path, origin: Origin) -> Result<()> {
+        let text = File::open(path).and_then(|file| io::read_to_string(file.take(LARGEST_FILE + 1)));
+        let text = match (text, origin) {
+            (Ok(text), _) => text,
+            (Err(error), Origin::Host | Origin::User) if error.kind() == ErrorKind::NotFound => return Ok(()),
+            // A home that is not ours, as after `su` or in a service.
+            (Err(_), Origin::User) if path.symlink_metadata().is_err() => return Ok(()),
+            (Err(error), _) => bail!(
+                "cannot read the settings in {}: {error}\nIt must be a readable TOML file, saved as UTF-8.",
+                path.display()
+            ),
+        };
+        self.apply(&text, origin).with_context(|| format!("bad settings in {}", path.display()))?;
+        self.files.push(path.to_owned());
+        Ok(())
+    }
+
+    fn apply(&mut self, text: &str, origin: Origin) -> Result<()> {
+        ensure!(text.len() as u64 <= LARGEST_FILE, "the file is over 64 KiB; shorten it");
+        for (key, value) in text.parse::<toml::Table>()? {
+            self.set(&key, &value, origin).with_context(|| format!("key {key:?}"))?;
+        }
+        Ok(())
+    }
+
+    fn set(&mut self, key: &str, value: &Value, origin: Origin) -> Result<()> {
+        match key {
+            "dir" if origin == Origin::User => {
+                bail!("a user's file cannot set it, as everyone must share one folder; move it to {HOST_FILE}")
+            }
+            "dir" => self.dir = Some(folder(value)?),
+            "history_dir" => self.history_dir = Some(folder(value)?),
+            "exclude" => {
+                for entry in list(value)? {
+                    self.exclude.extend(Selector::parse_list(&entry)?);
+                }
+            }
+            "busy_memory" => self.busy.memory = units::size(&scalar(value)?)?,
+            "ignore_processes" => self.busy.ignore = list(value)?,
+            "driver_timeout" => self.driver_timeout = units::limit(&scalar(value)?)?,
+            _ => bail!(
+                "unknown; the keys are dir, history_dir, exclude, busy_memory, ignore_processes and driver_timeout"
+            ),
+        }
+        Ok(())
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Origin {
+    Host,
+    User,
+    Named,
+}
+
+fn scalar(value: &Value) -> Result<String> {
+    match value {
+        Value::String(text) => Ok(text.trim().to_owned()),
+        Value::Integer(number) => Ok(number.to_string()),
+        Value::Float(number) => Ok(number.to_string()),
+        other => Err(anyhow!("expected text in quotes, found {}", other.type_str())),
+    }
+}
+
+fn list(value: &Value) -> Result<Vec<String>> {
+    value.as_array().context("expected a list in brackets, like [\"a\", \"b\"]")?.iter().map(scalar).collect()
+}
+
+fn folder(value: &Value) -> Result<PathBuf> {
+    let path = PathBuf::from(scalar(value)?);
+    ensure!(path.is_absolute(), "{path:?} is not a full path; start it with /");
+    Ok(path)
+}

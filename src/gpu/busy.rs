@@ -1,0 +1,53 @@
+//! What counts as use of a GPU (invariant 11).
+
+use super::{Client, Usage};
+use crate::sys::procfs;
+use crate::text;
+use crate::units::MIB;
+
+#[derive(Clone, Debug, Hash)]
+pub struct BusyRule {
+    /// More bytes than this in use make a GPU busy, whoever has them.
+    pub memory: u64,
+    /// Names of processes that do not count.
+    pub ignore: Vec<String>,
+}
+
+impl BusyRule {
+    /// Display programs, the MPS server and ignored names are on a GPU without taking it.
+    pub fn counts(&self, client: &Client) -> bool {
+        !client.draws && !is_mps_server(client.pid) && !is_named(client.pid, &self.ignore)
+    }
+
+    /// Why the GPU is busy, if it is, leaving out the excused processes and their memory.
+    pub fn reason(&self, usage: &Usage, is_excused: impl Fn(&Client) -> bool) -> Option<String> {
+        let (excused, others): (Vec<_>, Vec<_>) = usage.processes.iter().partition(|client| is_excused(client));
+        let users: Vec<_> = others.iter().filter(|client| self.counts(client)).collect();
+        if !users.is_empty() {
+            let named = text::join(users.iter().take(3).map(|client| procfs::describe(client.pid)), ", ");
+            return Some(format!("in use by {named}{}", if users.len() > 3 { " and more" } else { "" }));
+        }
+        // Where an excused process's part is not reported, all of it may be that process's.
+        let excused_bytes = excused.iter().map(|client| client.memory).sum::<Option<u64>>()?;
+        let used = usage.memory?.saturating_sub(excused_bytes);
+        (used > self.memory).then(|| format!("{} MiB in use with no compute process in sight", used / MIB))
+    }
+}
+
+pub fn is_mps_server(pid: i32) -> bool {
+    is_named(pid, &["nvidia-cuda-mps-server"])
+}
+
+fn is_named(pid: i32, names: &[impl AsRef<str>]) -> bool {
+    if names.is_empty() {
+        return false;
+    }
+    let program = procfs::command_line(pid).and_then(|words| words.into_iter().next());
+    // The kernel's own name for a process, which is a script's name too, is cut to 15 bytes.
+    let short = procfs::stat(pid).map(|stat| stat.name);
+    names.iter().map(|name| name.as_ref().rsplit('/').next().unwrap_or_default()).any(|name| {
+        let is =
+            |known: &Option<String>, name: &str| known.as_ref().is_some_and(|known| known.eq_ignore_ascii_case(name));
+        is(&program, name) || is(&short, name.get(..15).unwrap_or(name))
+    })
+}

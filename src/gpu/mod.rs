@@ -1,0 +1,172 @@
+//! The GPUs themselves: what there is, what is on them, and how people name them.
+
+mod busy;
+mod driver;
+pub mod mask;
+mod nvml;
+mod selector;
+mod simulated;
+#[allow(unsafe_code)]
+pub mod touch;
+
+use std::fmt;
+
+use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize};
+
+pub use busy::BusyRule;
+pub use driver::{Driver, Meanwhile};
+pub use selector::Selector;
+
+/// The most GPUs and MIG slices on one host.
+pub const MOST: usize = 256;
+const PROHIBITED: &str = "its compute mode is Prohibited";
+
+/// A GPU's only stable name: numbers change under cgroups, in containers and when a card is lost.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Uuid(String);
+
+impl TryFrom<String> for Uuid {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Uuid, Self::Error> {
+        let plain = text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-/".contains(&byte));
+        (plain && (1..=64).contains(&text.len())).then_some(Uuid(text)).ok_or("not a GPU's UUID")
+    }
+}
+
+impl Uuid {
+    /// Drivers before R470 put slashes in a slice's UUID.
+    pub fn file_stem(&self) -> String {
+        self.0.replace('/', "_")
+    }
+
+    pub fn from_file_stem(stem: &str) -> Option<Uuid> {
+        stem.replace('_', "/").try_into().ok()
+    }
+
+    fn starts_with(&self, prefix: &str) -> bool {
+        self.0.get(..prefix.len()).is_some_and(|start| start.eq_ignore_ascii_case(prefix))
+    }
+}
+
+impl fmt::Display for Uuid {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+/// What can be reserved: a whole card, or one MIG slice of a card.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Gpu {
+    /// The card's number, as nvidia-smi gives it here.
+    pub card: usize,
+    pub slice: Option<usize>,
+    /// None on a card that does not answer.
+    pub uuid: Option<Uuid>,
+    pub card_uuid: Option<Uuid>,
+    pub name: Option<String>,
+    pub memory: Option<u64>,
+    /// The N of the card's /dev/nvidiaN.
+    pub minor: Option<u32>,
+    pub exclusive_process: bool,
+    /// Why it cannot be used.
+    pub fault: Option<String>,
+}
+
+impl Gpu {
+    pub fn id(&self) -> String {
+        self.slice.map_or_else(|| self.card.to_string(), |slice| format!("{}:{slice}", self.card))
+    }
+
+    pub fn is_prohibited(&self) -> bool {
+        self.fault.as_deref() == Some(PROHIBITED)
+    }
+
+    /// Its UUID, if it can be handed out.
+    pub fn usable(&self) -> Option<&Uuid> {
+        self.uuid.as_ref().filter(|_| self.fault.is_none())
+    }
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Inventory {
+    pub gpus: Vec<Gpu>,
+    /// False with MIG, MPS or a lost card, where CUDA does not count as nvidia-smi does.
+    pub numbers_hold: bool,
+}
+
+impl Inventory {
+    pub fn exclude(&mut self, selectors: &[Selector]) {
+        for gpu in self.gpus.iter_mut().filter(|gpu| selectors.iter().any(|selector| selector.matches(gpu))) {
+            gpu.fault.get_or_insert_with(|| "excluded in the settings".to_owned());
+        }
+    }
+
+    pub fn uuids(&self) -> Vec<Uuid> {
+        self.gpus.iter().filter_map(|gpu| gpu.uuid.clone()).collect()
+    }
+
+    pub fn find(&self, uuid: &Uuid) -> Option<&Gpu> {
+        self.gpus.iter().find(|gpu| gpu.uuid.as_ref() == Some(uuid))
+    }
+
+    pub fn mark_faulty(&mut self, uuid: &Uuid, fault: String) {
+        if let Some(gpu) = self.gpus.iter_mut().find(|gpu| gpu.uuid.as_ref() == Some(uuid)) {
+            gpu.fault = Some(fault);
+        }
+    }
+}
+
+/// What is on one GPU now.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Usage {
+    pub memory: Option<u64>,
+    pub processes: Vec<Client>,
+    /// These two are read only for [`Detail::Full`].
+    pub utilization: Option<u32>,
+    pub persistent: Option<bool>,
+}
+
+/// A process on a GPU.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Client {
+    pub pid: i32,
+    pub memory: Option<u64>,
+    /// It is in the driver's graphics list.
+    pub draws: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub enum Detail {
+    /// Enough to tell whether the GPU is busy.
+    Busy,
+    Full,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Reading {
+    /// For each GPU asked about, in order: its usage, or why it does not answer.
+    pub usage: Vec<Result<Usage, String>>,
+    pub numbers_hold: bool,
+    /// As uptime.
+    pub taken: std::time::Duration,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Source {
+    Nvml,
+    Simulated(usize),
+}
+
+impl Source {
+    pub fn is_simulated(self) -> bool {
+        self != Source::Nvml
+    }
+
+    pub fn parse_count(text: &str) -> Result<usize> {
+        let count = text.trim().parse().ok().filter(|count| (1..=MOST).contains(count));
+        count.with_context(|| format!("{text:?} is not a number of GPUs; give one from 1 to {MOST}"))
+    }
+}

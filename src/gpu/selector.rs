@@ -1,0 +1,112 @@
+//! GPUs as people name them in `--devices` and `exclude`.
+
+use std::fmt;
+
+use anyhow::{Context, Result, bail, ensure};
+
+use super::{Gpu, MOST};
+use crate::text;
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Selector {
+    /// A card, which in MIG mode stands for its slices; or one slice of it.
+    Id(usize, Option<usize>),
+    /// A UUID or its start.
+    Uuid(String),
+}
+
+impl Selector {
+    pub fn parse_list(list: &str) -> Result<Vec<Selector>> {
+        let mut selectors = Vec::new();
+        // Blanks separate like commas, except around the dash of a range.
+        let list = text::join(list.split('-').map(str::trim), "-");
+        for entry in list.split(|c: char| c == ',' || c.is_whitespace()).filter(|entry| !entry.is_empty()) {
+            selectors.extend(Selector::parse(entry).with_context(|| {
+                format!(
+                    "{entry:?} is not a GPU; write ids like 0,2 or 0-3 or 1:0 (below {MOST}), or a UUID like GPU-8f3a"
+                )
+            })?);
+            ensure!(selectors.len() <= MOST, "more than {MOST} GPUs are listed; list fewer");
+        }
+        ensure!(!selectors.is_empty(), "no GPU is listed; write ids like 0,2 or 0-3");
+        Ok(selectors)
+    }
+
+    fn parse(entry: &str) -> Option<Vec<Selector>> {
+        let number = |text: &str| text.parse().ok().filter(|number| *number < MOST);
+        match (entry.split_once('-'), entry.split_once(':')) {
+            (Some((kind, rest)), _) if kind.eq_ignore_ascii_case("GPU") || kind.eq_ignore_ascii_case("MIG") => {
+                (!rest.is_empty()).then(|| vec![Selector::Uuid(entry.to_owned())])
+            }
+            (Some((first, last)), _) => {
+                let cards = number(first)?..=number(last)?;
+                (!cards.is_empty()).then(|| cards.map(|card| Selector::Id(card, None)).collect())
+            }
+            (_, Some((card, slice))) => Some(vec![Selector::Id(number(card)?, Some(number(slice)?))]),
+            _ => Some(vec![Selector::Id(number(entry)?, None)]),
+        }
+    }
+
+    pub fn matches(&self, gpu: &Gpu) -> bool {
+        match self {
+            Selector::Id(card, slice) => gpu.card == *card && (slice.is_none() || gpu.slice == *slice),
+            Selector::Uuid(prefix) => gpu.uuid.iter().chain(&gpu.card_uuid).any(|uuid| uuid.starts_with(prefix)),
+        }
+    }
+
+    /// One GPU, or the slices of one card.
+    pub fn find<'a>(&self, gpus: &'a [Gpu]) -> Result<Vec<&'a Gpu>> {
+        let found: Vec<_> = gpus.iter().filter(|gpu| self.matches(gpu)).collect();
+        let ids = |gpus: &mut dyn Iterator<Item = &Gpu>| text::join(gpus.map(Gpu::id), ", ");
+        let Some(first) = found.first() else {
+            bail!("there is no GPU {self}\nThis host has: {}. `gpulock status` shows them.", ids(&mut gpus.iter()))
+        };
+        let names_a_card = found.iter().all(|gpu| gpu.card == first.card)
+            && !matches!(self, Selector::Uuid(prefix) if !first.card_uuid.iter().any(|uuid| uuid.starts_with(prefix)));
+        ensure!(
+            found.len() == 1 || names_a_card,
+            "{self} could be any of the GPUs {}\nGive more of the UUID.",
+            ids(&mut found.iter().copied())
+        );
+        Ok(found)
+    }
+}
+
+impl fmt::Display for Selector {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Selector::Id(card, None) => write!(f, "{card}"),
+            Selector::Id(card, Some(slice)) => write!(f, "{card}:{slice}"),
+            Selector::Uuid(prefix) => f.write_str(prefix),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn lists_as_people_type_them() {
+        for (list, clean) in [("3, 1,", "3,1"), ("0 - 2\r\n", "0,1,2"), ("0 2", "0,2"), ("1:0,gpu-8F", "1:0,gpu-8F")] {
+            assert_eq!(text::join(Selector::parse_list(list).unwrap(), ","), clean);
+        }
+        for list in ["", ",", "3-1", "-1", "0-99999999999", "256", "GPU-", "1:", "one", "0-255,0"] {
+            assert!(Selector::parse_list(list).is_err(), "{list:?}");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(crate::units::seeded())]
+
+        #[test]
+        fn a_fuzzed_list_is_refused_or_reads_back(list in r"([0-9]{1,3}|[,: -]|GPU-|\PC){0,8}") {
+            if let Ok(selectors) = Selector::parse_list(&list) {
+                prop_assert!((1..=MOST).contains(&selectors.len()));
+                prop_assert_eq!(Selector::parse_list(&text::join(&selectors, ",")).unwrap(), selectors);
+            }
+        }
+    }
+}
