@@ -1,0 +1,199 @@
+//! Taking GPUs, and giving them back.
+
+use std::fs::{File, Permissions};
+use std::io::{Read, Write};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+
+use anyhow::{Context, Result, ensure};
+use nix::fcntl::OFlag;
+
+use super::holders::{claim_name, job_name, label_name};
+use super::lifeline::{self, Probe};
+use super::lockfile::{nested_name, try_lock, unlock};
+use super::{Holder, Id, Ledger, LockMode, Portion, ReservationLabel, label, taken, unusable};
+use crate::gpu::Uuid;
+use crate::sys;
+use crate::units::WHOLE;
+
+/// Keeps a claim's name within a file name's 255 bytes.
+const DEEPEST: usize = 12;
+
+/// One GPU of an attempt.
+#[derive(Clone)]
+pub struct Bid {
+    pub gpu: Uuid,
+    pub portion: Portion,
+    /// Shared only to join shares that are there. The first share locks exclusively and then steps
+    /// down, so that a plain `flock --shared` keeps it out.
+    pub lock: LockMode,
+}
+
+pub enum Attempt {
+    Won(Box<Claim>),
+    Locked(Uuid),
+    /// The locks were had, but the claims would exceed the GPU, or the parent has closed.
+    Crowded,
+}
+
+/// What `release` asks of a keeper. It travels as a mode bit of the keeper's lifeline, which the
+/// kernel lets only the owner and root set.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Order {
+    Release = 0o100,
+    Force = 0o010,
+}
+
+/// Our own reservation. Dropping it closes our descriptors and no more: it never unlocks.
+pub struct Claim {
+    pub id: Id,
+    pub bids: Vec<Bid>,
+    pub label: ReservationLabel,
+    names: Vec<String>,
+    locks: Vec<File>,
+    keeper_end: File,
+    /// None in the keeper.
+    job_end: Option<File>,
+    job_watch: File,
+    label_file: File,
+}
+
+impl Ledger {
+    /// Takes every GPU or none, and never blocks (invariant 5).
+    pub fn claim(&self, id: Id, parent: Option<&Holder>, bids: Vec<Bid>, label: ReservationLabel) -> Result<Attempt> {
+        label.check_size()?;
+        let outer: Vec<_> =
+            parent.into_iter().flat_map(|parent| parent.ancestors.iter().chain([&parent.id])).copied().collect();
+        ensure!(
+            outer.len() < DEEPEST,
+            "reservations are nested more than {DEEPEST} deep\nRelease one, or nest fewer runs."
+        );
+
+        // In one order, so that of two overlapping attempts one wins.
+        let mut ordered: Vec<_> = bids.iter().collect();
+        ordered.sort_by_key(|bid| &bid.gpu);
+        let mut locks = Vec::new();
+        for bid in &ordered {
+            let file = self.lockfile(outer.last().copied(), &bid.gpu)?;
+            if !try_lock(&file, bid.lock)? {
+                return Ok(Attempt::Locked(bid.gpu.clone()));
+            }
+            locks.push(file);
+        }
+
+        let lineage = [&outer[..], &[id]].concat();
+        let names: Vec<_> = bids.iter().map(|bid| claim_name(&lineage, bid.portion, &bid.gpu)).collect();
+        let (first, others) = names.split_first().context("no GPU to claim")?;
+        let keeper_end = self.held.publish_lifeline(first)?;
+        let failed = |errno| unusable("write in", &self.held.path_of(""), errno);
+        others.iter().try_for_each(|name| self.held.link(first, name)).map_err(failed)?;
+        let job_end = self.held.make_lifeline(&job_name(id), OFlag::O_RDONLY).map_err(failed)?;
+        let job_watch = self.held.open(&job_name(id), OFlag::O_WRONLY).map_err(failed)?;
+        let label_file = self.create_label(&label_name(id), &label)?;
+
+        let mut sound = true;
+        for (_, file) in ordered.iter().zip(&locks).filter(|(bid, _)| bid.portion.shared) {
+            sound &= try_lock(file, LockMode::Shared)?;
+        }
+        // Publish, then look: of two rivals, at least one sees the other. This alone keeps shares
+        // within the whole, and keeps a deleted lockfile from freeing its GPU.
+        let holders = self.holders()?;
+        sound &= bids.iter().all(|bid| fits(&holders, id, &bid.gpu));
+        sound &= outer.last().is_none_or(|parent| self.takes_nested_runs(*parent));
+
+        let claim = Claim { id, bids, label, names, locks, keeper_end, job_end: Some(job_end), job_watch, label_file };
+        if sound {
+            return Ok(Attempt::Won(Box::new(claim)));
+        }
+        claim.release(self);
+        Ok(Attempt::Crowded)
+    }
+
+    /// Tells a holder's keeper to end it. Does nothing if it has no keeper.
+    pub fn order(&self, holder: &Holder, order: Order) -> Result<()> {
+        if let Probe::Alive(mut lifeline, metadata) = self.held.probe(&holder.name)? {
+            let mode = lifeline::MODE | metadata.mode() & 0o777 | order as u32;
+            lifeline.set_permissions(Permissions::from_mode(mode)).context("cannot reach the reservation's keeper")?;
+            // If the pipe is full, the keeper has a wake-up coming already.
+            let _ = lifeline.write(b"!");
+        }
+        Ok(())
+    }
+}
+
+/// Whether a holder and its peers stay within what there is of a GPU.
+fn fits(holders: &[Holder], id: Id, gpu: &Uuid) -> bool {
+    let find = |id| holders.iter().find(|holder| holder.id == id && holder.owner == sys::uid());
+    let Some(holder) = holders.iter().find(|holder| holder.id == id) else { return false };
+    let parent = holder.parent.and_then(find);
+    let room = parent.and_then(|parent| parent.claims.get(gpu)).map_or(WHOLE, |portion| portion.parts);
+    // Joining a parent that has no keeper can revive it just after someone else took its GPU.
+    taken(holders, holder.parent, gpu) <= room
+        && parent.is_none_or(|parent| {
+            parent.has_keeper || (parent.ancestors.len() < holder.ancestors.len() && fits(holders, parent.id, gpu))
+        })
+}
+
+impl Claim {
+    pub fn share(&self) -> Option<f64> {
+        Portion::share(self.bids.iter().map(|bid| bid.portion))
+    }
+
+    /// What the job holds: enough to keep the GPUs without a keeper.
+    pub fn job_fds(&self) -> Vec<BorrowedFd<'_>> {
+        self.locks.iter().chain(&self.job_end).map(AsFd::as_fd).collect()
+    }
+
+    pub fn keeper_fds(&self) -> Vec<BorrowedFd<'_>> {
+        self.locks.iter().chain([&self.keeper_end, &self.job_watch, &self.label_file]).map(AsFd::as_fd).collect()
+    }
+
+    /// For the keeper, in which the job's descriptor is closed already.
+    pub fn without_job_end(mut self) -> Claim {
+        std::mem::forget(self.job_end.take());
+        self
+    }
+
+    /// Wakes poll when an order may have come.
+    pub fn bell(&self) -> BorrowedFd<'_> {
+        self.keeper_end.as_fd()
+    }
+
+    /// Wakes poll once no process holds the job's lifeline.
+    pub fn job_watch(&self) -> BorrowedFd<'_> {
+        self.job_watch.as_fd()
+    }
+
+    pub fn job_has_gone(&self) -> bool {
+        sys::fd::is_ready(&self.job_watch)
+    }
+
+    pub fn order(&self) -> Option<Order> {
+        let _ = (&self.keeper_end).read(&mut [0; 4096]);
+        let mode = self.keeper_end.metadata().ok()?.mode();
+        [Order::Force, Order::Release].into_iter().find(|order| mode & *order as u32 != 0)
+    }
+
+    pub fn relabel(&mut self, change: impl FnOnce(&mut ReservationLabel)) {
+        change(&mut self.label);
+        // On a full disk, the older label stands.
+        let _ = label::append(&self.label_file, &self.label);
+    }
+
+    /// Admits no more nested runs. A nested run publishes its claim and then looks for this name, so
+    /// one of the two sides always sees the other.
+    pub fn close_to_nested_runs(&self, ledger: &Ledger) {
+        ledger.held.remove(&job_name(self.id));
+    }
+
+    /// Frees the GPUs, even where other processes still have the descriptors.
+    pub fn release(self, ledger: &Ledger) {
+        self.locks.iter().for_each(unlock);
+        ledger.labels.remove(&label_name(self.id));
+        self.close_to_nested_runs(ledger);
+        self.bids.iter().for_each(|bid| ledger.held.remove(&nested_name(self.id, &bid.gpu)));
+        self.names.iter().for_each(|name| ledger.held.remove(name));
+        // First of the descriptors, because this is what wakes the waiters.
+        drop(self.keeper_end);
+    }
+}

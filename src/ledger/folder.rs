@@ -1,0 +1,171 @@
+//! An open folder that others can write to. No operation on it follows a link or blocks.
+
+use std::fs::{DirBuilder, File, Metadata, Permissions};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt, fchown};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, bail};
+use nix::dir::Dir;
+use nix::errno::Errno;
+use nix::fcntl::{self, AtFlags, OFlag};
+use nix::sys::stat::{self, Mode};
+use nix::unistd::{self, UnlinkatFlags};
+
+use super::unusable;
+use crate::sys;
+
+const FOLDER_MODE: u32 = 0o1777;
+const AS_FOLDER: OFlag = OFlag::O_DIRECTORY.union(OFlag::O_RDONLY).union(OFlag::O_CLOEXEC);
+
+pub struct Folder {
+    /// None if it does not exist.
+    file: Option<File>,
+    path: PathBuf,
+}
+
+/// Files get their mode as they are made. A chmod afterwards would leave a moment, or after a kill
+/// for good, in which other users are shut out.
+fn without_umask<T>(make: impl FnOnce() -> T) -> T {
+    let umask = stat::umask(Mode::empty());
+    let made = make();
+    stat::umask(umask);
+    made
+}
+
+impl Folder {
+    pub fn root(path: &Path, create: bool) -> Result<Folder> {
+        let path: PathBuf = path.components().collect();
+        let open = |flags| fcntl::open(&path, AS_FOLDER | flags, Mode::empty());
+        let mut opened = open(OFlag::O_NOFOLLOW);
+        if create && matches!(opened, Err(Errno::ENOENT)) {
+            let made = without_umask(|| {
+                path.parent().map_or(Ok(()), |parent| DirBuilder::new().recursive(true).mode(0o755).create(parent))?;
+                DirBuilder::new().mode(FOLDER_MODE).create(&path)
+            });
+            match made {
+                Err(error) if !path.is_dir() => return Err(unusable("create", &path, error)),
+                _ => opened = open(OFlag::O_NOFOLLOW),
+            }
+        }
+        if let Some(link) = opened.is_err().then(|| path.symlink_metadata().ok()).flatten().filter(Metadata::is_symlink)
+        {
+            if ![0, sys::uid()].contains(&link.uid()) {
+                bail!("{} is a link that another user made\nRemove it, then run `sudo gpulock setup`.", path.display());
+            }
+            opened = open(OFlag::empty());
+        }
+        Folder::from(opened.map(File::from), path, create)
+    }
+
+    pub fn child(&self, name: &str, create: bool) -> Result<Folder> {
+        let path = self.path_of(name);
+        let mut opened = self.open(name, AS_FOLDER);
+        if create && matches!(opened, Err(Errno::ENOENT)) {
+            match without_umask(|| stat::mkdirat(self.fd()?, name, Mode::from_bits_truncate(FOLDER_MODE))) {
+                Ok(()) | Err(Errno::EEXIST) => opened = self.open(name, AS_FOLDER),
+                Err(errno) => return Err(unusable("create", &path, errno)),
+            }
+        }
+        if matches!(opened, Err(Errno::ENOTDIR | Errno::ELOOP)) {
+            bail!("{} is not a folder\nRemove it; gpulock then makes it again.", path.display());
+        }
+        Folder::from(opened, path, create)
+    }
+
+    fn from(opened: nix::Result<File>, path: PathBuf, needed: bool) -> Result<Folder> {
+        match opened {
+            Ok(file) => Ok(Folder { file: Some(file), path }),
+            Err(Errno::ENOENT) if !needed => Ok(Folder { file: None, path }),
+            Err(errno) => Err(unusable("open", &path, errno)),
+        }
+    }
+
+    pub fn fd(&self) -> nix::Result<BorrowedFd<'_>> {
+        self.file.as_ref().map(AsFd::as_fd).ok_or(Errno::ENOENT)
+    }
+
+    pub fn path_of(&self, name: &str) -> PathBuf {
+        self.path.join(name)
+    }
+
+    pub fn owner(&self) -> Option<u32> {
+        Some(self.file.as_ref()?.metadata().ok()?.uid())
+    }
+
+    pub fn network_filesystem(&self) -> Option<&'static str> {
+        Some(match nix::sys::statfs::fstatfs(self.fd().ok()?).ok()?.filesystem_type().0 as u32 {
+            0x6969 => "NFS",
+            0x517B | 0xFF53_4D42 | 0xFE53_4D42 => "SMB",
+            0x0BD0_0BD0 => "Lustre",
+            0x4750_4653 => "GPFS",
+            0x00C3_6400 => "Ceph",
+            0x1983_0326 => "BeeGFS",
+            0x5346_414F | 0x6B41_4653 => "AFS",
+            0xAAD7_AAEA => "PanFS",
+            0x0116_1970 | 0x7461_636F => "GFS2 or OCFS2",
+            _ => return None,
+        })
+    }
+
+    pub fn give_to_root(&self) -> Result<()> {
+        let Some(file) = &self.file else { return Ok(()) };
+        give_to_root(file, FOLDER_MODE).map_err(|error| unusable("take over", &self.path, error))
+    }
+
+    pub fn names(&self) -> Result<Vec<String>> {
+        let Ok(fd) = self.fd() else { return Ok(Vec::new()) };
+        let list = || {
+            let entries = Dir::openat(fd, ".", AS_FOLDER, Mode::empty())?.into_iter();
+            entries.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned())).collect::<nix::Result<_>>()
+        };
+        list().map_err(|errno| unusable("list", &self.path, errno))
+    }
+
+    pub fn open(&self, name: &str, flags: OFlag) -> nix::Result<File> {
+        self.open_with_mode(name, flags, 0)
+    }
+
+    /// Fails if the name exists.
+    pub fn create(&self, name: &str, flags: OFlag, mode: u32) -> nix::Result<File> {
+        without_umask(|| self.open_with_mode(name, flags | OFlag::O_CREAT | OFlag::O_EXCL, mode))
+    }
+
+    fn open_with_mode(&self, name: &str, flags: OFlag, mode: u32) -> nix::Result<File> {
+        let wary = OFlag::O_NOFOLLOW | OFlag::O_NONBLOCK | OFlag::O_NOCTTY | OFlag::O_CLOEXEC;
+        fcntl::openat(self.fd()?, name, flags | wary, Mode::from_bits_truncate(mode)).map(File::from)
+    }
+
+    pub fn make_fifo(&self, name: &str, mode: u32) -> nix::Result<()> {
+        without_umask(|| unistd::mkfifoat(self.fd()?, name, Mode::from_bits_truncate(mode)))
+    }
+
+    pub fn stat(&self, name: &str) -> nix::Result<stat::FileStat> {
+        stat::fstatat(self.fd()?, name, AtFlags::AT_SYMLINK_NOFOLLOW)
+    }
+
+    pub fn rename(&self, from: &str, to: &str) -> nix::Result<()> {
+        fcntl::renameat(self.fd()?, from, self.fd()?, to)
+    }
+
+    pub fn link(&self, from: &str, to: &str) -> nix::Result<()> {
+        unistd::linkat(self.fd()?, from, self.fd()?, to, AtFlags::empty())
+    }
+
+    /// Removal is only ever tidying, so it may fail, as it does on another user's file.
+    pub fn remove(&self, name: &str) {
+        let _ = self.fd().and_then(|fd| unistd::unlinkat(fd, name, UnlinkatFlags::NoRemoveDir));
+    }
+
+    /// The check keeps a forged entry from getting its namesake's files removed.
+    pub fn remove_if_owned(&self, name: &str, owner: u32) {
+        if self.stat(name).is_ok_and(|stat| stat.st_uid == owner) {
+            self.remove(name);
+        }
+    }
+}
+
+pub fn give_to_root(file: &File, mode: u32) -> std::io::Result<()> {
+    fchown(file, Some(0), Some(0))?;
+    file.set_permissions(Permissions::from_mode(mode))
+}

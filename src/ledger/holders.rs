@@ -1,0 +1,195 @@
+//! Who has a claim on which GPU, read from the names in `held/` alone.
+//!
+//! A claim is a name, `LINEAGE.PORTION.UUID`, for the keeper's lifeline. The job has a lifeline too,
+//! `ID.job`, and the claim counts while either one is alive.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::{File, Metadata};
+use std::os::unix::fs::MetadataExt;
+
+use anyhow::Result;
+use nix::fcntl::OFlag;
+
+use super::lifeline::Probe;
+use super::{Id, Ledger};
+use crate::gpu::Uuid;
+use crate::text;
+use crate::units::WHOLE;
+
+/// How much of a GPU a claim takes.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Portion {
+    pub parts: u64,
+    /// False if it takes all there is: the GPU, or all of its parent's share.
+    pub shared: bool,
+}
+
+#[derive(Clone, Debug)]
+pub struct Holder {
+    pub id: Id,
+    /// The reservations that it is nested in, outermost first.
+    pub ancestors: Vec<Id>,
+    /// The nearest of them that still lives. Without one, it holds its GPUs in its own right.
+    pub parent: Option<Id>,
+    pub owner: u32,
+    pub claims: BTreeMap<Uuid, Portion>,
+    pub has_keeper: bool,
+    /// One of its claims.
+    pub(super) name: String,
+}
+
+impl Holder {
+    pub fn is_within(&self, other: &Holder) -> bool {
+        self.owner == other.owner && self.ancestors.contains(&other.id)
+    }
+
+    pub fn share(&self) -> Option<f64> {
+        Portion::share(self.claims.values().copied())
+    }
+}
+
+impl Portion {
+    /// The fraction to report. A size is a different part of each model; the smallest is safe on all.
+    pub fn share(portions: impl IntoIterator<Item = Portion>) -> Option<f64> {
+        let partial = portions.into_iter().filter(|portion| portion.shared || portion.parts < WHOLE);
+        partial.map(|portion| portion.parts).min().map(crate::units::fraction)
+    }
+}
+
+/// The parts of a GPU that are claimed directly under a parent, or at the top.
+pub fn taken<'a>(holders: impl IntoIterator<Item = &'a Holder>, parent: Option<Id>, gpu: &Uuid) -> u64 {
+    let peers = holders.into_iter().filter(|holder| holder.parent == parent);
+    peers.filter_map(|holder| holder.claims.get(gpu)).map(|portion| portion.parts).sum()
+}
+
+pub(super) fn claim_name(lineage: &[Id], portion: Portion, gpu: &Uuid) -> String {
+    let kind = if portion.shared { 's' } else { 'x' };
+    format!("{}.{kind}{}.{}", text::join(lineage, "-"), portion.parts, gpu.file_stem())
+}
+
+fn parse_claim(name: &str) -> Option<(Vec<Id>, Portion, Uuid)> {
+    let [lineage, portion, gpu] = name.split('.').collect::<Vec<_>>()[..] else { return None };
+    let parts = portion.strip_prefix(['s', 'x'])?.parse().ok().filter(|parts| (1..=WHOLE).contains(parts))?;
+    let lineage = lineage.split('-').map(Id::from_name).collect::<Option<_>>()?;
+    Some((lineage, Portion { parts, shared: portion.starts_with('s') }, Uuid::from_file_stem(gpu)?))
+}
+
+pub(super) fn job_name(id: Id) -> String {
+    format!("{id}.job")
+}
+
+pub(super) fn label_name(id: Id) -> String {
+    format!("{id}.held")
+}
+
+impl Ledger {
+    /// Every live holder. What dead ones left is removed on the way.
+    pub fn holders(&self) -> Result<Vec<Holder>> {
+        let mut found = BTreeMap::new();
+        let mut seen = BTreeSet::new();
+        // A parent that died after the listing may have left a nested claim that the listing missed.
+        for _ in 0..4 {
+            let mut all_alive = true;
+            for name in self.held.entries()? {
+                if seen.insert(name.clone()) {
+                    all_alive &= self.examine(name, &mut found)?;
+                }
+            }
+            if all_alive {
+                break;
+            }
+        }
+        for name in seen.iter().filter(|name| name.ends_with(".lock")) {
+            if name.get(..12).and_then(Id::from_name).is_some_and(|id| !found.keys().any(|(live, _)| *live == id)) {
+                self.held.remove(name);
+            }
+        }
+        let with_parent = |holder: &Holder| {
+            let parent = holder
+                .ancestors
+                .iter()
+                .copied()
+                .rfind(|id| *id != holder.id && found.contains_key(&(*id, holder.owner)));
+            Holder { parent, ..holder.clone() }
+        };
+        Ok(found.values().map(with_parent).collect())
+    }
+
+    /// The holders nested in one of ours, at any depth.
+    pub fn holders_within(&self, id: Id) -> Result<Vec<Holder>> {
+        // Most reservations have none, and this is on the way to every hand-off.
+        let in_lineage = format!("{id}-");
+        if !self.held.names()?.iter().any(|name| name.contains(&in_lineage)) {
+            return Ok(Vec::new());
+        }
+        let mut holders = self.holders()?;
+        holders.retain(|holder| holder.ancestors.contains(&id) && holder.owner == crate::sys::uid());
+        Ok(holders)
+    }
+
+    /// Adds the name to `found` if it is a live claim. Returns false for a claim that is not.
+    fn examine(&self, name: String, found: &mut BTreeMap<(Id, u32), Holder>) -> Result<bool> {
+        let Some((mut ancestors, portion, gpu)) = parse_claim(&name) else { return Ok(true) };
+        let Some(id) = ancestors.pop() else { return Ok(true) };
+        let (owner, has_keeper) = match self.held.probe(&name)? {
+            Probe::Alive(_, metadata) => (metadata.uid(), true),
+            Probe::Dead(owner) if self.job_lifeline(id, owner)?.is_some() => (owner, false),
+            Probe::Dead(owner) => {
+                self.labels.remove_if_owned(&label_name(id), owner);
+                self.held.remove_if_owned(&job_name(id), owner);
+                self.held.remove(&name);
+                return Ok(false);
+            }
+            Probe::Missing => return Ok(false),
+        };
+        let new = || Holder { id, ancestors, parent: None, owner, claims: BTreeMap::new(), has_keeper, name };
+        found.entry((id, owner)).or_insert_with(new).claims.insert(gpu, portion);
+        Ok(true)
+    }
+
+    /// Some while any process of the job still has its end.
+    pub fn job_lifeline(&self, id: Id, owner: u32) -> Result<Option<(File, Metadata)>> {
+        Ok(match self.held.probe(&job_name(id))? {
+            Probe::Alive(file, metadata) if metadata.uid() == owner => Some((file, metadata)),
+            _ => None,
+        })
+    }
+
+    /// A descriptor that wakes poll when the holder goes or loses its keeper. None if it has gone.
+    pub fn watch(&self, holder: &Holder) -> Result<Option<File>> {
+        match self.held.probe(&holder.name)? {
+            Probe::Alive(file, _) => Ok(Some(file)),
+            _ => Ok(self.job_lifeline(holder.id, holder.owner)?.map(|(file, _)| file)),
+        }
+    }
+
+    /// Counts this process among the holder's job until the file is closed. None once it takes no more nested runs.
+    pub fn join(&self, holder: &Holder) -> Option<File> {
+        self.held.open(&job_name(holder.id), OFlag::O_RDONLY).ok()
+    }
+
+    pub fn takes_nested_runs(&self, id: Id) -> bool {
+        self.held.stat(&job_name(id)).is_ok()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::units::seeded())]
+
+        #[test]
+        fn a_fuzzed_name_is_ignored_or_a_sound_claim(
+            name in r"([0-9a-f]{12}-?|\PC){1,2}\.[sxé]?[0-9]{0,11}\.(GPU-|[0-9_.]|\PC){0,3}",
+        ) {
+            if let Some((lineage, portion, gpu)) = parse_claim(&name) {
+                prop_assert!(!lineage.is_empty() && (1..=WHOLE).contains(&portion.parts));
+                prop_assert_eq!(parse_claim(&claim_name(&lineage, portion, &gpu)), Some((lineage, portion, gpu)));
+            }
+        }
+    }
+}

@@ -1,0 +1,156 @@
+//! Labels say who holds or wants a GPU. Exclusion never depends on one.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{Read, Write};
+use std::os::unix::fs::MetadataExt;
+
+use anyhow::{Result, ensure};
+use jiff::Timestamp;
+use nix::fcntl::OFlag;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::{Ledger, unusable};
+use crate::gpu::Uuid;
+use crate::sys::procfs;
+
+const LARGEST_FILE: usize = 64 * 1024;
+/// A reservation's label is written three times at most.
+const LARGEST_RESERVATION_LINE: usize = LARGEST_FILE / 4;
+
+/// Environment variables to set, or with None to remove.
+pub type Variables = BTreeMap<String, Option<String>>;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Job {
+    pub pid: i32,
+    pub pid_namespace: Option<u64>,
+    /// The program's name alone, because arguments can hold secrets.
+    pub command: String,
+    pub note: Option<String>,
+    pub queued: Timestamp,
+}
+
+impl Job {
+    pub fn new(pid: i32, program: &str, note: Option<String>) -> Job {
+        let command = program.chars().take(100).collect();
+        Job { pid, pid_namespace: procfs::pid_namespace(), command, note, queued: Timestamp::now() }
+    }
+
+    /// Its pid, unless that is a number from another container.
+    pub fn local_pid(&self) -> Option<i32> {
+        (self.pid > 0 && self.pid_namespace == procfs::pid_namespace()).then_some(self.pid)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Kind {
+    Run,
+    Hold,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ReservationLabel {
+    pub job: Job,
+    pub kind: Kind,
+    pub since: Timestamp,
+    pub until: Option<Timestamp>,
+    /// None until the keeper has started.
+    pub keeper_pid: Option<i32>,
+    pub touch_pids: Vec<i32>,
+    pub lingering: bool,
+    /// What a hold changed, as it was before.
+    pub before: Variables,
+}
+
+/// What a waiter wants, as other waiters need to know it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Want {
+    /// Any `count` of these.
+    pub gpus: Vec<Uuid>,
+    pub count: usize,
+    /// Equal for two waiters that judge outside use alike.
+    pub rule: u64,
+    /// Those that it last saw in outside use.
+    pub busy: Vec<Uuid>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct TicketLabel {
+    pub job: Job,
+    pub want: Want,
+    pub share: Option<f64>,
+}
+
+impl Ledger {
+    pub(super) fn create_label(&self, name: &str, label: &impl Serialize) -> Result<File> {
+        let created = self.labels.create(name, OFlag::O_WRONLY | OFlag::O_APPEND, 0o1644).map_err(Into::into);
+        let written = created.and_then(|file| append(&file, label).map(|()| file));
+        written.map_err(|error| unusable("write", &self.labels.path_of(name), error))
+    }
+
+    /// None if it is missing, damaged, too large, or another user's.
+    pub(super) fn read_label<T: DeserializeOwned>(&self, name: &str, owner: u32) -> Option<T> {
+        let file = self.labels.open(name, OFlag::O_RDONLY).ok()?;
+        let metadata = file.metadata().ok()?;
+        if !metadata.is_file() || metadata.uid() != owner || metadata.len() > LARGEST_FILE as u64 {
+            return None;
+        }
+        let mut bytes = Vec::with_capacity(metadata.len() as usize + 1);
+        file.take(LARGEST_FILE as u64).read_to_end(&mut bytes).ok()?;
+        parse(&bytes)
+    }
+}
+
+impl ReservationLabel {
+    pub(super) fn check_size(&self) -> Result<()> {
+        ensure!(
+            self.before.values().flatten().map(|value| value.escape_default().count()).sum::<usize>()
+                <= LARGEST_RESERVATION_LINE * 3 / 4,
+            "the present values of gpulock's variables are over 12 KiB, too long to restore later\nUnset them first."
+        );
+        Ok(())
+    }
+}
+
+/// A label changes by growing a line, so a reader never sees half of a change.
+pub(super) fn append(mut file: &File, label: &impl Serialize) -> std::io::Result<()> {
+    file.write_all((serde_json::to_string(label)? + "\n").as_bytes())
+}
+
+fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Option<T> {
+    bytes.rsplit(|byte| *byte == b'\n').take(4).find_map(|line| serde_json::from_slice(line).ok())
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::sample::Index;
+
+    use super::*;
+
+    const LINE: &str = r#"{"job":{"pid":7,"pid_namespace":1,"command":"sh","note":null,"queued":"2026-01-01T00:00:00Z"},"want":{"gpus":["GPU-1"],"count":1,"rule":0,"busy":[]},"share":0.5}"#;
+
+    proptest! {
+        #![proptest_config(crate::units::seeded())]
+
+        #[test]
+        fn a_torn_line_leaves_the_one_before_it(cut in 0..LINE.len()) {
+            let label: TicketLabel = parse(format!("{LINE}\n{}", &LINE.replace('7', "8")[..cut]).as_bytes()).unwrap();
+            prop_assert_eq!(label.job.pid, 7);
+        }
+
+        #[test]
+        fn a_fuzzed_label_never_names_a_path(edits in prop::collection::vec(any::<(Index, u8)>(), 1..4)) {
+            let mut bytes = LINE.as_bytes().to_vec();
+            for (at, byte) in edits {
+                *at.get_mut(&mut bytes) = byte;
+            }
+            for gpu in parse::<TicketLabel>(&bytes).into_iter().flat_map(|label| label.want.gpus) {
+                prop_assert!(!gpu.file_stem().contains(['/', '.', '\0']));
+            }
+        }
+    }
+}

@@ -1,0 +1,132 @@
+//! One lockfile for each GPU. Its flock is the truth (invariant 1).
+
+use std::fs::File;
+use std::os::fd::AsFd;
+use std::os::unix::fs::MetadataExt;
+
+use anyhow::{Result, bail};
+use fs4::{FileExt, TryLockError};
+use nix::errno::Errno;
+use nix::fcntl::OFlag;
+
+use super::folder::{Folder, give_to_root};
+use super::{Id, Ledger, unusable};
+use crate::gpu::Uuid;
+use crate::sys::fork::Helper;
+use crate::sys::procfs;
+
+/// Writable, for a script's `exec 9>FILE`. The sticky bit keeps systemd-tmpfiles from ageing it out.
+pub const LOCKFILE_MODE: u32 = 0o1666;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum LockMode {
+    Exclusive,
+    Shared,
+}
+
+/// Whether the lock was taken.
+pub(super) fn try_lock(file: &File, mode: LockMode) -> Result<bool> {
+    let result = match mode {
+        LockMode::Exclusive => FileExt::try_lock(file),
+        LockMode::Shared => FileExt::try_lock_shared(file),
+    };
+    match result {
+        Ok(()) => Ok(true),
+        Err(TryLockError::WouldBlock) => Ok(false),
+        Err(TryLockError::Error(error)) => {
+            bail!("cannot lock in the lock folder: {error}\nSet GPULOCK_DIR to a folder on a local filesystem.")
+        }
+    }
+}
+
+/// Ends the lock for every process that shares the descriptor.
+pub(super) fn unlock(file: &File) {
+    let _ = FileExt::unlock(file);
+}
+
+pub(super) fn nested_name(parent: Id, gpu: &Uuid) -> String {
+    format!("{parent}.{}", Ledger::lockfile_name(gpu))
+}
+
+impl Ledger {
+    pub fn lockfile_name(gpu: &Uuid) -> String {
+        format!("{}.lock", gpu.file_stem())
+    }
+
+    /// With fs.protected_regular, flock(1) can open another user's lockfile only if that user also
+    /// owns the folder. So whoever comes first makes them all.
+    pub fn make_lockfiles(&self, gpus: &[Uuid]) {
+        for name in gpus.iter().map(Ledger::lockfile_name) {
+            let _ = self.root.create(&name, OFlag::O_RDONLY, LOCKFILE_MODE);
+        }
+    }
+
+    /// Nested runs compete for lockfiles of their own, as their parent has the real ones.
+    pub(super) fn lockfile(&self, parent: Option<Id>, gpu: &Uuid) -> Result<File> {
+        match parent {
+            None => open_or_create(&self.root, &Ledger::lockfile_name(gpu)),
+            Some(parent) => open_or_create(&self.held, &nested_name(parent, gpu)),
+        }
+    }
+
+    /// Makes nothing: one that is missing is made on first use.
+    pub fn check_lockfile(&self, gpu: &Uuid) -> Result<()> {
+        self.root.stat(&Ledger::lockfile_name(gpu)).map_or(Ok(()), |_| self.lockfile(None, gpu).map(drop))
+    }
+
+    /// Keeps the file, and so its lock.
+    pub fn give_lockfile_to_root(&self, gpu: &Uuid) -> Result<()> {
+        let (file, path) = (self.lockfile(None, gpu)?, self.root.path_of(&Ledger::lockfile_name(gpu)));
+        if file.metadata()?.nlink() > 1 {
+            bail!("{} is a hard link to another file\nRemove it, then try again.", path.display());
+        }
+        give_to_root(&file, LOCKFILE_MODE).map_err(|error| unusable("take over", &path, error))
+    }
+
+    /// A helper that blocks in flock and ends when the lock comes free: the event for a holder that has no lifeline.
+    pub fn sentry(&self, parent: Option<Id>, gpu: &Uuid, mode: LockMode) -> Result<Helper> {
+        let file = self.lockfile(parent, gpu)?;
+        Helper::spawn(c"gpulock-sentry", &[file.as_fd()], |_| {
+            let _ = if mode == LockMode::Shared { FileExt::lock_shared(&file) } else { FileExt::lock(&file) };
+            unlock(&file);
+        })
+    }
+
+    /// Those of the GPUs whose lockfile is locked, each with the pid that took it, where known.
+    ///
+    /// Trying a lock could make someone's `flock -n` fail, so that is done only where /proc/locks cannot tell.
+    pub fn locked(&self, gpus: &[&Uuid]) -> Vec<(Uuid, Option<i32>)> {
+        let listed = std::cell::LazyCell::new(procfs::flocks);
+        let holder = |gpu: &Uuid| {
+            let file = self.root.open(&Ledger::lockfile_name(gpu), OFlag::O_RDONLY).ok()?;
+            let (device, inode) = procfs::file_id(&file.metadata().ok()?);
+            // On btrfs and overlayfs, /proc/locks gives another device number than stat.
+            let alike: Vec<_> = listed.iter().flatten().filter(|((_, other), _)| *other == inode).collect();
+            if let Some((_, pid)) = alike.iter().find(|((other, _), _)| *other == device) {
+                return Some(Some(*pid));
+            }
+            let unsure = !alike.is_empty() || listed.is_none() || procfs::in_container();
+            (unsure && !try_lock(&file, LockMode::Exclusive).ok()?).then(|| alike.first().map(|(_, pid)| *pid))
+        };
+        gpus.iter().filter_map(|gpu| Some(((*gpu).clone(), holder(gpu)?))).collect()
+    }
+}
+
+fn open_or_create(folder: &Folder, name: &str) -> Result<File> {
+    // Never O_CREAT on a file that exists, which fs.protected_regular forbids.
+    let opened = match folder.open(name, OFlag::O_RDONLY) {
+        Err(Errno::ENOENT) => match folder.create(name, OFlag::O_RDONLY, LOCKFILE_MODE) {
+            Err(Errno::EEXIST) => folder.open(name, OFlag::O_RDONLY),
+            created => created,
+        },
+        opened => opened,
+    };
+    match opened {
+        Ok(file) if file.metadata()?.is_file() => Ok(file),
+        Ok(_) | Err(Errno::ELOOP | Errno::ENXIO) => bail!(
+            "{} is not a plain file, so it cannot serve as a lockfile\nRemove it, then run `sudo gpulock setup`.",
+            folder.path_of(name).display()
+        ),
+        Err(errno) => Err(unusable("open", &folder.path_of(name), errno)),
+    }
+}

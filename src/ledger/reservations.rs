@@ -1,0 +1,90 @@
+//! Holders with their labels, and how far along each one is.
+
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+
+use super::holders::label_name;
+use super::{Holder, Kind, Ledger, ReservationLabel};
+use crate::sys;
+use crate::sys::process::Process;
+
+/// How long to wait for another process to finish a step that takes it microseconds.
+pub const BRIEF: Duration = Duration::from_millis(100);
+/// The same for a step that involves the driver.
+pub const LONG: Duration = Duration::from_millis(2500);
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Stage {
+    /// It is being made or unmade, or it cannot be told whether its command lives.
+    Unsettled,
+    Running,
+    /// Its command has ended, but not all that the command started.
+    Lingering,
+    /// Everything has ended, and the keeper is about to release it.
+    Ending,
+}
+
+impl Stage {
+    /// How long it is worth waiting for this stage to pass. Without that wait, a GPU would seem
+    /// taken for a moment after its command has ended (invariant 3).
+    pub fn patience(self) -> Duration {
+        match self {
+            Stage::Unsettled => BRIEF,
+            Stage::Ending => LONG,
+            Stage::Running | Stage::Lingering => Duration::ZERO,
+        }
+    }
+}
+
+pub struct Reservation {
+    pub holder: Holder,
+    pub label: Option<ReservationLabel>,
+    pub stage: Stage,
+}
+
+impl Ledger {
+    pub fn reservations(&self) -> Result<Vec<Reservation>> {
+        self.with_labels(self.holders()?)
+    }
+
+    pub fn with_labels(&self, holders: Vec<Holder>) -> Result<Vec<Reservation>> {
+        let mut all: Vec<_> = holders.into_iter().map(|holder| self.with_label(holder)).collect::<Result<_>>()?;
+        let lasting = |r: &&Reservation| !r.holder.ancestors.is_empty() && r.stage != Stage::Ending;
+        let nested: Vec<_> = all.iter().filter(lasting).map(|r| r.holder.clone()).collect();
+        for parent in all.iter_mut().filter(|r| r.stage == Stage::Ending) {
+            if nested.iter().any(|inner| inner.is_within(&parent.holder)) {
+                parent.stage = Stage::Lingering;
+            }
+        }
+        Ok(all)
+    }
+
+    /// As `reservations`, after a short wait for those in passing stages.
+    pub fn settled_reservations(&self) -> Result<Vec<Reservation>> {
+        let start = Instant::now();
+        let mut all = self.reservations()?;
+        // Later arrivals are not waited for, or a busy host would never settle.
+        let first: Vec<_> = all.iter().map(|r| r.holder.id).collect();
+        while all.iter().any(|r| first.contains(&r.holder.id) && start.elapsed() < r.stage.patience()) {
+            sys::fd::wait(&[], Some(Instant::now() + start.elapsed().min(BRIEF)));
+            all = self.reservations()?;
+        }
+        Ok(all)
+    }
+
+    fn with_label(&self, holder: Holder) -> Result<Reservation> {
+        let label: Option<ReservationLabel> = self.read_label(&label_name(holder.id), holder.owner);
+        let Some(known) = &label else { return Ok(Reservation { holder, label, stage: Stage::Unsettled }) };
+        let command_lives = if known.lingering { Some(false) } else { known.job.local_pid().map(Process::is_alive) };
+        let job_lives = || self.job_lifeline(holder.id, holder.owner).map(|lifeline| lifeline.is_some());
+        let stage = match command_lives {
+            Some(false) if known.kind == Kind::Run && job_lives()? => Stage::Lingering,
+            Some(false) => Stage::Ending,
+            _ if known.keeper_pid.is_none() => Stage::Unsettled,
+            None if !job_lives()? => Stage::Unsettled,
+            _ => Stage::Running,
+        };
+        Ok(Reservation { holder, label, stage })
+    }
+}
