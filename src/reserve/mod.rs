@@ -1,0 +1,146 @@
+//! From a request to GPUs in hand.
+
+pub mod environment;
+mod notice;
+mod placement;
+mod pool;
+mod request;
+mod search;
+mod waiting;
+
+use std::fs::File;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+
+pub use placement::kept;
+pub use request::Request;
+
+use crate::config::{self, Config};
+use crate::gpu::touch::{self, Touch};
+use crate::gpu::{Driver, Gpu, Inventory, Uuid, mask};
+use crate::ledger::{Claim, Holder, Id, Job, Kind, Ledger, Variables};
+use crate::sys::process::Process;
+use crate::{sys, text};
+use notice::Notice;
+use pool::Pool;
+use request::TouchMode;
+
+/// Who is asking.
+pub struct Applicant<'a> {
+    pub job: Job,
+    pub kind: Kind,
+    /// The process that the reservation is for.
+    pub process: &'a Process,
+    pub before: Variables,
+    /// Run once it is clear that there will be a wait, to fail before it and not after.
+    pub before_waiting: &'a dyn Fn() -> Result<()>,
+}
+
+pub struct Grant {
+    pub ledger: Ledger,
+    pub claim: Box<Claim>,
+    pub gpus: Vec<Gpu>,
+    pub parent: Option<Id>,
+    pub numbers_hold: bool,
+    pub touches: Vec<Touch>,
+}
+
+/// What stays the same from a request's arrival to its grant.
+struct Errand<'a> {
+    config: &'a Config,
+    request: &'a Request,
+    applicant: &'a Applicant<'a>,
+    arrival: Duration,
+    deadline: Option<Instant>,
+}
+
+/// How one stay in the queue ends.
+enum Outcome {
+    Won {
+        claim: Box<Claim>,
+        numbers_hold: bool,
+    },
+    /// These cards turned out to be broken.
+    Faulty(Vec<(Uuid, String)>),
+    /// The parent or the ticket has gone. Start again, with the same arrival.
+    Displaced,
+}
+
+pub fn reserve(config: &Config, request: &Request, applicant: &Applicant) -> Result<Grant> {
+    let deadline = request.patience().map(|patience| Instant::now() + patience);
+    let errand = Errand { config, request, applicant, arrival: sys::uptime(), deadline };
+    let mut driver = config.driver();
+    let mut inventory = driver.inventory(&mut || Ok(()))?;
+    inventory.exclude(&config.exclude);
+    let mask = mask::inherited();
+    let mut notice = Notice::new(config.flags.quiet);
+    let mut faults: Vec<(Uuid, String)> = Vec::new();
+    loop {
+        let ledger = Ledger::create(config)?;
+        ledger.make_lockfiles(&inventory.uuids());
+        let (parent, _joined) = find_parent(&ledger, &inventory, mask.as_deref())?.unzip();
+        let pool = Pool::resolve(request, &inventory, mask.as_deref(), parent.as_ref())?;
+        for (gpu, why) in faults.drain(..).filter(|_| !config.flags.quiet) {
+            text::say(&format!("passing over GPU {}: {why}", inventory.find(&gpu).map(Gpu::id).unwrap_or_default()));
+        }
+        match waiting::wait(&errand, &ledger, &pool, parent.as_ref(), &mut driver, &mut notice)? {
+            Outcome::Won { claim, numbers_hold } => {
+                let gpus: Vec<_> = claim.bids.iter().filter_map(|bid| inventory.find(&bid.gpu)).cloned().collect();
+                let touches;
+                (touches, faults) = touch(&errand, &mut driver, &gpus)?;
+                if faults.is_empty() {
+                    return Ok(Grant {
+                        ledger,
+                        claim,
+                        gpus,
+                        parent: parent.map(|parent| parent.id),
+                        numbers_hold,
+                        touches,
+                    });
+                }
+                claim.release(&ledger);
+            }
+            Outcome::Faulty(found) => faults = found,
+            Outcome::Displaced => std::thread::sleep(Id::new()?.jitter()),
+        }
+        faults.iter().for_each(|(gpu, why)| inventory.mark_faulty(gpu, why.clone()));
+    }
+}
+
+/// The reservation that this job is nested in (invariant 10), and a descriptor that keeps it alive meanwhile.
+fn find_parent(ledger: &Ledger, inventory: &Inventory, mask: Option<&str>) -> Result<Option<(Holder, File)>> {
+    let id = config::variable(environment::ID).and_then(|id| id.parse::<Id>().ok());
+    let Some((id, mask)) = id.zip(mask) else { return Ok(None) };
+    let visible = mask::visible(mask, &inventory.gpus)?;
+    let is_named =
+        |holder: &Holder| visible.iter().flat_map(|gpu| &gpu.uuid).any(|uuid| holder.claims.contains_key(uuid));
+    let parent =
+        ledger.holders()?.into_iter().find(|holder| holder.id == id && holder.owner == sys::uid() && is_named(holder));
+    Ok(parent.and_then(|parent| ledger.join(&parent).map(|joined| (parent, joined))))
+}
+
+type Touched = (Vec<Touch>, Vec<(Uuid, String)>);
+
+/// Returns the contexts to keep, or else the cards that failed.
+fn touch(errand: &Errand, driver: &mut Driver, gpus: &[Gpu]) -> Result<Touched> {
+    let Some(mode) = errand.request.touch.filter(|_| !errand.config.source.is_simulated()) else {
+        return Ok(Touched::default());
+    };
+    driver.rest();
+    let uuids: Vec<_> = gpus.iter().filter_map(|gpu| gpu.uuid.clone()).collect();
+    let (mut kept, mut brief, mut faults) = (Vec::new(), Vec::new(), Vec::new());
+    for ((outcome, uuid), gpu) in touch::open(&uuids, errand.config.driver_timeout)?.into_iter().zip(uuids).zip(gpus) {
+        match outcome {
+            // In exclusive-process mode, a kept context would lock the command out.
+            Ok(touch) if mode == TouchMode::Keep && !gpu.exclusive_process => kept.push(touch),
+            Ok(touch) => brief.push(touch),
+            Err(why) => faults.push((uuid, why)),
+        }
+    }
+    if !faults.is_empty() {
+        brief.append(&mut kept);
+    }
+    touch::close(brief);
+    Ok((kept, faults))
+}
