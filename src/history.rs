@@ -1,0 +1,211 @@
+//! Who had which GPU, and when. docs/reporting.md gives the format.
+//!
+//! Each user appends to files of their own, so a file's owner vouches for its entries and no lock is needed.
+
+use std::collections::HashMap;
+use std::fs::{self, File};
+use std::io::{self, Read, Write};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use jiff::Timestamp;
+use nix::fcntl::OFlag;
+use serde::{Deserialize, Serialize};
+
+use crate::config::{self, Config};
+use crate::gpu::Uuid;
+use crate::ledger::Id;
+use crate::sys;
+use crate::units::MIB;
+
+pub const HOST_DIR: &str = "/var/lib/gpulock";
+const VERSION: u32 = 1;
+/// A file this large is set aside, and a new one begun.
+const FILE_SIZE: u64 = 8 * MIB;
+/// A user's oldest files are deleted to keep those set aside within this.
+const KEPT_SIZE: u64 = 64 * MIB;
+
+/// Written once at the grant, and again with `ended`.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Entry {
+    #[serde(rename = "v")]
+    version: u32,
+    pub id: Id,
+    pub parent: Option<Id>,
+    pub command: String,
+    pub note: Option<String>,
+    pub gpus: Vec<Uuid>,
+    /// The GPUs' ids, as the job saw them.
+    pub ids: Vec<String>,
+    pub share: Option<f64>,
+    pub queued: Timestamp,
+    pub started: Timestamp,
+    pub ended: Option<Timestamp>,
+}
+
+impl Entry {
+    pub fn of(grant: &crate::reserve::Grant) -> Entry {
+        let (claim, job) = (&grant.claim, &grant.claim.label.job);
+        Entry {
+            version: VERSION,
+            id: claim.id,
+            parent: grant.parent,
+            command: job.command.clone(),
+            note: job.note.clone(),
+            gpus: claim.bids.iter().map(|bid| bid.gpu.clone()).collect(),
+            ids: grant.gpus.iter().map(|gpu| gpu.id()).collect(),
+            share: claim.share(),
+            queued: job.queued,
+            started: claim.label.since,
+            ended: None,
+        }
+    }
+}
+
+#[derive(Clone)]
+pub struct History {
+    configured: Option<PathBuf>,
+    /// How the files' names start. A simulated pool has its own.
+    prefix: &'static str,
+}
+
+impl History {
+    pub fn new(config: &Config) -> History {
+        let prefix = if config.source.is_simulated() { "simulated-v1." } else { "history-v1." };
+        History { configured: config.history_dir.clone(), prefix }
+    }
+
+    /// The host's folder once `setup` has made it, and the user's own. New entries go to the first.
+    pub fn folders(&self) -> Vec<PathBuf> {
+        if let Some(dir) = &self.configured {
+            return vec![dir.clone()];
+        }
+        let host = Some(PathBuf::from(HOST_DIR)).filter(|dir| dir.is_dir());
+        host.into_iter().chain(config::user_dirs().and_then(|dirs| Some(dirs.state_dir()?.to_owned()))).collect()
+    }
+
+    pub fn append(&self, entry: &Entry) -> io::Result<()> {
+        let dir = self.folders().into_iter().next().ok_or(io::ErrorKind::NotFound)?;
+        // Hosts often share a home over NFS, where appends from two of them can overwrite each other.
+        let host = nix::unistd::gethostname()?.to_string_lossy().replace(|c: char| !c.is_ascii_alphanumeric(), "-");
+        let stem = format!("{}{}.{host}", self.prefix, sys::uid());
+        let path = dir.join(format!("{stem}.jsonl"));
+        let open = || open_plain(File::options().append(true).create(true).mode(0o644), &path);
+        let (mut file, metadata) = open().or_else(|_| fs::create_dir_all(&dir).and_then(|()| open()))?;
+        if metadata.uid() != sys::uid() || metadata.nlink() > 1 {
+            return Err(io::ErrorKind::PermissionDenied.into());
+        }
+        if metadata.len() == 0 {
+            // Whatever the umask, others can read the host's history.
+            file.set_permissions(std::os::unix::fs::PermissionsExt::from_mode(0o644))?;
+        }
+        // One write, so that entries never interleave. The first line break ends a line that a crash tore.
+        file.write_all(format!("\n{}\n", serde_json::to_string(entry)?).as_bytes())?;
+        if metadata.len() >= FILE_SIZE {
+            // The new name is unique, so two who do this at once overwrite nothing.
+            fs::rename(&path, dir.join(format!("{stem}.{}.jsonl", Id::new().map_err(io::Error::other)?)))?;
+            self.prune(&dir)?;
+        }
+        Ok(())
+    }
+
+    fn files(&self, dir: &Path) -> io::Result<Vec<(PathBuf, fs::Metadata)>> {
+        let ours =
+            fs::read_dir(dir)?.flatten().filter(|entry| entry.file_name().to_string_lossy().starts_with(self.prefix));
+        Ok(ours.filter_map(|entry| Some((entry.path(), entry.metadata().ok()?))).collect())
+    }
+
+    fn prune(&self, dir: &Path) -> io::Result<()> {
+        let mut files = self.files(dir)?;
+        files.retain(|(_, metadata)| metadata.uid() == sys::uid());
+        files.sort_by_key(|(_, metadata)| std::cmp::Reverse(metadata.modified().ok()));
+        let mut size = 0;
+        for (path, metadata) in files {
+            size += metadata.len();
+            if size > KEPT_SIZE {
+                fs::remove_file(path)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Every entry with its user's uid, oldest first.
+    pub fn read(&self) -> Result<Vec<(u32, Entry)>> {
+        let mut entries = HashMap::new();
+        for dir in self.folders() {
+            for (owner, bytes) in self.contents(&dir)? {
+                for entry in parse(&bytes) {
+                    let key = (owner, entry.id, entry.started);
+                    if entry.ended.is_some() || !entries.contains_key(&key) {
+                        entries.insert(key, entry);
+                    }
+                }
+            }
+        }
+        let mut entries: Vec<_> = entries.into_iter().map(|((owner, ..), entry)| (owner, entry)).collect();
+        entries.sort_unstable_by_key(|(_, entry)| (entry.started, entry.id));
+        Ok(entries)
+    }
+
+    fn contents(&self, dir: &Path) -> Result<impl Iterator<Item = (u32, Vec<u8>)>> {
+        let files = match self.files(dir) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound || self.configured.is_none() => Vec::new(),
+            files => {
+                files.with_context(|| format!("check history_dir in the settings: cannot read {}", dir.display()))?
+            }
+        };
+        Ok(files.into_iter().filter_map(|(path, _)| {
+            let (file, metadata) = open_plain(File::options().read(true), &path).ok()?;
+            let mut bytes = Vec::new();
+            file.take(KEPT_SIZE).read_to_end(&mut bytes).ok()?;
+            Some((metadata.uid(), bytes))
+        }))
+    }
+}
+
+/// The host's folder is open to everyone, so a name in it may be a link or a FIFO.
+fn open_plain(options: &mut fs::OpenOptions, path: &Path) -> io::Result<(File, fs::Metadata)> {
+    let file = options.custom_flags((OFlag::O_NOFOLLOW | OFlag::O_NONBLOCK).bits()).open(path)?;
+    let metadata = file.metadata()?;
+    if metadata.is_file() { Ok((file, metadata)) } else { Err(io::ErrorKind::InvalidInput.into()) }
+}
+
+fn parse(bytes: &[u8]) -> impl Iterator<Item = Entry> {
+    let lines = bytes.split(|byte| *byte == b'\n').filter(|line| !line.is_empty());
+    let sound =
+        |entry: &Entry| entry.version == VERSION && entry.share.is_none_or(|share| (0.0..=1.0).contains(&share));
+    lines.filter_map(|line| serde_json::from_slice(line).ok()).filter(sound)
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::sample::Index;
+
+    use super::*;
+
+    /// As the first release wrote it. Every later release must read this line.
+    const V1: &str = r#"{"v":1,"id":"0123456789ab","parent":null,"command":"python","note":"fold 3","gpus":["GPU-1"],"ids":["0"],"share":0.5,"queued":"2026-01-01T00:00:00Z","started":"2026-01-01T00:01:00Z","ended":"2026-01-01T02:01:00Z"}"#;
+
+    #[test]
+    fn version_1_reads_back_whole() {
+        let entries: Vec<_> = parse(V1.as_bytes()).collect();
+        assert_eq!(serde_json::to_string(&entries).unwrap(), format!("[{V1}]"));
+    }
+
+    proptest! {
+        #![proptest_config(crate::units::seeded())]
+
+        #[test]
+        fn a_fuzzed_line_spoils_no_other(edits in prop::collection::vec(any::<(Index, u8)>(), 0..4), cut in any::<Index>()) {
+            let mut damaged = V1.as_bytes()[..=cut.index(V1.len())].to_vec();
+            for (at, byte) in edits {
+                *at.get_mut(&mut damaged) = byte;
+            }
+            let file = [V1.as_bytes(), &damaged, V1.as_bytes()].join(&b'\n');
+            let intact = parse(&file).filter(|entry| serde_json::to_string(entry).unwrap() == V1).count();
+            prop_assert!(intact >= 2);
+        }
+    }
+}

@@ -1,0 +1,98 @@
+//! A reservation from its grant to its release. The keeper sleeps throughout, and wakes only for events.
+
+use std::os::fd::AsFd;
+use std::time::{Duration, Instant};
+
+use nix::sys::signal::Signal;
+
+use super::{Family, idle};
+use crate::config::Config;
+use crate::gpu::touch;
+use crate::history::{Entry, History};
+use crate::ledger::{Claim, HEARTBEAT, Kind, Ledger, Order};
+use crate::reserve::Grant;
+use crate::sys::fd::{self, earliest};
+use crate::sys::process::Process;
+
+pub struct Terms<'a> {
+    pub process: &'a Process,
+    pub anchor: Option<&'a Process>,
+    pub deadline: Option<Instant>,
+    pub idle: Option<Duration>,
+}
+
+pub fn keep(config: &Config, grant: Grant, terms: Terms) {
+    let (history, mut entry) = (History::new(config), Entry::of(&grant));
+    // On a thread of its own, because a home folder on a dead server must not keep a GPU reserved.
+    let (scribe_history, started) = (history.clone(), entry.clone());
+    let scribe =
+        std::thread::Builder::new().stack_size(256 * 1024).spawn(move || drop(scribe_history.append(&started)));
+
+    let Grant { ledger, claim, touches, .. } = grant;
+    let mut claim = claim.without_job_end();
+    claim.label.keeper_pid = Some(std::process::id() as i32);
+    wait_for_the_end(config, &ledger, &mut claim, &terms);
+    touch::close(touches);
+    terms.anchor.iter().for_each(|anchor| anchor.signal(Signal::SIGKILL));
+    entry.ended = Some(jiff::Timestamp::now());
+    claim.release(&ledger);
+
+    drop(scribe.map(|scribe| scribe.join()));
+    drop(history.append(&entry));
+}
+
+fn wait_for_the_end(config: &Config, ledger: &Ledger, claim: &mut Claim, terms: &Terms) {
+    let is_run = claim.label.kind == Kind::Run;
+    let (mut deadline, mut idle_watch) = (terms.deadline, None);
+    // Once it is over, only nested runs are waited for.
+    let (mut over, mut forced) = (false, false);
+    loop {
+        let order = claim.order();
+        let expired = deadline.take_if(|deadline| Instant::now() >= *deadline).is_some();
+        if !forced && (order == Some(Order::Force) || (expired && is_run)) {
+            forced = true;
+            claim.close_to_nested_runs(ledger);
+            for inner in ledger.holders_within(claim.id).unwrap_or_default() {
+                let _ = ledger.order(&inner, Order::Force);
+            }
+            if is_run {
+                Family::of_claim(claim).terminate(terms.process);
+            }
+        }
+        let ended = terms.process.has_ended();
+        over |= forced || expired;
+        over |= order == Some(Order::Release) && (ended || !is_run);
+        over |= ended && (!is_run || claim.job_has_gone());
+        over |= idle_watch.as_ref().is_some_and(idle::Watch::has_fired);
+
+        let mut inner = None;
+        let mut retry = None;
+        if over {
+            idle_watch = None;
+            claim.close_to_nested_runs(ledger);
+            // It must outlast every nested run (invariant 10), so any one of them will do to sleep on.
+            let watched =
+                ledger.holders_within(claim.id).and_then(|all| all.first().map(|one| ledger.watch(one)).transpose());
+            match watched {
+                Ok(None) => return,
+                Ok(Some(None)) => continue,
+                Ok(Some(lifeline)) => inner = lifeline,
+                Err(_) => retry = Some(Instant::now() + HEARTBEAT),
+            }
+        } else if let Some(limit) = terms.idle.filter(|_| ended || !is_run)
+            && idle_watch.as_ref().is_none_or(idle::Watch::has_died)
+        {
+            idle_watch = idle::Watch::start(config, ledger, claim, limit);
+            retry = idle_watch.is_none().then(|| Instant::now() + HEARTBEAT);
+        }
+        if (ended || over) && !claim.label.lingering {
+            claim.relabel(|label| label.lingering = true);
+        }
+
+        let mut fds = vec![claim.bell()];
+        fds.extend(terms.process.fd().filter(|_| !ended));
+        fds.extend((ended && !over).then(|| claim.job_watch()));
+        fds.extend(idle_watch.iter().map(AsFd::as_fd).chain(inner.iter().map(AsFd::as_fd)));
+        fd::wait(&fds, earliest([deadline, retry, terms.process.next_look().filter(|_| !ended)]));
+    }
+}
