@@ -1,0 +1,213 @@
+//! The command line. The doc comments here are the help.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+use clap::error::ErrorKind;
+use clap::{Args, Parser, Subcommand, ValueEnum, ValueHint};
+
+use crate::config::Flags;
+use crate::gpu::Source;
+use crate::ledger::Id;
+use crate::report::history::Grouping;
+use crate::reserve::Request;
+use crate::shell::Shell;
+use crate::units;
+
+/// Launch a program on a reserved GPU. With no command, show the status.
+#[derive(Parser)]
+#[command(name = "gpulock", version, args_override_self = true, max_term_width = 110)]
+#[command(after_help = "Example:\n  gpulock run -- python train.py")]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Option<Command>,
+
+    /// The lock folder, which everyone must share [env: GPULOCK_DIR] [default: /run/lock/gpulock]
+    #[arg(long, global = true, value_name = "PATH", value_hint = ValueHint::DirPath, help_heading = "Every command")]
+    dir: Option<PathBuf>,
+
+    /// Use N simulated GPUs and no driver [env: GPULOCK_SIMULATE]
+    #[arg(long, global = true, value_name = "N", value_parser = Source::parse_count, help_heading = "Every command")]
+    simulate: Option<usize>,
+
+    /// Say nothing about waiting
+    #[arg(short, long, global = true, help_heading = "Every command")]
+    quiet: bool,
+}
+
+impl Cli {
+    pub fn flags(&self) -> Flags {
+        Flags { dir: self.dir.clone(), simulate: self.simulate, quiet: self.quiet }
+    }
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Reserve GPUs, then become COMMAND
+    Run(Run),
+    /// Reserve GPUs for a process that already runs
+    Hold(Hold),
+    /// End a hold or a lingering reservation
+    Release(Release),
+    /// Show the GPUs, who has them, and the queue
+    Status(Status),
+    /// Show who had which GPU, and for how long
+    History(History),
+    /// Check this host, and say how to mend what is wrong
+    Doctor,
+    /// Make the host's lock and history folders (as root)
+    Setup {
+        /// Only show what would be done
+        #[arg(long)]
+        print: bool,
+    },
+    /// Print a shell's completions
+    Completions {
+        #[arg(ignore_case = true)]
+        shell: CompletionShell,
+    },
+}
+
+#[derive(Args)]
+pub struct Run {
+    /// Free the GPUs once what COMMAND left running has been off them this long
+    #[arg(long, value_name = "DUR", default_value = "10m", value_parser = units::duration, allow_negative_numbers = true)]
+    pub linger: Duration,
+
+    /// Close the other GPUs' device nodes to COMMAND
+    #[arg(long)]
+    pub confine: bool,
+
+    /// The program and its arguments
+    #[arg(required = true, trailing_var_arg = true, value_hint = ValueHint::CommandWithArguments)]
+    pub command: Vec<OsString>,
+
+    #[command(flatten)]
+    pub request: Request,
+}
+
+#[derive(Args)]
+pub struct Hold {
+    /// The process to reserve for; in a shell, $$
+    #[arg(long, value_parser = pid, allow_negative_numbers = true)]
+    pub pid: i32,
+
+    /// End the hold once the process has been off the GPUs this long
+    #[arg(long, value_name = "DUR", value_parser = units::limit, allow_negative_numbers = true)]
+    pub idle_limit: Option<Duration>,
+
+    /// How to print the variables
+    #[arg(long, default_value = "sh", ignore_case = true)]
+    pub format: HoldFormat,
+
+    #[command(flatten)]
+    pub request: Request,
+}
+
+#[derive(Args)]
+pub struct Release {
+    /// The reservation [default: GPULOCK_ID]
+    pub id: Option<Id>,
+
+    /// End a running command too: SIGTERM, then SIGKILL after 30 s
+    #[arg(long)]
+    pub force: bool,
+
+    /// How to print the lines that restore the variables
+    #[arg(long, default_value = "sh", ignore_case = true)]
+    pub format: Shell,
+}
+
+#[derive(Args, Default)]
+pub struct Status {
+    /// What to print
+    #[arg(long, default_value = "table", ignore_case = true, overrides_with = "json")]
+    pub format: StatusFormat,
+
+    /// The same as --format json
+    #[arg(long)]
+    pub json: bool,
+
+    /// Redraw every second; q or Ctrl-C ends it
+    #[arg(long)]
+    pub watch: bool,
+}
+
+#[derive(Args)]
+pub struct History {
+    /// Only this far back (2h, 7d)
+    #[arg(long, value_name = "DUR", value_parser = units::duration, allow_negative_numbers = true)]
+    pub since: Option<Duration>,
+
+    /// Sum the GPU-hours
+    #[arg(long, ignore_case = true)]
+    pub by: Option<Grouping>,
+
+    /// Print JSON
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum HoldFormat {
+    Sh,
+    Csh,
+    Fish,
+    Json,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, ValueEnum)]
+pub enum StatusFormat {
+    #[default]
+    Table,
+    Json,
+    Prometheus,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum CompletionShell {
+    Bash,
+    Zsh,
+    Fish,
+}
+
+fn pid(text: &str) -> Result<i32> {
+    text.trim()
+        .parse()
+        .ok()
+        .filter(|pid| *pid > 0)
+        .context("not a process id; in a shell give $$, and in fish $fish_pid")
+}
+
+pub enum Parsed {
+    Command(Box<Cli>),
+    /// Help or the version was asked for.
+    Text(String),
+    /// A usage error. If it is `hold`'s, the format that its caller is about to evaluate.
+    Refused(anyhow::Error, Option<HoldFormat>),
+}
+
+pub fn parse() -> Parsed {
+    match Cli::try_parse() {
+        Ok(cli) => Parsed::Command(Box::new(cli)),
+        Err(shown) if matches!(shown.kind(), ErrorKind::DisplayHelp | ErrorKind::DisplayVersion) => {
+            Parsed::Text(shown.to_string())
+        }
+        Err(error) => {
+            let message = error.to_string().replace("\n\n", "\n");
+            Parsed::Refused(anyhow!("{}", message.strip_prefix("error: ").unwrap_or(&message)), hold_format())
+        }
+    }
+}
+
+/// Read by hand, because clap stops at the first word that it refuses.
+fn hold_format() -> Option<HoldFormat> {
+    let words: Vec<_> = std::env::args_os().skip(1).map(|word| word.to_string_lossy().into_owned()).collect();
+    words.iter().find(|word| Command::has_subcommand(word)).filter(|word| *word == "hold")?;
+    let pieces: Vec<_> = words.iter().flat_map(|word| word.splitn(2, '=')).collect();
+    let named =
+        pieces.windows(2).rfind(|pair| pair[0] == "--format").and_then(|pair| HoldFormat::from_str(pair[1], true).ok());
+    Some(named.unwrap_or(HoldFormat::Sh))
+}

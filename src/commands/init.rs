@@ -1,0 +1,69 @@
+//! `run` as a container's PID 1. The kernel spares that process the default action of signals, hands it
+//! every orphan, and kills the rest when it ends: so gpulock stays, and the command runs as its child.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use nix::errno::Errno;
+use nix::libc;
+use nix::sys::signal::{SigSet, Signal, kill};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
+use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
+use nix::unistd::Pid;
+
+use crate::sys::signals::{self, Blocked};
+use crate::sys::{fd, fork};
+
+/// How long the keeper gets to release and write the history before the container goes.
+const WINDING_DOWN: Duration = Duration::from_secs(3);
+
+/// Returns None in the process that is to carry on, and the command's status in PID 1.
+pub fn stay_as_pid_1() -> Result<Option<u8>> {
+    if std::process::id() != 1 {
+        return Ok(None);
+    }
+    let blocked = Blocked::new(&SigSet::all())?;
+    let was_ignored = signals::set_ignored(Signal::SIGCHLD, false);
+    let Some(command) = fork::fork().context("cannot start the command")? else {
+        signals::set_ignored(Signal::SIGCHLD, was_ignored);
+        return Ok(None);
+    };
+    // They stay blocked to the end, so that a late one cannot replace the command's status.
+    std::mem::forget(blocked);
+    let signals = SignalFd::with_flags(&SigSet::all(), SfdFlags::SFD_CLOEXEC)?;
+    let mut status = None;
+    let mut deadline = None;
+    while fd::wait(&[std::os::fd::AsFd::as_fd(&signals)], deadline) {
+        let Some(info) = signals.read_signal()? else { continue };
+        match Signal::try_from(info.ssi_signo as i32) {
+            Ok(Signal::SIGCHLD) | Err(_) => {}
+            // What the terminal sends reaches the command by itself.
+            Ok(signal) if status.is_none() && info.ssi_code != libc::SI_KERNEL => drop(kill(command, signal)),
+            Ok(_) => {}
+        }
+        if !reap(command, &mut status) {
+            break;
+        }
+        if status.is_some() && deadline.is_none() {
+            // Everything in the container is about to be killed; this lets the keeper see it go first.
+            let _ = kill(Pid::from_raw(-1), Signal::SIGTERM);
+            deadline = Some(Instant::now() + WINDING_DOWN);
+        }
+    }
+    status.context("lost track of the command").map(Some)
+}
+
+/// Collects every child that has ended. Returns whether any is left.
+fn reap(command: Pid, status: &mut Option<u8>) -> bool {
+    loop {
+        match waitpid(None, Some(WaitPidFlag::WNOHANG)) {
+            Ok(WaitStatus::Exited(pid, code)) if pid == command => *status = Some(code as u8),
+            Ok(WaitStatus::Signaled(pid, signal, _)) if pid == command => *status = Some(128 + signal as u8),
+            Ok(WaitStatus::StillAlive) => return true,
+            Err(Errno::ECHILD) => return false,
+            // nix has no name for a real-time signal, and loses the pid with it.
+            Err(_) if status.is_none() && kill(command, None).is_err() => *status = Some(128 + libc::SIGRTMIN() as u8),
+            _ => {}
+        }
+    }
+}

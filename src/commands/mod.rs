@@ -1,0 +1,40 @@
+//! One file for each subcommand.
+
+mod completions;
+mod doctor;
+mod history;
+mod hold;
+mod init;
+mod release;
+mod run;
+mod setup;
+mod status;
+mod watch;
+
+use anyhow::Result;
+
+use crate::cli::{Command, Parsed, Status};
+use crate::config::Config;
+use crate::{exit, text};
+
+/// Returns the exit status.
+pub fn dispatch(parsed: Parsed) -> Result<u8> {
+    let cli = match parsed {
+        Parsed::Command(cli) => *cli,
+        Parsed::Text(help) => return text::print(&help).map(|_| exit::OK),
+        Parsed::Refused(error, Some(format)) => return Err(hold::failed(format, error)),
+        Parsed::Refused(error, None) => return Err(error),
+    };
+    let flags = cli.flags();
+    match cli.command.unwrap_or(Command::Status(Status::default())) {
+        Command::Run(args) => return run::run(flags, &args),
+        Command::Doctor => return doctor::doctor(flags),
+        Command::Hold(args) => hold::hold(flags, &args).map_err(|error| hold::failed(args.format, error)),
+        Command::Release(args) => release::release(&Config::load(flags)?, &args),
+        Command::Status(args) => status::status(&Config::load(flags)?, &args),
+        Command::History(args) => history::history(&Config::load(flags)?, &args),
+        Command::Setup { print } => setup::setup(&Config::load(flags)?, print),
+        Command::Completions { shell } => text::print(&completions::script(shell)).map(drop),
+    }
+    .map(|()| exit::OK)
+}

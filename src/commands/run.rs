@@ -1,0 +1,98 @@
+//! `gpulock run`: reserve, start a keeper, become the command.
+
+use std::ffi::OsStr;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use nix::errno::Errno;
+use nix::unistd::{AccessFlags, access};
+
+use crate::cli::Run;
+use crate::config::{Config, Flags};
+use crate::exit::{self, Stop};
+use crate::keeper::{self, Limits};
+use crate::ledger::{Id, Job, Kind, Variables};
+use crate::reserve::{self, Applicant, environment};
+use crate::sys::process::Process;
+use crate::sys::{self, confine};
+
+pub fn run(flags: Flags, args: &Run) -> Result<u8> {
+    if let Some(status) = super::init::stay_as_pid_1()? {
+        return Ok(status);
+    }
+    let program = args.command.first().context("no command was given")?;
+    let myself = Process::open(std::process::id() as i32).context("cannot watch this process; is /proc mounted?")?;
+    if args.confine {
+        confine::rehearse()?;
+    }
+    let (variables, minors) = if args.request.wants_no_gpu() {
+        (without_gpus(args, &myself)?, Vec::new())
+    } else {
+        with_gpus(&Config::load(flags)?, args, &myself, program)?
+    };
+    if args.confine {
+        confine::to_minors(&minors)?;
+    }
+    Err(cannot_run(program, sys::start::exec(&args.command, &variables)))
+}
+
+/// Returns the command's variables, and its GPUs' minor numbers.
+fn with_gpus(config: &Config, args: &Run, myself: &Process, program: &OsStr) -> Result<(Variables, Vec<u32>)> {
+    let name = Path::new(program).file_name().unwrap_or(program).to_string_lossy();
+    let applicant = Applicant {
+        job: Job::new(myself.pid, &name, args.request.note.clone()),
+        kind: Kind::Run,
+        process: myself,
+        before: Variables::new(),
+        before_waiting: &|| find(program).map_err(|errno| cannot_run(program, errno)),
+    };
+    let grant = reserve::reserve(config, &args.request, &applicant)?;
+    let real_and_confined = args.confine && !config.source.is_simulated();
+    let minors = grant.gpus.iter().filter(|_| real_and_confined).map(|gpu| gpu.minor).collect::<Option<_>>();
+    let minors = minors
+        .context("cannot confine the command: the driver names no device node for this GPU\nLeave out --confine.")?;
+    // CUDA renumbers what confinement leaves.
+    let variables = environment::of(&grant, config, args.request.uuid || real_and_confined);
+    keeper::start(config, grant, myself, Limits { time: args.request.time_limit, idle: Some(args.linger) })?;
+    Ok((variables, minors))
+}
+
+fn without_gpus(args: &Run, myself: &Process) -> Result<Variables> {
+    let id = Id::new()?;
+    if let Some(limit) = args.request.time_limit {
+        keeper::start_timer(id, myself, limit)?;
+    }
+    Ok(environment::without_gpus(Some(id)))
+}
+
+/// Looks for the program as exec will, so that a typo is not found out after hours in the queue.
+fn find(program: &OsStr) -> Result<(), Errno> {
+    let places: Vec<PathBuf> = match std::env::var_os("PATH") {
+        _ if program.is_empty() => Vec::new(),
+        _ if program.as_encoded_bytes().contains(&b'/') => vec![program.into()],
+        Some(path) => std::env::split_paths(&path).map(|dir| dir.join(program)).collect(),
+        None => return Ok(()),
+    };
+    match places.iter().any(|place| place.is_file() && access(place, AccessFlags::X_OK).is_ok()) {
+        true => Ok(()),
+        false if places.iter().any(|place| place.exists()) => Err(Errno::EACCES),
+        false => Err(Errno::ENOENT),
+    }
+}
+
+fn cannot_run(program: &OsStr, errno: Errno) -> anyhow::Error {
+    let (status, why) = match errno {
+        Errno::ENOENT if find(program).is_ok() => (
+            exit::NOT_FOUND,
+            "its interpreter was not found\nCheck its #! line, and that it was not saved with CRLF line endings."
+                .to_owned(),
+        ),
+        Errno::ENOENT => {
+            (exit::NOT_FOUND, "not found\nCheck the name and PATH. For a shell line, use: sh -c '...'".to_owned())
+        }
+        _ => {
+            (exit::NOT_EXECUTABLE, format!("{}\nCheck that it is a program, and executable (chmod +x).", errno.desc()))
+        }
+    };
+    Stop::With(status, format!("cannot run {program:?}: {why}")).into()
+}

@@ -1,0 +1,71 @@
+//! `gpulock setup`: makes the host's folders. It replaces no lockfile, so running jobs keep their locks.
+
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+
+use crate::config::Config;
+use crate::ledger::{self, LOCKFILE_MODE, Ledger};
+use crate::{history, sys, text};
+
+const TMPFILES: &str = "/etc/tmpfiles.d/gpulock.conf";
+
+pub fn setup(config: &Config, only_print: bool) -> Result<()> {
+    ensure!(
+        !config.source.is_simulated(),
+        "a simulated pool needs no setup\nLeave out --simulate and GPULOCK_SIMULATE."
+    );
+    ensure!(
+        only_print || sys::uid() == 0,
+        "setup needs root\nRun `sudo gpulock setup`; `gpulock setup --print` shows what it would do."
+    );
+    let gpus = config.driver().inventory(&mut || Ok(())).map(|inventory| inventory.uuids()).unwrap_or_else(|error| {
+        let cause = error.to_string();
+        text::say(&format!(
+            "{}\nThere are no lockfiles to make; run setup again once the driver works.",
+            cause.lines().next().unwrap_or_default()
+        ));
+        Vec::new()
+    });
+    let history_dir = config.history_dir.clone().unwrap_or_else(|| history::HOST_DIR.into());
+    let folders = Ledger::folders(config).into_iter().chain([history_dir.clone()]);
+    let lockfiles = gpus.iter().map(|gpu| Ledger::path(config).join(Ledger::lockfile_name(gpu)));
+    let rules = text::join(
+        folders.map(|path| rule('d', path, 0o1777)).chain(lockfiles.map(|path| rule('f', path, LOCKFILE_MODE))),
+        "",
+    );
+    if only_print {
+        return text::print(&format!(
+            "# Setup would make these, and list them in {TMPFILES} for the next boot.\n{rules}"
+        ))
+        .map(drop);
+    }
+
+    let ledger = Ledger::create(config)?;
+    ledger.give_to_root(config)?;
+    gpus.iter().try_for_each(|gpu| ledger.give_lockfile_to_root(gpu))?;
+    ledger::make_host_folder(&history_dir)?;
+    save(Path::new(TMPFILES), &format!("# Written by `gpulock setup`. Run it again when the GPUs change.\n{rules}"))
+        .with_context(|| {
+            format!("the folders are ready, but will not return after a reboot: cannot write {TMPFILES}")
+        })?;
+    if !config.flags.quiet {
+        text::print(&format!("# These are in place, and listed in {TMPFILES} for the next boot.\n{rules}"))?;
+    }
+    Ok(())
+}
+
+/// A line of tmpfiles.d(5).
+fn rule(kind: char, path: PathBuf, mode: u32) -> String {
+    let path = text::inert(&path.to_string_lossy().replace('\\', r"\\").replace('"', "\\\"").replace('%', "%%"));
+    let quote = if path.contains([' ', '\'', '\\']) { "\"" } else { "" };
+    format!("{kind} {quote}{path}{quote} {mode:o} root root -\n")
+}
+
+fn save(path: &Path, text: &str) -> std::io::Result<()> {
+    path.parent().map_or(Ok(()), fs::create_dir_all)?;
+    fs::write(path, text)?;
+    fs::set_permissions(path, fs::Permissions::from_mode(0o644))
+}

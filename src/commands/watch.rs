@@ -1,0 +1,118 @@
+//! `gpulock status --watch`.
+
+use std::io::{self, IsTerminal};
+use std::os::fd::AsFd;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail};
+use nix::sys::signal::Signal;
+use nix::sys::termios::{self, LocalFlags, SetArg, Termios};
+
+use crate::exit::{self, Stop};
+use crate::gpu::Meanwhile;
+use crate::report::Snapshot;
+use crate::sys::signals::{self, CANCELLING, Catcher};
+use crate::{sys, text};
+
+const PERIOD: Duration = Duration::from_secs(1);
+
+pub fn watch(
+    take: &mut dyn FnMut(Meanwhile) -> Result<Snapshot>,
+    render: &dyn Fn(&Snapshot) -> Result<String>,
+    is_table: bool,
+) -> Result<()> {
+    if !is_table || !text::can_redraw(io::stdout()) {
+        while text::print(&(render(&take(&mut || Ok(()))?)? + if is_table { "\n" } else { "" }))? {
+            std::thread::sleep(PERIOD);
+        }
+        return Ok(());
+    }
+    let signals = Catcher::new(&[&CANCELLING[..], &[Signal::SIGQUIT, Signal::SIGTSTP, Signal::SIGWINCH]].concat())?;
+    let mut terminal = Terminal { signals, keyboard: None };
+    terminal.enter();
+    loop {
+        let snapshot = take(&mut || terminal.obey())?;
+        let next = Instant::now() + PERIOD;
+        loop {
+            draw(&render(&snapshot)?)?;
+            if !terminal.wait(next) {
+                break;
+            }
+            terminal.obey()?;
+        }
+    }
+}
+
+/// Overwrites the last frame in one write. Clearing the screen first would flicker.
+fn draw(frame: &str) -> Result<()> {
+    let rows = terminal_size::terminal_size().map_or(24, |(_, height)| usize::from(height.0));
+    let mut lines: Vec<_> = frame.lines().map(str::to_owned).collect();
+    if lines.len() > rows {
+        let hidden = lines.split_off(rows.saturating_sub(1)).len();
+        lines.push(format!("… {hidden} more lines"));
+    }
+    // Erasing before each line, not after: on a full line, that would take the last character too.
+    let below = if lines.len() < rows { "\n\x1b[J" } else { "" };
+    text::print(&format!("\x1b[H\x1b[K{}{below}", lines.join("\n\x1b[K"))).map(drop)
+}
+
+/// The alternate screen, for as long as this lives.
+struct Terminal {
+    signals: Catcher,
+    /// The settings to restore, if keys are being read.
+    keyboard: Option<Termios>,
+}
+
+impl Terminal {
+    fn enter(&mut self) {
+        self.keyboard =
+            Some(io::stdin()).filter(IsTerminal::is_terminal).and_then(|stdin| termios::tcgetattr(stdin).ok());
+        if let Some(mut quiet) = self.keyboard.clone() {
+            quiet.local_flags.remove(LocalFlags::ECHO | LocalFlags::ICANON);
+            let _ = termios::tcsetattr(io::stdin(), SetArg::TCSANOW, &quiet);
+        }
+        let _ = text::print("\x1b[?1049h\x1b[?25l");
+    }
+
+    fn leave(&mut self) {
+        let _ = text::print("\x1b[?25h\x1b[?1049l");
+        if let Some(before) = self.keyboard.take() {
+            let _ = termios::tcsetattr(io::stdin(), SetArg::TCSANOW, &before);
+        }
+    }
+
+    /// Returns whether a key or a signal came before the deadline.
+    fn wait(&self, deadline: Instant) -> bool {
+        let stdin = io::stdin();
+        let fds: Vec<_> =
+            [self.signals.as_fd()].into_iter().chain(self.keyboard.as_ref().map(|_| stdin.as_fd())).collect();
+        sys::fd::wait(&fds, Some(deadline))
+    }
+
+    /// Acts on keys and signals. An error ends the watch.
+    fn obey(&mut self) -> Result<()> {
+        match self.signals.caught() {
+            Some(Signal::SIGTSTP) => {
+                self.leave();
+                signals::raise(Signal::SIGTSTP);
+                self.enter();
+            }
+            None | Some(Signal::SIGWINCH) => {}
+            Some(signal) => bail!(Stop::Signal(signal)),
+        }
+        let mut keys = [0; 64];
+        if self.keyboard.is_some() && sys::fd::is_ready(io::stdin()) {
+            let closed = !nix::unistd::read(io::stdin(), &mut keys).is_ok_and(|count| count > 0);
+            if closed || keys.iter().any(|key| key.eq_ignore_ascii_case(&b'q')) {
+                bail!(Stop::With(exit::OK, String::new()));
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Terminal {
+    fn drop(&mut self) {
+        self.leave();
+    }
+}

@@ -1,0 +1,13 @@
+//! What people and monitors see: one snapshot, shown three ways, and the history.
+
+mod grid;
+pub mod history;
+pub mod prometheus;
+mod snapshot;
+mod survey;
+pub mod table;
+#[cfg(test)]
+mod tests;
+
+pub use grid::Screen;
+pub use snapshot::Snapshot;

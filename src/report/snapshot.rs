@@ -1,0 +1,128 @@
+//! The host at one moment. Serialised, it is `status --json`, whose fields scripts rely on.
+
+use jiff::Timestamp;
+use serde::Serialize;
+
+use crate::gpu::Uuid;
+use crate::ledger::Id;
+
+#[derive(Serialize)]
+pub struct Snapshot {
+    pub version: u32,
+    pub driver_error: Option<String>,
+    pub gpus: Vec<Gpu>,
+    pub reservations: Vec<Reservation>,
+    /// In serving order.
+    pub queue: Vec<Waiter>,
+    #[serde(skip)]
+    pub now: Timestamp,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[serde(into = "&str")]
+pub enum State {
+    Free,
+    Reserved,
+    Shared,
+    Busy,
+    Unavailable,
+}
+
+impl State {
+    pub const ALL: [State; 5] = [State::Free, State::Reserved, State::Shared, State::Busy, State::Unavailable];
+}
+
+impl From<State> for &'static str {
+    fn from(state: State) -> &'static str {
+        match state {
+            State::Free => "free",
+            State::Reserved => "reserved",
+            State::Shared => "shared",
+            State::Busy => "busy",
+            State::Unavailable => "unavailable",
+        }
+    }
+}
+
+#[derive(Serialize)]
+pub struct Gpu {
+    pub id: String,
+    pub uuid: Option<Uuid>,
+    pub name: Option<String>,
+    pub state: State,
+    pub reason: Option<String>,
+    pub memory_total_mib: Option<u64>,
+    pub memory_used_mib: Option<u64>,
+    pub utilization: Option<u32>,
+    pub processes: Vec<Process>,
+    /// The reservations that are known not to be using it.
+    #[serde(skip)]
+    pub unused_by: Vec<Id>,
+}
+
+#[derive(Serialize)]
+pub struct Process {
+    pub pid: i32,
+    pub user: Option<String>,
+    pub memory_mib: Option<u64>,
+    pub reservation: Option<Id>,
+    pub outside: Option<bool>,
+    /// Arguments are read live for the table, as ps would, and never put where they could be stored.
+    #[serde(skip)]
+    pub command_line: Option<String>,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum ReservationState {
+    Running,
+    Lingering,
+}
+
+#[derive(Serialize)]
+pub struct Reservation {
+    pub id: Id,
+    pub state: ReservationState,
+    pub user: String,
+    pub pid: Option<i32>,
+    pub keeper_pid: Option<i32>,
+    pub command: Option<String>,
+    pub note: Option<String>,
+    pub gpus: Vec<Uuid>,
+    pub share: Option<f64>,
+    pub since: Option<Timestamp>,
+    pub until: Option<Timestamp>,
+    pub parent: Option<Id>,
+    /// The processes that keep it lingering.
+    pub kept_by: Vec<Lingerer>,
+    #[serde(skip)]
+    pub is_hold: bool,
+    #[serde(skip)]
+    pub lost_keeper: bool,
+    #[serde(skip)]
+    pub command_line: Option<String>,
+}
+
+#[derive(Serialize)]
+pub struct Lingerer {
+    pub pid: i32,
+    pub command: String,
+}
+
+#[derive(Serialize)]
+pub struct Waiter {
+    pub id: Id,
+    pub user: String,
+    pub pid: i32,
+    pub command: String,
+    pub note: Option<String>,
+    pub count: usize,
+    pub share: Option<f64>,
+    pub priority: i32,
+    pub since: Timestamp,
+    /// Any `count` of these.
+    pub gpus: Vec<Uuid>,
+    pub parent: Option<Id>,
+    /// It is stopped or frozen, and is passed over meanwhile.
+    pub stopped: bool,
+}

@@ -1,0 +1,212 @@
+//! Takes a snapshot, without taking or making anything that a job needs.
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use jiff::Timestamp;
+
+use super::snapshot::{self, Lingerer, ReservationState, Snapshot, State};
+use crate::config::Config;
+use crate::exit::Stop;
+use crate::gpu::{Client, Detail, Driver, Gpu, Meanwhile, Usage, Uuid};
+use crate::keeper::{self, Attribution, Family};
+use crate::ledger::{Kind, Ledger, Reservation, Stage, Want};
+use crate::sys::{self, procfs};
+use crate::units::MIB;
+use crate::{reserve, text};
+
+type Holding = (Reservation, Family);
+
+impl Snapshot {
+    pub fn take(config: &Config, driver: &mut Driver, meanwhile: Meanwhile) -> Result<Snapshot> {
+        let ledger = Ledger::open(config)?;
+        let inventory = driver.inventory(meanwhile);
+        // In this order, a waiter that is served meanwhile is seen twice, not missed; and the use
+        // of a job that has just ended is not taken for an outsider's.
+        let mut waiters = waiters(&ledger)?;
+        let mut reservations = ledger.settled_reservations()?;
+        let surveyed = inventory.and_then(|mut inventory| {
+            inventory.exclude(&config.exclude);
+            let uuids = inventory.uuids();
+            let usage = driver.read(&uuids, Detail::Full, meanwhile)?.usage;
+            Ok((inventory.gpus, uuids.into_iter().zip(usage).collect()))
+        });
+        let ((gpus, mut usage), driver_error): ((Vec<Gpu>, BTreeMap<_, _>), _) = match surveyed {
+            Ok(surveyed) => (surveyed, None),
+            Err(error) if error.is::<Stop>() => return Err(error),
+            Err(error) => (Default::default(), Some(error.to_string().replace('\n', ". "))),
+        };
+
+        waiters.retain(|(waiter, _)| !reservations.iter().any(|r| r.holder.id == waiter.id));
+        reservations.sort_by_key(|r| (r.label.as_ref().map(|label| label.since), r.holder.id));
+        let holdings: Vec<Holding> =
+            reservations.into_iter().map(|r| (Family::of(&ledger, &r), r)).map(|(family, r)| (r, family)).collect();
+        let unclaimed = usage.keys().filter(|gpu| !holdings.iter().any(|(r, _)| r.holder.claims.contains_key(gpu)));
+        let flocks = ledger.locked(&unclaimed.collect::<Vec<_>>());
+        let rows = gpus.iter().map(|gpu| {
+            let usage = gpu.uuid.as_ref().and_then(|uuid| usage.remove(uuid));
+            let flock = flocks.iter().find(|(locked, _)| Some(locked) == gpu.uuid.as_ref()).map(|(_, pid)| *pid);
+            gpu_row(config, gpu, usage, &holdings, flock)
+        });
+        let mut rows: Vec<_> = rows.collect();
+        note_kept(&mut rows, &waiters);
+        Ok(Snapshot {
+            version: 1,
+            driver_error,
+            gpus: rows,
+            reservations: holdings.iter().map(|holding| reservation_row(holding, &gpus)).collect(),
+            queue: waiters.into_iter().map(|(waiter, _)| waiter).collect(),
+            now: Timestamp::now(),
+        })
+    }
+}
+
+fn waiters(ledger: &Ledger) -> Result<Vec<(snapshot::Waiter, Want)>> {
+    let mut rows = Vec::new();
+    for place in ledger.places()? {
+        let Some(waiter) = ledger.waiter(place)? else { continue };
+        let Some(label) = ledger.ticket_label(&waiter) else { continue };
+        let row = snapshot::Waiter {
+            id: place.id,
+            user: sys::user_name(waiter.owner),
+            pid: label.job.pid,
+            command: label.job.command,
+            note: label.job.note,
+            count: label.want.count,
+            share: label.share,
+            priority: place.priority.0,
+            since: label.job.queued,
+            gpus: label.want.gpus.clone(),
+            parent: place.parent,
+            stopped: waiter.fresh_until().is_none(),
+        };
+        rows.push((row, label.want));
+    }
+    Ok(rows)
+}
+
+fn gpu_row(
+    config: &Config,
+    gpu: &Gpu,
+    usage: Option<Result<Usage, String>>,
+    all: &[Holding],
+    flock: Option<Option<i32>>,
+) -> snapshot::Gpu {
+    let (usage, fault) = match usage.transpose() {
+        Ok(usage) => (usage.unwrap_or_default(), gpu.fault.clone()),
+        Err(why) => (Usage::default(), Some(why)),
+    };
+    let portion = |r: &Reservation| r.holder.claims.get(gpu.uuid.as_ref()?).copied();
+    let mut here: Vec<_> = all.iter().filter(|(r, _)| portion(r).is_some()).collect();
+    // A process belongs to the innermost reservation that includes it.
+    here.sort_by_key(|(r, _)| std::cmp::Reverse(r.holder.ancestors.len()));
+    let mut outermost = here.iter().filter(|(r, _)| r.holder.parent.is_none()).filter_map(|(r, _)| portion(r));
+
+    let (state, reason) = match (fault, flock) {
+        (Some(fault), _) if here.is_empty() => (State::Unavailable, Some(fault)),
+        (fault, _) if !here.is_empty() => {
+            (if outermost.all(|portion| portion.shared) { State::Shared } else { State::Reserved }, fault)
+        }
+        (_, Some(pid)) => (
+            State::Reserved,
+            Some(format!(
+                "locked by {} with no reservation, as by flock(1)",
+                pid.map_or("a process".to_owned(), procfs::describe)
+            )),
+        ),
+        _ => config.busy.reason(&usage, |_| false).map_or((State::Free, None), |why| (State::Busy, Some(why))),
+    };
+    let process = |client: &Client| {
+        let (reservation, outside) = match Family::attribute(here.iter().map(|(_, family)| family), client.pid) {
+            Attribution::To(id) => (Some(id), Some(false)),
+            _ if !config.busy.counts(client) => (None, Some(false)),
+            Attribution::Outside if flock.is_none() => (None, Some(true)),
+            _ => (None, None),
+        };
+        snapshot::Process {
+            pid: client.pid,
+            user: procfs::owner(client.pid).map(sys::user_name),
+            memory_mib: client.memory.map(|bytes| bytes / MIB),
+            reservation,
+            outside,
+            command_line: command_line(client.pid),
+        }
+    };
+    let is_unused = |r: &&Reservation| {
+        let within =
+            here.iter().filter(|(other, _)| other.holder.id == r.holder.id || other.holder.is_within(&r.holder));
+        !keeper::shows_use(&config.busy, &usage, &within.map(|(_, family)| family).collect::<Vec<_>>())
+    };
+    // A simulated GPU is never in use, and one that reports nothing tells nothing.
+    let observable = !config.source.is_simulated() && usage.memory.is_some();
+    snapshot::Gpu {
+        id: gpu.id(),
+        uuid: gpu.uuid.clone(),
+        name: gpu.name.clone(),
+        state,
+        reason,
+        memory_total_mib: gpu.memory.map(|bytes| bytes / MIB),
+        memory_used_mib: usage.memory.map(|bytes| bytes / MIB),
+        utilization: usage.utilization,
+        processes: usage.processes.iter().map(process).collect(),
+        unused_by: here.iter().map(|(r, _)| r).filter(|_| observable).filter(is_unused).map(|r| r.holder.id).collect(),
+    }
+}
+
+/// Says of each free GPU which waiter, if any, it is kept for.
+fn note_kept(gpus: &mut [snapshot::Gpu], waiters: &[(snapshot::Waiter, Want)]) {
+    let busy: Vec<_> = gpus.iter().filter(|gpu| gpu.state == State::Busy).filter_map(|gpu| gpu.uuid.clone()).collect();
+    let mut rules_seen = Vec::new();
+    for (waiter, want) in waiters.iter().filter(|(waiter, _)| waiter.parent.is_none() && !waiter.stopped) {
+        // Only the first of a kind reports outside use; the others would keep no more than it does.
+        let kind = (&want.gpus, want.count, want.rule);
+        if rules_seen.contains(&kind) {
+            continue;
+        }
+        rules_seen.push(kind);
+        let want = Want { busy: want.busy.iter().filter(|gpu| busy.contains(gpu)).cloned().collect(), ..want.clone() };
+        let kept = reserve::kept([&want], want.rule, &[]);
+        for gpu in gpus
+            .iter_mut()
+            .filter(|gpu| gpu.state == State::Free && gpu.uuid.as_ref().is_some_and(|uuid| kept.contains(uuid)))
+        {
+            let wants = text::count(waiter.count, "GPU");
+            gpu.reason
+                .get_or_insert_with(|| format!("kept for {} (pid {}), who waits for {wants}", waiter.user, waiter.pid));
+        }
+    }
+}
+
+fn reservation_row((reservation, family): &Holding, gpus: &[Gpu]) -> snapshot::Reservation {
+    let (holder, label) = (&reservation.holder, reservation.label.as_ref());
+    let lingering = matches!(reservation.stage, Stage::Lingering | Stage::Ending);
+    let lingerer = |pid| Some(Lingerer { pid, command: procfs::stat(pid)?.name });
+    let mut held: Vec<Uuid> = holder.claims.keys().cloned().collect();
+    held.sort_by_key(|uuid| gpus.iter().position(|gpu| gpu.uuid.as_ref() == Some(uuid)));
+    let running = label
+        .and_then(|label| label.job.local_pid())
+        .filter(|pid| reservation.stage == Stage::Running && procfs::owner(*pid) == Some(holder.owner));
+    snapshot::Reservation {
+        id: holder.id,
+        state: if lingering { ReservationState::Lingering } else { ReservationState::Running },
+        user: sys::user_name(holder.owner),
+        pid: label.map(|label| label.job.pid),
+        keeper_pid: label.and_then(|label| label.keeper_pid).filter(|_| holder.has_keeper),
+        command: label.map(|label| label.job.command.clone()),
+        note: label.and_then(|label| label.job.note.clone()),
+        gpus: held,
+        share: holder.share(),
+        since: label.map(|label| label.since),
+        // With its keeper, its limits have gone.
+        until: label.and_then(|label| label.until).filter(|_| holder.has_keeper),
+        parent: holder.parent,
+        kept_by: if lingering { family.holders().into_iter().filter_map(lingerer).collect() } else { Vec::new() },
+        is_hold: label.is_some_and(|label| label.kind == Kind::Hold),
+        lost_keeper: !holder.has_keeper,
+        command_line: running.and_then(command_line),
+    }
+}
+
+fn command_line(pid: i32) -> Option<String> {
+    Some(procfs::command_line(pid)?.join(" ").chars().take(500).collect())
+}

@@ -1,0 +1,237 @@
+//! The snapshot for people.
+
+use std::collections::BTreeSet;
+
+use jiff::Timestamp;
+
+use super::grid::{self, Cell, Ink, Row, Screen};
+use super::snapshot::{Gpu, Process, Reservation, ReservationState, Snapshot, State, Waiter};
+use crate::gpu::Uuid;
+use crate::ledger::Id;
+use crate::{text, units};
+
+/// From this many columns on, nothing is shortened to make room.
+const WIDE: usize = 110;
+const HEADINGS: [&str; 10] = ["GPU", "NAME", ">MEMORY", ">UTIL", "STATE", "USER", ">PID", ">FOR", ">LEFT", "COMMAND"];
+
+pub fn render(snapshot: &Snapshot, screen: Screen) -> String {
+    let table = Table { snapshot, wide: screen.columns >= WIDE };
+    let mut out = String::new();
+    if let Some(error) = &snapshot.driver_error {
+        out += &screen.paragraph(0, &Cell::new(error).ink(Ink::Red));
+    } else if snapshot.gpus.is_empty() {
+        out += "The driver shows no GPU.\n";
+    }
+    // On a narrow screen, a name that every GPU shares is given once.
+    let names: BTreeSet<_> = snapshot.gpus.iter().flat_map(|gpu| &gpu.name).collect();
+    let title = names.first().filter(|_| names.len() == 1 && !table.wide);
+    out.extend(
+        title.map(|name| screen.paragraph(0, &Cell::new(format!("{} × {name}", snapshot.gpus.len())).ink(Ink::Dim))),
+    );
+
+    let mut rows: Vec<_> = snapshot.gpus.iter().flat_map(|gpu| table.gpu_rows(gpu, title.is_none())).collect();
+    rows.extend(table.rows_out_of_sight());
+    if !rows.is_empty() {
+        out += &grid::render(&HEADINGS, &rows, screen);
+    }
+    if !snapshot.queue.is_empty() {
+        let rows: Vec<_> =
+            snapshot.queue.iter().enumerate().map(|(ahead, waiter)| table.waiter_row(ahead + 1, waiter)).collect();
+        out += "\n";
+        out += &grid::render(&["WAITING", "USER", ">PID", "WANTS", ">PRIO", ">FOR", "COMMAND"], &rows, screen);
+    }
+    out
+}
+
+struct Table<'a> {
+    snapshot: &'a Snapshot,
+    wide: bool,
+}
+
+impl Table<'_> {
+    fn gpu_rows(&self, gpu: &Gpu, named: bool) -> Vec<Row> {
+        let state = Cell::new(<&str>::from(gpu.state)).ink(match gpu.state {
+            State::Free => Ink::Green,
+            State::Reserved | State::Shared => Ink::Cyan,
+            State::Busy => Ink::Yellow,
+            State::Unavailable => Ink::Red,
+        });
+        let name = if named { Cell::known(gpu.name.as_deref().map(short_name)) } else { Cell::default() };
+        let load = Cell::known(gpu.utilization.map(|percent| format!("{percent}%")));
+        let lead =
+            vec![Cell::new(&gpu.id), name.at_most(if self.wide { 28 } else { 10 }), self.memory(gpu), load, state];
+
+        let mut outsiders = gpu.processes.iter().filter(|process| process.outside == Some(true));
+        let holders = self.on(gpu.uuid.as_ref(), None);
+        let mut rows = match (gpu.state, &holders[..]) {
+            (State::Reserved, [holder]) => self.family_rows(lead, holder, gpu.uuid.as_ref(), 0),
+            (State::Busy, _) if gpu.processes.iter().any(|process| process.outside == Some(true)) => {
+                let leads = [lead].into_iter().chain(std::iter::repeat(vec![Cell::default(); 5]));
+                return leads.zip(outsiders).map(|(lead, process)| self.outsider_row(lead, process)).collect();
+            }
+            _ => {
+                let mut first = Row::from(lead);
+                if gpu.state == State::Shared {
+                    let taken: f64 = holders.iter().filter_map(|holder| holder.share).sum();
+                    first.asides.push(Cell::new(format!("{} taken", units::show_share(taken))).ink(Ink::Dim));
+                }
+                let beneath =
+                    holders.iter().flat_map(|holder| self.family_rows(branch(holder, 0), holder, gpu.uuid.as_ref(), 1));
+                [first].into_iter().chain(beneath).collect()
+            }
+        };
+        if let Some(first) = rows.first_mut() {
+            first.asides.extend(gpu.reason.iter().map(|reason| Cell::new(reason).ink(Ink::Dim)));
+            first.warnings.extend(outsiders.by_ref().map(|process| intruder(process, !holders.is_empty())));
+        }
+        rows
+    }
+
+    /// Reservations of GPUs that the driver does not show: it has failed, or a cgroup hides them.
+    fn rows_out_of_sight(&self) -> Vec<Row> {
+        let held: BTreeSet<_> = self.snapshot.reservations.iter().flat_map(|reservation| &reservation.gpus).collect();
+        let mut rows = Vec::new();
+        for uuid in held.into_iter().filter(|uuid| self.find(uuid).is_none()) {
+            for holder in self.on(Some(uuid), None) {
+                let state = if holder.share.is_some() { State::Shared } else { State::Reserved };
+                let mut lead = vec![Cell::default(); 4];
+                lead[0] = Cell::new(format!("{:.12}", uuid.to_string()));
+                lead.push(Cell::new(<&str>::from(state)).ink(Ink::Cyan));
+                rows.extend(self.family_rows(lead, holder, Some(uuid), 0));
+            }
+        }
+        rows
+    }
+
+    fn find(&self, uuid: &Uuid) -> Option<&Gpu> {
+        self.snapshot.gpus.iter().find(|gpu| gpu.uuid.as_ref() == Some(uuid))
+    }
+
+    fn on(&self, gpu: Option<&Uuid>, parent: Option<Id>) -> Vec<&Reservation> {
+        let is_here = |r: &&Reservation| r.parent == parent && gpu.is_some_and(|gpu| r.gpus.contains(gpu));
+        self.snapshot.reservations.iter().filter(is_here).collect()
+    }
+
+    /// A reservation's row, and those of the runs nested in it.
+    fn family_rows(&self, lead: Vec<Cell>, holder: &Reservation, gpu: Option<&Uuid>, depth: usize) -> Vec<Row> {
+        let mut rows = vec![self.holder_row(lead, holder, gpu)];
+        // Forged records could name each other as parents.
+        for inner in self.on(gpu, Some(holder.id)).into_iter().filter(|inner| inner.id != holder.id && depth < 12) {
+            rows.extend(self.family_rows(branch(inner, depth), inner, gpu, depth + 1));
+        }
+        rows
+    }
+
+    fn holder_row(&self, mut cells: Vec<Cell>, holder: &Reservation, gpu: Option<&Uuid>) -> Row {
+        let left = holder.until.map(|until| Cell::new(span(self.snapshot.now, until))).unwrap_or_default();
+        let command = Cell::known(holder.command_line.as_ref().or(holder.command.as_ref()));
+        let age = Cell::known(holder.since.map(|since| span(since, self.snapshot.now)));
+        cells.extend([self.user(Some(&holder.user)), Cell::known(holder.pid), age, left, command]);
+
+        let unused = gpu.and_then(|gpu| self.find(gpu)).is_some_and(|gpu| gpu.unused_by.contains(&holder.id));
+        let marks = [
+            holder.is_hold.then(|| format!("hold {}", holder.id)),
+            unused.then(|| "not using it".to_owned()),
+            holder.lost_keeper.then(|| "keeper gone".to_owned()),
+        ];
+        let marks = text::join(marks.into_iter().flatten(), ", ");
+        let mut row = Row::from(cells);
+        row.asides.extend(
+            (!marks.is_empty())
+                .then(|| Cell::new(format!("({marks})")).ink(if unused { Ink::Yellow } else { Ink::Dim })),
+        );
+        row.asides.extend(note(&holder.note));
+        if holder.state == ReservationState::Lingering {
+            let keepers =
+                text::join(holder.kept_by.iter().take(3).map(|by| format!("{} (pid {})", by.command, by.pid)), ", ");
+            let by = if keepers.is_empty() { String::new() } else { format!(", kept by {keepers}") };
+            row.warnings.push(Cell::new(format!("lingering{by}: gpulock release {}", holder.id)).ink(Ink::Yellow));
+        }
+        row
+    }
+
+    fn outsider_row(&self, mut cells: Vec<Cell>, process: &Process) -> Row {
+        let command = Cell::known(process.command_line.as_ref());
+        cells.extend([
+            self.user(process.user.as_ref()),
+            Cell::new(process.pid),
+            Cell::default(),
+            Cell::default(),
+            command,
+        ]);
+        Row { cells, asides: vec![Cell::new("(no reservation)").ink(Ink::Yellow)], warnings: Vec::new() }
+    }
+
+    fn waiter_row(&self, place: usize, waiter: &Waiter) -> Row {
+        let usable = self.snapshot.gpus.iter().filter(|gpu| gpu.state != State::Unavailable);
+        let (wanted, unwanted): (Vec<_>, Vec<_>) =
+            usable.partition(|gpu| gpu.uuid.as_ref().is_some_and(|uuid| waiter.gpus.contains(uuid)));
+        let ids = text::join(wanted.iter().map(|gpu| &gpu.id), ",");
+        let gpus = match waiter.count {
+            count if unwanted.is_empty() || wanted.is_empty() => text::count(count, "GPU"),
+            count if count == wanted.len() => format!("GPU {ids}"),
+            count => format!("{count} of {ids}"),
+        };
+        let wants = waiter.share.map_or(gpus.clone(), |share| format!("{} of {gpus}", units::show_share(share)));
+        let priority = if self.snapshot.queue.iter().all(|other| other.priority == 0) {
+            Cell::default()
+        } else {
+            Cell::new(waiter.priority)
+        };
+        let mut row = Row::from(vec![
+            Cell::new(place),
+            self.user(Some(&waiter.user)),
+            Cell::new(waiter.pid),
+            Cell::new(wants).at_most(if self.wide { 40 } else { 20 }),
+            priority,
+            Cell::new(span(waiter.since, self.snapshot.now)),
+            Cell::new(&waiter.command),
+        ]);
+        row.asides.extend(waiter.stopped.then(|| Cell::new("(stopped, so passed over)").ink(Ink::Yellow)));
+        row.asides.extend(waiter.parent.map(|_| Cell::new("(nested)").ink(Ink::Dim)));
+        row.asides.extend(note(&waiter.note));
+        row
+    }
+
+    fn user(&self, name: Option<&String>) -> Cell {
+        Cell::known(name).at_most(if self.wide { 20 } else { 9 })
+    }
+
+    fn memory(&self, gpu: &Gpu) -> Cell {
+        let gib = |mib: Option<u64>| mib.map_or("?".to_owned(), |mib| ((mib + 512) / 1024).to_string());
+        match (gpu.memory_used_mib, gpu.memory_total_mib) {
+            (None, None) => Cell::new("?"),
+            (used, total) => Cell::new(format!("{}/{}{}", gib(used), gib(total), if self.wide { " GiB" } else { "G" })),
+        }
+    }
+}
+
+/// The first cells of a row that hangs beneath its GPU's.
+fn branch(holder: &Reservation, depth: usize) -> Vec<Cell> {
+    let what = holder.share.map_or("nested".to_owned(), units::show_share);
+    let mut cells = vec![Cell::default(); 4];
+    cells.push(Cell::new(format!("{:depth$}└ {what}", "", depth = depth.min(3))).ink(Ink::Cyan));
+    cells
+}
+
+fn intruder(process: &Process, reserved: bool) -> Cell {
+    let user = process.user.as_deref().unwrap_or("?");
+    let memory = process.memory_mib.map(|mib| format!(", {mib} MiB")).unwrap_or_default();
+    let command = text::fit(process.command_line.as_deref().unwrap_or("?"), 30);
+    let what = if reserved { "intruder" } else { "no reservation" };
+    Cell::new(format!("! {what}: {user}, pid {}{memory}: {command}", process.pid)).ink(Ink::Red)
+}
+
+pub(super) fn note(note: &Option<String>) -> Option<Cell> {
+    note.as_ref().filter(|note| !note.is_empty()).map(|note| Cell::new(format!("# {note}")).ink(Ink::Dim))
+}
+
+pub(super) fn span(from: Timestamp, to: Timestamp) -> String {
+    units::show_duration(to.duration_since(from).try_into().unwrap_or_default())
+}
+
+/// What tells one card from another: a slice's profile, or the model without its maker.
+fn short_name(name: &str) -> String {
+    let model = name.find("MIG ").map_or(name, |at| &name[at..]);
+    text::join(model.split(' ').filter(|word| !matches!(*word, "NVIDIA" | "GeForce")), " ")
+}
