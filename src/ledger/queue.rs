@@ -85,18 +85,26 @@ impl AsFd for Waiter {
 impl Ledger {
     /// Every ticket, live or not, in serving order.
     pub fn places(&self) -> Result<Vec<Place>> {
-        self.places_where(|_| true)
+        let mut places = self.unsorted_places()?;
+        places.sort_unstable();
+        Ok(places)
     }
 
     pub fn places_ahead_of(&self, mine: &Place) -> Result<Vec<Place>> {
-        self.places_where(|place| place.parent == mine.parent && place < mine)
+        let (mut ahead, others): (Vec<_>, Vec<_>) =
+            self.unsorted_places()?.into_iter().partition(|place| place.parent == mine.parent && place < mine);
+        // A dead ticket that is ahead of nobody would stay for good. A live one will sweep in its turn.
+        for place in others.into_iter().filter(|place| place != mine) {
+            if self.waiter(place)?.is_some() {
+                break;
+            }
+        }
+        ahead.sort_unstable();
+        Ok(ahead)
     }
 
-    fn places_where(&self, wanted: impl Fn(&Place) -> bool) -> Result<Vec<Place>> {
-        let mut places: Vec<_> =
-            self.queue.entries()?.iter().filter_map(|name| Place::parse(name)).filter(wanted).collect();
-        places.sort_unstable();
-        Ok(places)
+    fn unsorted_places(&self) -> Result<Vec<Place>> {
+        Ok(self.queue.entries()?.iter().filter_map(|name| Place::parse(name)).collect())
     }
 
     /// None if that waiter has gone. What a dead one left is removed.
