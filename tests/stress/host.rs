@@ -1,0 +1,80 @@
+//! A throw-away host with stand-in GPUs, on which any user can run gpulock and the judge.
+
+use std::fs::{self, File, Permissions};
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use tempfile::TempDir;
+
+pub const GPUS: usize = 4;
+
+pub struct Host {
+    root: TempDir,
+}
+
+impl Host {
+    pub fn new() -> Host {
+        let root = tempfile::Builder::new().prefix("gpulock-stress.").tempdir().unwrap();
+        let host = Host { root };
+        let open_to_all = |path: PathBuf, mode| fs::set_permissions(path, Permissions::from_mode(mode)).unwrap();
+        fs::create_dir(host.path("contexts")).unwrap();
+        fs::copy(env!("CARGO_BIN_EXE_gpulock"), host.path("gpulock")).unwrap();
+        host.compile("stress/judge.c", "judge", &[]);
+        host.compile("standin/driver.c", "libnvidia-ml.so.1", &["-shared", "-fPIC", "-ldl"]);
+        let gpus = (0..GPUS)
+            .map(|gpu| format!("gpu GPU-{gpu:08}-0000-0000-0000-000000000000 {gpu} 81559 0 0 0 0 0 -1 Stand-in\n"));
+        fs::write(host.path("host"), format!("driver 0 0 0\n{}", gpus.collect::<String>())).unwrap();
+        fs::write(host.path("config.toml"), format!("history_dir = {:?}\n", host.path(""))).unwrap();
+        for name in ["marks", "judged", "overlaps", "calls", "errors"] {
+            File::create(host.path(name)).unwrap();
+        }
+        fs::read_dir(host.path("")).unwrap().for_each(|entry| open_to_all(entry.unwrap().path(), 0o777));
+        open_to_all(host.path(""), 0o1777);
+        host
+    }
+
+    fn compile(&self, source: &str, name: &str, flags: &[&str]) {
+        let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests").join(source);
+        assert!(
+            Command::new("cc")
+                .arg(source)
+                .arg("-O1")
+                .args(flags)
+                .arg("-o")
+                .arg(self.path(name))
+                .status()
+                .unwrap()
+                .success()
+        );
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.root.path().join(name)
+    }
+
+    /// How many times the judge has added to this file.
+    pub fn tally(&self, name: &str) -> u64 {
+        self.path(name).metadata().unwrap().len()
+    }
+
+    pub fn command(&self, line: &str, user: Option<u32>) -> Command {
+        let mut words = line.split_whitespace();
+        let mut command = Command::new(self.path(words.next().unwrap()));
+        command.args(words).current_dir(self.path("")).stdin(Stdio::null()).env_clear();
+        command.stderr(File::options().append(true).open(self.path("errors")).unwrap());
+        command.env("PATH", format!("{}:/usr/bin:/bin", self.path("").display())).env("LD_LIBRARY_PATH", self.path(""));
+        command.env("GPULOCK_DIR", self.path("locks")).env("GPULOCK_CONFIG", self.path("config.toml"));
+        if let Some(user) = user {
+            command.uid(user).gid(user);
+        }
+        command
+    }
+
+    /// Everything in the lock folder but the lockfiles.
+    pub fn records(&self) -> Vec<PathBuf> {
+        let parts = fs::read_dir(self.path("locks/v1")).into_iter().flatten().flatten();
+        parts.flat_map(|part| fs::read_dir(part.path()).unwrap().flatten()).map(|entry| entry.path()).collect()
+    }
+}

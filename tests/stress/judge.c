@@ -1,0 +1,75 @@
+/* The stress test's job. It marks its part of each GPU with locks that gpulock knows nothing of,
+ * and reports an overlap if that part is not to be had.
+ *
+ *   judge run                  as the command of `gpulock run`
+ *   judge hold REQUEST...      reserves for itself with `gpulock hold`
+ *   judge nest                 as a command that starts nested runs
+ *
+ * A GPU is twelve bytes of the file `marks`. They are POSIX locks, which a dying process loses
+ * before its flocks, so no kill can fake an overlap.
+ */
+#define _GNU_SOURCE
+#include <fcntl.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+enum { PARTS = 12, OVERLAP = 9 };
+
+static void tally(const char *file) {
+    int fd = open(file, O_WRONLY | O_APPEND | O_CLOEXEC);
+    if (write(fd, ".", 1) != 1) abort();
+    close(fd);
+}
+
+static void mark(int marks, int gpu, int parts) {
+    char mine[PARTS] = {0};
+    /* Shares that come and go can dodge one pass over the bytes. */
+    for (int i = 0, passes = parts == PARTS ? 1 : 3; parts > 0 && i < passes * PARTS; i++) {
+        struct flock byte = {.l_type = F_WRLCK, .l_start = gpu * PARTS + i % PARTS, .l_len = 1};
+        if (!mine[i % PARTS] && fcntl(marks, F_SETLK, &byte) == 0) mine[i % PARTS] = 1, parts--;
+    }
+    if (parts > 0) tally("overlaps"), exit(OVERLAP);
+}
+
+static void work(void) {
+    const char *share = getenv("GPULOCK_SHARE");
+    int marks = open("marks", O_RDWR | O_CLOEXEC), parts = share ? (int)(atof(share) * PARTS + 0.5) : PARTS;
+    char *ids = strdup(getenv("GPU_ASSIGNED_ID"));
+    for (char *id; (id = strsep(&ids, ","));) mark(marks, atoi(id), parts);
+    tally("judged");
+    usleep(atoi(getenv("WORK_MICROS")));
+    close(marks);
+}
+
+static void hold(char **request) {
+    char line[512];
+    int length = snprintf(line, sizeof line, "exec gpulock hold -q --pid %d", getpid());
+    while (*request) length += snprintf(line + length, sizeof line - length, " %s", *request++);
+    FILE *out = popen(line, "r");
+    for (char name[64], value[256]; fgets(line, sizeof line, out);)
+        if (sscanf(line, "export %63[^=]='%255[^']", name, value) == 2) setenv(name, value, 1);
+    if (pclose(out) != 0) exit(0);
+}
+
+static void nest(void) {
+    for (int i = 0; i < 3; i++) {
+        if (fork() != 0) continue;
+        /* As Python's subprocess does. */
+        for (int fd = 3; i == 1 && fd < 400; fd++) close(fd);
+        if (i == 2) execlp("gpulock", "gpulock", "run", "-q", "--share", "1/12", "judge", "run", NULL);
+        execlp("gpulock", "gpulock", "run", "-q", "judge", "run", NULL);
+        abort();
+    }
+    /* Half of the parents leave before their nested runs are done. */
+    while (getpid() % 2 && wait(NULL) > 0) {}
+}
+
+int main(int argc, char **argv) {
+    if (!strcmp(argv[1], "hold")) hold(argv + 2);
+    work();
+    if (!strcmp(argv[1], "nest")) nest();
+    return 0;
+}

@@ -1,0 +1,228 @@
+//! Mixed requests under a hail of signals, watched by an independent judge (judge.c).
+//!
+//! STRESS_JOBS and STRESS_SEED ask for a longer or another run. The seed fixes the requests, and the
+//! sequence of signals; which process each one hits depends on the scheduler.
+
+mod host;
+
+use std::collections::{BTreeMap, HashSet};
+use std::fs;
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
+
+use fastrand::Rng;
+use nix::errno::Errno;
+use nix::sys::signal::{Signal, kill};
+use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
+use nix::unistd::Pid;
+
+use host::{GPUS, Host};
+
+const AT_ONCE: usize = 12;
+/// With no job judged for this long, a GPU is stuck.
+const STUCK: Duration = Duration::from_secs(90);
+
+#[test]
+fn no_overlap_and_nothing_left_behind() {
+    assert_sound(&[None]);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn two_users_never_overlap_and_leave_nothing_behind() {
+    assert_sound(&[Some(61001), Some(61002)]);
+}
+
+#[test]
+fn the_judge_catches_a_broken_lock() {
+    let _alone = alone();
+    let host = Host::new();
+    let mut storm = Storm::new(&host, &[None]);
+    storm.lock_is_broken = true;
+    storm.blow(|| host.tally("overlaps") > 0 || host.tally("judged") >= 2000);
+    assert!(host.tally("overlaps") > 0);
+}
+
+/// A storm reaps every child of this process, so only one can blow at a time.
+fn alone() -> std::sync::MutexGuard<'static, ()> {
+    static TURN: Mutex<()> = Mutex::new(());
+    TURN.lock().unwrap_or_else(|poisoned| poisoned.into_inner())
+}
+
+fn setting(name: &str, default: u64) -> u64 {
+    std::env::var(name).map_or(default, |value| value.parse().expect(name))
+}
+
+fn assert_sound(users: &[Option<u32>]) {
+    let _alone = alone();
+    let (host, jobs) = (Host::new(), setting("STRESS_JOBS", 500));
+    let mut storm = Storm::new(&host, users);
+    // This returns only once every process that it led to has ended.
+    storm.blow(|| host.tally("judged") >= jobs || host.tally("overlaps") > 0);
+    println!(
+        "{} jobs judged, at most {} records at once; signals: {:?}",
+        host.tally("judged"),
+        storm.most_records,
+        storm.sent
+    );
+
+    assert_eq!(host.tally("overlaps"), 0, "two jobs were on one GPU");
+    // A kill between a keeper's two forks fails that launch, and a hold's process can be killed at any point.
+    let expected = ["cannot start a process", "there is no process", "so nothing is held"];
+    let errors = fs::read_to_string(host.path("errors")).unwrap();
+    let is_remedy = |line: &str| line.starts_with(' ');
+    assert_eq!(
+        errors.lines().find(|line| !is_remedy(line) && !expected.iter().any(|known| line.contains(known))),
+        None
+    );
+    assert!(storm.most_records < 40 * AT_ONCE, "{} records piled up", storm.most_records);
+    for user in users {
+        assert!(
+            host.command("gpulock run --nonblock --gpus all true", *user).status().unwrap().success(),
+            "a GPU is stuck"
+        );
+    }
+    storm.blow(|| true);
+    assert_eq!(host.records(), Vec::<std::path::PathBuf>::new());
+}
+
+struct Storm<'a> {
+    host: &'a Host,
+    users: &'a [Option<u32>],
+    requests: Rng,
+    faults: Rng,
+    started: HashSet<Pid>,
+    stopped: Vec<(Pid, Instant)>,
+    sent: BTreeMap<(String, &'static str), u64>,
+    most_records: usize,
+    /// Half of the jobs then lock other files than the rest.
+    lock_is_broken: bool,
+}
+
+impl<'a> Storm<'a> {
+    fn new(host: &'a Host, users: &'a [Option<u32>]) -> Storm<'a> {
+        // Keepers then become our children, so we can find them, and signal nothing that is not ours.
+        nix::sys::prctl::set_child_subreaper(true).unwrap();
+        let mut requests = Rng::with_seed(setting("STRESS_SEED", 1));
+        let faults = requests.fork();
+        Storm {
+            host,
+            users,
+            requests,
+            faults,
+            started: HashSet::new(),
+            stopped: Vec::new(),
+            sent: BTreeMap::new(),
+            most_records: 0,
+            lock_is_broken: false,
+        }
+    }
+
+    fn blow(&mut self, is_enough: impl Fn() -> bool) {
+        let mut progress = (0, Instant::now());
+        loop {
+            let enough = is_enough();
+            while !enough && self.started.len() < AT_ONCE {
+                self.start();
+            }
+            std::thread::sleep(Duration::from_micros(self.faults.u64(..12_000)));
+            if !enough {
+                self.strike();
+            }
+            for (pid, _) in self.stopped.extract_if(.., |(_, until)| Instant::now() >= *until) {
+                let _ = kill(pid, Signal::SIGCONT);
+            }
+            if !self.reap() && enough {
+                return;
+            }
+            self.most_records = self.most_records.max(self.host.records().len());
+            if self.host.tally("judged") > progress.0 {
+                progress = (self.host.tally("judged"), Instant::now());
+            }
+            assert!(progress.1.elapsed() < STUCK, "stuck, with {:?} and {:#?}", descendants(), self.host.records());
+        }
+    }
+
+    fn start(&mut self) {
+        let rng = &mut self.requests;
+        let amount =
+            ["", "", "", "-g 2", "-g 3", "-s 1/2", "-s 1/3", "-s 25%", "-s 3/4", "-g 2 -s 1/2"][rng.usize(..10)];
+        let place = if !amount.contains("-g") && rng.u8(..4) == 0 {
+            format!("-d {}", rng.usize(..GPUS))
+        } else {
+            String::new()
+        };
+        let manner = ["", "", "", "", "", "--priority 1", "--nonblock", "-w 0.02"][rng.usize(..8)];
+        let line = match rng.u8(..10) {
+            0 | 1 => format!("judge hold {amount} {place} {manner}"),
+            2 => format!("gpulock run -q {amount} {place} {manner} judge nest"),
+            _ => format!("gpulock run -q {amount} {place} {manner} judge run"),
+        };
+        let mut command = self.host.command(&line, self.users[rng.usize(..self.users.len())]);
+        if self.lock_is_broken && rng.bool() {
+            command.env("GPULOCK_DIR", self.host.path("other-locks"));
+        }
+        let pid = command.env("WORK_MICROS", rng.u32(..15_000).to_string()).spawn().unwrap().id();
+        self.started.insert(Pid::from_raw(pid as i32));
+    }
+
+    fn strike(&mut self) {
+        let signal = [Signal::SIGKILL, Signal::SIGTERM, Signal::SIGSTOP][self.faults.usize(..3)];
+        let target = ["gpulock", "judge", "gpulock-keeper"][self.faults.usize(..3)];
+        // Now and then, long enough for a waiter to be passed over.
+        let pause = Duration::from_millis(if self.faults.u32(..1000) == 0 { 5000 } else { self.faults.u64(..20) });
+        let choice = self.faults.usize(..);
+        let victims: Vec<_> = descendants().into_iter().filter(|(_, name)| name == target).collect();
+        let Some((pid, name)) = victims.get(choice % victims.len().max(1)) else { return };
+        if kill(*pid, signal).is_ok() {
+            *self.sent.entry((name.clone(), signal.as_str())).or_default() += 1;
+            self.stopped.extend((signal == Signal::SIGSTOP).then(|| (*pid, Instant::now() + pause)));
+        }
+    }
+
+    /// Returns whether any process is left.
+    fn reap(&mut self) -> bool {
+        loop {
+            let status = match waitpid(None, Some(WaitPidFlag::WNOHANG)) {
+                Ok(WaitStatus::StillAlive) => return true,
+                Err(Errno::ECHILD) => return false,
+                status => status.unwrap(),
+            };
+            self.started.retain(|pid| Some(*pid) != status.pid());
+            self.stopped.retain(|(pid, _)| Some(*pid) != status.pid());
+            let by_design = matches!(
+                status,
+                WaitStatus::Exited(_, 0 | 9 | 75 | 125) | WaitStatus::Signaled(_, Signal::SIGKILL | Signal::SIGTERM, _)
+            );
+            assert!(by_design, "{status:?}: {}", fs::read_to_string(self.host.path("errors")).unwrap());
+        }
+    }
+}
+
+impl Drop for Storm<'_> {
+    /// After a failure, so that nothing outlives the test.
+    fn drop(&mut self) {
+        while waitpid(None, Some(WaitPidFlag::WNOHANG)).is_ok() {
+            descendants().into_iter().for_each(|(pid, _)| _ = kill(pid, Signal::SIGKILL));
+        }
+    }
+}
+
+/// Every process below this one, with its name.
+fn descendants() -> Vec<(Pid, String)> {
+    let parse = |stat: String| {
+        let (pid, rest) = stat.split_once(" (")?;
+        let (name, rest) = rest.rsplit_once(") ")?;
+        Some((Pid::from_raw(pid.parse().ok()?), name.to_owned(), Pid::from_raw(rest.split(' ').nth(1)?.parse().ok()?)))
+    };
+    let stats =
+        fs::read_dir("/proc").unwrap().flatten().filter_map(|entry| fs::read_to_string(entry.path().join("stat")).ok());
+    let mut others: Vec<_> = stats.filter_map(parse).collect();
+    let mut found = vec![(Pid::this(), String::new())];
+    let mut next = 0;
+    while let Some(&(parent, _)) = found.get(next) {
+        found.extend(others.extract_if(.., |(_, _, of)| *of == parent).map(|(pid, name, _)| (pid, name)));
+        next += 1;
+    }
+    found.split_off(1)
+}
