@@ -109,36 +109,59 @@ pub fn render(headings: &[&str], rows: &[Row], screen: Screen) -> String {
 
     let mut out = String::new();
     for row in [&header].into_iter().chain(rows) {
-        // `used` is how much of the line is written, and `start` where the next cell's column begins.
-        let (mut used, mut start) = (0, 0);
-        let mut put = |out: &mut String, at: usize, cell: &Cell| {
-            let shown = text::fit(&cell.text, screen.columns.saturating_sub(at));
-            if !shown.is_empty() {
-                *out += &format!("{:gap$}{}", "", screen.paint(&shown, cell.ink), gap = at - used);
-                used = at + shown.width();
-            }
-            used
-        };
-        let mut end = 0;
+        let mut line = Line::new(screen);
+        // Where the last cell's column begins, and where the next one's does.
+        let (mut last, mut next) = (0, 0);
         for (column, width) in &widths {
-            if let Some(cell) = row.cells.get(*column) {
-                end = put(
-                    &mut out,
-                    start + if headings[*column].starts_with('>') { width - cell.width() } else { 0 },
-                    cell,
-                );
+            let Some(cell) = row.cells.get(*column) else { break };
+            line.put(next + if headings[*column].starts_with('>') { width - cell.width() } else { 0 }, cell);
+            (last, next) = (next, next + width + GAP);
+        }
+        let needed = row.asides.iter().map(|aside| GAP + aside.width()).sum::<usize>().saturating_sub(GAP);
+        let mut at = if row.cells.len() < headings.len() { next } else { line.used + GAP };
+        let mut wrapped = &row.asides[..0];
+        if at + needed > screen.columns && needed > 0 {
+            // As nearly under the last cell as they fit.
+            match screen.columns.checked_sub(needed).filter(|start| *start >= indent) {
+                Some(start) => {
+                    out += &std::mem::replace(&mut line, Line::new(screen)).finish();
+                    at = start.min(last);
+                }
+                None => wrapped = &row.asides,
             }
-            start += width + GAP;
         }
-        let needed: usize = row.asides.iter().map(|aside| GAP + aside.width()).sum();
-        let beside = end + needed <= screen.columns;
-        for aside in row.asides.iter().filter(|_| beside) {
-            end = put(&mut out, end + GAP, aside);
+        for aside in row.asides.iter().filter(|_| wrapped.is_empty()) {
+            line.put(at, aside);
+            at = line.used + GAP;
         }
-        out.push('\n');
-        out.extend(
-            row.asides.iter().filter(|_| !beside).chain(&row.warnings).map(|cell| screen.paragraph(indent, cell)),
-        );
+        out += &line.finish();
+        out.extend(wrapped.iter().chain(&row.warnings).map(|cell| screen.paragraph(indent, cell)));
     }
     out
+}
+
+struct Line {
+    screen: Screen,
+    text: String,
+    /// In columns.
+    used: usize,
+}
+
+impl Line {
+    fn new(screen: Screen) -> Line {
+        Line { screen, text: String::new(), used: 0 }
+    }
+
+    fn put(&mut self, column: usize, cell: &Cell) {
+        let shown = text::fit(&cell.text, self.screen.columns.saturating_sub(column));
+        if !shown.is_empty() {
+            self.text += &" ".repeat(column.saturating_sub(self.used));
+            self.text += &self.screen.paint(&shown, cell.ink);
+            self.used = column + shown.width();
+        }
+    }
+
+    fn finish(self) -> String {
+        self.text + "\n"
+    }
 }

@@ -59,7 +59,7 @@ impl Table<'_> {
         let name = if named { Cell::known(gpu.name.as_deref().map(short_name)) } else { Cell::default() };
         let load = Cell::known(gpu.utilization.map(|percent| format!("{percent}%")));
         let lead =
-            vec![Cell::new(&gpu.id), name.at_most(if self.wide { 28 } else { 10 }), self.memory(gpu), load, state];
+            vec![Cell::new(&gpu.id), name.at_most(if self.wide { 28 } else { 11 }), self.memory(gpu), load, state];
 
         let mut outsiders = gpu.processes.iter().filter(|process| process.outside == Some(true));
         let holders = self.on(gpu.uuid.as_ref(), None);

@@ -1,1 +1,234 @@
+//! The whole output of each report, for made-up hosts, against the files in `snapshots/`.
 
+use std::time::Duration;
+
+use insta::assert_snapshot;
+use jiff::Timestamp;
+use jiff::tz::TimeZone;
+use serde_json::json;
+use unicode_width::UnicodeWidthStr;
+
+use super::history::{Grouping, Report};
+use super::snapshot::{Gpu, Lingerer, Process, Reservation, ReservationState, State, Waiter};
+use super::{Screen, Snapshot, prometheus, table};
+use crate::gpu::Uuid;
+use crate::ledger::Id;
+
+fn minutes_ago(minutes: i64) -> Timestamp {
+    Timestamp::from_second(1_800_000_000 - 60 * minutes).unwrap()
+}
+
+fn plain(columns: usize) -> Screen {
+    Screen { columns, colour: false }
+}
+
+fn uuid(card: usize) -> Uuid {
+    format!("GPU-{card}{card}aa11bb-0000-0000-0000-000000000000").try_into().unwrap()
+}
+
+fn id(pid: i32) -> Id {
+    format!("{pid:012x}").parse().unwrap()
+}
+
+fn gpu(card: usize, state: State, used: u64, processes: Vec<Process>) -> Gpu {
+    Gpu {
+        id: card.to_string(),
+        uuid: Some(uuid(card)),
+        name: Some("NVIDIA H100 80GB HBM3".into()),
+        state,
+        reason: None,
+        memory_total_mib: Some(81559),
+        memory_used_mib: Some(used),
+        utilization: Some(if used > 0 { 97 } else { 0 }),
+        processes,
+        unused_by: Vec::new(),
+    }
+}
+
+fn outsider(pid: i32, user: &str) -> Process {
+    let (user, command_line) = (Some(user.into()), Some("python eval.py".into()));
+    Process { pid, user, memory_mib: Some(700), reservation: None, outside: Some(true), command_line }
+}
+
+fn reservation(pid: i32, user: &str, cards: &[usize], line: &str) -> Reservation {
+    Reservation {
+        id: id(pid),
+        state: ReservationState::Running,
+        user: user.into(),
+        pid: Some(pid),
+        keeper_pid: Some(pid + 2),
+        command: line.split(' ').next().map(Into::into),
+        note: None,
+        gpus: cards.iter().copied().map(uuid).collect(),
+        share: None,
+        since: Some(minutes_ago(134)),
+        until: None,
+        parent: None,
+        kept_by: Vec::new(),
+        is_hold: false,
+        lost_keeper: false,
+        command_line: Some(line.into()),
+    }
+}
+
+fn waiter(pid: i32, user: &str, count: usize, cards: std::ops::Range<usize>) -> Waiter {
+    Waiter {
+        id: id(pid),
+        user: user.into(),
+        pid,
+        command: "python".into(),
+        note: None,
+        count,
+        share: None,
+        priority: 0,
+        since: minutes_ago(3),
+        gpus: cards.map(uuid).collect(),
+        parent: None,
+        stopped: false,
+    }
+}
+
+fn host(gpus: Vec<Gpu>, reservations: Vec<Reservation>, queue: Vec<Waiter>) -> Snapshot {
+    Snapshot { version: 1, driver_error: None, gpus, reservations, queue, now: minutes_ago(0) }
+}
+
+fn busy_host() -> Snapshot {
+    let own = Process { reservation: Some(id(41210)), outside: Some(false), ..outsider(41210, "user1") };
+    let gpus = vec![
+        gpu(0, State::Reserved, 62000, vec![own]),
+        gpu(1, State::Reserved, 40700, vec![outsider(50901, "user3")]),
+        Gpu { unused_by: vec![id(42000)], ..gpu(2, State::Reserved, 0, vec![]) },
+        gpu(3, State::Shared, 30000, vec![]),
+        gpu(4, State::Reserved, 9000, vec![]),
+        Gpu {
+            reason: Some("in use".into()),
+            ..gpu(5, State::Busy, 12000, vec![outsider(50877, "user3"), outsider(50878, "user3")])
+        },
+        gpu(6, State::Reserved, 500, vec![]),
+        Gpu {
+            reason: Some("kept for user1 (pid 60001), who waits for 2 GPUs".into()),
+            ..gpu(7, State::Free, 0, vec![])
+        },
+    ];
+    let reservations = vec![
+        Reservation {
+            note: Some("fold 3".into()),
+            until: Some(minutes_ago(-45)),
+            ..reservation(41210, "user1", &[0, 1], "python train.py")
+        },
+        Reservation { is_hold: true, ..reservation(42000, "user2", &[2], "bash") },
+        Reservation { share: Some(0.25), ..reservation(43000, "user2", &[3], "jupyter lab") },
+        Reservation {
+            share: Some(0.5),
+            lost_keeper: true,
+            keeper_pid: None,
+            ..reservation(43100, "a-very-long-user-name", &[3], "vllm serve")
+        },
+        reservation(44000, "user1", &[4], "xargs -P 16 -n 1 gpulock run -- ./task --with many --more arguments"),
+        Reservation {
+            parent: Some(id(44000)),
+            since: Some(minutes_ago(1)),
+            ..reservation(44010, "user1", &[4], "task 17")
+        },
+        Reservation {
+            state: ReservationState::Lingering,
+            kept_by: vec![Lingerer { pid: 45007, command: "sccache".into() }],
+            ..reservation(45000, "user2", &[6], "make")
+        },
+    ];
+    let queue = vec![
+        Waiter { priority: 5, note: Some("deadline".into()), ..waiter(60001, "user1", 2, 0..8) },
+        Waiter { share: Some(0.5), ..waiter(60002, "user2", 1, 3..4) },
+        Waiter { stopped: true, ..waiter(60003, "user3", 1, 0..4) },
+    ];
+    host(gpus, reservations, queue)
+}
+
+/// Mixed, sliced, silent and lost cards, a damaged label, and a note that tries its luck.
+fn odd_host() -> Snapshot {
+    let named = |card, name: &str| Gpu { name: Some(name.into()), ..gpu(card, State::Free, 0, vec![]) };
+    let unknown = |gpu| Gpu { memory_total_mib: None, memory_used_mib: None, utilization: None, ..gpu };
+    let gpus = vec![
+        Gpu {
+            id: "0:0".into(),
+            state: State::Reserved,
+            utilization: None,
+            memory_total_mib: Some(20096),
+            ..named(0, "NVIDIA H100 80GB HBM3 MIG 2g.20gb")
+        },
+        Gpu { state: State::Reserved, ..unknown(named(1, "NVIDIA GB10 \"\\\n")) },
+        Gpu {
+            uuid: None,
+            name: None,
+            state: State::Unavailable,
+            reason: Some("the card does not answer".into()),
+            ..unknown(named(2, ""))
+        },
+    ];
+    let damaged =
+        Reservation { pid: None, command: None, command_line: None, since: None, ..reservation(2, "user2", &[1], "") };
+    let note = Some("\x1b[2J\nforged_metric 1\u{202e} 実験".into());
+    host(gpus, vec![Reservation { note, ..reservation(1, "user\"1", &[0], "sh \x07") }, damaged], vec![])
+}
+
+#[test]
+fn tables() {
+    assert_snapshot!("busy_80", table::render(&busy_host(), plain(80)));
+    assert_snapshot!("busy_160", table::render(&busy_host(), plain(160)));
+    assert_snapshot!(
+        "busy_colour",
+        table::render(&busy_host(), Screen { columns: 120, colour: true }).replace('\x1b', "␛")
+    );
+    assert_snapshot!("odd_80", table::render(&odd_host(), plain(80)));
+    assert_snapshot!("idle", table::render(&host(vec![gpu(0, State::Free, 0, vec![])], vec![], vec![]), plain(80)));
+    let driver_error = Some("cannot use the NVIDIA driver: NVIDIA driver is not loaded".into());
+    assert_snapshot!("no_driver", table::render(&Snapshot { driver_error, gpus: vec![], ..busy_host() }, plain(80)));
+}
+
+#[test]
+fn no_line_is_wider_than_the_screen() {
+    for (snapshot, columns) in
+        [busy_host(), odd_host()].iter().flat_map(|host| (4..200).map(move |columns| (host, columns)))
+    {
+        let shown = table::render(snapshot, plain(columns));
+        assert!(shown.lines().all(|line| line.width() <= columns), "at {columns}:\n{shown}");
+    }
+}
+
+#[test]
+fn json_and_metrics() {
+    for (name, snapshot) in [("busy", busy_host()), ("odd", odd_host())] {
+        assert_snapshot!(format!("{name}_json"), crate::text::json(&snapshot).unwrap().replace("{\"id\"", "\n{\"id\""));
+        assert_snapshot!(format!("{name}_metrics"), prometheus::render(&snapshot));
+    }
+}
+
+fn history(since: Option<Duration>) -> Report {
+    let entry = |number: i32, uid: u32, cards: &[usize], started, ended: Option<i64>, extra: serde_json::Value| {
+        let (gpus, ids): (Vec<_>, Vec<_>) = cards.iter().map(|card| (uuid(*card), card.to_string())).unzip();
+        let mut entry = json!({"v": 1, "id": id(number), "command": "python", "gpus": gpus, "ids": ids,
+            "queued": minutes_ago(started + i64::from(number)), "started": minutes_ago(started), "ended": ended.map(minutes_ago)});
+        entry.as_object_mut().unwrap().extend(extra.as_object().unwrap().clone());
+        (uid, serde_json::from_value(entry).unwrap())
+    };
+    let entries = vec![
+        entry(1, 61001, &[0, 1], 600, Some(300), json!({"note": "fold \x1b[1m3"})),
+        entry(2, 61001, &[1], 500, Some(400), json!({"parent": id(1)})),
+        entry(3, 61002, &[2], 240, Some(0), json!({"share": 0.25})),
+        entry(4, 61002, &[0], 200, None, json!({})),
+        entry(5, 61002, &[1], 90, None, json!({})),
+    ];
+    Report::new(entries, &[id(5)], minutes_ago(0), since)
+}
+
+#[test]
+fn histories() {
+    assert_snapshot!("history_list", history(None).list(&TimeZone::UTC, plain(80)));
+    assert_snapshot!("history_by_user", history(None).bars(Grouping::User, plain(80)));
+    assert_snapshot!(
+        "history_last_hour_by_gpu",
+        history(Some(Duration::from_secs(3600))).bars(Grouping::Gpu, plain(80))
+    );
+    let json = crate::text::json(&history(None).json(Some(Grouping::User))).unwrap();
+    assert_snapshot!("history_json", json.replace("{\"id\"", "\n{\"id\""));
+}
