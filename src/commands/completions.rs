@@ -1,17 +1,57 @@
-//! `gpulock completions`: made from the command line's own definition.
+//! `gpulock completions`: clap's script for our own words, and a part of ours that hands the command of
+//! `run` over to that command's completions.
 
-use clap::CommandFactory;
+use clap::{Arg, Command, CommandFactory, ValueHint};
 use clap_complete::Shell;
 
 use crate::cli::{Cli, CompletionShell};
+use crate::text;
 
 pub fn script(shell: CompletionShell) -> String {
-    let shell = match shell {
-        CompletionShell::Bash => Shell::Bash,
-        CompletionShell::Zsh => Shell::Zsh,
-        CompletionShell::Fish => Shell::Fish,
-    };
+    let mut cli = without_file_names(Cli::command());
+    cli.build();
+    let takes_value = takes_value(&cli);
+    let ours = |template: &str| template.replace("@TAKES_VALUE@", &takes_value);
+    // clap's scripts take the word after --touch for its value, which can only follow an `=`.
+    match shell {
+        CompletionShell::Bash => generate(Shell::Bash, cli) + &ours(include_str!("completions/wrapped.bash")),
+        CompletionShell::Zsh => generate(Shell::Zsh, cli)
+            .replace("'--touch=[", "'--touch=-[")
+            .replace("\n_gpulock() {\n", &ours(include_str!("completions/wrapped.zsh"))),
+        CompletionShell::Fish => {
+            let mend = |line: &str| {
+                let line =
+                    line.replace("_subcommand run\"", "_subcommand run; and not __fish_gpulock_command >/dev/null\"");
+                if line.contains(" -l touch ") { line.replace(" -r ", " ") } else { line }
+            };
+            let script: String = generate(Shell::Fish, cli).split_inclusive('\n').map(mend).collect();
+            script + &ours(include_str!("completions/wrapped.fish"))
+        }
+    }
+}
+
+fn generate(shell: Shell, mut cli: Command) -> String {
     let mut script = Vec::new();
-    clap_complete::generate(shell, &mut Cli::command(), "gpulock", &mut script);
+    clap_complete::generate(shell, &mut cli, "gpulock", &mut script);
     String::from_utf8_lossy(&script).into_owned()
+}
+
+/// Left alone, clap offers file names for every value, as in `--gpus README.md`.
+fn without_file_names(command: Command) -> Command {
+    let has_no_hint = |arg: &Arg| arg.get_action().takes_values() && arg.get_value_hint() == ValueHint::Unknown;
+    command
+        .mut_args(|arg| if has_no_hint(&arg) { arg.value_hint(ValueHint::Other) } else { arg })
+        .mut_subcommands(without_file_names)
+}
+
+/// A regular expression for the options of `run` whose value is the next word: `--gpus`, `-g`, `-qg`.
+fn takes_value(cli: &Command) -> String {
+    let (valued, flags): (Vec<_>, Vec<_>) = cli
+        .find_subcommand("run")
+        .into_iter()
+        .flat_map(Command::get_arguments)
+        .partition(|arg| arg.get_action().takes_values() && !arg.is_require_equals_set());
+    let letters = |args: &[&Arg]| args.iter().filter_map(|arg| arg.get_short()).collect::<String>();
+    let names = text::join(valued.iter().filter_map(|arg| arg.get_long()), "|");
+    format!("^(-[{}]*[{}]|--({names}))$", letters(&flags), letters(&valued))
 }

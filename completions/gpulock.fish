@@ -1,0 +1,161 @@
+# Print an optspec for argparse to handle cmd's options that are independent of any subcommand.
+function __fish_gpulock_global_optspecs
+    string join \n dir= simulate= q/quiet h/help V/version
+end
+
+function __fish_gpulock_needs_command
+    # Figure out if the current invocation already has a command.
+    set -l cmd (commandline -opc)
+    set -e cmd[1]
+    argparse -s (__fish_gpulock_global_optspecs) -- $cmd 2>/dev/null
+    or return
+    if set -q argv[1]
+        # Also print the command, so this can be used to figure out what it is.
+        echo $argv[1]
+        return 1
+    end
+    return 0
+end
+
+function __fish_gpulock_using_subcommand
+    set -l cmd (__fish_gpulock_needs_command)
+    test -z "$cmd"
+    and return 1
+    contains -- $cmd[1] $argv
+end
+
+complete -c gpulock -n "__fish_gpulock_needs_command" -l dir -d 'The lock folder, which everyone must share [env: GPULOCK_DIR] [default: /run/lock/gpulock]' -r -f -a "(__fish_complete_directories)"
+complete -c gpulock -n "__fish_gpulock_needs_command" -l simulate -d 'Use N simulated GPUs and no driver [env: GPULOCK_SIMULATE]' -r -f
+complete -c gpulock -n "__fish_gpulock_needs_command" -s q -l quiet -d 'Say nothing about waiting'
+complete -c gpulock -n "__fish_gpulock_needs_command" -s h -l help -d 'Print help'
+complete -c gpulock -n "__fish_gpulock_needs_command" -s V -l version -d 'Print version'
+complete -c gpulock -n "__fish_gpulock_needs_command" -f -a "run" -d 'Reserve GPUs, then become COMMAND'
+complete -c gpulock -n "__fish_gpulock_needs_command" -f -a "hold" -d 'Reserve GPUs for a process that already runs'
+complete -c gpulock -n "__fish_gpulock_needs_command" -f -a "release" -d 'End a hold or a lingering reservation'
+complete -c gpulock -n "__fish_gpulock_needs_command" -f -a "status" -d 'Show the GPUs, who has them, and the queue'
+complete -c gpulock -n "__fish_gpulock_needs_command" -f -a "history" -d 'Show who had which GPU, and for how long'
+complete -c gpulock -n "__fish_gpulock_needs_command" -f -a "doctor" -d 'Check this host, and say how to mend what is wrong'
+complete -c gpulock -n "__fish_gpulock_needs_command" -f -a "setup" -d 'Make the host\'s lock and history folders (as root)'
+complete -c gpulock -n "__fish_gpulock_needs_command" -f -a "completions" -d 'Print a shell\'s completions'
+complete -c gpulock -n "__fish_gpulock_needs_command" -f -a "help" -d 'Print this message or the help of the given subcommand(s)'
+complete -c gpulock -n "__fish_gpulock_using_subcommand run; and not __fish_gpulock_command >/dev/null" -l linger -d 'Free the GPUs once what COMMAND left running has been off them this long' -r -f
+complete -c gpulock -n "__fish_gpulock_using_subcommand run; and not __fish_gpulock_command >/dev/null" -s g -l gpus -d 'How many GPUs: a number, or all [default: 1]' -r -f
+complete -c gpulock -n "__fish_gpulock_using_subcommand run; and not __fish_gpulock_command >/dev/null" -s d -l devices -d 'These GPUs (0,2 or 0-3 or UUIDs); with --gpus, that many of them' -r -f
+complete -c gpulock -n "__fish_gpulock_using_subcommand run; and not __fish_gpulock_command >/dev/null" -l model -d 'Only GPUs whose name contains TEXT, in any case' -r -f
+complete -c gpulock -n "__fish_gpulock_using_subcommand run; and not __fish_gpulock_command >/dev/null" -l min-memory -d 'Only GPUs with at least this much memory in total (40G)' -r -f
+complete -c gpulock -n "__fish_gpulock_using_subcommand run; and not __fish_gpulock_command >/dev/null" -s s -l share -d 'Part of each GPU: 0.25, 1/3, 25% or 10G' -r -f
+complete -c gpulock -n "__fish_gpulock_using_subcommand run; and not __fish_gpulock_command >/dev/null" -s w -l timeout -d 'Exit 75 after waiting this long (90, 10m, 1h30m)' -r -f
+complete -c gpulock -n "__fish_gpulock_using_subcommand run; and not __fish_gpulock_command >/dev/null" -s E -l conflict-exit-code -d 'Exit with this status in place of 75' -r -f
+complete -c gpulock -n "__fish_gpulock_using_subcommand run; and not __fish_gpulock_command >/dev/null" -l priority -d 'Higher is served first; may be negative' -r -f
+complete -c gpulock -n "__fish_gpulock_using_subcommand run; and not __fish_gpulock_command >/dev/null" -l time-limit -d 'End the job, or the hold, after this long' -r -f
+complete -c gpulock -n "__fish_gpulock_using_subcommand run; and not __fish_gpulock_command >/dev/null" -l touch -d 'Open a tiny CUDA context, so that nvidia-smi shows the GPU taken' -f -a "keep\t''
+once\t''"
+complete -c gpulock -n "__fish_gpulock_using_subcommand run; and not __fish_gpulock_command >/dev/null" -l note -d 'A few words for status and history' -r -f
+complete -c gpulock -n "__fish_gpulock_using_subcommand run; and not __fish_gpulock_command >/dev/null" -l dir -d 'The lock folder, which everyone must share [env: GPULOCK_DIR] [default: /run/lock/gpulock]' -r -f -a "(__fish_complete_directories)"
+complete -c gpulock -n "__fish_gpulock_using_subcommand run; and not __fish_gpulock_command >/dev/null" -l simulate -d 'Use N simulated GPUs and no driver [env: GPULOCK_SIMULATE]' -r -f
+complete -c gpulock -n "__fish_gpulock_using_subcommand run; and not __fish_gpulock_command >/dev/null" -l confine -d 'Close the other GPUs\' device nodes to COMMAND'
+complete -c gpulock -n "__fish_gpulock_using_subcommand run; and not __fish_gpulock_command >/dev/null" -l nonblock -d 'Exit 75 rather than wait'
+complete -c gpulock -n "__fish_gpulock_using_subcommand run; and not __fish_gpulock_command >/dev/null" -l ignore-busy -d 'Take a GPU despite use outside gpulock'
+complete -c gpulock -n "__fish_gpulock_using_subcommand run; and not __fish_gpulock_command >/dev/null" -l uuid -d 'Put UUIDs in CUDA_VISIBLE_DEVICES'
+complete -c gpulock -n "__fish_gpulock_using_subcommand run; and not __fish_gpulock_command >/dev/null" -s q -l quiet -d 'Say nothing about waiting'
+complete -c gpulock -n "__fish_gpulock_using_subcommand run; and not __fish_gpulock_command >/dev/null" -s h -l help -d 'Print help'
+complete -c gpulock -n "__fish_gpulock_using_subcommand hold" -l pid -d 'The process to reserve for; in a shell, $$' -r -f
+complete -c gpulock -n "__fish_gpulock_using_subcommand hold" -l idle-limit -d 'End the hold once the process has been off the GPUs this long' -r -f
+complete -c gpulock -n "__fish_gpulock_using_subcommand hold" -l format -d 'How to print the variables' -r -f -a "sh\t''
+csh\t''
+fish\t''
+json\t''"
+complete -c gpulock -n "__fish_gpulock_using_subcommand hold" -s g -l gpus -d 'How many GPUs: a number, or all [default: 1]' -r -f
+complete -c gpulock -n "__fish_gpulock_using_subcommand hold" -s d -l devices -d 'These GPUs (0,2 or 0-3 or UUIDs); with --gpus, that many of them' -r -f
+complete -c gpulock -n "__fish_gpulock_using_subcommand hold" -l model -d 'Only GPUs whose name contains TEXT, in any case' -r -f
+complete -c gpulock -n "__fish_gpulock_using_subcommand hold" -l min-memory -d 'Only GPUs with at least this much memory in total (40G)' -r -f
+complete -c gpulock -n "__fish_gpulock_using_subcommand hold" -s s -l share -d 'Part of each GPU: 0.25, 1/3, 25% or 10G' -r -f
+complete -c gpulock -n "__fish_gpulock_using_subcommand hold" -s w -l timeout -d 'Exit 75 after waiting this long (90, 10m, 1h30m)' -r -f
+complete -c gpulock -n "__fish_gpulock_using_subcommand hold" -s E -l conflict-exit-code -d 'Exit with this status in place of 75' -r -f
+complete -c gpulock -n "__fish_gpulock_using_subcommand hold" -l priority -d 'Higher is served first; may be negative' -r -f
+complete -c gpulock -n "__fish_gpulock_using_subcommand hold" -l time-limit -d 'End the job, or the hold, after this long' -r -f
+complete -c gpulock -n "__fish_gpulock_using_subcommand hold" -l touch -d 'Open a tiny CUDA context, so that nvidia-smi shows the GPU taken' -f -a "keep\t''
+once\t''"
+complete -c gpulock -n "__fish_gpulock_using_subcommand hold" -l note -d 'A few words for status and history' -r -f
+complete -c gpulock -n "__fish_gpulock_using_subcommand hold" -l dir -d 'The lock folder, which everyone must share [env: GPULOCK_DIR] [default: /run/lock/gpulock]' -r -f -a "(__fish_complete_directories)"
+complete -c gpulock -n "__fish_gpulock_using_subcommand hold" -l simulate -d 'Use N simulated GPUs and no driver [env: GPULOCK_SIMULATE]' -r -f
+complete -c gpulock -n "__fish_gpulock_using_subcommand hold" -l nonblock -d 'Exit 75 rather than wait'
+complete -c gpulock -n "__fish_gpulock_using_subcommand hold" -l ignore-busy -d 'Take a GPU despite use outside gpulock'
+complete -c gpulock -n "__fish_gpulock_using_subcommand hold" -l uuid -d 'Put UUIDs in CUDA_VISIBLE_DEVICES'
+complete -c gpulock -n "__fish_gpulock_using_subcommand hold" -s q -l quiet -d 'Say nothing about waiting'
+complete -c gpulock -n "__fish_gpulock_using_subcommand hold" -s h -l help -d 'Print help'
+complete -c gpulock -n "__fish_gpulock_using_subcommand release" -l format -d 'How to print the lines that restore the variables' -r -f -a "sh\t''
+csh\t''
+fish\t''"
+complete -c gpulock -n "__fish_gpulock_using_subcommand release" -l dir -d 'The lock folder, which everyone must share [env: GPULOCK_DIR] [default: /run/lock/gpulock]' -r -f -a "(__fish_complete_directories)"
+complete -c gpulock -n "__fish_gpulock_using_subcommand release" -l simulate -d 'Use N simulated GPUs and no driver [env: GPULOCK_SIMULATE]' -r -f
+complete -c gpulock -n "__fish_gpulock_using_subcommand release" -l force -d 'End a running command too: SIGTERM, then SIGKILL after 30 s'
+complete -c gpulock -n "__fish_gpulock_using_subcommand release" -s q -l quiet -d 'Say nothing about waiting'
+complete -c gpulock -n "__fish_gpulock_using_subcommand release" -s h -l help -d 'Print help'
+complete -c gpulock -n "__fish_gpulock_using_subcommand status" -l format -d 'What to print' -r -f -a "table\t''
+json\t''
+prometheus\t''"
+complete -c gpulock -n "__fish_gpulock_using_subcommand status" -l dir -d 'The lock folder, which everyone must share [env: GPULOCK_DIR] [default: /run/lock/gpulock]' -r -f -a "(__fish_complete_directories)"
+complete -c gpulock -n "__fish_gpulock_using_subcommand status" -l simulate -d 'Use N simulated GPUs and no driver [env: GPULOCK_SIMULATE]' -r -f
+complete -c gpulock -n "__fish_gpulock_using_subcommand status" -l json -d 'The same as --format json'
+complete -c gpulock -n "__fish_gpulock_using_subcommand status" -l watch -d 'Redraw every second; q or Ctrl-C ends it'
+complete -c gpulock -n "__fish_gpulock_using_subcommand status" -s q -l quiet -d 'Say nothing about waiting'
+complete -c gpulock -n "__fish_gpulock_using_subcommand status" -s h -l help -d 'Print help'
+complete -c gpulock -n "__fish_gpulock_using_subcommand history" -l since -d 'Only this far back (2h, 7d)' -r -f
+complete -c gpulock -n "__fish_gpulock_using_subcommand history" -l by -d 'Sum the GPU-hours' -r -f -a "user\t''
+gpu\t''"
+complete -c gpulock -n "__fish_gpulock_using_subcommand history" -l dir -d 'The lock folder, which everyone must share [env: GPULOCK_DIR] [default: /run/lock/gpulock]' -r -f -a "(__fish_complete_directories)"
+complete -c gpulock -n "__fish_gpulock_using_subcommand history" -l simulate -d 'Use N simulated GPUs and no driver [env: GPULOCK_SIMULATE]' -r -f
+complete -c gpulock -n "__fish_gpulock_using_subcommand history" -l json -d 'Print JSON'
+complete -c gpulock -n "__fish_gpulock_using_subcommand history" -s q -l quiet -d 'Say nothing about waiting'
+complete -c gpulock -n "__fish_gpulock_using_subcommand history" -s h -l help -d 'Print help'
+complete -c gpulock -n "__fish_gpulock_using_subcommand doctor" -l dir -d 'The lock folder, which everyone must share [env: GPULOCK_DIR] [default: /run/lock/gpulock]' -r -f -a "(__fish_complete_directories)"
+complete -c gpulock -n "__fish_gpulock_using_subcommand doctor" -l simulate -d 'Use N simulated GPUs and no driver [env: GPULOCK_SIMULATE]' -r -f
+complete -c gpulock -n "__fish_gpulock_using_subcommand doctor" -s q -l quiet -d 'Say nothing about waiting'
+complete -c gpulock -n "__fish_gpulock_using_subcommand doctor" -s h -l help -d 'Print help'
+complete -c gpulock -n "__fish_gpulock_using_subcommand setup" -l dir -d 'The lock folder, which everyone must share [env: GPULOCK_DIR] [default: /run/lock/gpulock]' -r -f -a "(__fish_complete_directories)"
+complete -c gpulock -n "__fish_gpulock_using_subcommand setup" -l simulate -d 'Use N simulated GPUs and no driver [env: GPULOCK_SIMULATE]' -r -f
+complete -c gpulock -n "__fish_gpulock_using_subcommand setup" -l print -d 'Only show what would be done'
+complete -c gpulock -n "__fish_gpulock_using_subcommand setup" -s q -l quiet -d 'Say nothing about waiting'
+complete -c gpulock -n "__fish_gpulock_using_subcommand setup" -s h -l help -d 'Print help'
+complete -c gpulock -n "__fish_gpulock_using_subcommand completions" -l dir -d 'The lock folder, which everyone must share [env: GPULOCK_DIR] [default: /run/lock/gpulock]' -r -f -a "(__fish_complete_directories)"
+complete -c gpulock -n "__fish_gpulock_using_subcommand completions" -l simulate -d 'Use N simulated GPUs and no driver [env: GPULOCK_SIMULATE]' -r -f
+complete -c gpulock -n "__fish_gpulock_using_subcommand completions" -s q -l quiet -d 'Say nothing about waiting'
+complete -c gpulock -n "__fish_gpulock_using_subcommand completions" -s h -l help -d 'Print help'
+complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run hold release status history doctor setup completions help" -f -a "run" -d 'Reserve GPUs, then become COMMAND'
+complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run hold release status history doctor setup completions help" -f -a "hold" -d 'Reserve GPUs for a process that already runs'
+complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run hold release status history doctor setup completions help" -f -a "release" -d 'End a hold or a lingering reservation'
+complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run hold release status history doctor setup completions help" -f -a "status" -d 'Show the GPUs, who has them, and the queue'
+complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run hold release status history doctor setup completions help" -f -a "history" -d 'Show who had which GPU, and for how long'
+complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run hold release status history doctor setup completions help" -f -a "doctor" -d 'Check this host, and say how to mend what is wrong'
+complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run hold release status history doctor setup completions help" -f -a "setup" -d 'Make the host\'s lock and history folders (as root)'
+complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run hold release status history doctor setup completions help" -f -a "completions" -d 'Print a shell\'s completions'
+complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run hold release status history doctor setup completions help" -f -a "help" -d 'Print this message or the help of the given subcommand(s)'
+
+# Prints the command of `gpulock run` up to the cursor, and fails if the cursor is not in it.
+function __fish_gpulock_command
+    set -l takes_value '^(-[qh]*[gdswE]|--(linger|gpus|devices|model|min-memory|share|timeout|conflict-exit-code|priority|time-limit|note|dir|simulate))$'
+    set -l current (commandline -ct | string collect)
+    set -l words (commandline -opc | string escape --no-quoted) "$current"
+    set -l in_run false
+    set -l dashes false
+    while set -e words[1]; and set -q words[1]
+        if $in_run; and begin; $dashes; or not string match -q -- '-*' $words[1]; end
+            echo "$words"
+            return 0
+        else if test "$words[1]" = --
+            set dashes true
+        else if string match -qr -- $takes_value $words[1]
+            set -e words[1]
+        else if test "$words[1]" = run
+            set in_run true
+        else if not string match -q -- '-*' $words[1]
+            break
+        end
+    end
+    return 1
+end
+
+complete -c gpulock -n "__fish_gpulock_command >/dev/null" -f -k -a '(complete -C (__fish_gpulock_command))'
+complete -c gpulock -n "__fish_gpulock_using_subcommand completions" -a "bash zsh fish"
+complete -c gpulock -f
