@@ -123,13 +123,12 @@ fn it_has_the_variables_that_a_command_is_given() {
     let locks = tempfile::tempdir().unwrap();
     let dir = locks.path().to_str().unwrap();
     let settings = locks.path().join("settings.toml");
-    std::fs::write(&settings, format!("history_dir = {dir:?}")).unwrap();
+    // No history, which the keeper would still be writing as the folder is deleted.
+    std::fs::write(&settings, "history_dir = '/dev/null'").unwrap();
     let mut run = Command::new(env!("CARGO_BIN_EXE_gpulock"));
     run.args(["run", "--simulate", "1", "--dir", dir, "--share", "0.5", "env"]);
     let output = run.env_clear().env("GPULOCK_CONFIG", settings).output().unwrap();
     assert!(output.status.success(), "{output:?}");
-    // This waits for the keeper, which would otherwise write to the folder as it is deleted.
-    gpulock(&["status", "--simulate", "1", "--dir", dir]);
 
     let given = String::from_utf8(output.stdout).unwrap();
     let given: BTreeSet<_> = given.lines().map(|line| line.split_once('=').unwrap().0.to_owned()).collect();
