@@ -1,0 +1,235 @@
+#!/usr/bin/env python3
+"""Measures gpulock. Each time is set against a baseline taken in the same run, in alternating rounds.
+
+    cargo build --release && tests/bench/bench.py [--binary PATH] [--tmp DIR] [WORK ...]
+
+reslock, gpurun (see requirements.txt) and GNU parallel's sem are measured too, where they are on PATH.
+Exits 1 if a target is missed.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+SILENT = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+
+
+class Bench:
+    def __init__(self, binary: Path, folder: Path) -> None:
+        self.folder, self.missed = folder, False
+        # A copy, so that a rebuild cannot change it between rounds.
+        self.gpulock = shutil.copy(binary, folder / "gpulock")
+        (folder / "config.toml").write_text(f'history_dir = "{folder}"\n')
+        self.env = {
+            "PATH": os.environ["PATH"],
+            "HOME": str(folder),
+            "GPULOCK_DIR": str(folder / "locks"),
+            "GPULOCK_CONFIG": str(folder / "config.toml"),
+        }
+
+    def spawn(self, argv: list[str], **options) -> subprocess.Popen:
+        return subprocess.Popen(argv, cwd=self.folder, **{"env": self.env, **SILENT, **options})
+
+    def seconds(self, argv: list[str], **options) -> float:
+        start = time.perf_counter()
+        assert self.spawn(argv, **options).wait() == 0, argv
+        return time.perf_counter() - start
+
+    def simulated(self, gpus: int, *request: str) -> list[str]:
+        return [self.gpulock, "run", "--simulate", str(gpus), *request]
+
+    def status(self, gpus: int) -> dict:
+        argv = [self.gpulock, "status", "--json", "--simulate", str(gpus)]
+        return json.loads(self.spawn(argv, stdout=subprocess.PIPE).communicate()[0])
+
+    def holder(self, prefix: list[str], **options) -> subprocess.Popen:
+        """A job that has started, and ends when the FIFO `end` is opened."""
+        script = self.folder / "holder"
+        if not script.exists():
+            script.write_text("#!/bin/sh\necho >started\n: <end\n")
+            script.chmod(0o755)
+            os.mkfifo(self.folder / "started")
+            os.mkfifo(self.folder / "end")
+        job = self.spawn([*prefix, str(script)], **options)
+        (self.folder / "started").read_text()
+        return job
+
+    def end_holder(self) -> None:
+        (self.folder / "end").write_text("")
+
+    def rivals(self, slots: int) -> dict[str, list[str]]:
+        """Command prefixes that share out so many slots, each in its cheapest form: with no driver."""
+        state = str(self.folder / f"reslock-{slots}.json")
+        if shutil.which("reslock"):
+            self.seconds(["reslock", "set", "-s", state, "cpu_cores", str(slots)])
+        prefixes = {
+            "reslock": ["reslock", "run", "-s", state, "--cpu", "1", "--"],
+            "gpurun": ["gpurun", "--gpus", ",".join(map(str, range(slots)))],
+            "sem": ["sem", "--will-cite", "--fg", "--id", f"bench{slots}", "-j", str(slots)],
+        }
+        return {name: prefix for name, prefix in prefixes.items() if shutil.which(name)}
+
+    def judge(self, what: str, value: float, target: float, unit: str, detail: str = "") -> None:
+        self.missed |= value > target
+        verdict = "met" if value <= target else "MISSED"
+        print(f"{what}: {value:.2f}{unit} (at most {target}{unit}: {verdict}) {detail}", flush=True)
+
+    def compare(
+        self,
+        what: str,
+        measure: Callable[[list[str]], float],
+        ours: list[str],
+        baseline: list[str],
+        rounds: int,
+        target: float,
+        rivals: dict[str, list[str]] | None = None,
+    ) -> None:
+        def medians(prefix: list[str], rounds: int) -> list[float]:
+            pairs = [(measure(prefix), measure(baseline)) for _ in range(rounds)]
+            return [statistics.median(side) for side in zip(*pairs)]
+
+        a, b = medians(ours, rounds)
+        self.judge(what, a / b, target, "x", f"{a * 1e3:.2f} ms against {b * 1e3:.2f} ms")
+        for name, prefix in (rivals or {}).items():
+            a, b = medians(prefix, max(1, min(rounds // 4, 15)))
+            print(f"    {name}: {a / b:.1f}x, {a * 1e3:.0f} ms", flush=True)
+
+
+def proc_field(pid: int, file: str, name: str) -> int:
+    return int(Path(f"/proc/{pid}/{file}").read_text().split(f"\n{name}:")[1].split()[0])
+
+
+def launch(bench: Bench) -> None:
+    def measure(prefix: list[str]) -> float:
+        return bench.seconds([*prefix, "true"])
+
+    bench.compare("launch against flock", measure, bench.simulated(8), ["flock", "lock"], 1000, 1.75, bench.rivals(8))
+
+
+def hand_off(bench: Bench) -> None:
+    """Through the NVML code and the stand-in driver, which starts as slowly as an H100's."""
+    library = bench.folder / "libnvidia-ml.so.1"
+    subprocess.run(["cc", "-O1", "-shared", "-fPIC", ROOT / "tests/standin/driver.c", "-o", library, "-ldl"], check=True)
+    (bench.folder / "contexts").mkdir()
+    (bench.folder / "calls").touch()
+    (bench.folder / "host").write_text("driver 0 15 7\ngpu GPU-00000000 0 81559 0 0 0 0 0 -1 Stand-in\n")
+    env = {**bench.env, "LD_LIBRARY_PATH": str(bench.folder)}
+
+    def measure(prefix: list[str]) -> float:
+        holder = bench.holder(prefix, env=env)
+        waiter = bench.spawn([*prefix, "echo"], env=env, stdout=subprocess.PIPE)
+        # Time to settle into waiting. The rivals poll, so theirs varies, to catch them at any phase.
+        time.sleep(0.15 if prefix[0] in (bench.gpulock, "flock") else 1.5 + time.time() % 0.5)
+        start = time.perf_counter()
+        bench.end_holder()
+        assert waiter.stdout.readline(), prefix
+        gap = time.perf_counter() - start
+        holder.wait()
+        waiter.communicate()
+        return gap
+
+    bench.compare("hand-off against flock", measure, [bench.gpulock, "run"], ["flock", "lock"], 60, 2.5, bench.rivals(1))
+
+
+def batch(bench: Bench) -> None:
+    def measure(prefix: list[str]) -> float:
+        xargs = f"xargs -P {100 if prefix else 8} -I @ {' '.join(prefix)} sleep 0.08"
+        return bench.seconds(["sh", "-c", f"seq 100 | {xargs}"])
+
+    bench.compare("100 tasks against xargs -P 8", measure, bench.simulated(8), [], 5, 1.12, bench.rivals(8))
+
+
+def queue_of(bench: Bench, length: int) -> tuple[float, float, float]:
+    """The idle waiters' share of a core, their MiB each, and the seconds to serve each."""
+    holder = bench.holder(bench.simulated(4, "--gpus", "all"))
+    waiters = [bench.spawn(bench.simulated(4, "true")) for _ in range(length)]
+    while len(bench.status(4)["queue"]) < length:
+        time.sleep(0.1)
+
+    def cpu_seconds() -> float:
+        return sum(int(Path(f"/proc/{waiter.pid}/schedstat").read_text().split()[0]) for waiter in waiters) / 1e9
+
+    time.sleep(1)
+    before = cpu_seconds()
+    time.sleep(6)
+    idle = (cpu_seconds() - before) / 6
+    mib = statistics.mean(proc_field(waiter.pid, "smaps_rollup", "Pss") for waiter in waiters) / 1024
+    start = time.perf_counter()
+    bench.end_holder()
+    assert all(job.wait() == 0 for job in [holder, *waiters])
+    return idle, mib, (time.perf_counter() - start) / length
+
+
+def waiters(bench: Bench) -> None:
+    (_, _, short), (idle, mib, long) = queue_of(bench, 100), queue_of(bench, 1000)
+    bench.judge("1,000 idle waiters' share of a core", idle * 100, 5, "%")
+    bench.judge("each waiter's memory (PSS)", mib, 1, " MiB")
+    bench.judge("cost of a job, 1,000 waiting against 100", long / short, 2, "x", f"{long * 1e3:.2f} ms a job")
+
+
+def keeper(bench: Bench) -> None:
+    holder = bench.holder(bench.simulated(8))
+    pid = bench.status(8)["reservations"][0]["keeper_pid"]
+    time.sleep(0.5)
+    before = proc_field(pid, "status", "voluntary_ctxt_switches")
+    time.sleep(5)
+    bench.judge("a keeper's wake-ups in 5 s", proc_field(pid, "status", "voluntary_ctxt_switches") - before, 0, "")
+    pss = proc_field(pid, "smaps_rollup", "Pss") / 1024
+    bench.judge("a keeper's memory (RSS)", proc_field(pid, "smaps_rollup", "Rss") / 1024, 2, " MiB", f"PSS {pss:.2f} MiB")
+    bench.end_holder()
+    holder.wait()
+
+
+def history(bench: Bench) -> None:
+    bench.seconds(bench.simulated(8, "--note", "a note", "true"))
+    time.sleep(0.5)
+    [file] = bench.folder.glob("simulated-v1.*")
+    lines = [json.loads(line) for line in file.read_text().splitlines() if line]
+    text = "".join(json.dumps({**line, "id": f"{number:012x}"}) + "\n" for number in range(100_000) for line in lines)
+    file.write_text(text)
+    argv = [bench.gpulock, "history", "--simulate", "8", "--by", "user"]
+    bench.judge("summing 100,000 history entries", statistics.median(bench.seconds(argv) for _ in range(3)), 1, " s")
+
+
+def real_gpu(bench: Bench) -> None:
+    if not shutil.which("nvidia-smi"):
+        print("launch on a real GPU: not measured, as there is no nvidia-smi")
+        return
+    env = {**os.environ, **bench.env}
+    ours, query = [bench.gpulock, "run", "true"], ["nvidia-smi", "--query-compute-apps=pid", "--format=csv"]
+    bench.compare("real launch against nvidia-smi", lambda argv: bench.seconds(argv, env=env), ours, query, 30, 1.5)
+
+
+def main() -> int:
+    works = {work.__name__: work for work in (launch, hand_off, batch, waiters, keeper, history, real_gpu)}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("works", nargs="*", metavar="WORK", help=f"default: {' '.join(works)}")
+    parser.add_argument("--binary", type=Path, default=ROOT / "target/release/gpulock")
+    parser.add_argument("--tmp", default="/dev/shm", help="where the locks go; the default is a tmpfs, as /run is")
+    args = parser.parse_args()
+    if unknown := set(args.works) - set(works):
+        parser.error(f"unknown work: {', '.join(unknown)}")
+    missed = False
+    for name in args.works or works:
+        with tempfile.TemporaryDirectory(prefix="gpulock-bench.", dir=args.tmp) as folder:
+            bench = Bench(args.binary, Path(folder))
+            works[name](bench)
+            missed |= bench.missed
+            # The last keeper may still be writing its history.
+            time.sleep(0.2)
+    return int(missed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
