@@ -1,0 +1,11 @@
+#!/bin/sh
+# Reserves GPUs on the host, and starts a container that sees only those. The image needs no gpulock.
+#
+#   GPUS=2 docker-run.sh [DOCKER OPTION]... IMAGE [COMMAND]...
+#
+# Do not add --detach: the reservation lasts as long as the docker command does.
+
+# The inner shell expands GPULOCK_UUIDS, once gpulock has set it. Docker needs quotes of its own around a list.
+# shellcheck disable=SC2016
+exec gpulock run --gpus "${GPUS:-1}" --note docker -- \
+    sh -c 'exec docker run --rm --init --gpus "\"device=$GPULOCK_UUIDS\"" "$@"' sh "$@"

@@ -1,0 +1,14 @@
+#!/bin/sh
+# Starts a container that sees every GPU and reserves from inside, in the same queue as the host's jobs.
+#
+#   docker-shared.sh IMAGE [REQUEST] -- COMMAND [ARG]...
+#
+# The lock folder must exist: run `sudo gpulock setup` once.
+set -eu
+
+image=${1:?give an image}
+shift
+exec docker run --rm --gpus all \
+    --mount "type=bind,source=${GPULOCK_DIR:-/run/lock/gpulock},target=/run/lock/gpulock" \
+    --mount "type=bind,source=$(command -v gpulock),target=/usr/local/bin/gpulock,readonly" \
+    --entrypoint /usr/local/bin/gpulock "$image" run "$@"
