@@ -255,7 +255,7 @@ LISTS(_v3)
 
 /* ---- CUDA driver API. A device is a row; a context is its file's descriptor plus one. ---- */
 
-static int visible[MAX], visible_count, primary[MAX];
+static int visible[MAX], visible_count;
 static long current;
 
 int cuInit(unsigned flags) {
@@ -288,6 +288,8 @@ int cuDeviceGetUuid(unsigned char out[16], int row) {
 int cuDeviceGetUuid_v2(unsigned char out[16], int row) { return cuDeviceGetUuid(out, row); }
 
 #ifndef INCOMPLETE_CUDA
+static int primary[MAX];
+
 int cuCtxCreate_v2(long *out, unsigned flags, int row) {
     load();
     hang_if_asked("touch");

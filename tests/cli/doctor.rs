@@ -1,0 +1,81 @@
+//! `gpulock doctor`.
+
+use crate::support::*;
+
+/// The verdict on a topic, and the rest of the report from there.
+#[track_caller]
+fn finding(doctor: Call, code: i32, topic: &str) -> (String, String) {
+    let report = doctor.exits(code).stdout();
+    let is_about = |line: &&str| !line.starts_with(' ') && line.split_whitespace().nth(1) == Some(topic);
+    let mut lines = report.lines().skip_while(|line| !is_about(line));
+    let first = lines.next().unwrap_or_else(|| panic!("nothing on {topic} in:\n{report}"));
+    let remedy: String = lines.take_while(|line| line.starts_with(' ')).collect();
+    (first[..4].trim().to_owned(), format!("{first}{remedy}"))
+}
+
+#[track_caller]
+fn assert_warns(doctor: Call, topic: &str, phrase: &str) {
+    let (verdict, words) = finding(doctor, 0, topic);
+    assert_eq!(verdict, "warn", "{words}");
+    assert_mentions(&words, &[phrase]);
+}
+
+#[track_caller]
+fn assert_fails(doctor: Call, topic: &str, phrase: &str) {
+    let (verdict, words) = finding(doctor, 1, topic);
+    assert_eq!(verdict, "FAIL", "{words}");
+    assert_mentions(&words, &[phrase]);
+}
+
+#[test]
+fn a_sound_host_passes_and_is_left_as_it_was() {
+    let host = Host::new(2);
+    for topic in ["driver", "mask", "mode", "persistence", "settings", "folder", "history"] {
+        assert_eq!(finding(host.gpulock("doctor"), 0, topic).0, "ok", "{topic}");
+    }
+    assert!(!host.path("locks").exists() && !host.path("history").exists());
+}
+
+#[test]
+fn what_stops_gpulock_fails_with_its_remedy() {
+    let host = Host::new(1);
+    let doctor = || host.gpulock("doctor");
+    assert_fails(doctor().env(MASK, ""), "mask", "Unset it");
+    assert_fails(doctor().words("--dir config.toml/locks"), "folder", "sudo gpulock setup");
+    assert_fails(doctor().on_kernel("ALL_ON_NFS").words("--dir lib"), "folder", "NFS");
+    std::fs::create_dir_all(host.lockfile(0)).unwrap();
+    assert_fails(doctor(), "folder", "not a plain file");
+    host.change(|machine| machine.error = VERSION_MISMATCH);
+    assert_fails(doctor(), "driver", "reboot");
+    host.configure("nonsense = 1");
+    assert_fails(doctor(), "settings", "nonsense");
+}
+
+#[test]
+fn what_only_hinders_gpulock_is_a_warning() {
+    let host = Host::new(3);
+    let doctor = || host.gpulock("doctor");
+    host.configure("exclude = ['7']");
+    host.change(|machine| {
+        machine.persistence_off = true;
+        machine.cards[1].mode = EXCLUSIVE_PROCESS;
+        machine.cards[2].error = GPU_LOST;
+    });
+    std::fs::create_dir(host.path("locks")).unwrap();
+    assert_warns(doctor(), "persistence", "nvidia-smi -pm 1");
+    assert_warns(doctor(), "mode", "exclusive-process");
+    assert_warns(doctor(), "driver", "GPU 2");
+    assert_warns(doctor(), "settings", "exclude names 7");
+    assert_warns(doctor(), "folder", "1777");
+    assert_warns(doctor().env(MASK, "0-1"), "mask", "no ranges");
+}
+
+#[test]
+fn slurm_is_checked_for_constrained_devices() {
+    let host = Host::new(1);
+    let doctor = || host.gpulock("doctor").env("SLURM_CONF", host.write("slurm/slurm.conf", ""));
+    host.write("slurm/cgroup.conf", "# ConstrainDevices=yes\n");
+    assert_warns(doctor(), "slurm", "ConstrainDevices=yes");
+    host.write("slurm/cgroup.conf", "constraindevices = YES\r\n");
+    assert_eq!(finding(doctor(), 0, "slurm").0, "ok");
+}

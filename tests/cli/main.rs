@@ -1,0 +1,26 @@
+//! gpulock from outside: the real binary, real processes and real locks, on a stand-in driver.
+//!
+//! Tests that need root or another program are ignored, and say what they need.
+//! To run them too: `cargo test --test cli -- --include-ignored`.
+
+mod busy;
+mod cards;
+mod doctor;
+mod endings;
+mod exclusion;
+mod format;
+mod history;
+mod holds;
+mod keeper;
+mod launching;
+mod namespaces;
+mod nesting;
+mod queue;
+mod requests;
+mod settings;
+mod shares;
+mod status;
+mod support;
+mod touch;
+mod untrusted;
+mod users;

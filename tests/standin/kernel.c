@@ -1,0 +1,48 @@
+/* For LD_PRELOAD: makes this kernel look like a less helpful one. Build it with one switch.
+ *
+ *     -DBEFORE_5_3        no pidfd_open and no close_range
+ *     -DNO_NAMESPACES     unshare is forbidden
+ *     -DALL_ON_NFS        every folder is on NFS
+ *     -DNO_INHERITANCE    a program starts with only its standard streams open
+ */
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <errno.h>
+#include <stdarg.h>
+#include <string.h>
+#include <sys/vfs.h>
+#ifdef NO_INHERITANCE
+#include <unistd.h>
+#endif
+
+#ifdef BEFORE_5_3
+/* The same on every architecture, and missing from older headers. */
+enum { PIDFD_OPEN = 434, CLOSE_RANGE = 436 };
+
+long syscall(long number, ...) {
+    if (number == PIDFD_OPEN || number == CLOSE_RANGE) return errno = ENOSYS, -1;
+    long a[6];
+    va_list rest;
+    va_start(rest, number);
+    for (int i = 0; i < 6; i++) a[i] = va_arg(rest, long);
+    va_end(rest);
+    long (*real)(long, ...) = dlsym(RTLD_NEXT, "syscall");
+    return real(number, a[0], a[1], a[2], a[3], a[4], a[5]);
+}
+#endif
+
+#ifdef NO_NAMESPACES
+int unshare(int flags) { return errno = EPERM, -1; }
+#endif
+
+#ifdef ALL_ON_NFS
+enum { NFS = 0x6969 };
+int fstatfs(int fd, struct statfs *out) { return memset(out, 0, sizeof *out), out->f_type = NFS, 0; }
+int fstatfs64(int fd, struct statfs64 *out) { return memset(out, 0, sizeof *out), out->f_type = NFS, 0; }
+#endif
+
+#ifdef NO_INHERITANCE
+__attribute__((constructor)) static void close_inherited(void) {
+    for (int fd = 3; fd < 1024; fd++) close(fd);
+}
+#endif
