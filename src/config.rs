@@ -52,6 +52,15 @@ pub fn user_dirs() -> Option<ProjectDirs> {
 
 impl Config {
     pub fn load(flags: Flags) -> Result<Config> {
+        Config::load_with(flags, user_dirs())
+    }
+
+    /// Without the user's file, which must not steer what root does.
+    pub fn load_for_host(flags: Flags) -> Result<Config> {
+        Config::load_with(flags, None)
+    }
+
+    fn load_with(flags: Flags, user: Option<ProjectDirs>) -> Result<Config> {
         let simulate = match (flags.simulate, variable("GPULOCK_SIMULATE")) {
             (None, Some(text)) => Some(Source::parse_count(&text).context("GPULOCK_SIMULATE")?),
             (flag, _) => flag,
@@ -70,7 +79,7 @@ impl Config {
             config.read(&path, Origin::Named)?;
         } else {
             config.read(Path::new(HOST_FILE), Origin::Host)?;
-            if let Some(dirs) = user_dirs() {
+            if let Some(dirs) = user {
                 config.read(&dirs.config_dir().join("config.toml"), Origin::User)?;
             }
         }

@@ -63,6 +63,10 @@ impl Entry {
     }
 }
 
+pub fn is_history_file(name: &str) -> bool {
+    name.ends_with(".jsonl") && (name.starts_with("history-v") || name.starts_with("simulated-v"))
+}
+
 #[derive(Clone)]
 pub struct History {
     configured: Option<PathBuf>,
@@ -76,7 +80,7 @@ impl History {
         History { configured: config.history_dir.clone(), prefix }
     }
 
-    /// The host's folder once `setup` has made it, and the user's own. New entries go to the first.
+    /// The host's folder once `setup` has made it, and the user's own. New entries go to the first that takes them.
     pub fn folders(&self) -> Vec<PathBuf> {
         if let Some(dir) = &self.configured {
             return vec![dir.clone()];
@@ -85,14 +89,18 @@ impl History {
         host.into_iter().chain(config::user_dirs().and_then(|dirs| Some(dirs.state_dir()?.to_owned()))).collect()
     }
 
-    pub fn append(&self, entry: &Entry) -> io::Result<()> {
-        let dir = self.folders().into_iter().next().ok_or(io::ErrorKind::NotFound)?;
+    /// A history that cannot be written is no reason to trouble a job.
+    pub fn append(&self, entry: &Entry) {
+        let _ = self.folders().iter().find(|dir| self.append_in(dir, entry).is_ok());
+    }
+
+    fn append_in(&self, dir: &Path, entry: &Entry) -> io::Result<()> {
         // Hosts often share a home over NFS, where appends from two of them can overwrite each other.
         let host = nix::unistd::gethostname()?.to_string_lossy().replace(|c: char| !c.is_ascii_alphanumeric(), "-");
         let stem = format!("{}{}.{host}", self.prefix, sys::uid());
         let path = dir.join(format!("{stem}.jsonl"));
         let open = || open_plain(File::options().append(true).create(true).mode(0o644), &path);
-        let (mut file, metadata) = open().or_else(|_| fs::create_dir_all(&dir).and_then(|()| open()))?;
+        let (mut file, metadata) = open().or_else(|_| fs::create_dir_all(dir).and_then(|()| open()))?;
         if metadata.uid() != sys::uid() || metadata.nlink() > 1 {
             return Err(io::ErrorKind::PermissionDenied.into());
         }
@@ -105,7 +113,7 @@ impl History {
         if metadata.len() >= FILE_SIZE {
             // The new name is unique, so two who do this at once overwrite nothing.
             fs::rename(&path, dir.join(format!("{stem}.{}.jsonl", Id::new().map_err(io::Error::other)?)))?;
-            self.prune(&dir)?;
+            self.prune(dir)?;
         }
         Ok(())
     }

@@ -188,7 +188,7 @@ fn folder(config: &Config, inventory: &Inventory) -> Result<Finding> {
             "{name} has mode {:o}, where 1777 lets every user in and keeps their files safe\n{SETUP}",
             metadata.mode() & 0o7777
         ))
-    } else if metadata.uid() != 0 {
+    } else if metadata.uid() != sys::root_uid() {
         Finding::Warn(format!(
             "{name} belongs to {}, who can delete everyone's files in it\nRun `sudo gpulock setup`.",
             sys::user_name(metadata.uid())
@@ -202,7 +202,7 @@ fn history(config: &Config) -> Finding {
     match History::new(config).folders().first() {
         Some(dir) if is_writable(nearest_existing(dir)) => Finding::Ok(dir.display().to_string()),
         _ => Finding::Warn(
-            "no folder for it can be written, so jobs run unrecorded\nRun `sudo gpulock setup`, or set history_dir."
+            "no folder for it can be written, so jobs run unrecorded\nRun `sudo gpulock setup`, and check any history_dir in the settings."
                 .to_owned(),
         ),
     }

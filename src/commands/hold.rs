@@ -6,13 +6,15 @@ use nix::unistd::Pid;
 
 use crate::cli::{Hold, HoldFormat};
 use crate::config::{Config, Flags};
+use crate::exit::{self, Stop};
 use crate::keeper::{self, Limits};
 use crate::ledger::{Job, Kind, Variables};
 use crate::reserve::{self, Applicant, environment};
 use crate::shell::Shell;
 use crate::sys::process::Process;
 use crate::sys::procfs;
-use crate::{exit, text};
+use crate::sys::signals::{CANCELLING, Catcher};
+use crate::text;
 
 pub fn hold(flags: Flags, args: &Hold) -> Result<()> {
     let pid = args.pid;
@@ -38,9 +40,12 @@ pub fn hold(flags: Flags, args: &Hold) -> Result<()> {
     };
     let grant = reserve::reserve(&config, &args.request, &applicant)?;
     let (id, variables) = (grant.claim.id, environment::of(&grant, &config, args.request.uuid));
+    // From here on the hold outlives us, and one that nobody was told of would be a GPU stuck reserved.
+    let signals = Catcher::new(&CANCELLING)?;
     keeper::start(&config, grant, &process, Limits { time: args.request.time_limit, idle: args.idle_limit })?;
-    // A hold that nobody was told of would only be a GPU stuck reserved.
-    print(args.format, &variables).inspect_err(|_| drop(super::release::end(&config, id, false)))
+    let told =
+        signals.caught().map_or_else(|| print(args.format, &variables), |signal| Err(Stop::Signal(signal).into()));
+    told.inspect_err(|_| drop(super::release::end(&config, id, false)))
 }
 
 fn shell(format: HoldFormat) -> Option<Shell> {

@@ -33,7 +33,7 @@ pub fn dispatch(parsed: Parsed) -> Result<u8> {
         Command::Release(args) => release::release(&Config::load(flags)?, &args),
         Command::Status(args) => status::status(&Config::load(flags)?, &args),
         Command::History(args) => history::history(&Config::load(flags)?, &args),
-        Command::Setup { print } => setup::setup(&Config::load(flags)?, print),
+        Command::Setup { print } => setup::setup(&Config::load_for_host(flags)?, print),
         Command::Completions { shell } => text::print(&completions::script(shell)).map(drop),
     }
     .map(|()| exit::OK)

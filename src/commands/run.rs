@@ -46,8 +46,11 @@ fn with_gpus(config: &Config, args: &Run, myself: &Process, program: &OsStr) -> 
         before: Variables::new(),
         before_waiting: &|| find(program).map_err(|errno| cannot_run(program, errno)),
     };
-    let grant = reserve::reserve(config, &args.request, &applicant)?;
     let real_and_confined = args.confine && !config.source.is_simulated();
+    if real_and_confined {
+        confine::load_cuda_module();
+    }
+    let grant = reserve::reserve(config, &args.request, &applicant)?;
     let minors = grant.gpus.iter().filter(|_| real_and_confined).map(|gpu| gpu.minor).collect::<Option<_>>();
     let minors = minors
         .context("cannot confine the command: the driver names no device node for this GPU\nLeave out --confine.")?;

@@ -4,7 +4,7 @@ use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
 use crate::config::Config;
 use crate::ledger::{self, LOCKFILE_MODE, Ledger};
@@ -24,12 +24,14 @@ pub fn setup(config: &Config, only_print: bool) -> Result<()> {
     let gpus = config.driver().inventory(&mut || Ok(())).map(|inventory| inventory.uuids()).unwrap_or_else(|error| {
         let cause = error.to_string();
         text::say(&format!(
-            "{}\nThere are no lockfiles to make; run setup again once the driver works.",
+            "{}\nOnly the lockfiles that exist are set up; run setup again once the driver works.",
             cause.lines().next().unwrap_or_default()
         ));
-        Vec::new()
+        Ledger::open(config).and_then(|ledger| ledger.lockfiles()).unwrap_or_default()
     });
     let history_dir = config.history_dir.clone().unwrap_or_else(|| history::HOST_DIR.into());
+    check_is_ours(&Ledger::path(config))?;
+    check_is_ours(&history_dir)?;
     let folders = Ledger::folders(config).into_iter().chain([history_dir.clone()]);
     let lockfiles = gpus.iter().map(|gpu| Ledger::path(config).join(Ledger::lockfile_name(gpu)));
     let rules = text::join(
@@ -55,6 +57,23 @@ pub fn setup(config: &Config, only_print: bool) -> Result<()> {
         text::print(&format!("# These are in place, and listed in {TMPFILES} for the next boot.\n{rules}"))?;
     }
     Ok(())
+}
+
+/// A setting like `history_dir = "/var/log"` must not open that folder to everyone.
+fn check_is_ours(folder: &Path) -> Result<()> {
+    let is_open = folder.metadata().is_ok_and(|metadata| metadata.permissions().mode() & 0o1777 == 0o1777);
+    let mut names = fs::read_dir(folder)
+        .into_iter()
+        .flatten()
+        .flatten()
+        .map(|entry| entry.file_name().to_string_lossy().into_owned());
+    match names.find(|name| !is_open && !Ledger::is_own_name(name) && !history::is_history_file(name)) {
+        Some(name) => bail!(
+            "{0} holds other files, such as {name:?}, and setup would let every user write in it\nName a folder for gpulock alone, such as {0}/gpulock.",
+            folder.display()
+        ),
+        None => Ok(()),
+    }
 }
 
 /// A line of tmpfiles.d(5).

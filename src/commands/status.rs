@@ -4,7 +4,6 @@ use anyhow::Result;
 
 use crate::cli::{Status, StatusFormat};
 use crate::config::Config;
-use crate::gpu::Meanwhile;
 use crate::report::{Screen, Snapshot, prometheus, table};
 use crate::text;
 
@@ -15,10 +14,14 @@ pub fn status(config: &Config, args: &Status) -> Result<()> {
         StatusFormat::Json => text::json(snapshot),
         StatusFormat::Prometheus => Ok(prometheus::render(snapshot)),
     };
-    let mut driver = config.driver();
-    let mut take = |meanwhile: Meanwhile| Snapshot::take(config, &mut driver, meanwhile);
-    if args.watch {
-        return super::watch::watch(&mut take, &render, format == StatusFormat::Table);
+    let is_table = format == StatusFormat::Table;
+    if args.watch && is_table && text::can_redraw(std::io::stdout()) {
+        return super::watch::watch(config);
     }
-    text::print(&render(&take(&mut || Ok(()))?)?).map(drop)
+    let mut driver = config.driver();
+    let between = if args.watch && is_table { "\n" } else { "" };
+    while text::print(&(render(&Snapshot::take(config, &mut driver, &mut || Ok(()))?)? + between))? && args.watch {
+        std::thread::sleep(super::watch::PERIOD);
+    }
+    Ok(())
 }

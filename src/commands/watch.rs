@@ -1,6 +1,6 @@
-//! `gpulock status --watch`.
+//! `gpulock status --watch` on a terminal.
 
-use std::io::{self, IsTerminal};
+use std::io::{self, Stdin};
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
@@ -8,33 +8,33 @@ use anyhow::{Result, bail};
 use nix::sys::signal::Signal;
 use nix::sys::termios::{self, LocalFlags, SetArg, Termios};
 
+use crate::config::Config;
 use crate::exit::{self, Stop};
-use crate::gpu::Meanwhile;
-use crate::report::Snapshot;
+use crate::report::{Screen, Snapshot, table};
 use crate::sys::signals::{self, CANCELLING, Catcher};
 use crate::{sys, text};
 
-const PERIOD: Duration = Duration::from_secs(1);
+pub const PERIOD: Duration = Duration::from_secs(1);
 
-pub fn watch(
-    take: &mut dyn FnMut(Meanwhile) -> Result<Snapshot>,
-    render: &dyn Fn(&Snapshot) -> Result<String>,
-    is_table: bool,
-) -> Result<()> {
-    if !is_table || !text::can_redraw(io::stdout()) {
-        while text::print(&(render(&take(&mut || Ok(()))?)? + if is_table { "\n" } else { "" }))? {
-            std::thread::sleep(PERIOD);
-        }
-        return Ok(());
-    }
+pub fn watch(config: &Config) -> Result<()> {
+    let mut driver = config.driver();
+    driver.hush();
     let signals = Catcher::new(&[&CANCELLING[..], &[Signal::SIGQUIT, Signal::SIGTSTP, Signal::SIGWINCH]].concat())?;
     let mut terminal = Terminal { signals, keyboard: None };
     terminal.enter();
     loop {
-        let snapshot = take(&mut || terminal.obey())?;
+        let asked = Instant::now();
+        let snapshot = Snapshot::take(config, &mut driver, &mut || {
+            terminal.obey()?;
+            // The last frame would pass for the present.
+            if asked.elapsed() >= PERIOD {
+                draw(&Snapshot::while_the_driver_hangs(config)?)?;
+            }
+            Ok(())
+        })?;
         let next = Instant::now() + PERIOD;
         loop {
-            draw(&render(&snapshot)?)?;
+            draw(&snapshot)?;
             if !terminal.wait(next) {
                 break;
             }
@@ -44,7 +44,8 @@ pub fn watch(
 }
 
 /// Overwrites the last frame in one write. Clearing the screen first would flicker.
-fn draw(frame: &str) -> Result<()> {
+fn draw(snapshot: &Snapshot) -> Result<()> {
+    let frame = table::render(snapshot, Screen::of_stdout());
     let rows = terminal_size::terminal_size().map_or(24, |(_, height)| usize::from(height.0));
     let mut lines: Vec<_> = frame.lines().map(str::to_owned).collect();
     if lines.len() > rows {
@@ -65,8 +66,9 @@ struct Terminal {
 
 impl Terminal {
     fn enter(&mut self) {
-        self.keyboard =
-            Some(io::stdin()).filter(IsTerminal::is_terminal).and_then(|stdin| termios::tcgetattr(stdin).ok());
+        // In the background, touching the keyboard would stop us with the signals still held back.
+        let is_ours = |stdin: &Stdin| nix::unistd::tcgetpgrp(stdin) == Ok(nix::unistd::getpgrp());
+        self.keyboard = Some(io::stdin()).filter(is_ours).and_then(|stdin| termios::tcgetattr(stdin).ok());
         if let Some(mut quiet) = self.keyboard.clone() {
             quiet.local_flags.remove(LocalFlags::ECHO | LocalFlags::ICANON);
             let _ = termios::tcsetattr(io::stdin(), SetArg::TCSANOW, &quiet);

@@ -19,10 +19,15 @@ impl BusyRule {
         !client.draws && !is_mps_server(client.pid) && !is_named(client.pid, &self.ignore)
     }
 
+    /// Whether the process alone makes a GPU busy, as a training job that also renders does by its memory.
+    pub fn blames(&self, client: &Client) -> bool {
+        client.memory.is_some_and(|bytes| bytes > self.memory) || self.counts(client)
+    }
+
     /// Why the GPU is busy, if it is, leaving out the excused processes and their memory.
     pub fn reason(&self, usage: &Usage, is_excused: impl Fn(&Client) -> bool) -> Option<String> {
         let (excused, others): (Vec<_>, Vec<_>) = usage.processes.iter().partition(|client| is_excused(client));
-        let users: Vec<_> = others.iter().filter(|client| self.counts(client)).collect();
+        let users: Vec<_> = others.iter().filter(|client| self.blames(client)).collect();
         if !users.is_empty() {
             let named = text::join(users.iter().take(3).map(|client| procfs::describe(client.pid)), ", ");
             return Some(format!("in use by {named}{}", if users.len() > 3 { " and more" } else { "" }));
@@ -30,7 +35,7 @@ impl BusyRule {
         // Where an excused process's part is not reported, all of it may be that process's.
         let excused_bytes = excused.iter().map(|client| client.memory).sum::<Option<u64>>()?;
         let used = usage.memory?.saturating_sub(excused_bytes);
-        (used > self.memory).then(|| format!("{} MiB in use with no compute process in sight", used / MIB))
+        (used > self.memory).then(|| format!("{} MiB in use, which is over busy_memory", used / MIB))
     }
 }
 
@@ -42,12 +47,11 @@ fn is_named(pid: i32, names: &[impl AsRef<str>]) -> bool {
     if names.is_empty() {
         return false;
     }
-    let program = procfs::command_line(pid).and_then(|words| words.into_iter().next());
-    // The kernel's own name for a process, which is a script's name too, is cut to 15 bytes.
-    let short = procfs::stat(pid).map(|stat| stat.name);
-    names.iter().map(|name| name.as_ref().rsplit('/').next().unwrap_or_default()).any(|name| {
-        let is =
-            |known: &Option<String>, name: &str| known.as_ref().is_some_and(|known| known.eq_ignore_ascii_case(name));
-        is(&program, name) || is(&short, name.get(..15).unwrap_or(name))
-    })
+    // The kernel's name for a process is a script's name too, but is cut to 15 bytes.
+    let short = procfs::stat(pid).map(|stat| stat.name).unwrap_or_default();
+    let words = procfs::command_line(pid).unwrap_or_default();
+    let is_the_program = |(at, word): &(usize, &str)| *at == 0 || (!short.is_empty() && word.starts_with(&short));
+    let in_full = words.iter().take(2).map(|word| procfs::file_name(word)).enumerate().filter(is_the_program);
+    let known: Vec<_> = in_full.map(|(_, word)| word).chain([short.as_str()]).filter(|word| !word.is_empty()).collect();
+    names.iter().any(|name| known.iter().any(|known| known.eq_ignore_ascii_case(procfs::file_name(name.as_ref()))))
 }

@@ -38,6 +38,10 @@ impl Driver {
         Driver { source, timeout, hint_if_slow: !quiet, helper: None, first: None, renumbered: false }
     }
 
+    pub fn hush(&mut self) {
+        self.hint_if_slow = false;
+    }
+
     /// Finds the GPUs afresh.
     pub fn inventory(&mut self, meanwhile: Meanwhile) -> Result<Inventory> {
         if let Source::Simulated(count) = self.source {
@@ -49,7 +53,7 @@ impl Driver {
         }
         let inventory = self.answer::<Result<Inventory, String>>(meanwhile)?.map_err(|why| self.fail(&why))?;
         let order: Vec<_> = inventory.gpus.iter().map(|gpu| gpu.uuid.clone()).collect();
-        self.renumbered |= *self.first.get_or_insert_with(|| order.clone()) != order;
+        self.renumbered = *self.first.get_or_insert_with(|| order.clone()) != order;
         Ok(inventory)
     }
 

@@ -19,6 +19,12 @@ pub fn visible<'a>(mask: &str, gpus: &'a [Gpu]) -> Result<Vec<&'a Gpu>> {
         }
         shown.extend(named);
     }
+    if let Some(lost) = gpus.iter().find(|gpu| gpu.uuid.is_none() && shown.is_empty() && mask.starts_with("GPU-")) {
+        bail!(
+            "{NAME}={mask:?} shows no GPU, and may name GPU {}, which does not answer\nSee `gpulock doctor`.",
+            lost.id()
+        );
+    }
     if shown.is_empty() {
         bail!(
             "{NAME}={mask:?} shows no GPU, and gpulock never widens it\nUnset it, or list GPUs like 0,1. \

@@ -5,7 +5,7 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, bail};
+use anyhow::{Result, anyhow, bail};
 use cudarc::driver::sys as cuda;
 use cudarc::driver::sys::{CUlimit, CUresult};
 use serde::{Deserialize, Serialize};
@@ -23,10 +23,19 @@ pub struct Touch(pub Helper);
 enum Failure {
     Library(String),
     Card(String),
+    /// Out of memory, or taken in exclusive-process mode.
+    Occupied(String),
 }
 
-/// Touches the GPUs side by side. Gives each one's context, or why that card failed.
-pub fn open(gpus: &[Uuid], timeout: Duration) -> Result<Vec<Result<Touch, String>>> {
+pub enum Outcome {
+    Open(Touch),
+    /// Others leave no room for a context, and why.
+    Occupied(String),
+    Failed(String),
+}
+
+/// Touches the GPUs side by side.
+pub fn open(gpus: &[Uuid], timeout: Duration) -> Result<Vec<Outcome>> {
     let deadline = Instant::now() + timeout;
     let spawn = |uuid| Helper::spawn(c"gpulock-touch", &[], |line| serve(line, uuid));
     let outcome = |helper: Helper| {
@@ -38,16 +47,28 @@ pub fn open(gpus: &[Uuid], timeout: Duration) -> Result<Vec<Result<Touch, String
             );
         }
         match helper.line.receive() {
-            Some(Ok(())) => Ok(Ok(Touch(helper))),
-            Some(Err(Failure::Card(why))) => Ok(Err(format!("it failed the touch: {why}"))),
-            Some(Err(Failure::Library(why))) => bail!(
-                "cannot touch the GPU: {why}\nPut the driver's own libcuda on the library path, with no `stubs` \
-                 folder in LD_LIBRARY_PATH, or leave out --touch."
-            ),
-            None => Ok(Err("libcuda crashed during the touch".to_owned())),
+            Some(Ok(())) => Ok(Outcome::Open(Touch(helper))),
+            Some(Err(Failure::Card(why))) => Ok(Outcome::Failed(why)),
+            Some(Err(Failure::Occupied(why))) => Ok(Outcome::Occupied(why)),
+            Some(Err(Failure::Library(why))) => Err(unusable_library(&why)),
+            None => Ok(Outcome::Failed("libcuda crashed".to_owned())),
         }
     };
     gpus.iter().map(spawn).collect::<Result<Vec<_>>>()?.into_iter().map(outcome).collect()
+}
+
+/// Fails if no touch could work, so that this is known before a wait.
+pub fn rehearse(timeout: Duration) -> Result<()> {
+    let helper = Helper::spawn(c"gpulock-touch", &[], |line| line.send(&check_library().err()))?;
+    let complaint = helper.stirs_by(Instant::now() + timeout).then(|| helper.line.receive::<Option<String>>());
+    complaint.flatten().flatten().map_or(Ok(()), |why| Err(unusable_library(&why)))
+}
+
+fn unusable_library(why: &str) -> anyhow::Error {
+    anyhow!(
+        "cannot touch the GPU: {why}\nPut the driver's own libcuda on the library path, with no `stubs` folder in \
+         LD_LIBRARY_PATH, or leave out --touch."
+    )
 }
 
 /// Returns once the contexts are destroyed: until then the driver lists them, and the GPU looks busy.
@@ -125,6 +146,8 @@ fn check(result: CUresult) -> Result<(), Failure> {
         code @ (35 | 803 | 804) => {
             Err(Failure::Library(format!("libcuda does not match the driver (CUDA error {code})")))
         }
+        2 => Err(Failure::Occupied("out of memory (CUDA error 2)".to_owned())),
+        46 => Err(Failure::Occupied("busy or unavailable (CUDA error 46)".to_owned())),
         code => Err(Failure::Card(format!("CUDA error {code}"))),
     }
 }

@@ -25,8 +25,7 @@ pub fn keep(config: &Config, grant: Grant, terms: Terms) {
     let (history, mut entry) = (History::new(config), Entry::of(&grant));
     // On a thread of its own, because a home folder on a dead server must not keep a GPU reserved.
     let (scribe_history, started) = (history.clone(), entry.clone());
-    let scribe =
-        std::thread::Builder::new().stack_size(256 * 1024).spawn(move || drop(scribe_history.append(&started)));
+    let scribe = std::thread::Builder::new().stack_size(256 * 1024).spawn(move || scribe_history.append(&started));
 
     let Grant { ledger, claim, touches, .. } = grant;
     let mut claim = claim.without_job_end();
@@ -38,7 +37,7 @@ pub fn keep(config: &Config, grant: Grant, terms: Terms) {
     claim.release(&ledger);
 
     drop(scribe.map(|scribe| scribe.join()));
-    drop(history.append(&entry));
+    history.append(&entry);
 }
 
 fn wait_for_the_end(config: &Config, ledger: &Ledger, claim: &mut Claim, terms: &Terms) {
@@ -86,7 +85,9 @@ fn wait_for_the_end(config: &Config, ledger: &Ledger, claim: &mut Claim, terms: 
             retry = idle_watch.is_none().then(|| Instant::now() + HEARTBEAT);
         }
         if (ended || over) && !claim.label.lingering {
-            claim.relabel(|label| label.lingering = true);
+            let kept_by =
+                if over { Vec::new() } else { Family::of_claim(claim).holders().into_iter().take(10).collect() };
+            claim.relabel(|label| (label.lingering, label.kept_by) = (true, kept_by));
         }
 
         let mut fds = vec![claim.bell()];

@@ -50,7 +50,7 @@ impl Folder {
         }
         if let Some(link) = opened.is_err().then(|| path.symlink_metadata().ok()).flatten().filter(Metadata::is_symlink)
         {
-            if ![0, sys::uid()].contains(&link.uid()) {
+            if ![sys::root_uid(), sys::uid()].contains(&link.uid()) {
                 bail!("{} is a link that another user made\nRemove it, then run `sudo gpulock setup`.", path.display());
             }
             opened = open(OFlag::empty());

@@ -61,6 +61,9 @@ pub struct ReservationLabel {
     pub keeper_pid: Option<i32>,
     pub touch_pids: Vec<i32>,
     pub lingering: bool,
+    /// Some of the processes that the command left behind.
+    #[serde(default)]
+    pub kept_by: Vec<i32>,
     /// What a hold changed, as it was before.
     pub before: Variables,
 }

@@ -48,7 +48,18 @@ pub(super) fn nested_name(parent: Id, gpu: &Uuid) -> String {
     format!("{parent}.{}", Ledger::lockfile_name(gpu))
 }
 
+pub(super) fn gpu_of(name: &str) -> Option<Uuid> {
+    Uuid::from_file_stem(
+        name.strip_suffix(".lock").filter(|stem| stem.starts_with("GPU-") || stem.starts_with("MIG-"))?,
+    )
+}
+
 impl Ledger {
+    /// The GPUs that have a lockfile.
+    pub fn lockfiles(&self) -> Result<Vec<Uuid>> {
+        Ok(self.root.names()?.iter().filter_map(|name| gpu_of(name)).collect())
+    }
+
     pub fn lockfile_name(gpu: &Uuid) -> String {
         format!("{}.lock", gpu.file_stem())
     }

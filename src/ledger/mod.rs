@@ -57,6 +57,11 @@ impl Ledger {
         [root, format.clone()].into_iter().chain(PARTS.map(|part| format.join(part))).collect()
     }
 
+    /// Whether gpulock would give this name to something directly in the lock folder.
+    pub fn is_own_name(name: &str) -> bool {
+        lockfile::gpu_of(name).is_some() || name.strip_suffix("-simulated").unwrap_or(name) == FORMAT
+    }
+
     /// For looking. What does not exist yet reads as empty.
     pub fn open(config: &Config) -> Result<Ledger> {
         Ledger::reach(config, false)

@@ -30,7 +30,8 @@ pub fn render(snapshot: &Snapshot) -> String {
         .iter()
         .map(|gpu| (format!("{},{}", gpu_labels(gpu), label("name", gpu.name.as_deref().unwrap_or_default())), 1.0));
     let outsiders = |gpu: &Gpu| {
-        gpu.uuid.as_ref().map(|_| gpu.processes.iter().filter(|process| process.outside == Some(true)).count() as f64)
+        let each = gpu.processes.iter().map(|process| process.outside.map(u32::from));
+        Some(each.sum::<Option<u32>>().filter(|_| gpu.uuid.is_some())?.into())
     };
     let in_state =
         |state, name| (label("state", name), snapshot.reservations.iter().filter(|r| r.state == state).count() as f64);

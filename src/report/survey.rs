@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 use jiff::Timestamp;
 
 use super::snapshot::{self, Lingerer, ReservationState, Snapshot, State};
@@ -16,22 +16,31 @@ use crate::units::MIB;
 use crate::{reserve, text};
 
 type Holding = (Reservation, Family);
+type Cards = (Vec<Gpu>, BTreeMap<Uuid, Result<Usage, String>>);
 
 impl Snapshot {
     pub fn take(config: &Config, driver: &mut Driver, meanwhile: Meanwhile) -> Result<Snapshot> {
-        let ledger = Ledger::open(config)?;
         let inventory = driver.inventory(meanwhile);
-        // In this order, a waiter that is served meanwhile is seen twice, not missed; and the use
-        // of a job that has just ended is not taken for an outsider's.
-        let mut waiters = waiters(&ledger)?;
-        let mut reservations = ledger.settled_reservations()?;
-        let surveyed = inventory.and_then(|mut inventory| {
+        Snapshot::with(config, || {
+            let mut inventory = inventory?;
             inventory.exclude(&config.exclude);
             let uuids = inventory.uuids();
             let usage = driver.read(&uuids, Detail::Full, meanwhile)?.usage;
             Ok((inventory.gpus, uuids.into_iter().zip(usage).collect()))
-        });
-        let ((gpus, mut usage), driver_error): ((Vec<Gpu>, BTreeMap<_, _>), _) = match surveyed {
+        })
+    }
+
+    pub fn while_the_driver_hangs(config: &Config) -> Result<Snapshot> {
+        Snapshot::with(config, || Err(anyhow!("waiting for the NVIDIA driver to answer")))
+    }
+
+    fn with(config: &Config, ask_driver: impl FnOnce() -> Result<Cards>) -> Result<Snapshot> {
+        let ledger = Ledger::open(config)?;
+        // In this order, a waiter that is served meanwhile is seen twice, not missed; and the use
+        // of a job that has just ended is not taken for an outsider's.
+        let mut waiters = waiters(&ledger)?;
+        let mut reservations = ledger.settled_reservations()?;
+        let ((gpus, mut usage), driver_error) = match ask_driver() {
             Ok(surveyed) => (surveyed, None),
             Err(error) if error.is::<Stop>() => return Err(error),
             Err(error) => (Default::default(), Some(error.to_string().replace('\n', ". "))),
@@ -94,7 +103,7 @@ fn gpu_row(
 ) -> snapshot::Gpu {
     let (usage, fault) = match usage.transpose() {
         Ok(usage) => (usage.unwrap_or_default(), gpu.fault.clone()),
-        Err(why) => (Usage::default(), Some(why)),
+        Err(why) => (Usage::default(), gpu.fault.clone().or(Some(why))),
     };
     let portion = |r: &Reservation| r.holder.claims.get(gpu.uuid.as_ref()?).copied();
     let mut here: Vec<_> = all.iter().filter(|(r, _)| portion(r).is_some()).collect();
@@ -119,7 +128,7 @@ fn gpu_row(
     let process = |client: &Client| {
         let (reservation, outside) = match Family::attribute(here.iter().map(|(_, family)| family), client.pid) {
             Attribution::To(id) => (Some(id), Some(false)),
-            _ if !config.busy.counts(client) => (None, Some(false)),
+            _ if !config.busy.blames(client) => (None, Some(false)),
             Attribution::Outside if flock.is_none() => (None, Some(true)),
             _ => (None, None),
         };
@@ -180,6 +189,13 @@ fn note_kept(gpus: &mut [snapshot::Gpu], waiters: &[(snapshot::Waiter, Want)]) {
 fn reservation_row((reservation, family): &Holding, gpus: &[Gpu]) -> snapshot::Reservation {
     let (holder, label) = (&reservation.holder, reservation.label.as_ref());
     let lingering = matches!(reservation.stage, Stage::Lingering | Stage::Ending);
+    // Only the owner and root can look; others rely on what the keeper saw.
+    let keepers = || match label
+        .filter(|label| ![0, holder.owner].contains(&sys::uid()) && label.job.local_pid().is_some())
+    {
+        Some(label) => label.kept_by.iter().copied().filter(|pid| procfs::owner(*pid) == Some(holder.owner)).collect(),
+        None => family.holders(),
+    };
     let lingerer = |pid| Some(Lingerer { pid, command: procfs::stat(pid)?.name });
     let mut held: Vec<Uuid> = holder.claims.keys().cloned().collect();
     held.sort_by_key(|uuid| gpus.iter().position(|gpu| gpu.uuid.as_ref() == Some(uuid)));
@@ -200,7 +216,7 @@ fn reservation_row((reservation, family): &Holding, gpus: &[Gpu]) -> snapshot::R
         // With its keeper, its limits have gone.
         until: label.and_then(|label| label.until).filter(|_| holder.has_keeper),
         parent: holder.parent,
-        kept_by: if lingering { family.holders().into_iter().filter_map(lingerer).collect() } else { Vec::new() },
+        kept_by: if lingering { keepers().into_iter().filter_map(lingerer).collect() } else { Vec::new() },
         is_hold: label.is_some_and(|label| label.kind == Kind::Hold),
         lost_keeper: !holder.has_keeper,
         command_line: running.and_then(command_line),

@@ -145,7 +145,7 @@ impl Table<'_> {
             let keepers =
                 text::join(holder.kept_by.iter().take(3).map(|by| format!("{} (pid {})", by.command, by.pid)), ", ");
             let by = if keepers.is_empty() { String::new() } else { format!(", kept by {keepers}") };
-            row.warnings.push(Cell::new(format!("lingering{by}: gpulock release {}", holder.id)).ink(Ink::Yellow));
+            row.warnings.push(Cell::new(format!("lingering{by}; id {}", holder.id)).ink(Ink::Yellow));
         }
         row
     }

@@ -55,6 +55,18 @@ struct Errand<'a> {
     deadline: Option<Instant>,
 }
 
+impl Errand<'_> {
+    fn touch(&self) -> Option<TouchMode> {
+        self.request.touch.filter(|_| !self.config.source.is_simulated())
+    }
+
+    /// Finds now the faults that would otherwise show only after the wait.
+    fn rehearse(&self) -> Result<()> {
+        (self.applicant.before_waiting)()?;
+        self.touch().map_or(Ok(()), |_| touch::rehearse(self.config.driver_timeout))
+    }
+}
+
 /// How one stay in the queue ends.
 enum Outcome {
     Won {
@@ -72,7 +84,6 @@ pub fn reserve(config: &Config, request: &Request, applicant: &Applicant) -> Res
     let errand = Errand { config, request, applicant, arrival: sys::uptime(), deadline };
     let mut driver = config.driver();
     let mut inventory = driver.inventory(&mut || Ok(()))?;
-    inventory.exclude(&config.exclude);
     let mask = mask::inherited();
     let mut notice = Notice::new(config.flags.quiet);
     let mut faults: Vec<(Uuid, String)> = Vec::new();
@@ -80,6 +91,10 @@ pub fn reserve(config: &Config, request: &Request, applicant: &Applicant) -> Res
         let ledger = Ledger::create(config)?;
         ledger.make_lockfiles(&inventory.uuids());
         let (parent, _joined) = find_parent(&ledger, &inventory, mask.as_deref())?.unzip();
+        // A parent's GPUs have passed this test, and under --confine their numbers have changed since.
+        if parent.is_none() {
+            inventory.exclude(&config.exclude);
+        }
         let pool = Pool::resolve(request, &inventory, mask.as_deref(), parent.as_ref())?;
         for (gpu, why) in faults.drain(..).filter(|_| !config.flags.quiet) {
             text::say(&format!("passing over GPU {}: {why}", inventory.find(&gpu).map(Gpu::id).unwrap_or_default()));
@@ -88,7 +103,7 @@ pub fn reserve(config: &Config, request: &Request, applicant: &Applicant) -> Res
             Outcome::Won { claim, numbers_hold } => {
                 let gpus: Vec<_> = claim.bids.iter().filter_map(|bid| inventory.find(&bid.gpu)).cloned().collect();
                 let touches;
-                (touches, faults) = touch(&errand, &mut driver, &gpus)?;
+                (touches, faults) = touch(&errand, &mut driver, &gpus, parent.is_some())?;
                 if faults.is_empty() {
                     return Ok(Grant {
                         ledger,
@@ -123,19 +138,22 @@ fn find_parent(ledger: &Ledger, inventory: &Inventory, mask: Option<&str>) -> Re
 type Touched = (Vec<Touch>, Vec<(Uuid, String)>);
 
 /// Returns the contexts to keep, or else the cards that failed.
-fn touch(errand: &Errand, driver: &mut Driver, gpus: &[Gpu]) -> Result<Touched> {
-    let Some(mode) = errand.request.touch.filter(|_| !errand.config.source.is_simulated()) else {
-        return Ok(Touched::default());
-    };
+fn touch(errand: &Errand, driver: &mut Driver, gpus: &[Gpu], nested: bool) -> Result<Touched> {
+    let Some(mode) = errand.touch() else { return Ok(Touched::default()) };
+    let expects_company = nested || errand.request.share.is_some() || errand.request.ignore_busy;
     driver.rest();
     let uuids: Vec<_> = gpus.iter().filter_map(|gpu| gpu.uuid.clone()).collect();
     let (mut kept, mut brief, mut faults) = (Vec::new(), Vec::new(), Vec::new());
     for ((outcome, uuid), gpu) in touch::open(&uuids, errand.config.driver_timeout)?.into_iter().zip(uuids).zip(gpus) {
         match outcome {
             // In exclusive-process mode, a kept context would lock the command out.
-            Ok(touch) if mode == TouchMode::Keep && !gpu.exclusive_process => kept.push(touch),
-            Ok(touch) => brief.push(touch),
-            Err(why) => faults.push((uuid, why)),
+            touch::Outcome::Open(touch) if mode == TouchMode::Keep && !gpu.exclusive_process => kept.push(touch),
+            touch::Outcome::Open(touch) => brief.push(touch),
+            // A GPU that others have filled shows as taken already.
+            touch::Outcome::Occupied(_) if expects_company => {}
+            touch::Outcome::Occupied(why) | touch::Outcome::Failed(why) => {
+                faults.push((uuid, format!("it failed the touch: {why}")))
+            }
         }
     }
     if !faults.is_empty() {

@@ -20,6 +20,9 @@ use crate::sys::fork::Helper;
 /// A reading this old, as after Ctrl-Z, no longer shows that a GPU is clear.
 const READING_LIFE: Duration = Duration::from_secs(1);
 
+/// A card that gives errors for this long is broken. Until then it is only busy.
+const AILING: Duration = Duration::from_secs(5);
+
 pub struct Search<'a> {
     errand: &'a Errand<'a>,
     ledger: &'a Ledger,
@@ -30,6 +33,8 @@ pub struct Search<'a> {
     pub id: Id,
     /// The GPUs that the process to be held for is on already.
     own: Vec<Uuid>,
+    /// Since when each card has been giving errors.
+    ailing: BTreeMap<Uuid, Instant>,
     /// Since when each lock has been held with no claim to explain it, and what waits for its end.
     strange_locks: BTreeMap<Uuid, (Instant, Option<(LockMode, Helper)>)>,
 }
@@ -73,7 +78,17 @@ impl<'a> Search<'a> {
                 gpus.into_iter().zip(usage).filter(|(_, usage)| usage.as_ref().is_ok_and(is_on)).map(|(gpu, _)| gpu),
             );
         }
-        Ok(Search { errand, ledger, pool, parent, driver, id: Id::new()?, own, strange_locks: BTreeMap::new() })
+        Ok(Search {
+            errand,
+            ledger,
+            pool,
+            parent,
+            driver,
+            id: Id::new()?,
+            own,
+            ailing: BTreeMap::new(),
+            strange_locks: BTreeMap::new(),
+        })
     }
 
     pub fn driver(&mut self) -> &mut Driver {
@@ -145,10 +160,19 @@ impl<'a> Search<'a> {
                 let reading = self.driver.read(&gpus, Detail::Busy, meanwhile)?;
                 (numbers_hold, asked_at) = (reading.numbers_hold, reading.taken);
                 for (i, usage) in unasked.into_iter().zip(reading.usage) {
-                    match usage {
-                        Ok(usage) => slots[i].outside = self.judge(&slots[i], &usage),
-                        Err(why) => return Ok(Found::Done(Outcome::Faulty(vec![(slots[i].gpu.clone(), why)]))),
-                    }
+                    let gpu = slots[i].gpu.clone();
+                    slots[i].outside = match usage {
+                        Ok(usage) => {
+                            self.ailing.remove(&gpu);
+                            self.judge(&slots[i], &usage)
+                        }
+                        Err(why) if self.ailing.entry(gpu.clone()).or_insert_with(Instant::now).elapsed() < AILING => {
+                            // A fresh start may mend it.
+                            self.driver.rest();
+                            Outside::Busy(why)
+                        }
+                        Err(why) => return Ok(Found::Done(Outcome::Faulty(vec![(gpu, why)]))),
+                    };
                 }
                 continue;
             }
@@ -206,6 +230,7 @@ impl<'a> Search<'a> {
             keeper_pid: None,
             touch_pids: Vec::new(),
             lingering: false,
+            kept_by: Vec::new(),
             before: applicant.before.clone(),
         }
     }

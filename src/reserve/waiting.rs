@@ -70,7 +70,7 @@ struct Standing<'a> {
 impl Standing<'_> {
     fn enqueue(&mut self) -> Result<()> {
         if self.queued.is_none() {
-            (self.errand.applicant.before_waiting)()?;
+            self.errand.rehearse()?;
             let signals = Catcher::new(&CANCELLING)?;
             self.queued = Some((self.ledger.enqueue(self.place, &self.label)?, signals));
         }

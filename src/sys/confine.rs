@@ -3,6 +3,8 @@
 use std::fs;
 use std::io::{self, Write};
 use std::os::fd::AsFd;
+use std::path::Path;
+use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use nix::mount::{MsFlags, mount};
@@ -22,6 +24,14 @@ pub fn to_minors(open: &[u32]) -> Result<()> {
              user.max_user_namespaces and kernel.apparmor_restrict_unprivileged_userns. Or leave out --confine."
         )
     })
+}
+
+/// After a boot, the first CUDA program loads this module through a setuid helper, which a user namespace disarms.
+pub fn load_cuda_module() {
+    if !Path::new("/dev/nvidia-uvm").exists() {
+        let mut modprobe = Command::new("nvidia-modprobe");
+        let _ = modprobe.args(["-u", "-c=0"]).stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null()).status();
+    }
 }
 
 /// Tries it in another process, so that a host that forbids it is known before any wait.

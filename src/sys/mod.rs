@@ -25,6 +25,11 @@ pub fn uid() -> u32 {
     Uid::effective().as_raw()
 }
 
+/// 0, except in a user namespace, as under `--confine`.
+pub fn root_uid() -> u32 {
+    nix::sys::stat::stat("/proc").map_or(0, |stat| stat.st_uid)
+}
+
 /// The login name, or the number where there is none. Remembered, as a look-up can cross the network.
 pub fn user_name(uid: u32) -> String {
     static NAMES: Mutex<BTreeMap<u32, String>> = Mutex::new(BTreeMap::new());

@@ -12,7 +12,7 @@ pub enum List {
     MpsClients,
 }
 
-/// Each process's pid and bytes, through the newest call that the driver has.
+/// Each process's pid and bytes, through whichever call the driver has.
 pub fn processes(device: &Device, list: List) -> Result<Vec<(u32, Option<u64>)>, NvmlError> {
     let lib = device.nvml().lib();
     let (v3, v2, v1) = match list {
@@ -34,10 +34,13 @@ pub fn processes(device: &Device, list: List) -> Result<Vec<(u32, Option<u64>)>,
     };
     // SAFETY: the handle is used only while `device` is borrowed.
     let handle = unsafe { device.handle() };
-    let rows = match (v3.as_ref().or(v2.as_ref()), v1) {
-        (Ok(call), _) => fill(*call, handle, |row| (row.pid, row.usedGpuMemory)),
-        (_, call) => fill(*nvml_sym(call.as_ref())?, handle, |row| (row.pid, row.usedGpuMemory)),
+    // _v2 has the same fields as _v3, whose rows are longer in drivers 535.43 to 535.86.
+    let newer = [v2, v3].into_iter().flatten().map(|call| fill(*call, handle, |row| (row.pid, row.usedGpuMemory)));
+    let oldest = v1.iter().map(|call| fill(*call, handle, |row| (row.pid, row.usedGpuMemory)));
+    let is_offered = |rows: &Result<_, _>| {
+        !matches!(rows, Err(NvmlError::FunctionNotFound | NvmlError::NotSupported | NvmlError::UnexpectedVariant(_)))
     };
+    let rows = newer.chain(oldest).find(is_offered).unwrap_or(Err(NvmlError::NotSupported));
     // All ones is NVML_VALUE_NOT_AVAILABLE.
     Ok(rows?.into_iter().map(|(pid, bytes)| (pid, Some(bytes).filter(|bytes| *bytes != u64::MAX))).collect())
 }
@@ -50,9 +53,9 @@ fn fill<Handle: Copy, Row: Copy>(
     let mut room = 64;
     loop {
         // SAFETY: a row holds only integers.
-        let mut rows = vec![unsafe { std::mem::zeroed::<Row>() }; room as usize];
+        let mut rows = vec![unsafe { std::mem::zeroed::<Row>() }; 2 * room as usize];
         let mut count = room;
-        // SAFETY: the driver writes at most `count` rows.
+        // SAFETY: the driver writes at most `count` rows, and there is room for them at twice the length.
         match nvml_try(unsafe { call(handle, &mut count, rows.as_mut_ptr()) }) {
             Err(NvmlError::InsufficientSize(_)) if room < 1 << 16 => room *= 4,
             result => return result.map(|()| rows.iter().take(count as usize).map(fields).collect()),

@@ -66,10 +66,16 @@ pub fn describe(pid: i32) -> String {
 
 /// The arguments, with the program's folder left off.
 pub fn command_line(pid: i32) -> Option<Vec<String>> {
-    let mut words: Vec<_> = read(pid, "cmdline")?.split_terminator('\0').map(str::to_owned).collect();
+    // At spaces too, because a process that sets its own title leaves it all in one argument.
+    let mut words: Vec<_> =
+        read(pid, "cmdline")?.split(['\0', ' ']).filter(|word| !word.is_empty()).map(str::to_owned).collect();
     let program = words.first_mut()?;
-    *program = program.rsplit('/').next()?.to_owned();
+    *program = file_name(program).to_owned();
     Some(words)
+}
+
+pub fn file_name(path: &str) -> &str {
+    path.rsplit('/').next().unwrap_or(path)
 }
 
 pub fn has_variable(pid: i32, assignment: &str) -> Option<bool> {
