@@ -55,9 +55,9 @@ def driver(tmp_path_factory):
 
 
 @pytest.fixture
-def host(driver):
+def host(driver, tmp_path):
     assert BINARY.is_file(), f"{BINARY} is missing: run `cargo build --release`, or set GPULOCK_BINARY"
-    with contextlib.closing(Host(driver)) as host:
+    with contextlib.closing(Host(driver, history=tmp_path)) as host:
         yield host
 
 
@@ -87,7 +87,7 @@ class Job:
 class Host:
     """Four GPUs behind the stand-in driver, a lock folder, and `gpulock` and `gpu-job` on PATH."""
 
-    def __init__(self, driver):
+    def __init__(self, driver, history):
         # Not under pytest's folder, whose name can be too long for a socket's.
         self.root = Path(tempfile.mkdtemp(prefix="gpulock-test."))
         self.bin, self.lib, self.locks = self.root / "bin", self.root / "lib", self.root / "locks"
@@ -107,7 +107,8 @@ class Host:
         self.door.listen(128)
         self.door.settimeout(PATIENCE)
 
-        (self.root / "config.toml").write_text(f'history_dir = "{self.root}/history"\n')
+        # Outside the root, which a keeper's last entry would otherwise bring back after `close`.
+        (self.root / "config.toml").write_text(f'history_dir = "{history}"\n')
         self.env = {
             "PATH": f"{self.bin}:{os.environ['PATH']}",
             "HOME": str(self.root),
