@@ -50,7 +50,7 @@ impl Entry {
         Entry {
             version: VERSION,
             id: claim.id,
-            parent: grant.parent,
+            parent: grant.ancestors.last().copied(),
             command: job.command.clone(),
             note: job.note.clone(),
             gpus: claim.bids.iter().map(|bid| bid.gpu.clone()).collect(),

@@ -40,6 +40,11 @@ pub fn join<T: ToString>(items: impl IntoIterator<Item = T>, separator: &str) ->
     items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(separator)
 }
 
+/// An error's cause and remedy, for a place that has one line.
+pub fn one_line(error: &anyhow::Error) -> String {
+    error.to_string().replace('\n', ". ")
+}
+
 /// JSON in pure ASCII, because serde_json leaves C1 controls and direction marks as they are.
 pub fn json(value: &impl Serialize) -> Result<String> {
     let mut out = String::new();

@@ -16,6 +16,13 @@ pub fn duration(text: &str) -> Result<Duration> {
     let text = text.trim().to_lowercase();
     let parsed = match text.parse::<f64>() {
         Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
+        // humantime panics on a sum that overflows, which takes numbers longer than any within our limit.
+        Err(_)
+            if text.len() > 40
+                || text.split(|c: char| !c.is_ascii_digit() && c != ' ').any(|digits| digits.len() > 10) =>
+        {
+            None
+        }
         Err(_) => humantime::parse_duration(&text).ok(),
     };
     let parsed = parsed.context("not a duration; write one like 90, 0.5, 500ms, 10m, 1h30m or 7d")?;
@@ -117,7 +124,7 @@ mod tests {
         for (text, millis) in cases.into_iter().chain([("1.5h", 5_400_000), ("7D", 604_800_000), ("0", 0)]) {
             assert_eq!(duration(text).unwrap().as_millis(), millis, "{text:?}");
         }
-        for text in ["", "soon", "-1", "nan", "inf", "1e30", "3651d", "1h30", "1:30"] {
+        for text in ["", "soon", "-1", "nan", "inf", "1e30", "3651d", "1h30", "1:30", "18446744073709551615s1000ms"] {
             assert!(duration(text).is_err(), "{text:?}");
         }
     }

@@ -26,7 +26,10 @@ pub fn hold(flags: Flags, args: &Hold) -> Result<()> {
         "process {pid} belongs to another user\nGive the pid of one of your own."
     );
     if args.request.wants_no_gpu() {
-        return print(args.format, &environment::without_gpus(None));
+        // An earlier hold's id stays, for `release`.
+        let mut variables = environment::without_gpus(None);
+        variables.remove(environment::ID);
+        return print(args.format, &variables);
     }
 
     let config = Config::load(flags)?;

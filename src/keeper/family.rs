@@ -81,7 +81,8 @@ impl Family {
         if owner != self.owner {
             return Some(false);
         }
-        let marked = self.marks(pid)?;
+        let is_marked = |pid| procfs::owner(pid) == Some(self.owner) && self.marks(pid) == Some(true);
+        let marked = ancestry(pid).skip(1).any(is_marked) || self.marks(pid)?;
         (marked || !self.untraceable).then_some(marked)
     }
 
@@ -102,26 +103,29 @@ impl Family {
             .collect()
     }
 
-    /// The head, the marked, and all that descend from them, apart from gpulock's own helpers.
-    fn members(&self, head: &Process) -> Vec<Process> {
+    /// Those known to be members, the marked, and all that descend from them, apart from gpulock's own helpers.
+    fn members(&self, known: &[&Process]) -> Vec<Process> {
         let pids = procfs::pids();
         let is_root = |pid: &i32| procfs::owner(*pid) == Some(self.owner) && self.marks(*pid) == Some(true);
         let mut roots: Vec<_> = pids.iter().copied().filter(is_root).collect();
-        roots.extend((!head.has_ended()).then_some(head.pid));
+        let known: Vec<_> = known.iter().filter(|process| !process.has_ended()).map(|process| process.pid).collect();
+        roots.extend(&known);
         let is_member = |pid: &i32| {
             ancestry(*pid).any(|ancestor| roots.contains(&ancestor))
                 && procfs::stat(*pid).is_some_and(|stat| !sys::fork::is_helper_name(&stat.name))
         };
-        let others = pids.into_iter().filter(|pid| *pid != head.pid).filter(is_member);
-        let all = (!head.has_ended()).then_some(head.pid).into_iter().chain(others);
+        let others = pids.into_iter().filter(|pid| !known.contains(pid)).filter(is_member);
+        let all = known.iter().copied().chain(others);
         all.filter_map(Process::open).filter(|process| !process.has_ended()).collect()
     }
 
     /// SIGTERM, then SIGKILL after the grace. Returns once all have gone.
     pub(super) fn terminate(&self, head: &Process) {
         let kill_at = Instant::now() + GRACE;
+        let mut members = Vec::new();
         loop {
-            let members = self.members(head);
+            // One that was known only by its descent may be an orphan by now.
+            members = self.members(&[head].into_iter().chain(&members).collect::<Vec<_>>());
             if members.is_empty() {
                 return;
             }

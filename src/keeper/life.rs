@@ -9,10 +9,14 @@ use super::{Family, idle};
 use crate::config::Config;
 use crate::gpu::touch;
 use crate::history::{Entry, History};
-use crate::ledger::{Claim, HEARTBEAT, Kind, Ledger, Order};
+use crate::ledger::{Claim, HEARTBEAT, Kind, LONG, Ledger, Order};
 use crate::reserve::Grant;
 use crate::sys::fd::{self, earliest};
 use crate::sys::process::Process;
+use crate::sys::procfs;
+
+/// Of the processes that a command leaves behind; each takes a descriptor.
+const MOST_FOLLOWED: usize = 100;
 
 pub struct Terms<'a> {
     pub process: &'a Process,
@@ -30,7 +34,12 @@ pub fn keep(config: &Config, grant: Grant, terms: Terms) {
     let Grant { ledger, claim, touches, .. } = grant;
     let mut claim = claim.without_job_end();
     claim.label.keeper_pid = Some(std::process::id() as i32);
-    wait_for_the_end(config, &ledger, &mut claim, &terms);
+    let left_behind = wait_for_the_end(config, &ledger, &mut claim, &terms);
+    // They too lose the lifeline before their GPU memory is free.
+    let deadline = Instant::now() + LONG;
+    for process in left_behind.iter().filter(|process| procfs::stat(process.pid).is_some_and(|stat| stat.exiting)) {
+        process.ends_by(Some(deadline));
+    }
     touch::close(touches);
     terms.anchor.iter().for_each(|anchor| anchor.signal(Signal::SIGKILL));
     entry.ended = Some(jiff::Timestamp::now());
@@ -40,7 +49,9 @@ pub fn keep(config: &Config, grant: Grant, terms: Terms) {
     history.append(&entry);
 }
 
-fn wait_for_the_end(config: &Config, ledger: &Ledger, claim: &mut Claim, terms: &Terms) {
+/// Returns the processes that the command was seen to leave behind.
+fn wait_for_the_end(config: &Config, ledger: &Ledger, claim: &mut Claim, terms: &Terms) -> Vec<Process> {
+    let mut left_behind = Vec::new();
     let is_run = claim.label.kind == Kind::Run;
     let (mut deadline, mut idle_watch) = (terms.deadline, None);
     // Once it is over, only nested runs are waited for.
@@ -51,11 +62,15 @@ fn wait_for_the_end(config: &Config, ledger: &Ledger, claim: &mut Claim, terms: 
         if !forced && (order == Some(Order::Force) || (expired && is_run)) {
             forced = true;
             claim.close_to_nested_runs(ledger);
-            for inner in ledger.holders_within(claim.id).unwrap_or_default() {
-                let _ = ledger.order(&inner, Order::Force);
-            }
             if is_run {
+                claim.relabel(|label| label.terminating = true);
                 Family::of_claim(claim).terminate(terms.process);
+                claim.relabel(|label| label.terminating = false);
+            }
+            // Only now, and only one level down, as many programs take a second SIGTERM for "skip the checkpoint".
+            for inner in ledger.holders_within(claim.id).iter().flatten().filter(|inner| inner.parent == Some(claim.id))
+            {
+                let _ = ledger.order(inner, Order::Force);
             }
         }
         let ended = terms.process.has_ended();
@@ -73,7 +88,7 @@ fn wait_for_the_end(config: &Config, ledger: &Ledger, claim: &mut Claim, terms: 
             let watched =
                 ledger.holders_within(claim.id).and_then(|all| all.first().map(|one| ledger.watch(one)).transpose());
             match watched {
-                Ok(None) => return,
+                Ok(None) => return left_behind,
                 Ok(Some(None)) => continue,
                 Ok(Some(lifeline)) => inner = lifeline,
                 Err(_) => retry = Some(Instant::now() + HEARTBEAT),
@@ -85,8 +100,9 @@ fn wait_for_the_end(config: &Config, ledger: &Ledger, claim: &mut Claim, terms: 
             retry = idle_watch.is_none().then(|| Instant::now() + HEARTBEAT);
         }
         if (ended || over) && !claim.label.lingering {
-            let kept_by =
-                if over { Vec::new() } else { Family::of_claim(claim).holders().into_iter().take(10).collect() };
+            let holders = if over { Vec::new() } else { Family::of_claim(claim).holders() };
+            left_behind.extend(holders.into_iter().take(MOST_FOLLOWED).filter_map(Process::open));
+            let kept_by = left_behind.iter().map(|process| process.pid).collect();
             claim.relabel(|label| (label.lingering, label.kept_by) = (true, kept_by));
         }
 

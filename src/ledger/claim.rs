@@ -1,6 +1,6 @@
 //! Taking GPUs, and giving them back.
 
-use std::fs::{File, Permissions};
+use std::fs::{File, Metadata, Permissions};
 use std::io::{Read, Write};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
@@ -8,13 +8,13 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use anyhow::{Context, Result, ensure};
 use nix::fcntl::OFlag;
 
-use super::holders::{claim_name, job_name, label_name};
-use super::lifeline::{self, Probe};
+use super::holders::{claim_name, closed_job_name, job_name, label_name};
+use super::lifeline::Probe;
 use super::lockfile::{nested_name, try_lock, unlock};
 use super::{Holder, Id, Ledger, LockMode, Portion, ReservationLabel, label, taken, unusable};
 use crate::gpu::Uuid;
-use crate::sys;
 use crate::units::WHOLE;
+use crate::{sys, text};
 
 /// Keeps a claim's name within a file name's 255 bytes.
 const DEEPEST: usize = 12;
@@ -32,16 +32,24 @@ pub struct Bid {
 pub enum Attempt {
     Won(Box<Claim>),
     Locked(Uuid),
+    /// Its lockfile cannot be used, and why.
+    Unlockable(Uuid, String),
     /// The locks were had, but the claims would exceed the GPU, or the parent has closed.
     Crowded,
 }
 
-/// What `release` asks of a keeper. It travels as a mode bit of the keeper's lifeline, which the
-/// kernel lets only the owner and root set.
+/// What `release` asks of a keeper. It travels as the mode of the keeper's lifeline, which the kernel lets
+/// only the owner and root set. The values are odd ones, so that no `chmod -R` gives an order by accident.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Order {
-    Release = 0o100,
-    Force = 0o010,
+    Release = 0o5622,
+    Force = 0o5632,
+}
+
+impl Order {
+    fn of(lifeline: &Metadata) -> Option<Order> {
+        [Order::Force, Order::Release].into_iter().find(|order| lifeline.mode() & 0o7777 == *order as u32)
+    }
 }
 
 /// Our own reservation. Dropping it closes our descriptors and no more: it never unlocks.
@@ -62,8 +70,7 @@ impl Ledger {
     /// Takes every GPU or none, and never blocks (invariant 5).
     pub fn claim(&self, id: Id, parent: Option<&Holder>, bids: Vec<Bid>, label: ReservationLabel) -> Result<Attempt> {
         label.check_size()?;
-        let outer: Vec<_> =
-            parent.into_iter().flat_map(|parent| parent.ancestors.iter().chain([&parent.id])).copied().collect();
+        let outer = parent.map(Holder::lineage).unwrap_or_default();
         ensure!(
             outer.len() < DEEPEST,
             "reservations are nested more than {DEEPEST} deep\nRelease one, or nest fewer runs."
@@ -74,7 +81,10 @@ impl Ledger {
         ordered.sort_by_key(|bid| &bid.gpu);
         let mut locks = Vec::new();
         for bid in &ordered {
-            let file = self.lockfile(outer.last().copied(), &bid.gpu)?;
+            let file = match self.lockfile(outer.last().copied(), &bid.gpu) {
+                Ok(file) => file,
+                Err(error) => return Ok(Attempt::Unlockable(bid.gpu.clone(), text::one_line(&error))),
+            };
             if !try_lock(&file, bid.lock)? {
                 return Ok(Attempt::Locked(bid.gpu.clone()));
             }
@@ -89,7 +99,7 @@ impl Ledger {
         others.iter().try_for_each(|name| self.held.link(first, name)).map_err(failed)?;
         let job_end = self.held.make_lifeline(&job_name(id), OFlag::O_RDONLY).map_err(failed)?;
         let job_watch = self.held.open(&job_name(id), OFlag::O_WRONLY).map_err(failed)?;
-        let label_file = self.create_label(&label_name(id), &label)?;
+        let label_file = self.create_label(&label_name(id))?;
 
         let mut sound = true;
         for (_, file) in ordered.iter().zip(&locks).filter(|(bid, _)| bid.portion.shared) {
@@ -101,8 +111,10 @@ impl Ledger {
         sound &= bids.iter().all(|bid| fits(&holders, id, &bid.gpu));
         sound &= outer.last().is_none_or(|parent| self.takes_nested_runs(*parent));
 
-        let claim = Claim { id, bids, label, names, locks, keeper_end, job_end: Some(job_end), job_watch, label_file };
+        let mut claim =
+            Claim { id, bids, label, names, locks, keeper_end, job_end: Some(job_end), job_watch, label_file };
         if sound {
+            claim.relabel(|_| {});
             return Ok(Attempt::Won(Box::new(claim)));
         }
         claim.release(self);
@@ -112,7 +124,7 @@ impl Ledger {
     /// Tells a holder's keeper to end it. Does nothing if it has no keeper.
     pub fn order(&self, holder: &Holder, order: Order) -> Result<()> {
         if let Probe::Alive(mut lifeline, metadata) = self.held.probe(&holder.name)? {
-            let mode = lifeline::MODE | metadata.mode() & 0o777 | order as u32;
+            let mode = if Order::of(&metadata) == Some(Order::Force) { Order::Force } else { order } as u32;
             lifeline.set_permissions(Permissions::from_mode(mode)).context("cannot reach the reservation's keeper")?;
             // If the pipe is full, the keeper has a wake-up coming already.
             let _ = lifeline.write(b"!");
@@ -170,27 +182,30 @@ impl Claim {
 
     pub fn order(&self) -> Option<Order> {
         let _ = (&self.keeper_end).read(&mut [0; 4096]);
-        let mode = self.keeper_end.metadata().ok()?.mode();
-        [Order::Force, Order::Release].into_iter().find(|order| mode & *order as u32 != 0)
+        Order::of(&self.keeper_end.metadata().ok()?)
     }
 
     pub fn relabel(&mut self, change: impl FnOnce(&mut ReservationLabel)) {
         change(&mut self.label);
-        // On a full disk, the older label stands.
+        // A full disk costs the description, not the GPU.
         let _ = label::append(&self.label_file, &self.label);
     }
 
     /// Admits no more nested runs. A nested run publishes its claim and then looks for this name, so
     /// one of the two sides always sees the other.
     pub fn close_to_nested_runs(&self, ledger: &Ledger) {
-        ledger.held.remove(&job_name(self.id));
+        let name = job_name(self.id);
+        if ledger.held.rename(&name, &closed_job_name(self.id)).is_err() {
+            ledger.held.remove(&name);
+        }
     }
 
     /// Frees the GPUs, even where other processes still have the descriptors.
     pub fn release(self, ledger: &Ledger) {
         self.locks.iter().for_each(unlock);
         ledger.labels.remove(&label_name(self.id));
-        self.close_to_nested_runs(ledger);
+        ledger.held.remove(&job_name(self.id));
+        ledger.held.remove(&closed_job_name(self.id));
         self.bids.iter().for_each(|bid| ledger.held.remove(&nested_name(self.id, &bid.gpu)));
         self.names.iter().for_each(|name| ledger.held.remove(name));
         // First of the descriptors, because this is what wakes the waiters.

@@ -39,6 +39,10 @@ pub struct Holder {
 }
 
 impl Holder {
+    pub fn lineage(&self) -> Vec<Id> {
+        [&self.ancestors[..], &[self.id]].concat()
+    }
+
     pub fn is_within(&self, other: &Holder) -> bool {
         self.owner == other.owner && self.ancestors.contains(&other.id)
     }
@@ -76,6 +80,11 @@ fn parse_claim(name: &str) -> Option<(Vec<Id>, Portion, Uuid)> {
 
 pub(super) fn job_name(id: Id) -> String {
     format!("{id}.job")
+}
+
+/// The job's lifeline once the reservation admits no more nested runs.
+pub(super) fn closed_job_name(id: Id) -> String {
+    format!("{id}.job.closed")
 }
 
 pub(super) fn label_name(id: Id) -> String {
@@ -137,6 +146,7 @@ impl Ledger {
             Probe::Dead(owner) => {
                 self.labels.remove_if_owned(&label_name(id), owner);
                 self.held.remove_if_owned(&job_name(id), owner);
+                self.held.remove_if_owned(&closed_job_name(id), owner);
                 self.held.remove(&name);
                 return Ok(false);
             }
@@ -149,10 +159,15 @@ impl Ledger {
 
     /// Some while any process of the job still has its end.
     pub fn job_lifeline(&self, id: Id, owner: u32) -> Result<Option<(File, Metadata)>> {
-        Ok(match self.held.probe(&job_name(id))? {
-            Probe::Alive(file, metadata) if metadata.uid() == owner => Some((file, metadata)),
-            _ => None,
-        })
+        // In the order in which it has these names, so that a renaming cannot hide it.
+        for name in [job_name(id), closed_job_name(id)] {
+            if let Probe::Alive(file, metadata) = self.held.probe(&name)?
+                && metadata.uid() == owner
+            {
+                return Ok(Some((file, metadata)));
+            }
+        }
+        Ok(None)
     }
 
     /// A descriptor that wakes poll when the holder goes or loses its keeper. None if it has gone.
@@ -165,11 +180,11 @@ impl Ledger {
 
     /// Counts this process among the holder's job until the file is closed. None once it takes no more nested runs.
     pub fn join(&self, holder: &Holder) -> Option<File> {
-        self.held.open(&job_name(holder.id), OFlag::O_RDONLY).ok()
+        self.held.open(&job_name(holder.id), OFlag::O_RDONLY).ok().filter(|_| self.takes_nested_runs(holder.id))
     }
 
     pub fn takes_nested_runs(&self, id: Id) -> bool {
-        self.held.stat(&job_name(id)).is_ok()
+        self.held.stat(&job_name(id)).is_ok_and(|stat| stat.st_uid == crate::sys::uid())
     }
 }
 

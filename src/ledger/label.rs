@@ -16,7 +16,7 @@ use crate::gpu::Uuid;
 use crate::sys::procfs;
 
 const LARGEST_FILE: usize = 64 * 1024;
-/// A reservation's label is written three times at most.
+/// A hold's label is written three times at most.
 const LARGEST_RESERVATION_LINE: usize = LARGEST_FILE / 4;
 
 /// Environment variables to set, or with None to remove.
@@ -61,6 +61,9 @@ pub struct ReservationLabel {
     pub keeper_pid: Option<i32>,
     pub touch_pids: Vec<i32>,
     pub lingering: bool,
+    /// Its processes have been told to end, and some may outlive the command.
+    #[serde(default)]
+    pub terminating: bool,
     /// Some of the processes that the command left behind.
     #[serde(default)]
     pub kept_by: Vec<i32>,
@@ -78,6 +81,9 @@ pub struct Want {
     pub rule: u64,
     /// Those that it last saw in outside use.
     pub busy: Vec<Uuid>,
+    /// Those that it last found locked outside gpulock.
+    #[serde(default)]
+    pub locked: Vec<Uuid>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -88,10 +94,13 @@ pub struct TicketLabel {
 }
 
 impl Ledger {
-    pub(super) fn create_label(&self, name: &str, label: &impl Serialize) -> Result<File> {
-        let created = self.labels.create(name, OFlag::O_WRONLY | OFlag::O_APPEND, 0o1644).map_err(Into::into);
-        let written = created.and_then(|file| append(&file, label).map(|()| file));
-        written.map_err(|error| unusable("write", &self.labels.path_of(name), error))
+    pub(super) fn create_label(&self, name: &str) -> Result<File> {
+        let created = self.labels.create(name, OFlag::O_WRONLY | OFlag::O_APPEND, 0o1644);
+        created.map_err(|errno| unusable("create", &self.labels.path_of(name), errno))
+    }
+
+    pub(super) fn write_label(&self, name: &str, label: &impl Serialize) -> Result<()> {
+        append(&self.create_label(name)?, label).map_err(|error| unusable("write", &self.labels.path_of(name), error))
     }
 
     /// None if it is missing, damaged, too large, or another user's.

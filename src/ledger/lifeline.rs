@@ -15,7 +15,7 @@ use super::folder::Folder;
 use super::unusable;
 
 /// Only the owner can read it, and so keep it alive. The sticky bit keeps systemd-tmpfiles from ageing it out.
-pub const MODE: u32 = 0o1622;
+const MODE: u32 = 0o1622;
 const UNBORN: &str = "new.";
 
 pub enum Probe {

@@ -153,7 +153,7 @@ impl Ledger {
     pub fn enqueue(&self, place: Place, label: &TicketLabel) -> Result<Ticket<'_>> {
         let lifeline = self.queue.publish_lifeline(&place.name())?;
         let ticket = Ticket { ledger: self, place, lifeline, next_beat: Instant::now() + HEARTBEAT };
-        self.create_label(&place.label_name(), label)?;
+        self.write_label(&place.label_name(), label)?;
         Ok(ticket)
     }
 }
@@ -169,19 +169,17 @@ pub struct Ticket<'a> {
 impl Ticket<'_> {
     /// Shows that we are awake, if that is due. Returns false if someone has deleted the ticket.
     pub fn beat(&mut self) -> bool {
-        if Instant::now() < self.next_beat {
-            return true;
+        if Instant::now() >= self.next_beat {
+            self.next_beat = Instant::now() + HEARTBEAT;
+            let _ = nix::sys::stat::futimens(&self.lifeline, &TimeSpec::UTIME_NOW, &TimeSpec::UTIME_NOW);
         }
-        self.next_beat = Instant::now() + HEARTBEAT;
-        let _ = nix::sys::stat::futimens(&self.lifeline, &TimeSpec::UTIME_NOW, &TimeSpec::UTIME_NOW);
         self.lifeline.metadata().is_ok_and(|metadata| metadata.nlink() > 0)
     }
 
     /// On a full disk, the older label stands.
     pub fn relabel(&self, label: &TicketLabel) {
         let (labels, draft) = (&self.ledger.labels, self.place.draft_name());
-        if self.ledger.create_label(&draft, label).is_err() || labels.rename(&draft, &self.place.label_name()).is_err()
-        {
+        if self.ledger.write_label(&draft, label).is_err() || labels.rename(&draft, &self.place.label_name()).is_err() {
             labels.remove(&draft);
         }
     }

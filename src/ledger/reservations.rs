@@ -76,10 +76,14 @@ impl Ledger {
     fn with_label(&self, holder: Holder) -> Result<Reservation> {
         let label: Option<ReservationLabel> = self.read_label(&label_name(holder.id), holder.owner);
         let Some(known) = &label else { return Ok(Reservation { holder, label, stage: Stage::Unsettled }) };
-        let command_lives = if known.lingering { Some(false) } else { known.job.local_pid().map(Process::is_alive) };
+        let command_lives = if known.lingering && (holder.has_keeper || known.kind == Kind::Run) {
+            Some(false)
+        } else {
+            known.job.local_pid().map(Process::is_alive)
+        };
         let job_lives = || self.job_lifeline(holder.id, holder.owner).map(|lifeline| lifeline.is_some());
         let stage = match command_lives {
-            Some(false) if known.kind == Kind::Run && job_lives()? => Stage::Lingering,
+            Some(false) if known.kind == Kind::Run && (known.terminating || job_lives()?) => Stage::Lingering,
             Some(false) => Stage::Ending,
             _ if known.keeper_pid.is_none() => Stage::Unsettled,
             None if !job_lives()? => Stage::Unsettled,

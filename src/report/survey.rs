@@ -43,7 +43,7 @@ impl Snapshot {
         let ((gpus, mut usage), driver_error) = match ask_driver() {
             Ok(surveyed) => (surveyed, None),
             Err(error) if error.is::<Stop>() => return Err(error),
-            Err(error) => (Default::default(), Some(error.to_string().replace('\n', ". "))),
+            Err(error) => (Default::default(), Some(text::one_line(&error))),
         };
 
         waiters.retain(|(waiter, _)| !reservations.iter().any(|r| r.holder.id == waiter.id));
@@ -54,6 +54,8 @@ impl Snapshot {
         let flocks = ledger.locked(&unclaimed.collect::<Vec<_>>());
         let rows = gpus.iter().map(|gpu| {
             let usage = gpu.uuid.as_ref().and_then(|uuid| usage.remove(uuid));
+            let unlockable = gpu.uuid.as_ref().and_then(|uuid| ledger.check_lockfile(uuid).err());
+            let gpu = &Gpu { fault: gpu.fault.clone().or(unlockable.as_ref().map(text::one_line)), ..gpu.clone() };
             let flock = flocks.iter().find(|(locked, _)| Some(locked) == gpu.uuid.as_ref()).map(|(_, pid)| *pid);
             gpu_row(config, gpu, usage, &holdings, flock)
         });

@@ -1,12 +1,14 @@
 //! The variables through which a job learns its GPUs.
 
 use super::Grant;
-use crate::config::Config;
+use crate::config::{self, Config};
 use crate::gpu::{Gpu, mask};
 use crate::ledger::{Id, Variables};
 use crate::text;
 
 pub const ID: &str = "GPULOCK_ID";
+/// The ids around a nested reservation, outermost first. Should it end, its job is still within those.
+const PARENTS: &str = "GPULOCK_PARENTS";
 const ORDER: &str = "CUDA_DEVICE_ORDER";
 const ASSIGNED: &str = "GPU_ASSIGNED_ID";
 const UUIDS: &str = "GPULOCK_UUIDS";
@@ -15,7 +17,7 @@ const DIR: &str = "GPULOCK_DIR";
 const SIMULATE: &str = "GPULOCK_SIMULATE";
 
 /// Every variable that gpulock ever sets.
-pub const NAMES: [&str; 8] = [mask::NAME, ORDER, ASSIGNED, UUIDS, ID, SHARE, DIR, SIMULATE];
+pub const NAMES: [&str; 9] = [mask::NAME, ORDER, ASSIGNED, UUIDS, ID, PARENTS, SHARE, DIR, SIMULATE];
 
 fn variables(pairs: impl IntoIterator<Item = (&'static str, Option<String>)>) -> Variables {
     pairs.into_iter().map(|(name, value)| (name.to_owned(), value)).collect()
@@ -30,6 +32,7 @@ pub fn of(grant: &Grant, config: &Config, as_uuids: bool) -> Variables {
         (mask::NAME, Some(if as_uuids || !grant.numbers_hold { uuids.clone() } else { ids.clone() })),
         (ASSIGNED, Some(ids)),
         (UUIDS, Some(uuids)),
+        (PARENTS, (!grant.ancestors.is_empty()).then(|| text::join(&grant.ancestors, ","))),
         (SHARE, grant.claim.share().map(|share| share.to_string())),
     ]));
     all.extend(pool(config));
@@ -49,6 +52,13 @@ pub fn without_gpus(id: Option<Id>) -> Variables {
     ])
 }
 
+/// The reservations that this process says that it is in, innermost first.
+pub fn inherited_ids() -> Vec<Id> {
+    let Some(id) = config::variable(ID) else { return Vec::new() };
+    let parents = config::variable(PARENTS).unwrap_or_default();
+    [id.as_str()].into_iter().chain(parents.rsplit(',')).filter_map(|id| id.parse().ok()).collect()
+}
+
 /// What leaves a script with no GPU after a failed hold. An earlier hold's id stays, for `release`.
 pub fn after_failure() -> Variables {
     variables([(mask::NAME, Some(String::new())), (ASSIGNED, None), (UUIDS, None), (SHARE, None)])
@@ -64,6 +74,6 @@ fn pool(config: &Config) -> Variables {
 
 /// The present values of the variables that a reservation would change.
 pub fn present(config: &Config) -> Variables {
-    let names = without_gpus(None).into_keys().chain(pool(config).into_keys());
+    let names = without_gpus(None).into_keys().chain([PARENTS.to_owned()]).chain(pool(config).into_keys());
     names.map(|name| (name.clone(), std::env::var_os(name).map(|value| value.to_string_lossy().into_owned()))).collect()
 }

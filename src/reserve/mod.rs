@@ -16,7 +16,7 @@ use anyhow::Result;
 pub use placement::kept;
 pub use request::Request;
 
-use crate::config::{self, Config};
+use crate::config::Config;
 use crate::gpu::touch::{self, Touch};
 use crate::gpu::{Driver, Gpu, Inventory, Uuid, mask};
 use crate::ledger::{Claim, Holder, Id, Job, Kind, Ledger, Variables};
@@ -41,7 +41,8 @@ pub struct Grant {
     pub ledger: Ledger,
     pub claim: Box<Claim>,
     pub gpus: Vec<Gpu>,
-    pub parent: Option<Id>,
+    /// The reservations that it is nested in, outermost first.
+    pub ancestors: Vec<Id>,
     pub numbers_hold: bool,
     pub touches: Vec<Touch>,
 }
@@ -73,8 +74,8 @@ enum Outcome {
         claim: Box<Claim>,
         numbers_hold: bool,
     },
-    /// These cards turned out to be broken.
-    Faulty(Vec<(Uuid, String)>),
+    /// This GPU turned out to be unusable, and why.
+    Faulty(Uuid, String),
     /// The parent or the ticket has gone. Start again, with the same arrival.
     Displaced,
 }
@@ -109,14 +110,14 @@ pub fn reserve(config: &Config, request: &Request, applicant: &Applicant) -> Res
                         ledger,
                         claim,
                         gpus,
-                        parent: parent.map(|parent| parent.id),
+                        ancestors: parent.as_ref().map(Holder::lineage).unwrap_or_default(),
                         numbers_hold,
                         touches,
                     });
                 }
                 claim.release(&ledger);
             }
-            Outcome::Faulty(found) => faults = found,
+            Outcome::Faulty(gpu, why) => faults.push((gpu, why)),
             Outcome::Displaced => std::thread::sleep(Id::new()?.jitter()),
         }
         faults.iter().for_each(|(gpu, why)| inventory.mark_faulty(gpu, why.clone()));
@@ -125,14 +126,15 @@ pub fn reserve(config: &Config, request: &Request, applicant: &Applicant) -> Res
 
 /// The reservation that this job is nested in (invariant 10), and a descriptor that keeps it alive meanwhile.
 fn find_parent(ledger: &Ledger, inventory: &Inventory, mask: Option<&str>) -> Result<Option<(Holder, File)>> {
-    let id = config::variable(environment::ID).and_then(|id| id.parse::<Id>().ok());
-    let Some((id, mask)) = id.zip(mask) else { return Ok(None) };
+    let ids = environment::inherited_ids();
+    let Some(mask) = mask.filter(|_| !ids.is_empty()) else { return Ok(None) };
     let visible = mask::visible(mask, &inventory.gpus)?;
     let is_named =
         |holder: &Holder| visible.iter().flat_map(|gpu| &gpu.uuid).any(|uuid| holder.claims.contains_key(uuid));
-    let parent =
-        ledger.holders()?.into_iter().find(|holder| holder.id == id && holder.owner == sys::uid() && is_named(holder));
-    Ok(parent.and_then(|parent| ledger.join(&parent).map(|joined| (parent, joined))))
+    let mut holders = ledger.holders()?;
+    holders.retain(|holder| holder.owner == sys::uid() && is_named(holder));
+    let mut live = ids.iter().filter_map(|id| holders.iter().find(|holder| holder.id == *id));
+    Ok(live.find_map(|parent| Some((parent.clone(), ledger.join(parent)?))))
 }
 
 type Touched = (Vec<Touch>, Vec<(Uuid, String)>);

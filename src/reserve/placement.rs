@@ -16,6 +16,8 @@ pub struct Slot {
     /// Its lock is held, and no claim says by whom.
     pub locked: bool,
     pub outside: Outside,
+    /// The process to be held for is on it already, and cannot move.
+    pub preferred: bool,
 }
 
 /// What is known of use outside gpulock.
@@ -44,9 +46,12 @@ impl Slot {
 pub fn kept<'a>(ahead: impl IntoIterator<Item = &'a Want>, rule: u64, slots: &[Slot]) -> BTreeSet<Uuid> {
     let mut kept = BTreeSet::new();
     for want in ahead {
-        let cleared = |slot: &Slot| slot.taken > 0 || (want.rule == rule && slot.outside == Outside::Clear);
-        let usable =
-            |gpu: &&Uuid| !want.busy.contains(gpu) || slots.iter().any(|slot| slot.gpu == **gpu && cleared(slot));
+        let seen = |gpu: &Uuid, is: &dyn Fn(&Slot) -> bool| slots.iter().any(|slot| slot.gpu == *gpu && is(slot));
+        let cleared = |gpu| want.rule == rule && seen(gpu, &|slot| slot.outside == Outside::Clear);
+        let usable = |gpu: &&'a Uuid| {
+            (!want.locked.contains(gpu) && (!want.busy.contains(gpu) || cleared(*gpu)))
+                || seen(gpu, &|slot| slot.taken > 0)
+        };
         if want.gpus.iter().filter(usable).count() >= want.count {
             kept.extend(want.gpus.iter().filter(usable).cloned());
         }
@@ -59,7 +64,7 @@ pub fn choose(slots: &[Slot], count: usize, kept: &BTreeSet<Uuid>) -> Option<Vec
     let mut open: Vec<_> =
         (0..slots.len()).filter(|i| slots[*i].has_room() && !kept.contains(&slots[*i].gpu)).collect();
     // Shares fill the fullest GPU first, which leaves whole ones for others.
-    open.sort_by_key(|i| Reverse(slots[*i].taken));
+    open.sort_by_key(|i| Reverse((slots[*i].preferred, slots[*i].taken)));
     let mut chosen = open.get(..count)?.to_vec();
     chosen.sort_unstable();
     Some(chosen)
@@ -107,6 +112,7 @@ mod tests {
                 gpus: asker.pool.iter().copied().map(uuid).collect(),
                 count: asker.count,
                 rule: 0,
+                locked: Vec::new(),
                 busy: asker.pool.iter().copied().filter(|gpu| self.is_busy(*gpu)).map(uuid).collect(),
             };
             let me = &self.queue[place];
@@ -116,6 +122,7 @@ mod tests {
                 need: me.need,
                 taken: self.taken[*gpu],
                 locked: false,
+                preferred: false,
                 outside: if self.is_busy(*gpu) { Outside::Busy(String::new()) } else { Outside::Clear },
             };
             let slots: Vec<_> = me.pool.iter().map(slot).collect();
@@ -185,8 +192,16 @@ mod tests {
 
     #[test]
     fn a_gpu_that_outside_use_has_left_is_kept_before_its_waiter_notices() {
-        let waiter = Want { gpus: vec![uuid(0)], count: 1, rule: 7, busy: vec![uuid(0)] };
-        let slots = [Slot { gpu: uuid(0), capacity: 1, need: 1, taken: 0, locked: false, outside: Outside::Clear }];
+        let waiter = Want { gpus: vec![uuid(0)], count: 1, rule: 7, locked: Vec::new(), busy: vec![uuid(0)] };
+        let slots = [Slot {
+            gpu: uuid(0),
+            capacity: 1,
+            need: 1,
+            taken: 0,
+            locked: false,
+            preferred: false,
+            outside: Outside::Clear,
+        }];
         assert_eq!(kept([&waiter], 7, &slots), BTreeSet::from([uuid(0)]));
         assert_eq!(kept([&waiter], 8, &slots), BTreeSet::new(), "by its own rule it may still be busy");
     }

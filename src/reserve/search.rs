@@ -110,19 +110,17 @@ impl<'a> Search<'a> {
     }
 
     pub fn slots(&self, holders: &[Holder]) -> Vec<Slot> {
-        let mut slots: Vec<_> = (self.pool.candidates.iter())
+        (self.pool.candidates.iter())
             .map(|candidate| Slot {
                 gpu: candidate.uuid.clone(),
                 capacity: candidate.capacity,
                 need: candidate.portion.parts,
                 taken: ledger::taken(holders, self.parent_id(), &candidate.uuid),
                 locked: false,
+                preferred: self.own.contains(&candidate.uuid),
                 outside: Outside::Unasked,
             })
-            .collect();
-        // A process cannot move, so it is held for where it is.
-        slots.sort_by_key(|slot| !self.own.contains(&slot.gpu));
-        slots
+            .collect()
     }
 
     pub fn attempt(&mut self, ahead: &[&Want], meanwhile: Meanwhile) -> Result<Found> {
@@ -171,7 +169,7 @@ impl<'a> Search<'a> {
                             self.driver.rest();
                             Outside::Busy(why)
                         }
-                        Err(why) => return Ok(Found::Done(Outcome::Faulty(vec![(gpu, why)]))),
+                        Err(why) => return Ok(Found::Done(Outcome::Faulty(gpu, why))),
                     };
                 }
                 continue;
@@ -179,10 +177,22 @@ impl<'a> Search<'a> {
             let Some(chosen) = chosen else { return self.blocked(slots, holders, ahead).map(Found::Blocked) };
             let bids = chosen.iter().map(|i| self.bid(&slots[*i])).collect();
             match self.ledger.claim(self.id, self.parent, bids, self.label())? {
-                Attempt::Won(claim) if sys::uptime().saturating_sub(asked_at) < READING_LIFE => {
-                    return Ok(Found::Done(Outcome::Won { claim, numbers_hold }));
+                Attempt::Won(claim) => {
+                    let mut clear = true;
+                    if sys::uptime().saturating_sub(asked_at) >= READING_LIFE {
+                        let gpus: Vec<_> = chosen.iter().map(|i| slots[*i].gpu.clone()).collect();
+                        let reading = self.driver.read(&gpus, Detail::Busy, meanwhile)?;
+                        numbers_hold = reading.numbers_hold;
+                        clear = (chosen.iter().zip(reading.usage)).all(|(i, usage)| {
+                            usage.is_ok_and(|usage| self.judge(&slots[*i], &usage) == Outside::Clear)
+                        });
+                    }
+                    if clear {
+                        return Ok(Found::Done(Outcome::Won { claim, numbers_hold }));
+                    }
+                    claim.release(self.ledger);
                 }
-                Attempt::Won(claim) => claim.release(self.ledger),
+                Attempt::Unlockable(gpu, why) => return Ok(Found::Done(Outcome::Faulty(gpu, why))),
                 Attempt::Crowded if self.parent.is_some_and(|parent| !parent.has_keeper) => {
                     return Ok(Found::Done(Outcome::Displaced));
                 }
@@ -230,6 +240,7 @@ impl<'a> Search<'a> {
             keeper_pid: None,
             touch_pids: Vec::new(),
             lingering: false,
+            terminating: false,
             kept_by: Vec::new(),
             before: applicant.before.clone(),
         }
@@ -237,10 +248,12 @@ impl<'a> Search<'a> {
 
     /// The holders that compete with us, with their labels.
     pub fn rivals(&self, mut holders: Vec<Holder>) -> Result<Vec<Reservation>> {
-        holders
-            .retain(|holder| self.pool.candidates.iter().any(|candidate| holder.claims.contains_key(&candidate.uuid)));
+        let is_on_pool =
+            |holder: &Holder| self.pool.candidates.iter().any(|candidate| holder.claims.contains_key(&candidate.uuid));
+        // A nested run, wherever it is, decides whether its parent is ending.
+        holders.retain(|holder| is_on_pool(holder) || holder.parent.is_some());
         let mut reservations = self.ledger.with_labels(holders)?;
-        reservations.retain(|reservation| reservation.holder.parent == self.parent_id());
+        reservations.retain(|r| is_on_pool(&r.holder) && r.holder.parent == self.parent_id());
         Ok(reservations)
     }
 
@@ -271,6 +284,10 @@ impl<'a> Search<'a> {
 
     pub fn sentries(&self) -> impl Iterator<Item = &Helper> {
         self.strange_locks.values().filter_map(|(_, sentry)| Some(&sentry.as_ref()?.1))
+    }
+
+    pub fn locked_outside(&self) -> Vec<Uuid> {
+        self.strange_locks.iter().filter(|(_, (_, sentry))| sentry.is_some()).map(|(gpu, _)| gpu.clone()).collect()
     }
 
     /// Whether some lock is unexplained and has no sentry yet, so that only trying again will tell.

@@ -41,7 +41,7 @@ pub(super) fn wait(
     let search = Search::new(errand, ledger, pool, parent, driver)?;
     let mut gpus: Vec<_> = pool.candidates.iter().map(|candidate| candidate.uuid.clone()).collect();
     gpus.sort();
-    let want = Want { gpus, count: pool.count, rule: search.rule(), busy: Vec::new() };
+    let want = Want { gpus, count: pool.count, rule: search.rule(), busy: Vec::new(), locked: Vec::new() };
     let place = Place {
         priority: Reverse(errand.request.priority),
         arrival: errand.arrival.as_nanos() as u64,
@@ -77,9 +77,10 @@ impl Standing<'_> {
         Ok(())
     }
 
-    fn report_busy(&mut self, busy: Vec<Uuid>) {
-        if busy != self.label.want.busy {
-            self.label.want.busy = busy;
+    fn report(&mut self, busy: Vec<Uuid>, locked: Vec<Uuid>) {
+        let want = &mut self.label.want;
+        if (&busy, &locked) != (&want.busy, &want.locked) {
+            (want.busy, want.locked) = (busy, locked);
             self.queued.iter().for_each(|(ticket, _)| ticket.relabel(&self.label));
         }
     }
@@ -246,6 +247,6 @@ impl Wait<'_> {
                 );
             }
         }
-        self.standing.report_busy(busy);
+        self.standing.report(busy, self.search.locked_outside());
     }
 }

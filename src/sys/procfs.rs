@@ -8,6 +8,8 @@ use nix::sys::stat::makedev;
 /// The kernel gives the host's own pid namespace this fixed number.
 const HOST_PID_NAMESPACE: u64 = 0xEFFF_FFFC;
 
+const PF_EXITING: u64 = 4;
+
 /// A file's device and inode.
 pub type FileId = (u64, u64);
 
@@ -20,6 +22,8 @@ pub struct Stat {
     pub parent: i32,
     /// Clock ticks after boot.
     pub started: u64,
+    /// It is being torn down, or has been.
+    pub exiting: bool,
     pub ended: bool,
 }
 
@@ -46,6 +50,7 @@ pub fn stat(pid: i32) -> Option<Stat> {
         name: name.to_owned(),
         parent: fields.get(1)?.parse().ok()?,
         started: fields.get(19)?.parse().ok()?,
+        exiting: fields.get(6)?.parse::<u64>().ok()? & PF_EXITING != 0,
         // A main thread can be a zombie while the other threads run.
         ended: matches!(*fields.first()?, "Z" | "X") && *fields.get(17)? == "1",
     })

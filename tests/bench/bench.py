@@ -120,7 +120,9 @@ def launch(bench: Bench) -> None:
 def hand_off(bench: Bench) -> None:
     """Through the NVML code and the stand-in driver, which starts as slowly as an H100's."""
     library = bench.folder / "libnvidia-ml.so.1"
-    subprocess.run(["cc", "-O1", "-shared", "-fPIC", ROOT / "tests/standin/driver.c", "-o", library, "-ldl"], check=True)
+    subprocess.run(
+        ["cc", "-O1", "-shared", "-fPIC", ROOT / "tests/standin/driver.c", "-o", library, "-ldl"], check=True
+    )
     (bench.folder / "contexts").mkdir()
     (bench.folder / "calls").touch()
     (bench.folder / "host").write_text("driver 0 15 7\ngpu GPU-00000000 0 81559 0 0 0 0 0 -1 Stand-in\n")
@@ -139,7 +141,9 @@ def hand_off(bench: Bench) -> None:
         waiter.communicate()
         return gap
 
-    bench.compare("hand-off against flock", measure, [bench.gpulock, "run"], ["flock", "lock"], 60, 2.5, bench.rivals(1))
+    bench.compare(
+        "hand-off against flock", measure, [bench.gpulock, "run"], ["flock", "lock"], 60, 2.5, bench.rivals(1)
+    )
 
 
 def batch(bench: Bench) -> None:
@@ -186,7 +190,9 @@ def keeper(bench: Bench) -> None:
     time.sleep(5)
     bench.judge("a keeper's wake-ups in 5 s", proc_field(pid, "status", "voluntary_ctxt_switches") - before, 0, "")
     pss = proc_field(pid, "smaps_rollup", "Pss") / 1024
-    bench.judge("a keeper's memory (RSS)", proc_field(pid, "smaps_rollup", "Rss") / 1024, 2, " MiB", f"PSS {pss:.2f} MiB")
+    bench.judge(
+        "a keeper's memory (RSS)", proc_field(pid, "smaps_rollup", "Rss") / 1024, 2, " MiB", f"PSS {pss:.2f} MiB"
+    )
     bench.end_holder()
     holder.wait()
 
