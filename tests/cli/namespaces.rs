@@ -113,7 +113,7 @@ fn confine_fails_at_once_where_the_host_forbids_it() {
 
 #[test]
 #[ignore = "needs root and mount namespaces"]
-fn invariant_12_a_full_disk_refuses_new_jobs_and_frees_no_gpu() {
+fn invariant_12_a_full_disk_costs_labels_and_frees_no_gpu() {
     let host = Host::new(2);
     std::fs::create_dir(host.path("locks")).unwrap();
     let mut shell = private_shell(&host, "locks");
@@ -121,7 +121,9 @@ fn invariant_12_a_full_disk_refuses_new_jobs_and_frees_no_gpu() {
     start_job(&mut shell, "gpulock run");
     shell.expect(1, "cat /dev/zero >locks/filler");
 
-    assert_mentions(&shell.expect(125, "gpulock run echo ran"), &["Free some space"]);
+    // A job needs no label to have its GPU to itself, but a waiter does to keep its place.
+    let rival = "env -u GPULOCK_ID -u CUDA_VISIBLE_DEVICES gpulock run --quiet --nonblock true";
+    assert_eq!(shell.ask(&format!("gpulock run sh -c '{rival}; echo $? $GPU_ASSIGNED_ID'")), "75 1");
     assert_mentions(&shell.expect(125, "gpulock run --devices 0 echo ran"), &["Free some space"]);
     assert_mentions(&shell.expect(1, "gpulock doctor"), &["no space left"]);
     let status: Value = serde_json::from_str(&shell.ask("gpulock status --json")).unwrap();

@@ -73,6 +73,21 @@ fn concurrent_joiners_fill_the_gpu_and_never_overfill_it() {
 }
 
 #[test]
+fn joiners_that_all_saw_the_same_room_do_not_all_take_it() {
+    let host = Host::new(1);
+    let _first = host.run("--share 0.5").start();
+    // That list is asked for after the holders have been counted, and before the claim.
+    host.change(|machine| machine.hang = Some("mps"));
+    let mut joiners = [(); 3].map(|()| host.run("--share 0.5").submit());
+    joiners.iter_mut().for_each(|joiner| joiner.says("slow to answer"));
+    host.change(|machine| machine.hang = None);
+
+    let started = || joiners.iter().filter(|joiner| joiner.has_started()).count();
+    eventually("each has started or waits", || started() > 0 && started() + host.queue().len() == 3);
+    assert_eq!(started(), 1);
+}
+
+#[test]
 fn a_share_counts_for_its_size_whatever_happens_to_its_label() {
     let host = Host::new(1);
     let mut share = host.run("--share 0.75").start();

@@ -76,7 +76,7 @@ fn invariant_12_a_replaced_label_hides_no_holder() {
 }
 
 #[test]
-fn invariant_12_a_lockfile_that_is_not_a_file_refused() {
+fn invariant_12_a_lockfile_that_is_not_a_file_is_refused() {
     for plant in &PLANTS[..4] {
         let host = used_host(2);
         fs::remove_file(host.lockfile(0)).unwrap();

@@ -9,7 +9,8 @@
  *     gpu UUID MINOR TOTAL_MIB UNOWNED_MIB ERROR CUDA_ERROR COMPUTE_MODE MIG PARENT_ROW NAME
  *     proc ROW PID MIB KINDS      any of C (compute), G (graphics) and M (MPS client)
  *     persistence 0|1             optional, 1 by default
- *     hang query|touch            optional: process lists, or making a context, never return
+ *     hang query|mps|touch        optional: every process list, the MPS list alone, or making a
+ *                                 context hangs for as long as this line is there
  *
  * Two more things must lie beside the library. The file `calls` grows by a byte with each call.
  * The folder `contexts` holds a locked file for each CUDA context: like a real one, it is listed
@@ -75,11 +76,8 @@ static void load_contexts(void) {
     closedir(dir);
 }
 
-static void load(void) {
+static void read_host(void) {
     char line[512];
-    int calls = open(beside_library("calls"), O_WRONLY | O_APPEND | O_CLOEXEC);
-    if (write(calls, ".", 1) < 0) perror("stand-in driver");
-    close(calls);
     FILE *file = fopen(beside_library("host"), "re");
     host.persistence = 1, host.hang[0] = 0;
     for (host.gpus = host.procs = 0; fgets(line, sizeof line, file);) {
@@ -96,6 +94,13 @@ static void load(void) {
     load_contexts();
 }
 
+static void load(void) {
+    int calls = open(beside_library("calls"), O_WRONLY | O_APPEND | O_CLOEXEC);
+    if (write(calls, ".", 1) < 0) perror("stand-in driver");
+    close(calls);
+    read_host();
+}
+
 static int whole_gpus(void) {
     int n = 0;
     while (n < host.gpus && host.gpu[n].parent < 0) n++;
@@ -105,7 +110,7 @@ static int whole_gpus(void) {
 static void pause_ms(int ms) { sleep(ms / 1000), usleep(ms % 1000 * 1000); }
 
 static void hang_if_asked(const char *place) {
-    while (!strcmp(host.hang, place)) pause();
+    while (!strcmp(host.hang, place)) pause_ms(50), read_host();
 }
 
 /* ---- NVML. A handle is a row number plus one. ---- */
@@ -225,6 +230,7 @@ struct process_info { unsigned pid; u64 bytes; unsigned gpu_instance, compute_in
 static int processes(long h, char kind, unsigned *count, struct process_info *out) {
     DEVICE(h);
     hang_if_asked("query");
+    if (kind == 'M') hang_if_asked("mps");
     if (g->mig) return NO_PERMISSION;
     unsigned room = *count;
     *count = 0;

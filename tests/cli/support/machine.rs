@@ -55,7 +55,7 @@ pub struct Machine {
     pub error: i32,
     pub init_ms: i32,
     pub persistence_off: bool,
-    /// "query" or "touch".
+    /// "query", "mps" or "touch".
     pub hang: Option<&'static str>,
 }
 
