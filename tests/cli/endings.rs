@@ -23,7 +23,7 @@ fn invariant_04_a_background_process_keeps_the_reservation_until_it_ends() {
     let row = host.reservation(job.pid);
     assert_eq!(row["state"], "lingering");
     assert_eq!(column(&row["kept_by"], "pid"), json!([background]));
-    assert_mentions(&host.run("").must_wait(), &["left running"]);
+    assert_mentions(&host.run("").must_wait(), &[row["id"].as_str().unwrap()]);
     kill(background);
     assert_eq!(host.run("").gets(), "0");
 }
