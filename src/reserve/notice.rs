@@ -142,7 +142,7 @@ fn describe(rival: &Reservation) -> String {
     let command = text::fit(&text::inert(&label.job.command), 30);
     match rival.stage {
         Stage::Lingering => {
-            format!("{user} (what {command}, pid {}, left running; id {})", label.job.pid, rival.holder.id)
+            format!("{user} (lingering after {command}, pid {}; id {})", label.job.pid, rival.holder.id)
         }
         _ => format!("{user} ({command}, pid {})", label.job.pid),
     }
