@@ -44,6 +44,7 @@ impl Cli {
 }
 
 #[derive(Subcommand)]
+#[command(defer = true)]
 pub enum Command {
     /// Reserve GPUs, then become COMMAND
     Run(Run),

@@ -13,7 +13,7 @@ use crate::ledger::{Claim, HEARTBEAT, Kind, LONG, Ledger, Order};
 use crate::reserve::Grant;
 use crate::sys::fd::{self, earliest};
 use crate::sys::process::Process;
-use crate::sys::procfs;
+use crate::sys::{memory, procfs};
 
 /// Of the processes that a command leaves behind; each takes a descriptor.
 const MOST_FOLLOWED: usize = 100;
@@ -29,7 +29,11 @@ pub fn keep(config: &Config, grant: Grant, terms: Terms) {
     let (history, mut entry) = (History::new(config), Entry::of(&grant));
     // On a thread of its own, because a home folder on a dead server must not keep a GPU reserved.
     let (scribe_history, started) = (history.clone(), entry.clone());
-    let scribe = std::thread::Builder::new().stack_size(256 * 1024).spawn(move || scribe_history.append(&started));
+    let scribe = std::thread::Builder::new().stack_size(256 * 1024).spawn(move || {
+        scribe_history.append(&started);
+        // Most of what has been run so far is not needed again for hours.
+        memory::shed_code();
+    });
 
     let Grant { ledger, claim, touches, .. } = grant;
     let mut claim = claim.without_job_end();

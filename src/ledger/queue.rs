@@ -152,10 +152,15 @@ impl Ledger {
 
     pub fn enqueue(&self, place: Place, label: &TicketLabel) -> Result<Ticket<'_>> {
         let lifeline = self.queue.publish_lifeline(&place.name())?;
-        let ticket = Ticket { ledger: self, place, lifeline, next_beat: Instant::now() + HEARTBEAT };
+        let ticket = Ticket { ledger: self, place, lifeline, next_beat: next_beat() };
         self.write_label(&place.label_name(), label)?;
         Ok(ticket)
     }
+}
+
+/// Beats fall on the half second, because waking many waiters together costs far less than waking each alone.
+fn next_beat() -> Instant {
+    Instant::now() + HEARTBEAT - Duration::from_nanos(u64::from(crate::sys::uptime().subsec_nanos() % 500_000_000))
 }
 
 /// Our own place in the queue. Dropping it only tidies: a killed waiter's ticket is dead all the same.
@@ -170,7 +175,7 @@ impl Ticket<'_> {
     /// Shows that we are awake, if that is due. Returns false if someone has deleted the ticket.
     pub fn beat(&mut self) -> bool {
         if Instant::now() >= self.next_beat {
-            self.next_beat = Instant::now() + HEARTBEAT;
+            self.next_beat = next_beat();
             let _ = nix::sys::stat::futimens(&self.lifeline, &TimeSpec::UTIME_NOW, &TimeSpec::UTIME_NOW);
         }
         self.lifeline.metadata().is_ok_and(|metadata| metadata.nlink() > 0)

@@ -41,12 +41,11 @@ pub fn bequeath(fd: BorrowedFd) -> nix::Result<()> {
     fcntl(fd, FcntlArg::F_DUPFD(300)).or_else(|_| fcntl(fd, FcntlArg::F_DUPFD(10))).map(drop)
 }
 
-/// Closes every descriptor but those given, and points the standard streams at nothing.
+/// Closes every descriptor but those given, in rising order, and points the standard streams at nothing.
 ///
 /// # Safety
 /// The owners of the other descriptors must never use or drop them again.
-pub(super) unsafe fn keep_only(mut keep: Vec<RawFd>) {
-    keep.sort_unstable();
+pub(super) unsafe fn keep_only(keep: &[RawFd]) {
     let mut first = 3;
     let mut closed = true;
     for next in keep.iter().copied().chain([RawFd::MAX]) {

@@ -1,22 +1,27 @@
 //! Processes that work for gpulock out of the command's sight.
 
-use std::io::{self, BufRead, BufReader, Read, Write};
+use std::io::{BufRead, BufReader, Write};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::os::unix::net::UnixStream;
+use std::sync::atomic::{AtomicI32, Ordering};
 use std::time::Instant;
 
 use anyhow::{Context, Result};
 use nix::libc;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sched::{CloneFlags, clone};
 use nix::sys::prctl;
 use nix::sys::signal::SigSet;
-use nix::sys::wait::waitpid;
+use nix::sys::wait::{WaitPidFlag, waitpid};
 use nix::unistd::{ForkResult, Pid};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::fd;
 use super::signals::Blocked;
+
+/// That of a detached process. Only the pages that it touches take memory.
+const STACK: usize = 2 << 20;
 
 /// Returns the child's pid to the parent, and None to the child.
 pub fn fork() -> nix::Result<Option<Pid>> {
@@ -34,12 +39,14 @@ fn vanish() -> ! {
     unsafe { libc::_exit(0) }
 }
 
-/// The descriptors that a detached process keeps.
+/// The descriptors that a detached process keeps, in rising order.
 pub struct Keep(Vec<RawFd>);
 
 impl Keep {
     pub fn of<'a>(fds: impl IntoIterator<Item = BorrowedFd<'a>>) -> Keep {
-        Keep(fds.into_iter().map(|fd| fd.as_raw_fd()).collect())
+        let mut numbers: Vec<_> = fds.into_iter().map(|fd| fd.as_raw_fd()).collect();
+        numbers.sort_unstable();
+        Keep(numbers)
     }
 }
 
@@ -54,35 +61,32 @@ pub fn is_helper_name(name: &str) -> bool {
 ///
 /// `work` must use no descriptor from outside but those in `keep`.
 pub fn detach(name: &std::ffi::CStr, keep: Keep, work: impl FnOnce()) -> Result<i32> {
-    const FAILED: &str = "cannot start a process; check `ulimit -u`, `ulimit -n` and free memory";
-    let (mut reader, mut writer) = io::pipe().context(FAILED)?;
     let _blocked = Blocked::new(&SigSet::all())?;
     // A subreaper would get the orphan back as its child.
     let subreaper = prctl::get_child_subreaper() == Ok(true) && prctl::set_child_subreaper(false).is_ok();
-    let Some(go_between) = fork().context(FAILED)? else {
+    let (mut work, started) = (Some(work), AtomicI32::new(0));
+    let go_between = Box::new(|| {
         // All of this is done before the caller goes on, however late the new process is scheduled.
         let _ = (nix::unistd::setsid(), nix::unistd::chdir("/"), prctl::set_name(name));
-        // SAFETY: this process ends in `vanish`, so it never returns to the descriptors' owners.
-        unsafe { fd::keep_only([keep.0, vec![writer.as_raw_fd()]].concat()) };
+        // SAFETY: this process has its own descriptor table, and neither it nor its child returns to the caller.
+        unsafe { fd::keep_only(&keep.0) };
         match fork() {
-            Ok(Some(pid)) => drop(writer.write_all(&pid.as_raw().to_ne_bytes())),
-            Ok(None) => {
-                drop(writer);
-                work();
-            }
+            Ok(Some(pid)) => started.store(pid.as_raw(), Ordering::SeqCst),
+            Ok(None) => work.take().into_iter().for_each(|work| work()),
             Err(_) => {}
         }
         vanish()
-    };
-    drop(writer);
-    // Where SIGCHLD is ignored this fails, but not before the child has gone.
-    let _ = waitpid(go_between, None);
+    });
+    // The go-between borrows our memory, as after vfork, which saves one of two copies. It sends no SIGCHLD.
+    let mut stack = vec![0; STACK];
+    // SAFETY: this thread is suspended until the go-between has gone, and the stack is far larger than `work` needs.
+    let cloned = unsafe { clone(go_between, &mut stack, CloneFlags::CLONE_VM | CloneFlags::CLONE_VFORK, None) };
+    let _ = cloned.and_then(|pid| waitpid(pid, Some(WaitPidFlag::__WALL)));
     if subreaper {
         prctl::set_child_subreaper(true)?;
     }
-    let mut pid = [0; 4];
-    reader.read_exact(&mut pid).ok().context(FAILED)?;
-    Ok(i32::from_ne_bytes(pid))
+    let pid = Some(started.load(Ordering::SeqCst)).filter(|pid| *pid > 0);
+    pid.context("cannot start a process; check `ulimit -u` and free memory")
 }
 
 /// One end of a conversation in lines of JSON, where the two ends take turns.
@@ -111,20 +115,19 @@ pub struct Helper {
 }
 
 impl Helper {
-    pub fn spawn(name: &std::ffi::CStr, keep: &[BorrowedFd], work: impl FnOnce(&Line)) -> Result<Helper> {
+    pub fn spawn(name: &std::ffi::CStr, keep: &[BorrowedFd], work: impl FnOnce(&Line) + Send) -> Result<Helper> {
         let (ours, theirs) = UnixStream::pair().context("cannot make a socket; check `ulimit -n`")?;
         let theirs = Line(theirs);
         let pid = detach(name, Keep::of(keep.iter().copied().chain([theirs.0.as_fd()])), || {
-            let leash = || {
+            std::thread::scope(|scope| {
+                // A driver's code gets an ordinary thread, with a guarded stack of the usual size.
+                let worker = std::thread::Builder::new().stack_size(8 << 20).spawn_scoped(scope, || {
+                    work(&theirs);
+                    vanish()
+                });
                 // With no events asked for, poll reports only the hang-up.
                 let mut hang_up = [PollFd::new(theirs.0.as_fd(), PollFlags::empty())];
-                while poll(&mut hang_up, PollTimeout::NONE).is_err() {}
-                vanish()
-            };
-            std::thread::scope(|scope| {
-                if std::thread::Builder::new().stack_size(64 * 1024).spawn_scoped(scope, leash).is_ok() {
-                    work(&theirs);
-                }
+                while worker.is_ok() && poll(&mut hang_up, PollTimeout::NONE).is_err() {}
                 vanish()
             })
         })?;

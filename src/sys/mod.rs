@@ -3,6 +3,7 @@
 pub mod confine;
 pub mod fd;
 pub mod fork;
+pub mod memory;
 pub mod nvml;
 pub mod process;
 pub mod procfs;
