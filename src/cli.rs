@@ -44,7 +44,6 @@ impl Cli {
 }
 
 #[derive(Subcommand)]
-#[command(defer = true)]
 pub enum Command {
     /// Reserve GPUs, then become COMMAND
     Run(Run),

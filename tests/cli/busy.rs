@@ -96,3 +96,22 @@ fn memory_that_is_freed_late_delays_the_next_job_and_no_more() {
     host.change(|machine| machine.cards[0].unowned_mib = 0);
     next.starts();
 }
+
+#[test]
+fn a_large_job_that_also_draws_is_named() {
+    let host = Host::new(1);
+    let renderer = host.shell();
+    host.change(|machine| machine.clients = vec![(0, renderer.pid, 30000, DESKTOP)]);
+    assert_mentions(&host.run("").must_wait(), &[&renderer.pid.to_string()]);
+    let _job = host.run("--ignore-busy").start();
+    assert_mentions(&host.gpulock("status").ok(), &["intruder", &renderer.pid.to_string()]);
+}
+
+#[test]
+fn an_ignored_name_is_matched_in_full() {
+    let host = Host::new(2);
+    host.configure("ignore_processes = ['a_long_monitor_name']");
+    let processes = ["a_long_monitor_name", "a_long_monitor_other"].map(|name| host.process_named(name));
+    processes.iter().enumerate().for_each(|(row, process)| host.put_on_gpu(row, process.pid));
+    assert_eq!(host.states(), "free busy");
+}

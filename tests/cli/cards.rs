@@ -202,3 +202,17 @@ fn a_slow_start_gets_a_hint_and_a_kill_leaves_no_helper() {
     job.end_with(SIGKILL);
     host.falls_quiet();
 }
+
+#[test]
+fn a_waiter_outlasts_a_passing_error() {
+    let host = Host::new(1);
+    host.put_on_gpu(0, i32::MAX);
+    let mut waiter = host.enqueue(host.run(""));
+    let is_driver = |pid: &i32| proc_status(*pid, "Name").is_some_and(|name| name == "gpulock-driver");
+    let first =
+        poll(|| Some(host.processes().into_iter().filter(is_driver).collect::<Vec<_>>()).filter(|all| all.len() == 1));
+    host.change(|machine| machine.cards[0].error = UNKNOWN_ERROR);
+    eventually("it meets the error, and starts the driver afresh", || !is_alive(first.as_ref().unwrap()[0]));
+    host.change(|machine| (machine.cards[0].error, machine.clients) = (0, Vec::new()));
+    waiter.starts();
+}

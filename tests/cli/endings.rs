@@ -195,3 +195,61 @@ fn without_a_keeper_release_names_the_holders() {
     let complaint = host.gpulock("release --force").arg(job.id()).fails(125);
     assert_mentions(&complaint, &["lost its keeper", &job.pid.to_string(), &background.to_string()]);
 }
+
+#[test]
+fn invariant_04_a_worker_with_a_clean_environment_is_use_by_its_lingering_launcher() {
+    let host = Host::new(1);
+    let mut job = host.run("--linger").arg(LIMIT).start();
+    // The worker has neither the id nor the descriptors; only its parent does.
+    let worker = host.call("env -i").without_descriptors();
+    let worker: Vec<_> = worker.command.get_args().map(|word| word.to_str().unwrap()).collect();
+    job.ask(&format!("mkfifo pid; (env {} sh -c 'echo $$ >pid; exec sleep 600'; :) &", worker.join(" ")));
+    host.put_on_gpu(0, job.ask("cat pid").parse().unwrap());
+    job.finish();
+    assert_outlasts_the_limit(&host);
+}
+
+#[test]
+#[ignore = "needs over 30 seconds"]
+fn a_forced_end_follows_a_child_that_it_has_orphaned() {
+    let host = Host::new(1);
+    let mut job = host.run("").without_descriptors().start();
+    job.ask("mkfifo pid; env -i sh -c 'trap \"\" TERM; echo $$ >pid; exec sleep 600' &");
+    let child = job.ask("cat pid").parse().unwrap();
+    host.gpulock("release --force").arg(job.id()).ok();
+    assert!(!is_alive(child));
+}
+
+#[test]
+fn a_nested_command_is_told_to_end_only_once() {
+    let host = Host::new(1);
+    let mut parent = host.run("").start();
+    let tidy = "trap 'echo TERM >>told' TERM; sleep 600 & echo >ready; wait; sleep 0.3 & wait";
+    host.write("inner", tidy);
+    parent.ask("mkfifo ready; gpulock run sh inner & cat ready");
+    host.gpulock("release --force").arg(parent.id()).ok();
+    assert_eq!(host.read("told"), "TERM\n");
+}
+
+#[test]
+fn a_job_that_is_being_ended_keeps_its_share_when_its_keeper_is_killed() {
+    let host = Host::new(1);
+    let _neighbour = host.run("--share 0.25").start();
+    let mut job = host.run("--share 0.75 sh -c").arg("trap '' TERM; exec \"$@\"").arg("sh").start();
+    let keeper = host.keeper(job.pid);
+    let _release = host.gpulock("release --force").arg(job.id()).spawn();
+    eventually("it closes", || host.records().iter().any(|name| name.ends_with(".job.closed")));
+    kill(keeper);
+    host.run("--share 0.75").must_wait();
+}
+
+#[test]
+fn a_blanket_chmod_of_the_folder_gives_no_order() {
+    let host = Host::new(1);
+    let mut job = host.run("").start();
+    let background = job.background();
+    host.call("chmod -R a+rwx locks").ok();
+    job.finish();
+    assert_eq!(column(&host.reservation(job.pid)["kept_by"], "pid"), json!([background]));
+    assert_outlasts_the_limit(&host);
+}

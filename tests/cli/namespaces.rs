@@ -177,3 +177,26 @@ fn invariant_01_a_holder_that_a_container_cannot_see_is_not_taken_for_dead() {
     holder.finish();
     assert_eq!(waiter.gpus(), "0");
 }
+
+#[test]
+#[ignore = "needs root and mount namespaces"]
+fn setup_does_not_open_a_folder_that_holds_other_files() {
+    let host = Host::for_many_users(1);
+    let mut shell = fresh_machine(&host);
+    shell.ask(
+        "mkdir -m 755 /var/lib/logs; : >/var/lib/logs/mail; echo 'history_dir = \"/var/lib/logs\"' >/etc/gpulock.toml",
+    );
+    assert_mentions(&shell.expect(125, "gpulock setup"), &["/var/lib/logs/gpulock"]);
+    assert_eq!(shell.ask("stat -c %a /var/lib/logs"), "755");
+}
+
+#[test]
+#[ignore = "needs root and mount namespaces"]
+fn setup_keeps_the_lockfiles_listed_while_the_driver_is_down() {
+    let host = Host::for_many_users(2);
+    let mut shell = fresh_machine(&host);
+    shell.ask("gpulock setup");
+    host.change(|machine| machine.error = VERSION_MISMATCH);
+    shell.ask("gpulock setup");
+    assert_eq!(shell.ask("grep -c '^f ' /etc/tmpfiles.d/gpulock.conf"), "2");
+}

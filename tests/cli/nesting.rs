@@ -132,3 +132,20 @@ fn nesting_has_a_stated_limit() {
     assert_eq!(host.run(&"gpulock run ".repeat(11)).arg("echo").arg("deep").ok(), "deep");
     assert_mentions(&host.run(&"gpulock run ".repeat(12)).refused(), &["12 deep"]);
 }
+
+#[test]
+fn invariant_10_a_run_whose_parent_has_ended_nests_in_the_next_one_out() {
+    let host = Host::new(1);
+    let mut outer = host.run("").start();
+    outer.hold("");
+    outer.ask("gpulock release >/dev/null");
+    assert_eq!(outer.ask("gpulock run --nonblock printenv GPU_ASSIGNED_ID"), "0");
+}
+
+#[test]
+fn exclude_does_not_apply_again_to_a_parents_gpus() {
+    let host = Host::new(1);
+    let mut parent = host.run("").start();
+    host.configure("exclude = [0]");
+    assert_eq!(host.run("").within(&mut parent).gets(), "0");
+}

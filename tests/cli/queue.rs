@@ -270,3 +270,13 @@ fn on_a_terminal_a_live_line_follows_the_queue_and_is_erased() {
     assert!(terminal.shows("served").ends_with("\r\x1b[Kserved"));
     waiter.exits(0);
 }
+
+#[test]
+fn invariant_07_a_waiter_on_plain_flock_holds_nobody_up() {
+    let host = Host::new(2);
+    let mut outsider = host.flock("", 0);
+    let mut large = host.enqueue(host.run("--gpus 2"));
+    assert_eq!(host.run("printenv GPU_ASSIGNED_ID").ok(), "1");
+    outsider.finish();
+    large.starts();
+}

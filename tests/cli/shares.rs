@@ -125,3 +125,13 @@ fn a_shared_flock_keeps_shares_out_as_its_size_is_unknown() {
     share.starts();
     assert!(host.is_locked(0));
 }
+
+#[test]
+fn a_held_process_gets_its_share_where_it_is_and_not_on_the_fullest_gpu() {
+    let host = Host::new(2);
+    let _other = host.run("--share 0.25").start();
+    let mut shell = host.shell();
+    host.put_on_gpu(1, shell.pid);
+    shell.hold("--share 0.25");
+    assert_eq!(shell.gpus(), "1");
+}

@@ -163,13 +163,13 @@ fn watch_redraws_in_place_and_leaves_the_terminal_as_it_was() {
 }
 
 #[test]
-fn watch_can_be_left_while_the_driver_hangs() {
+fn watch_says_so_and_can_be_left_while_the_driver_hangs() {
     let host = Host::new(1);
     host.configure("driver_timeout = '1h'");
     host.change(|machine| machine.hang = Some("query"));
     let mut terminal = Terminal::new();
     let mut watch = terminal.call(&host, "gpulock status --watch").spawn();
-    terminal.shows("\x1b[?1049h");
+    terminal.shows("waiting for the NVIDIA driver");
     terminal.press("q");
     watch.exits(0);
 }

@@ -83,3 +83,19 @@ fn a_context_does_not_outlive_a_killed_keeper_and_job() {
     host.falls_quiet();
     assert_eq!(host.states(), "free");
 }
+
+#[test]
+fn a_share_starts_on_a_gpu_that_its_neighbours_have_left_no_room_to_touch() {
+    let host = Host::new(1);
+    let _neighbour = host.run("--share 0.5").start();
+    host.change(|machine| machine.cards[0].cuda_error = 2);
+    assert_eq!(host.run("--share 0.5 --touch").gets(), "0");
+}
+
+#[test]
+fn a_missing_libcuda_is_found_before_the_wait() {
+    let host = Host::new(1);
+    let _holder = host.run("").start();
+    host.use_driver("INCOMPLETE_CUDA");
+    assert_mentions(&host.run("--touch").refused(), &["libcuda"]);
+}

@@ -221,3 +221,12 @@ fn invariant_12_arguments_are_never_stored() {
     let stored = host.sh("find locks history -print -type f -exec cat {} ';'").ok();
     assert!(stored.contains("\"env\"") && !stored.contains("hunter2"), "{stored}");
 }
+
+#[test]
+fn invariant_12_a_bad_lockfile_costs_only_its_own_gpu() {
+    let host = Host::new(2);
+    std::fs::create_dir(host.path("locks")).unwrap();
+    make_fifo(host.lockfile(0));
+    assert_eq!(host.run("").gets(), "1");
+    assert_eq!(host.states(), "unavailable free");
+}

@@ -95,3 +95,14 @@ fn invariant_12_another_users_link_is_not_taken_for_the_lock_folder() {
     host.run("").user(ALICE).refused();
     assert_eq!(names_in(host.path("target")), [""; 0]);
 }
+
+#[test]
+#[ignore = "needs root"]
+fn other_users_see_what_keeps_a_reservation_lingering() {
+    let host = Host::for_many_users(1);
+    let mut job = host.run("").user(ALICE).start();
+    let background = job.background();
+    job.finish();
+    let kept_by = || column(&host.gpulock("status --json").user(BOB).json()["reservations"][0]["kept_by"], "pid");
+    eventually("bob sees it", || kept_by() == json!([background]));
+}
