@@ -29,7 +29,7 @@ class Bench:
     def __init__(self, binary: Path, folder: Path) -> None:
         self.folder, self.missed = folder, False
         # A copy, so that a rebuild cannot change it between rounds.
-        self.gpulock = shutil.copy(binary, folder / "gpulock")
+        self.gpulock = str(shutil.copy(binary, folder / "gpulock"))
         (folder / "config.toml").write_text(f'history_dir = "{folder}"\n')
         self.env = {
             "PATH": os.environ["PATH"],
@@ -130,15 +130,17 @@ def hand_off(bench: Bench) -> None:
 
     def measure(prefix: list[str]) -> float:
         holder = bench.holder(prefix, env=env)
-        waiter = bench.spawn([*prefix, "echo"], env=env, stdout=subprocess.PIPE)
+        waiter = bench.spawn([*prefix, "echo", "next"], env=env, stdout=subprocess.PIPE)
         # Time to settle into waiting. The rivals poll, so theirs varies, to catch them at any phase.
         time.sleep(0.15 if prefix[0] in (bench.gpulock, "flock") else 1.5 + time.time() % 0.5)
+        assert waiter.poll() is None, f"{prefix} did not wait"
         start = time.perf_counter()
         bench.end_holder()
-        assert waiter.stdout.readline(), prefix
+        assert b"next\n" in waiter.stdout, prefix
         gap = time.perf_counter() - start
         holder.wait()
-        waiter.communicate()
+        waiter.stdout.read()
+        waiter.wait()
         return gap
 
     bench.compare(
