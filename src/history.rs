@@ -27,7 +27,7 @@ const FILE_SIZE: u64 = 8 * MIB;
 const KEPT_SIZE: u64 = 64 * MIB;
 
 /// Written once at the grant, and again with `ended`.
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Serialize, Deserialize)]
 pub struct Entry {
     #[serde(rename = "v")]
     version: u32,
@@ -67,7 +67,6 @@ pub fn is_history_file(name: &str) -> bool {
     name.ends_with(".jsonl") && (name.starts_with("history-v") || name.starts_with("simulated-v"))
 }
 
-#[derive(Clone)]
 pub struct History {
     configured: Option<PathBuf>,
     /// How the files' names start. A simulated pool has its own.

@@ -16,10 +16,10 @@ pub fn duration(text: &str) -> Result<Duration> {
     let text = text.trim().to_lowercase();
     let parsed = match text.parse::<f64>() {
         Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
-        // humantime panics on a sum that overflows, which takes numbers longer than any within our limit.
+        // humantime panics on a sum that overflows, which takes numbers far longer than people write.
         Err(_)
             if text.len() > 40
-                || text.split(|c: char| !c.is_ascii_digit() && c != ' ').any(|digits| digits.len() > 10) =>
+                || text.split(|c: char| !c.is_ascii_digit() && c != ' ').any(|digits| digits.len() > 12) =>
         {
             None
         }
@@ -121,7 +121,12 @@ mod tests {
     #[test]
     fn durations() {
         let cases = [("90", 90_000), ("0.5", 500), ("500ms", 500), (" 10M\r", 600_000), ("1h 30m", 5_400_000)];
-        for (text, millis) in cases.into_iter().chain([("1.5h", 5_400_000), ("7D", 604_800_000), ("0", 0)]) {
+        for (text, millis) in cases.into_iter().chain([
+            ("1.5h", 5_400_000),
+            ("7D", 604_800_000),
+            ("31536000000ms", 31_536_000_000),
+            ("0", 0),
+        ]) {
             assert_eq!(duration(text).unwrap().as_millis(), millis, "{text:?}");
         }
         for text in ["", "soon", "-1", "nan", "inf", "1e30", "3651d", "1h30", "1:30", "18446744073709551615s1000ms"] {

@@ -1,5 +1,6 @@
 //! Which processes belong to a reservation, and how they are ended.
 
+use std::collections::HashSet;
 use std::time::{Duration, Instant};
 
 use nix::sys::signal::Signal;
@@ -103,43 +104,42 @@ impl Family {
             .collect()
     }
 
-    /// Those known to be members, the marked, and all that descend from them, apart from gpulock's own helpers.
-    fn members(&self, known: &[&Process]) -> Vec<Process> {
+    /// The known, the marked, and all that descend from them, apart from the head and gpulock's own helpers.
+    fn members(&self, head: &Process, known: &[Process]) -> Vec<Process> {
         let pids = procfs::pids();
-        let is_root = |pid: &i32| procfs::owner(*pid) == Some(self.owner) && self.marks(*pid) == Some(true);
-        let mut roots: Vec<_> = pids.iter().copied().filter(is_root).collect();
-        let known: Vec<_> = known.iter().filter(|process| !process.has_ended()).map(|process| process.pid).collect();
-        roots.extend(&known);
+        let is_marked = |pid: &i32| procfs::owner(*pid) == Some(self.owner) && self.marks(*pid) == Some(true);
+        let alive = known.iter().chain([head]).filter(|process| !process.has_ended()).map(|process| process.pid);
+        let roots: HashSet<_> = pids.iter().copied().filter(is_marked).chain(alive).collect();
         let is_member = |pid: &i32| {
             ancestry(*pid).any(|ancestor| roots.contains(&ancestor))
-                && procfs::stat(*pid).is_some_and(|stat| !sys::fork::is_helper_name(&stat.name))
+                && procfs::stat(*pid).is_some_and(|stat| !stat.ended && !sys::fork::is_helper_name(&stat.name))
         };
-        let others = pids.into_iter().filter(|pid| !known.contains(pid)).filter(is_member);
-        let all = known.iter().copied().chain(others);
-        all.filter_map(Process::open).filter(|process| !process.has_ended()).collect()
+        // A job can have more processes than we may have descriptors.
+        pids.into_iter().filter(|pid| *pid != head.pid).filter(is_member).filter_map(Process::without_fd).collect()
     }
 
-    /// SIGTERM, then SIGKILL after the grace. Returns once all have gone.
-    pub(super) fn terminate(&self, head: &Process) {
+    /// SIGTERM, then SIGKILL after the grace. Returns once all have gone. `beforehand` is shown who is to be told.
+    pub(super) fn terminate(&self, head: &Process, beforehand: impl FnOnce(&[Process])) {
         let kill_at = Instant::now() + GRACE;
-        let mut members = Vec::new();
-        loop {
-            // One that was known only by its descent may be an orphan by now.
-            members = self.members(&[head].into_iter().chain(&members).collect::<Vec<_>>());
-            if members.is_empty() {
-                return;
-            }
+        let mut members = self.members(head, &[]);
+        beforehand(&members);
+        while !members.is_empty() || !head.has_ended() {
             let killing = Instant::now() >= kill_at;
-            for member in &members {
+            for member in [head].into_iter().chain(&members) {
                 member.signal(if killing { Signal::SIGKILL } else { Signal::SIGTERM });
                 // A stopped process would not act on the SIGTERM.
                 member.signal(Signal::SIGCONT);
             }
             // What they start while tidying up is left in peace until they have gone.
             let until = if killing { Instant::now() + Duration::from_secs(1) } else { kill_at };
+            head.ends_by(Some(until));
             for member in &members {
-                member.ends_by(Some(until));
+                if let Some(watched) = Process::open(member.pid).filter(|_| !member.has_ended()) {
+                    watched.ends_by(Some(until));
+                }
             }
+            // One that was known only by its descent may be an orphan by now.
+            members = self.members(head, &members);
         }
     }
 }

@@ -15,7 +15,7 @@ use crate::sys::fd::{self, earliest};
 use crate::sys::process::Process;
 use crate::sys::{memory, procfs};
 
-/// Of the processes that a command leaves behind; each takes a descriptor.
+/// Of the processes that outlive a command. Each takes room in the label, and may take a descriptor.
 const MOST_FOLLOWED: usize = 100;
 
 pub struct Terms<'a> {
@@ -28,11 +28,13 @@ pub struct Terms<'a> {
 pub fn keep(config: &Config, grant: Grant, terms: Terms) {
     let (history, mut entry) = (History::new(config), Entry::of(&grant));
     // On a thread of its own, because a home folder on a dead server must not keep a GPU reserved.
-    let (scribe_history, started) = (history.clone(), entry.clone());
+    let (finished, ending) = std::sync::mpsc::channel();
     let scribe = std::thread::Builder::new().stack_size(256 * 1024).spawn(move || {
-        scribe_history.append(&started);
+        history.append(&entry);
         // Most of what has been run so far is not needed again for hours.
         memory::shed_code();
+        entry.ended = ending.recv().ok();
+        history.append(&entry);
     });
 
     let Grant { ledger, claim, touches, .. } = grant;
@@ -46,11 +48,10 @@ pub fn keep(config: &Config, grant: Grant, terms: Terms) {
     }
     touch::close(touches);
     terms.anchor.iter().for_each(|anchor| anchor.signal(Signal::SIGKILL));
-    entry.ended = Some(jiff::Timestamp::now());
+    let ended = jiff::Timestamp::now();
     claim.release(&ledger);
-
+    let _ = finished.send(ended);
     drop(scribe.map(|scribe| scribe.join()));
-    history.append(&entry);
 }
 
 /// Returns the processes that the command was seen to leave behind.
@@ -65,17 +66,7 @@ fn wait_for_the_end(config: &Config, ledger: &Ledger, claim: &mut Claim, terms: 
         let expired = deadline.take_if(|deadline| Instant::now() >= *deadline).is_some();
         if !forced && (order == Some(Order::Force) || (expired && is_run)) {
             forced = true;
-            claim.close_to_nested_runs(ledger);
-            if is_run {
-                claim.relabel(|label| label.terminating = true);
-                Family::of_claim(claim).terminate(terms.process);
-                claim.relabel(|label| label.terminating = false);
-            }
-            // Only now, and only one level down, as many programs take a second SIGTERM for "skip the checkpoint".
-            for inner in ledger.holders_within(claim.id).iter().flatten().filter(|inner| inner.parent == Some(claim.id))
-            {
-                let _ = ledger.order(inner, Order::Force);
-            }
+            force(ledger, claim, terms.process);
         }
         let ended = terms.process.has_ended();
         over |= forced || expired;
@@ -115,5 +106,21 @@ fn wait_for_the_end(config: &Config, ledger: &Ledger, claim: &mut Claim, terms: 
         fds.extend((ended && !over).then(|| claim.job_watch()));
         fds.extend(idle_watch.iter().map(AsFd::as_fd).chain(inner.iter().map(AsFd::as_fd)));
         fd::wait(&fds, earliest([deadline, retry, terms.process.next_look().filter(|_| !ended)]));
+    }
+}
+
+/// Ends a run's processes, and then whatever is still nested in the reservation.
+fn force(ledger: &Ledger, claim: &mut Claim, command: &Process) {
+    claim.close_to_nested_runs(ledger);
+    if claim.label.kind == Kind::Run {
+        Family::of_claim(claim).terminate(command, |members| {
+            let kept_by = members.iter().take(MOST_FOLLOWED).map(|member| member.pid).collect();
+            claim.relabel(|label| (label.terminating, label.kept_by) = (true, kept_by));
+        });
+    }
+    // Each is told by one keeper only, as many programs take a second SIGTERM for "skip the checkpoint".
+    let nested = ledger.holders_within(claim.id).unwrap_or_default();
+    for inner in nested.iter().filter(|inner| !nested.iter().any(|outer| outer.has_keeper && inner.is_within(outer))) {
+        let _ = ledger.order(inner, Order::Force);
     }
 }

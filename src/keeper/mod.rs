@@ -72,7 +72,7 @@ pub fn start_timer(id: Id, process: &Process, limit: Duration) -> Result<()> {
     let deadline = Instant::now() + limit;
     let timer = || {
         if !process.ends_by(Some(deadline)) {
-            Family::without_reservation(id, process.pid).terminate(process);
+            Family::without_reservation(id, process.pid).terminate(process, |_| {});
         }
     };
     fork::detach(c"gpulock-timer", fork::Keep::of(process.fd()), timer).map(drop)

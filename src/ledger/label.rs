@@ -61,7 +61,7 @@ pub struct ReservationLabel {
     pub keeper_pid: Option<i32>,
     pub touch_pids: Vec<i32>,
     pub lingering: bool,
-    /// Its processes have been told to end, and some may outlive the command.
+    /// Its processes have been told to end, and those in `kept_by` may outlive the command.
     #[serde(default)]
     pub terminating: bool,
     /// Some of the processes that the command left behind.

@@ -81,9 +81,14 @@ impl Ledger {
         } else {
             known.job.local_pid().map(Process::is_alive)
         };
+        let has_survivors = || {
+            known.terminating
+                && known.job.local_pid().is_some()
+                && known.kept_by.iter().take(100).any(|pid| Process::is_alive(*pid))
+        };
         let job_lives = || self.job_lifeline(holder.id, holder.owner).map(|lifeline| lifeline.is_some());
         let stage = match command_lives {
-            Some(false) if known.kind == Kind::Run && (known.terminating || job_lives()?) => Stage::Lingering,
+            Some(false) if known.kind == Kind::Run && (has_survivors() || job_lives()?) => Stage::Lingering,
             Some(false) => Stage::Ending,
             _ if known.keeper_pid.is_none() => Stage::Unsettled,
             None if !job_lives()? => Stage::Unsettled,

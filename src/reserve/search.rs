@@ -139,7 +139,7 @@ impl<'a> Search<'a> {
             }
         }
 
-        // The driver is asked before any lock is taken, so a hang holds none; and only about GPUs that matter.
+        // The driver is asked before any lock is taken, and only about GPUs that matter.
         let (mut numbers_hold, mut asked_at) = (true, sys::uptime());
         loop {
             let chosen = placement::choose(

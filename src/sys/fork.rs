@@ -11,14 +11,14 @@ use nix::libc;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sched::{CloneFlags, clone};
 use nix::sys::prctl;
-use nix::sys::signal::SigSet;
-use nix::sys::wait::{WaitPidFlag, waitpid};
+use nix::sys::signal::{SigSet, Signal};
+use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::{ForkResult, Pid};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::fd;
-use super::signals::Blocked;
+use super::signals::{self, Blocked};
+use super::{fd, memory};
 
 /// That of a detached process. Only the pages that it touches take memory.
 const STACK: usize = 2 << 20;
@@ -61,6 +61,7 @@ pub fn is_helper_name(name: &str) -> bool {
 ///
 /// `work` must use no descriptor from outside but those in `keep`.
 pub fn detach(name: &std::ffi::CStr, keep: Keep, work: impl FnOnce()) -> Result<i32> {
+    const FAILED: &str = "cannot start a process; check `ulimit -u` and free memory";
     let _blocked = Blocked::new(&SigSet::all())?;
     // A subreaper would get the orphan back as its child.
     let subreaper = prctl::get_child_subreaper() == Ok(true) && prctl::set_child_subreaper(false).is_ok();
@@ -78,15 +79,18 @@ pub fn detach(name: &std::ffi::CStr, keep: Keep, work: impl FnOnce()) -> Result<
         vanish()
     });
     // The go-between borrows our memory, as after vfork, which saves one of two copies. It sends no SIGCHLD.
-    let mut stack = vec![0; STACK];
+    let mut stack = memory::Stack::new(STACK).context(FAILED)?;
     // SAFETY: this thread is suspended until the go-between has gone, and the stack is far larger than `work` needs.
-    let cloned = unsafe { clone(go_between, &mut stack, CloneFlags::CLONE_VM | CloneFlags::CLONE_VFORK, None) };
-    let _ = cloned.and_then(|pid| waitpid(pid, Some(WaitPidFlag::__WALL)));
+    let cloned = unsafe { clone(go_between, stack.bytes(), CloneFlags::CLONE_VM | CloneFlags::CLONE_VFORK, None) };
+    if let Ok(WaitStatus::Signaled(..)) = cloned.and_then(|pid| waitpid(pid, Some(WaitPidFlag::__WALL))) {
+        // It may have died holding our allocator's locks. The protocol survives our death, but not our hanging.
+        signals::raise(Signal::SIGKILL);
+    }
     if subreaper {
         prctl::set_child_subreaper(true)?;
     }
     let pid = Some(started.load(Ordering::SeqCst)).filter(|pid| *pid > 0);
-    pid.context("cannot start a process; check `ulimit -u` and free memory")
+    pid.context(FAILED)
 }
 
 /// One end of a conversation in lines of JSON, where the two ends take turns.

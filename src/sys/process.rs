@@ -18,7 +18,7 @@ pub struct Process {
 enum Identity {
     /// Readable only once the process is wholly gone, which is when its GPU memory is free.
     Pidfd(OwnedFd),
-    /// Before Linux 5.3, and in sandboxes that forbid pidfds.
+    /// Also serves before Linux 5.3, and in sandboxes that forbid pidfds.
     StartTime(u64),
 }
 
@@ -30,9 +30,13 @@ impl Process {
             // SAFETY: the descriptor is new, so nothing else owns it.
             Ok(fd) => Identity::Pidfd(unsafe { OwnedFd::from_raw_fd(fd as RawFd) }),
             Err(Errno::ESRCH | Errno::EINVAL | Errno::ENOENT) => return None,
-            Err(_) => Identity::StartTime(procfs::stat(pid)?.started),
+            Err(_) => return Process::without_fd(pid),
         };
         Some(Process { pid, identity })
+    }
+
+    pub fn without_fd(pid: i32) -> Option<Process> {
+        Some(Process { pid, identity: Identity::StartTime(procfs::stat(pid)?.started) })
     }
 
     pub fn is_alive(pid: i32) -> bool {

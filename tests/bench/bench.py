@@ -53,6 +53,15 @@ class Bench:
         argv = [self.gpulock, "status", "--json", "--simulate", str(gpus)]
         return json.loads(self.spawn(argv, stdout=subprocess.PIPE).communicate()[0])
 
+    def stand_in_driver(self) -> dict[str, str]:
+        """The environment for one GPU behind the stand-in driver, which starts as slowly as an H100's."""
+        source, library = ROOT / "tests/standin/driver.c", self.folder / "libnvidia-ml.so.1"
+        subprocess.run(["cc", "-O1", "-shared", "-fPIC", source, "-o", library, "-ldl"], check=True)
+        (self.folder / "contexts").mkdir()
+        (self.folder / "calls").touch()
+        (self.folder / "host").write_text("driver 0 15 7\ngpu GPU-00000000 0 81559 0 0 0 0 0 -1 Stand-in\n")
+        return {**self.env, "LD_LIBRARY_PATH": str(self.folder)}
+
     def holder(self, prefix: list[str], **options) -> subprocess.Popen:
         """A job that has started, and ends when the FIFO `end` is opened."""
         script = self.folder / "holder"
@@ -118,15 +127,7 @@ def launch(bench: Bench) -> None:
 
 
 def hand_off(bench: Bench) -> None:
-    """Through the NVML code and the stand-in driver, which starts as slowly as an H100's."""
-    library = bench.folder / "libnvidia-ml.so.1"
-    subprocess.run(
-        ["cc", "-O1", "-shared", "-fPIC", ROOT / "tests/standin/driver.c", "-o", library, "-ldl"], check=True
-    )
-    (bench.folder / "contexts").mkdir()
-    (bench.folder / "calls").touch()
-    (bench.folder / "host").write_text("driver 0 15 7\ngpu GPU-00000000 0 81559 0 0 0 0 0 -1 Stand-in\n")
-    env = {**bench.env, "LD_LIBRARY_PATH": str(bench.folder)}
+    env = bench.stand_in_driver()
 
     def measure(prefix: list[str]) -> float:
         holder = bench.holder(prefix, env=env)
@@ -185,18 +186,19 @@ def waiters(bench: Bench) -> None:
 
 
 def keeper(bench: Bench) -> None:
-    holder = bench.holder(bench.simulated(8))
-    pid = bench.status(8)["reservations"][0]["keeper_pid"]
+    """That of a hold, through the stand-in driver: the largest kind."""
+    env = bench.stand_in_driver()
+    held = bench.spawn(["sleep", "60"])
+    bench.seconds([bench.gpulock, "hold", "--pid", str(held.pid)], env=env)
+    status = bench.spawn([bench.gpulock, "status", "--json"], env=env, stdout=subprocess.PIPE).communicate()[0]
+    pid = json.loads(status)["reservations"][0]["keeper_pid"]
     time.sleep(0.5)
     before = proc_field(pid, "status", "voluntary_ctxt_switches")
     time.sleep(5)
     bench.judge("a keeper's wake-ups in 5 s", proc_field(pid, "status", "voluntary_ctxt_switches") - before, 0, "")
-    pss = proc_field(pid, "smaps_rollup", "Pss") / 1024
-    bench.judge(
-        "a keeper's memory (RSS)", proc_field(pid, "smaps_rollup", "Rss") / 1024, 2, " MiB", f"PSS {pss:.2f} MiB"
-    )
-    bench.end_holder()
-    holder.wait()
+    bench.judge("a keeper's memory (RSS)", proc_field(pid, "smaps_rollup", "Rss") / 1024, 2, " MiB")
+    held.kill()
+    held.wait()
 
 
 def history(bench: Bench) -> None:

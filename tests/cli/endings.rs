@@ -253,3 +253,21 @@ fn a_blanket_chmod_of_the_folder_gives_no_order() {
     assert_eq!(column(&host.reservation(job.pid)["kept_by"], "pid"), json!([background]));
     assert_outlasts_the_limit(&host);
 }
+
+#[test]
+fn invariant_03_the_gpu_is_free_straight_after_a_time_limit() {
+    let host = Host::new(1);
+    host.sh(
+        "for _ in 1 2 3 4 5; do gpulock run --time-limit 50ms sleep 600; gpulock run --nonblock true || exit; done",
+    )
+    .ok();
+}
+
+#[test]
+fn a_forced_end_reaches_more_processes_than_there_are_descriptors() {
+    let host = Host::new(1);
+    let mut job = host.sh("ulimit -n 40; exec gpulock run \"$@\"").arg("sh").start();
+    job.ask("for _ in $(seq 80); do sleep 600 & done");
+    host.gpulock("release --force").arg(job.id()).ok();
+    host.falls_quiet();
+}

@@ -149,3 +149,17 @@ fn exclude_does_not_apply_again_to_a_parents_gpus() {
     host.configure("exclude = [0]");
     assert_eq!(host.run("").within(&mut parent).gets(), "0");
 }
+
+#[test]
+fn a_forced_end_reaches_past_a_nested_run_that_has_lost_its_keeper() {
+    let host = Host::new(1);
+    let mut shell = host.shell();
+    shell.hold("");
+    let mut middle = host.run("").within(&mut shell).start();
+    let mut inner = host.run("").within(&mut middle).start();
+    kill(host.keeper(middle.pid));
+    let mut release = host.gpulock("release --force").arg(shell.id()).spawn();
+    inner.dies_of(SIGTERM);
+    middle.finish();
+    release.exits(0);
+}

@@ -67,8 +67,8 @@ fn assert_sound(users: &[Option<u32>]) {
     );
 
     assert_eq!(host.tally("overlaps"), 0, "two jobs were on one GPU");
-    // A kill between a keeper's two forks fails that launch, and a hold's process can be killed at any point.
-    let expected = ["cannot start a process", "there is no process", "so nothing is held"];
+    // A hold's process can be killed at any point.
+    let expected = ["there is no process", "so nothing is held"];
     let errors = fs::read_to_string(host.path("errors")).unwrap();
     let is_remedy = |line: &str| line.starts_with(' ');
     assert_eq!(

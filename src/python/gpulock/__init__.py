@@ -284,7 +284,7 @@ def _hold(request: list[str]) -> dict[str, str | None]:
         output = child.stdout.read()
     # Where SIGCHLD is ignored every status reads as 0, and only the lack of output shows a failure.
     _check(child.returncode or (0 if output else _FAILED), "".join(messages))
-    return {"GPULOCK_ID": None, "GPULOCK_SHARE": None, **json.loads(output)}
+    return {"GPULOCK_ID": None, "GPULOCK_PARENTS": None, "GPULOCK_SHARE": None, **json.loads(output)}
 
 
 def _release(id: str | None, environment: Mapping[str, str]) -> None:
