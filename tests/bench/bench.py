@@ -111,8 +111,11 @@ class Bench:
         a, b = medians(ours, rounds)
         self.judge(what, a / b, target, "x", f"{a * 1e3:.2f} ms against {b * 1e3:.2f} ms")
         for name, prefix in (rivals or {}).items():
-            a, b = medians(prefix, max(1, min(rounds // 4, 15)))
-            print(f"    {name}: {a / b:.1f}x, {a * 1e3:.0f} ms", flush=True)
+            try:
+                a, b = medians(prefix, max(1, min(rounds // 4, 15)))
+                print(f"    {name}: {a / b:.1f}x, {a * 1e3:.0f} ms", flush=True)
+            except AssertionError as failure:
+                print(f"    {name}: no figure, as this failed: {failure}", flush=True)
 
 
 def proc_field(pid: int, file: str, name: str) -> int:

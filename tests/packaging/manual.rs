@@ -126,7 +126,8 @@ fn it_has_the_variables_that_a_command_is_given() {
     // No history, which the keeper would still be writing as the folder is deleted.
     std::fs::write(&settings, "history_dir = '/dev/null'").unwrap();
     let mut run = Command::new(env!("CARGO_BIN_EXE_gpulock"));
-    run.args(["run", "--simulate", "1", "--dir", dir, "--share", "0.5", "env"]);
+    // A nested share is given every one of them.
+    run.args(["run", "--simulate", "1", "--dir", dir, env!("CARGO_BIN_EXE_gpulock"), "run", "--share", "0.5", "env"]);
     let output = run.env_clear().env("GPULOCK_CONFIG", settings).output().unwrap();
     assert!(output.status.success(), "{output:?}");
 
