@@ -25,6 +25,8 @@ const VERSION: u32 = 1;
 const FILE_SIZE: u64 = 8 * MIB;
 /// A user's oldest files are deleted to keep those set aside within this.
 const KEPT_SIZE: u64 = 64 * MIB;
+/// Anyone can plant an endless file in the host's folder.
+const LARGEST_READ: u64 = 256 * MIB;
 
 /// Written once at the grant, and again with `ended`.
 #[derive(Serialize, Deserialize)]
@@ -165,7 +167,7 @@ impl History {
         Ok(files.into_iter().filter_map(|(path, _)| {
             let (file, metadata) = open_plain(File::options().read(true), &path).ok()?;
             let mut bytes = Vec::new();
-            file.take(KEPT_SIZE).read_to_end(&mut bytes).ok()?;
+            file.take(LARGEST_READ).read_to_end(&mut bytes).ok()?;
             Some((metadata.uid(), bytes))
         }))
     }
