@@ -7,9 +7,9 @@ import pytest
 from gpu_host import PATIENCE, RECIPES, need
 
 
-def start(host, tool, tasks):
+def start(host, tool, tasks, **env):
     need(tool)
-    batch = host.spawn(RECIPES / f"batch-{tool}.sh", "gpu-job", "a flag", stdin=subprocess.PIPE)
+    batch = host.spawn(RECIPES / f"batch-{tool}.sh", "gpu-job", "a flag", stdin=subprocess.PIPE, env=env)
     with batch.stdin:
         batch.stdin.writelines(f"{task}\n" for task in tasks)
     return batch
@@ -47,12 +47,20 @@ def test_a_failed_task_fails_the_batch(host, tool, status):
 
 def test_parallel_repeats_only_what_failed(host):
     tasks = ["good", "bad", "fine"]
-    batch = start(host, "parallel", tasks)
+    batch = start(host, "parallel", tasks, LOG="a batch.log")
     for job in (host.job() for _ in tasks):
         job.finish(1 if "bad" in job.args else 0)
     assert batch.wait(PATIENCE) == 1
 
-    batch = start(host, "parallel", tasks)
+    batch = start(host, "parallel", tasks, LOG="a batch.log")
     job = host.job()
     job.finish()
     assert (job.args[-1], batch.wait(PATIENCE)) == ("bad", 0)
+
+
+def test_a_second_parallel_batch_runs_in_full(host):
+    for task in ["first", "second"]:
+        batch = start(host, "parallel", [task])
+        job = host.job()
+        job.finish()
+        assert (job.args[-1], batch.wait(PATIENCE)) == (task, 0)
