@@ -72,19 +72,19 @@ impl Driver {
 
     pub fn read(&mut self, gpus: &[Uuid], detail: Detail, meanwhile: Meanwhile) -> Result<Reading> {
         // It says nothing unasked, so this means that it was killed.
-        self.helper.take_if(|helper| helper.stirs_by(Instant::now()));
+        self.helper.take_if(|helper| helper.has_reply_by(Instant::now()));
         self.wake(meanwhile)?;
         let Some(helper) = &self.helper else { return Ok(simulated::reading(gpus.len())) };
         helper.line.send(&Question::Usage(gpus.to_vec(), detail));
         let reading: Reading = self.answer(meanwhile)?;
-        Ok(Reading { numbers_hold: reading.numbers_hold && !self.renumbered, ..reading })
+        Ok(Reading { indices_are_stable: reading.indices_are_stable && !self.renumbered, ..reading })
     }
 
     fn answer<T: DeserializeOwned>(&mut self, meanwhile: Meanwhile) -> Result<T> {
         let asked = Instant::now();
         let deadline = asked + self.timeout;
         let Some(helper) = self.helper.take() else { return Err(self.fail("it is not started")) };
-        while !helper.stirs_by(deadline.min(Instant::now() + Duration::from_millis(200))) {
+        while !helper.has_reply_by(deadline.min(Instant::now() + Duration::from_millis(200))) {
             if Instant::now() >= deadline {
                 let timeout = humantime::format_duration(self.timeout);
                 return Err(anyhow!(

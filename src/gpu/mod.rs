@@ -19,7 +19,7 @@ pub use driver::{Driver, Meanwhile};
 pub use selector::Selector;
 
 /// The most GPUs and MIG slices on one host.
-pub const MOST: usize = 256;
+pub const MAX_GPUS: usize = 256;
 const PROHIBITED: &str = "its compute mode is Prohibited";
 
 /// A GPU's only stable name: numbers change under cgroups, in containers and when a card is lost.
@@ -94,7 +94,7 @@ impl Gpu {
 pub struct Inventory {
     pub gpus: Vec<Gpu>,
     /// False with MIG, MPS or a lost card, where CUDA does not count as nvidia-smi does.
-    pub numbers_hold: bool,
+    pub indices_are_stable: bool,
 }
 
 impl Inventory {
@@ -149,7 +149,7 @@ pub enum Detail {
 pub struct Reading {
     /// For each GPU asked about, in order: its usage, or why it does not answer.
     pub usage: Vec<Result<Usage, String>>,
-    pub numbers_hold: bool,
+    pub indices_are_stable: bool,
     /// As uptime.
     pub taken: std::time::Duration,
 }
@@ -166,7 +166,7 @@ impl Source {
     }
 
     pub fn parse_count(text: &str) -> Result<usize> {
-        let count = text.trim().parse().ok().filter(|count| (1..=MOST).contains(count));
-        count.with_context(|| format!("{text:?} is not a number of GPUs; give one from 1 to {MOST}"))
+        let count = text.trim().parse().ok().filter(|count| (1..=MAX_GPUS).contains(count));
+        count.with_context(|| format!("{text:?} is not a number of GPUs; give one from 1 to {MAX_GPUS}"))
     }
 }

@@ -6,7 +6,7 @@ use nvml_wrapper::enum_wrappers::device::ComputeMode;
 use nvml_wrapper::error::NvmlError;
 use nvml_wrapper::{Device, Nvml};
 
-use super::{Client, Detail, Gpu, Inventory, MOST, PROHIBITED, Reading, Usage, Uuid, busy};
+use super::{Client, Detail, Gpu, Inventory, MAX_GPUS, PROHIBITED, Reading, Usage, Uuid, busy};
 use crate::sys;
 use crate::sys::nvml::{List, memory, name, processes};
 
@@ -30,22 +30,22 @@ impl<'nvml> Session<'nvml> {
     pub fn open(nvml: &'nvml Nvml) -> Result<Session<'nvml>, String> {
         let count = nvml.device_count().map_err(|error| error.to_string())?;
         let mut session =
-            Session { inventory: Inventory { gpus: Vec::new(), numbers_hold: true }, devices: Vec::new() };
+            Session { inventory: Inventory { gpus: Vec::new(), indices_are_stable: true }, devices: Vec::new() };
         let mut card = 0;
-        for index in 0..count.min(MOST as u32 + 1) {
+        for index in 0..count.min(MAX_GPUS as u32 + 1) {
             match nvml.device_by_index(index).and_then(|device| session.add_card(card, device)) {
                 Ok(()) => {}
                 // Hidden by a cgroup. Neither CUDA nor nvidia-smi counts it.
                 Err(NvmlError::NoPermission | NvmlError::OperatingSystem) => continue,
                 Err(error) => {
                     session.inventory.gpus.push(Gpu { card, fault: Some(lost(error)), ..Gpu::default() });
-                    session.inventory.numbers_hold = false;
+                    session.inventory.indices_are_stable = false;
                 }
             }
             card += 1;
         }
-        if session.inventory.gpus.len() > MOST {
-            return Err(format!("it reports more than {MOST} GPUs, the most that gpulock handles"));
+        if session.inventory.gpus.len() > MAX_GPUS {
+            return Err(format!("it reports more than {MAX_GPUS} GPUs, the most that gpulock handles"));
         }
         Ok(session)
     }
@@ -64,7 +64,7 @@ impl<'nvml> Session<'nvml> {
         if optional(device.mig_mode())?.is_none_or(|mode| mode.current == 0) {
             return self.add(whole, uuid, device);
         }
-        self.inventory.numbers_hold = false;
+        self.inventory.indices_are_stable = false;
         // The count is that of slots, and some of them are empty.
         let slots = (0..device.mig_device_count()?).filter_map(|slot| device.mig_device_by_index(slot).ok());
         let slices: Vec<_> = slots.collect();
@@ -84,7 +84,7 @@ impl<'nvml> Session<'nvml> {
     fn add(&mut self, gpu: Gpu, uuid: Uuid, device: Device<'nvml>) -> Result<(), NvmlError> {
         let memory = optional(memory(&device))?.map(|(total, _)| total);
         let clients = optional(processes(&device, List::Compute))?.unwrap_or_default();
-        self.inventory.numbers_hold &= !clients.iter().any(|(pid, _)| busy::is_mps_server(*pid as i32));
+        self.inventory.indices_are_stable &= !clients.iter().any(|(pid, _)| busy::is_mps_server(*pid as i32));
         self.inventory.gpus.push(Gpu { uuid: Some(uuid.clone()), name: name(&device), memory, ..gpu });
         self.devices.push((uuid, device));
         Ok(())
@@ -98,13 +98,13 @@ impl<'nvml> Session<'nvml> {
         let usage: Vec<_> = usage.collect();
         // A card that was lost during a long wait shifts the numbers of the others.
         let mut others = self.devices.iter().filter(|(uuid, _)| !gpus.contains(uuid));
-        let numbers_hold = self.inventory.numbers_hold
+        let indices_are_stable = self.inventory.indices_are_stable
             && usage
                 .iter()
                 .all(|usage| usage.as_ref().is_ok_and(|on| !on.processes.iter().any(|p| busy::is_mps_server(p.pid))))
             && !mps_daemon_listens()
             && others.all(|(_, device)| optional(memory(device)).is_ok());
-        Reading { usage, numbers_hold, taken: sys::uptime() }
+        Reading { usage, indices_are_stable, taken: sys::uptime() }
     }
 }
 

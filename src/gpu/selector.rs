@@ -4,7 +4,7 @@ use std::fmt;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::{Gpu, MOST};
+use super::{Gpu, MAX_GPUS};
 use crate::text;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -23,17 +23,17 @@ impl Selector {
         for entry in list.split(|c: char| c == ',' || c.is_whitespace()).filter(|entry| !entry.is_empty()) {
             selectors.extend(Selector::parse(entry).with_context(|| {
                 format!(
-                    "{entry:?} is not a GPU; write ids like 0,2 or 0-3 or 1:0 (below {MOST}), or a UUID like GPU-8f3a"
+                    "{entry:?} is not a GPU; write ids like 0,2 or 0-3 or 1:0 (below {MAX_GPUS}), or a UUID like GPU-8f3a"
                 )
             })?);
-            ensure!(selectors.len() <= MOST, "more than {MOST} GPUs are listed; list fewer");
+            ensure!(selectors.len() <= MAX_GPUS, "more than {MAX_GPUS} GPUs are listed; list fewer");
         }
         ensure!(!selectors.is_empty(), "no GPU is listed; write ids like 0,2 or 0-3");
         Ok(selectors)
     }
 
     fn parse(entry: &str) -> Option<Vec<Selector>> {
-        let number = |text: &str| text.parse().ok().filter(|number| *number < MOST);
+        let number = |text: &str| text.parse().ok().filter(|number| *number < MAX_GPUS);
         match (entry.split_once('-'), entry.split_once(':')) {
             (Some((kind, rest)), _) if kind.eq_ignore_ascii_case("GPU") || kind.eq_ignore_ascii_case("MIG") => {
                 (!rest.is_empty()).then(|| vec![Selector::Uuid(entry.to_owned())])
@@ -104,7 +104,7 @@ mod tests {
         #[test]
         fn a_fuzzed_list_is_refused_or_reads_back(list in r"([0-9]{1,3}|[,: -]|GPU-|\PC){0,8}") {
             if let Ok(selectors) = Selector::parse_list(&list) {
-                prop_assert!((1..=MOST).contains(&selectors.len()));
+                prop_assert!((1..=MAX_GPUS).contains(&selectors.len()));
                 prop_assert_eq!(Selector::parse_list(&text::join(&selectors, ",")).unwrap(), selectors);
             }
         }

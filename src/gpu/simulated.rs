@@ -10,10 +10,10 @@ pub fn inventory(count: usize) -> Inventory {
         let name = Some("Simulated GPU".to_owned());
         Gpu { card, card_uuid: uuid.clone(), uuid, name, memory: Some(80 << 30), ..Gpu::default() }
     };
-    Inventory { gpus: (0..count).map(gpu).collect(), numbers_hold: true }
+    Inventory { gpus: (0..count).map(gpu).collect(), indices_are_stable: true }
 }
 
 pub fn reading(count: usize) -> Reading {
     let idle = Usage { memory: Some(0), utilization: Some(0), ..Usage::default() };
-    Reading { usage: vec![Ok(idle); count], numbers_hold: true, taken: sys::uptime() }
+    Reading { usage: vec![Ok(idle); count], indices_are_stable: true, taken: sys::uptime() }
 }

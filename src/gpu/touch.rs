@@ -39,7 +39,7 @@ pub fn open(gpus: &[Uuid], timeout: Duration) -> Result<Vec<Outcome>> {
     let deadline = Instant::now() + timeout;
     let spawn = |uuid| Helper::spawn(c"gpulock-touch", &[], |line| serve(line, uuid));
     let outcome = |helper: Helper| {
-        if !helper.stirs_by(deadline) {
+        if !helper.has_reply_by(deadline) {
             bail!(
                 "the NVIDIA driver did not finish the touch within {}\nSee whether `nvidia-smi` hangs too, \
                  or raise driver_timeout in the settings.",
@@ -60,7 +60,7 @@ pub fn open(gpus: &[Uuid], timeout: Duration) -> Result<Vec<Outcome>> {
 /// Fails if no touch could work, so that this is known before a wait.
 pub fn rehearse(timeout: Duration) -> Result<()> {
     let helper = Helper::spawn(c"gpulock-touch", &[], |line| line.send(&check_library().err()))?;
-    let complaint = helper.stirs_by(Instant::now() + timeout).then(|| helper.line.receive::<Option<String>>());
+    let complaint = helper.has_reply_by(Instant::now() + timeout).then(|| helper.line.receive::<Option<String>>());
     complaint.flatten().flatten().map_or(Ok(()), |why| Err(unusable_library(&why)))
 }
 
@@ -76,7 +76,7 @@ pub fn close(touches: Vec<Touch>) {
     let deadline = Instant::now() + CLOSING;
     touches.iter().for_each(|touch| touch.0.line.send(&()));
     for touch in touches {
-        touch.0.stirs_by(deadline);
+        touch.0.has_reply_by(deadline);
     }
 }
 

@@ -40,7 +40,7 @@ impl Watch {
     }
 
     fn verdict(&self) -> Option<bool> {
-        if self.verdict.get().is_none() && self.helper.stirs_by(Instant::now()) {
+        if self.verdict.get().is_none() && self.helper.has_reply_by(Instant::now()) {
             self.verdict.set(Some(self.helper.line.receive::<()>().is_some()));
         }
         self.verdict.get()

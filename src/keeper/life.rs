@@ -9,14 +9,14 @@ use super::{Family, idle};
 use crate::config::Config;
 use crate::gpu::touch;
 use crate::history::{Entry, History};
-use crate::ledger::{Claim, HEARTBEAT, Kind, LONG, Ledger, Order};
+use crate::ledger::{Claim, DRIVER_STEP, HEARTBEAT, Kind, Ledger, Order};
 use crate::reserve::Grant;
 use crate::sys::fd::{self, earliest};
 use crate::sys::process::Process;
 use crate::sys::{memory, procfs};
 
 /// Of the processes that outlive a command. Each takes room in the label, and may take a descriptor.
-const MOST_FOLLOWED: usize = 100;
+const MAX_FOLLOWED: usize = 100;
 
 pub struct Terms<'a> {
     pub process: &'a Process,
@@ -42,7 +42,7 @@ pub fn keep(config: &Config, grant: Grant, terms: Terms) {
     claim.label.keeper_pid = Some(std::process::id() as i32);
     let left_behind = wait_for_the_end(config, &ledger, &mut claim, &terms);
     // They too lose the lifeline before their GPU memory is free.
-    let deadline = Instant::now() + LONG;
+    let deadline = Instant::now() + DRIVER_STEP;
     for process in left_behind.iter().filter(|process| procfs::stat(process.pid).is_some_and(|stat| stat.exiting)) {
         process.ends_by(Some(deadline));
     }
@@ -96,7 +96,7 @@ fn wait_for_the_end(config: &Config, ledger: &Ledger, claim: &mut Claim, terms: 
         }
         if (ended || over) && !claim.label.lingering {
             let holders = if over { Vec::new() } else { Family::of_claim(claim).holders() };
-            left_behind.extend(holders.into_iter().take(MOST_FOLLOWED).filter_map(Process::open));
+            left_behind.extend(holders.into_iter().take(MAX_FOLLOWED).filter_map(Process::open));
             let kept_by = left_behind.iter().map(|process| process.pid).collect();
             claim.relabel(|label| (label.lingering, label.kept_by) = (true, kept_by));
         }
@@ -114,7 +114,7 @@ fn force(ledger: &Ledger, claim: &mut Claim, command: &Process) {
     claim.close_to_nested_runs(ledger);
     if claim.label.kind == Kind::Run {
         Family::of_claim(claim).terminate(command, |members| {
-            let kept_by = members.iter().take(MOST_FOLLOWED).map(|member| member.pid).collect();
+            let kept_by = members.iter().take(MAX_FOLLOWED).map(|member| member.pid).collect();
             claim.relabel(|label| (label.terminating, label.kept_by) = (true, kept_by));
         });
     }

@@ -23,7 +23,7 @@ pub use id::Id;
 pub use label::{Job, Kind, ReservationLabel, TicketLabel, Variables, Want};
 pub use lockfile::{LOCKFILE_MODE, LockMode};
 pub use queue::{HEARTBEAT, Place, Ticket, Waiter};
-pub use reservations::{BRIEF, LONG, Reservation, Stage};
+pub use reservations::{DRIVER_STEP, Reservation, SHORT_STEP, Stage};
 
 use crate::config::{Config, HOST_DIR};
 use crate::sys;

@@ -10,9 +10,9 @@ use crate::sys;
 use crate::sys::process::Process;
 
 /// How long to wait for another process to finish a step that takes it microseconds.
-pub const BRIEF: Duration = Duration::from_millis(100);
+pub const SHORT_STEP: Duration = Duration::from_millis(100);
 /// The same for a step that involves the driver.
-pub const LONG: Duration = Duration::from_millis(2500);
+pub const DRIVER_STEP: Duration = Duration::from_millis(2500);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Stage {
@@ -30,8 +30,8 @@ impl Stage {
     /// taken for a moment after its command has ended (invariant 3).
     pub fn patience(self) -> Duration {
         match self {
-            Stage::Unsettled => BRIEF,
-            Stage::Ending => LONG,
+            Stage::Unsettled => SHORT_STEP,
+            Stage::Ending => DRIVER_STEP,
             Stage::Running | Stage::Lingering => Duration::ZERO,
         }
     }
@@ -67,7 +67,7 @@ impl Ledger {
         // Later arrivals are not waited for, or a busy host would never settle.
         let first: Vec<_> = all.iter().map(|r| r.holder.id).collect();
         while all.iter().any(|r| first.contains(&r.holder.id) && start.elapsed() < r.stage.patience()) {
-            sys::fd::wait(&[], Some(Instant::now() + start.elapsed().min(BRIEF)));
+            sys::fd::wait(&[], Some(Instant::now() + start.elapsed().min(SHORT_STEP)));
             all = self.reservations()?;
         }
         Ok(all)

@@ -29,7 +29,7 @@ pub fn of(grant: &Grant, config: &Config, as_uuids: bool) -> Variables {
     let uuids = text::join(grant.claim.bids.iter().map(|bid| &bid.gpu), ",");
     let mut all = without_gpus(Some(grant.claim.id));
     all.extend(variables([
-        (mask::NAME, Some(if as_uuids || !grant.numbers_hold { uuids.clone() } else { ids.clone() })),
+        (mask::NAME, Some(if as_uuids || !grant.indices_are_stable { uuids.clone() } else { ids.clone() })),
         (ASSIGNED, Some(ids)),
         (UUIDS, Some(uuids)),
         (PARENTS, (!grant.ancestors.is_empty()).then(|| text::join(&grant.ancestors, ","))),

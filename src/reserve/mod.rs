@@ -43,7 +43,7 @@ pub struct Grant {
     pub gpus: Vec<Gpu>,
     /// The reservations that it is nested in, outermost first.
     pub ancestors: Vec<Id>,
-    pub numbers_hold: bool,
+    pub indices_are_stable: bool,
     pub touches: Vec<Touch>,
 }
 
@@ -72,7 +72,7 @@ impl Errand<'_> {
 enum Outcome {
     Won {
         claim: Box<Claim>,
-        numbers_hold: bool,
+        indices_are_stable: bool,
     },
     /// This GPU turned out to be unusable, and why.
     Faulty(Uuid, String),
@@ -101,7 +101,7 @@ pub fn reserve(config: &Config, request: &Request, applicant: &Applicant) -> Res
             text::say(&format!("passing over GPU {}: {why}", inventory.find(&gpu).map(Gpu::id).unwrap_or_default()));
         }
         match waiting::wait(&errand, &ledger, &pool, parent.as_ref(), &mut driver, &mut notice)? {
-            Outcome::Won { claim, numbers_hold } => {
+            Outcome::Won { claim, indices_are_stable } => {
                 let gpus: Vec<_> = claim.bids.iter().filter_map(|bid| inventory.find(&bid.gpu)).cloned().collect();
                 let touches;
                 (touches, faults) = touch(&errand, &mut driver, &gpus, parent.is_some())?;
@@ -111,7 +111,7 @@ pub fn reserve(config: &Config, request: &Request, applicant: &Applicant) -> Res
                         claim,
                         gpus,
                         ancestors: parent.as_ref().map(Holder::lineage).unwrap_or_default(),
-                        numbers_hold,
+                        indices_are_stable,
                         touches,
                     });
                 }

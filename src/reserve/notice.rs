@@ -11,7 +11,7 @@ use super::request::Request;
 use crate::ledger::{Ledger, Place, Reservation, Stage};
 use crate::{sys, text, units};
 
-const MOST_NAMED: usize = 4;
+const MAX_NAMED: usize = 4;
 
 pub struct Notice {
     quiet: bool,
@@ -87,7 +87,7 @@ fn clock(waited: Duration) -> String {
 }
 
 fn wanted(pool: &Pool) -> String {
-    let gpus = match pool.count == pool.candidates.len() && pool.count <= MOST_NAMED {
+    let gpus = match pool.count == pool.candidates.len() && pool.count <= MAX_NAMED {
         true => format!("GPU {}", text::join(pool.candidates.iter().map(|candidate| candidate.gpu.id()), ",")),
         false => text::count(pool.count, "GPU"),
     };
@@ -124,9 +124,9 @@ pub fn explain(ledger: &Ledger, pool: &Pool, slots: &[Slot], rivals: &[Reservati
     let mut held: Vec<_> =
         rivals.iter().map(|rival| (ids(&|gpu| rival.holder.claims.contains_key(gpu)), rival)).collect();
     held.sort_by(|a, b| a.0.cmp(&b.0));
-    let more = (parts.len() + held.len()).saturating_sub(MOST_NAMED);
-    parts.extend(held.iter().take(MOST_NAMED).map(|(ids, rival)| format!("GPU {ids} is held by {}", describe(rival))));
-    parts.truncate(MOST_NAMED);
+    let more = (parts.len() + held.len()).saturating_sub(MAX_NAMED);
+    parts.extend(held.iter().take(MAX_NAMED).map(|(ids, rival)| format!("GPU {ids} is held by {}", describe(rival))));
+    parts.truncate(MAX_NAMED);
     parts.extend((more > 0).then(|| format!("{more} more in `gpulock status`")));
 
     // Far back, an exact count is not worth opening every ticket.

@@ -94,7 +94,7 @@ impl Count {
             return Ok(Count::All);
         }
         let count = text.trim().parse().ok().context("give a number of GPUs, or all; to name GPUs, use --devices")?;
-        ensure!(count <= gpu::MOST, "the most is {}", gpu::MOST);
+        ensure!(count <= gpu::MAX_GPUS, "the most is {}", gpu::MAX_GPUS);
         Ok(Count::Exactly(count))
     }
 }

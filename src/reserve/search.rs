@@ -12,7 +12,8 @@ use super::pool::Pool;
 use super::{Errand, Outcome};
 use crate::gpu::{Detail, Driver, Meanwhile, Uuid};
 use crate::ledger::{
-    self, Attempt, BRIEF, Bid, Holder, Id, Kind, LONG, Ledger, LockMode, Reservation, ReservationLabel, Want,
+    self, Attempt, Bid, DRIVER_STEP, Holder, Id, Kind, Ledger, LockMode, Reservation, ReservationLabel, SHORT_STEP,
+    Want,
 };
 use crate::sys;
 use crate::sys::fork::Helper;
@@ -130,7 +131,9 @@ impl<'a> Search<'a> {
         let mut retried = BTreeMap::new();
         for (gpu, (since, sentry)) in strangers {
             match (slots.iter_mut().find(|slot| slot.gpu == gpu), sentry) {
-                (Some(slot), Some((mode, sentry))) if mode == lock_mode(slot) && !sentry.stirs_by(Instant::now()) => {
+                (Some(slot), Some((mode, sentry)))
+                    if mode == lock_mode(slot) && !sentry.has_reply_by(Instant::now()) =>
+                {
                     slot.locked = true;
                     self.strange_locks.insert(gpu, (since, Some((mode, sentry))));
                 }
@@ -140,7 +143,7 @@ impl<'a> Search<'a> {
         }
 
         // The driver is asked before any lock is taken, and only about GPUs that matter.
-        let (mut numbers_hold, mut asked_at) = (true, sys::uptime());
+        let (mut indices_are_stable, mut asked_at) = (true, sys::uptime());
         loop {
             let chosen = placement::choose(
                 &slots,
@@ -156,7 +159,7 @@ impl<'a> Search<'a> {
             if !unasked.is_empty() {
                 let gpus: Vec<_> = unasked.iter().map(|i| slots[*i].gpu.clone()).collect();
                 let reading = self.driver.read(&gpus, Detail::Busy, meanwhile)?;
-                (numbers_hold, asked_at) = (reading.numbers_hold, reading.taken);
+                (indices_are_stable, asked_at) = (reading.indices_are_stable, reading.taken);
                 for (i, usage) in unasked.into_iter().zip(reading.usage) {
                     let gpu = slots[i].gpu.clone();
                     slots[i].outside = match usage {
@@ -182,13 +185,13 @@ impl<'a> Search<'a> {
                     if sys::uptime().saturating_sub(asked_at) >= READING_LIFE {
                         let gpus: Vec<_> = chosen.iter().map(|i| slots[*i].gpu.clone()).collect();
                         let reading = self.driver.read(&gpus, Detail::Busy, meanwhile)?;
-                        numbers_hold = reading.numbers_hold;
+                        indices_are_stable = reading.indices_are_stable;
                         clear = (chosen.iter().zip(reading.usage)).all(|(i, usage)| {
                             usage.is_ok_and(|usage| self.judge(&slots[*i], &usage) == Outside::Clear)
                         });
                     }
                     if clear {
-                        return Ok(Found::Done(Outcome::Won { claim, numbers_hold }));
+                        return Ok(Found::Done(Outcome::Won { claim, indices_are_stable }));
                     }
                     claim.release(self.ledger);
                 }
@@ -201,7 +204,7 @@ impl<'a> Search<'a> {
                     let since = retried.remove(&gpu).unwrap_or_else(Instant::now);
                     let Some(slot) = slots.iter_mut().find(|slot| slot.gpu == gpu) else { continue };
                     slot.locked = true;
-                    let lasting = since.elapsed() >= BRIEF;
+                    let lasting = since.elapsed() >= SHORT_STEP;
                     let sentry =
                         lasting.then(|| self.ledger.sentry(self.parent_id(), &gpu, lock_mode(slot))).transpose()?;
                     self.strange_locks.insert(gpu, (since, Some(lock_mode(slot)).zip(sentry)));
@@ -261,7 +264,7 @@ impl<'a> Search<'a> {
         let reservations = self.rivals(holders)?;
         // Would we be served if all that takes up to this long to pass had passed?
         let worth = |patience: &Duration| {
-            let passes = |r: &Reservation| (BRIEF..=*patience).contains(&r.stage.patience());
+            let passes = |r: &Reservation| (SHORT_STEP..=*patience).contains(&r.stage.patience());
             let staying = || reservations.iter().filter(|r| !passes(r)).map(|r| &r.holder);
             let hoped = |slot: &Slot| Slot {
                 taken: ledger::taken(staying(), self.parent_id(), &slot.gpu),
@@ -270,7 +273,7 @@ impl<'a> Search<'a> {
             };
             let hoped: Vec<_> = slots.iter().map(hoped).collect();
             let is_open = |gpu: &&Uuid| hoped.iter().any(|slot| slot.gpu == **gpu && slot.has_room());
-            let stays = |want: &&Want| *patience < LONG || want.gpus.iter().filter(is_open).count() < want.count;
+            let stays = |want: &&Want| *patience < DRIVER_STEP || want.gpus.iter().filter(is_open).count() < want.count;
             placement::choose(
                 &hoped,
                 self.pool.count,
@@ -278,7 +281,7 @@ impl<'a> Search<'a> {
             )
             .is_some()
         };
-        let patience = [BRIEF, LONG].into_iter().find(worth).unwrap_or_default();
+        let patience = [SHORT_STEP, DRIVER_STEP].into_iter().find(worth).unwrap_or_default();
         Ok(Obstacles { slots, reservations, patience })
     }
 

@@ -28,7 +28,7 @@ const DRAINING: Duration = Duration::from_secs(2);
 /// A hitch shorter than this is not worth a ticket.
 const HITCH: Duration = Duration::from_millis(20);
 /// Holders past this many are looked at on each heartbeat, to stay within 1,024 descriptors.
-const MOST_WATCHED: usize = 400;
+const MAX_WATCHED: usize = 400;
 
 pub(super) fn wait(
     errand: &Errand,
@@ -205,7 +205,7 @@ impl Wait<'_> {
     /// Sleeps until anything in our way may have changed.
     fn watch(&mut self, obstacles: &Obstacles, leaders: &[Waiter], overdue: bool) -> Result<()> {
         let (ledger, place) = (self.standing.ledger, self.standing.place);
-        let lifelines = obstacles.reservations.iter().take(MOST_WATCHED).map(|r| ledger.watch(&r.holder));
+        let lifelines = obstacles.reservations.iter().take(MAX_WATCHED).map(|r| ledger.watch(&r.holder));
         let Some(lifelines) = lifelines.collect::<Result<Option<Vec<_>>>>()? else { return Ok(()) };
         let fds = lifelines
             .iter()

@@ -139,7 +139,7 @@ impl Helper {
     }
 
     /// Whether it spoke or ended before the deadline.
-    pub fn stirs_by(&self, deadline: Instant) -> bool {
+    pub fn has_reply_by(&self, deadline: Instant) -> bool {
         fd::wait(&[self.as_fd()], Some(deadline))
     }
 }
