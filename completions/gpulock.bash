@@ -133,7 +133,7 @@ _gpulock() {
             return 0
             ;;
         gpulock__subcmd__doctor)
-            opts="-q -h --dir --simulate --quiet --help"
+            opts="-q -h --test --dir --simulate --quiet --help"
             if [[ ${cur} == -* || ${COMP_CWORD} -eq 2 ]] ; then
                 COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
                 return 0

@@ -34,7 +34,7 @@ complete -c gpulock -n "__fish_gpulock_needs_command" -f -a "hold" -d 'Reserve G
 complete -c gpulock -n "__fish_gpulock_needs_command" -f -a "release" -d 'End a hold or a lingering reservation'
 complete -c gpulock -n "__fish_gpulock_needs_command" -f -a "status" -d 'Show the GPUs, who has them, and the queue'
 complete -c gpulock -n "__fish_gpulock_needs_command" -f -a "history" -d 'Show who had which GPU, and for how long'
-complete -c gpulock -n "__fish_gpulock_needs_command" -f -a "doctor" -d 'Check this host, and say how to mend what is wrong'
+complete -c gpulock -n "__fish_gpulock_needs_command" -f -a "doctor" -d 'Check this host, and say how to fix what is wrong'
 complete -c gpulock -n "__fish_gpulock_needs_command" -f -a "setup" -d 'Make the host\'s lock and history folders (as root)'
 complete -c gpulock -n "__fish_gpulock_needs_command" -f -a "completions" -d 'Print a shell\'s completions'
 complete -c gpulock -n "__fish_gpulock_needs_command" -f -a "help" -d 'Print this message or the help of the given subcommand(s)'
@@ -111,6 +111,7 @@ complete -c gpulock -n "__fish_gpulock_using_subcommand history" -s q -l quiet -
 complete -c gpulock -n "__fish_gpulock_using_subcommand history" -s h -l help -d 'Print help'
 complete -c gpulock -n "__fish_gpulock_using_subcommand doctor" -l dir -d 'The lock folder, which everyone must share [env: GPULOCK_DIR] [default: /run/lock/gpulock]' -r -f -a "(__fish_complete_directories)"
 complete -c gpulock -n "__fish_gpulock_using_subcommand doctor" -l simulate -d 'Use N simulated GPUs and no driver [env: GPULOCK_SIMULATE]' -r -f
+complete -c gpulock -n "__fish_gpulock_using_subcommand doctor" -l test -d 'Also reserve each free GPU in turn, and have CUDA confirm that it is the right one'
 complete -c gpulock -n "__fish_gpulock_using_subcommand doctor" -s q -l quiet -d 'Say nothing about waiting'
 complete -c gpulock -n "__fish_gpulock_using_subcommand doctor" -s h -l help -d 'Print help'
 complete -c gpulock -n "__fish_gpulock_using_subcommand setup" -l dir -d 'The lock folder, which everyone must share [env: GPULOCK_DIR] [default: /run/lock/gpulock]' -r -f -a "(__fish_complete_directories)"
@@ -127,7 +128,7 @@ complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_see
 complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run hold release status history doctor setup completions help" -f -a "release" -d 'End a hold or a lingering reservation'
 complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run hold release status history doctor setup completions help" -f -a "status" -d 'Show the GPUs, who has them, and the queue'
 complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run hold release status history doctor setup completions help" -f -a "history" -d 'Show who had which GPU, and for how long'
-complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run hold release status history doctor setup completions help" -f -a "doctor" -d 'Check this host, and say how to mend what is wrong'
+complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run hold release status history doctor setup completions help" -f -a "doctor" -d 'Check this host, and say how to fix what is wrong'
 complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run hold release status history doctor setup completions help" -f -a "setup" -d 'Make the host\'s lock and history folders (as root)'
 complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run hold release status history doctor setup completions help" -f -a "completions" -d 'Print a shell\'s completions'
 complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run hold release status history doctor setup completions help" -f -a "help" -d 'Print this message or the help of the given subcommand(s)'

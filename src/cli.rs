@@ -55,8 +55,12 @@ pub enum Command {
     Status(Status),
     /// Show who had which GPU, and for how long
     History(History),
-    /// Check this host, and say how to mend what is wrong
-    Doctor,
+    /// Check this host, and say how to fix what is wrong
+    Doctor {
+        /// Also reserve each free GPU in turn, and have CUDA confirm that it is the right one
+        #[arg(long)]
+        test: bool,
+    },
     /// Make the host's lock and history folders (as root)
     Setup {
         /// Only show what would be done

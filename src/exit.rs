@@ -7,7 +7,7 @@ use nix::sys::signal::Signal;
 use crate::{sys, text};
 
 pub const OK: u8 = 0;
-/// `doctor` found something that stops gpulock from working.
+/// `doctor` found something that stops gpulock from working, or a step of its test failed.
 pub const UNHEALTHY: u8 = 1;
 /// No GPU in time: `EX_TEMPFAIL` of sysexits.h.
 pub const NO_GPU: u8 = 75;

@@ -28,7 +28,7 @@ pub fn dispatch(parsed: Parsed) -> Result<u8> {
     let flags = cli.flags();
     match cli.command.unwrap_or(Command::Status(Status::default())) {
         Command::Run(args) => return run::run(flags, &args),
-        Command::Doctor => return doctor::doctor(flags),
+        Command::Doctor { test } => return doctor::doctor(flags, test),
         Command::Hold(args) => hold::hold(flags, &args).map_err(|error| hold::failed(args.format, error)),
         Command::Release(args) => release::release(&Config::load(flags)?, &args),
         Command::Status(args) => status::status(&Config::load(flags)?, &args),

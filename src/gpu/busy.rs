@@ -16,7 +16,7 @@ pub struct BusyRule {
 impl BusyRule {
     /// Display programs, the MPS server and ignored names are on a GPU without taking it.
     pub fn counts(&self, client: &Client) -> bool {
-        !client.draws && !is_mps_server(client.pid) && !is_named(client.pid, &self.ignore)
+        !client.draws && !client.is_mps_server && !is_named(client.pid, &self.ignore)
     }
 
     /// Whether the process alone makes a GPU busy, as a training job that also renders does by its memory.
@@ -34,8 +34,11 @@ impl BusyRule {
         }
         // Where an excused process's part is not reported, all of it may be that process's.
         let excused_bytes = excused.iter().map(|client| client.memory).sum::<Option<u64>>()?;
-        let used = usage.memory?.saturating_sub(excused_bytes);
-        (used > self.memory).then(|| format!("{} MiB in use, which is over busy_memory", used / MIB))
+        let used = usage.live_memory()?.saturating_sub(excused_bytes);
+        let by = if others.is_empty() { " by no listed process" } else { "" };
+        (used > self.memory).then(|| {
+            format!("{} MiB in use{by} (if that is normal here, raise busy_memory in the settings)", used / MIB)
+        })
     }
 }
 

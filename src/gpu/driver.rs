@@ -116,10 +116,10 @@ impl Driver {
 fn serve(line: &Line) {
     let nvml = nvml::start();
     loop {
-        let session = nvml.as_ref().map_err(String::clone).and_then(Session::open);
+        let mut session = nvml.as_ref().map_err(String::clone).and_then(Session::open);
         line.send(&session.as_ref().map(|session| &session.inventory));
         loop {
-            match (&session, line.receive()) {
+            match (&mut session, line.receive()) {
                 (Ok(session), Some(Question::Usage(gpus, detail))) => line.send(&session.read(&gpus, detail)),
                 (Ok(_), Some(Question::Inventory)) => break,
                 _ => return,

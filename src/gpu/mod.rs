@@ -1,12 +1,15 @@
 //! The GPUs themselves: what there is, what is on them, and how people name them.
 
 mod busy;
+#[allow(unsafe_code)]
+pub mod cuda;
 mod driver;
 pub mod mask;
 mod nvml;
+#[allow(unsafe_code)]
+mod nvml_calls;
 mod selector;
 mod simulated;
-#[allow(unsafe_code)]
 pub mod touch;
 
 use std::fmt;
@@ -16,6 +19,7 @@ use serde::{Deserialize, Serialize};
 
 pub use busy::BusyRule;
 pub use driver::{Driver, Meanwhile};
+pub use nvml::mps_daemon_listens;
 pub use selector::Selector;
 
 /// The most GPUs and MIG slices on one host.
@@ -46,8 +50,25 @@ impl Uuid {
         stem.replace('_', "/").try_into().ok()
     }
 
+    /// Jetson's has none.
+    fn has_prefix(&self) -> bool {
+        self.0.starts_with("GPU-") || self.0.starts_with("MIG-")
+    }
+
+    /// Whether a driver could have given it. That tells a GPU's name from other words in a file's name.
+    pub fn is_plausible(&self) -> bool {
+        self.has_prefix() || self.0.split('-').map(str::len).eq([8, 4, 4, 4, 12])
+    }
+
+    /// As CUDA wants it in a mask, where it needs a prefix even if NVML gives none.
+    pub fn for_mask(&self) -> String {
+        format!("{}{self}", if self.has_prefix() { "" } else { "GPU-" })
+    }
+
     fn starts_with(&self, prefix: &str) -> bool {
-        self.0.get(..prefix.len()).is_some_and(|start| start.eq_ignore_ascii_case(prefix))
+        let matches = |name: &str| name.get(..prefix.len()).is_some_and(|start| start.eq_ignore_ascii_case(prefix));
+        let name = self.for_mask();
+        matches(&name) || matches(&name["GPU-".len()..])
     }
 }
 
@@ -63,6 +84,8 @@ pub struct Gpu {
     /// The card's number, as nvidia-smi gives it here.
     pub card: usize,
     pub slice: Option<usize>,
+    /// A slice's GPU instance and compute instance.
+    pub instances: Option<(u32, u32)>,
     /// None on a card that does not answer.
     pub uuid: Option<Uuid>,
     pub card_uuid: Option<Uuid>,
@@ -95,6 +118,8 @@ pub struct Inventory {
     pub gpus: Vec<Gpu>,
     /// False with MIG, MPS or a lost card, where CUDA does not count as nvidia-smi does.
     pub indices_are_stable: bool,
+    /// The driver's version.
+    pub driver: Option<String>,
 }
 
 impl Inventory {
@@ -123,10 +148,21 @@ impl Inventory {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Usage {
     pub memory: Option<u64>,
+    /// `memory` stays high after a process has ended.
+    pub counts_old_pages: bool,
     pub processes: Vec<Client>,
+    /// A process can be on the GPU and not in the list, so the list never proves it idle.
+    pub may_hide_processes: bool,
     /// These two are read only for [`Detail::Full`].
     pub utilization: Option<u32>,
     pub persistent: Option<bool>,
+}
+
+impl Usage {
+    /// The memory that is really in use, as far as that can be told.
+    pub fn live_memory(&self) -> Option<u64> {
+        if self.counts_old_pages { self.processes.iter().map(|client| client.memory).sum() } else { self.memory }
+    }
 }
 
 /// A process on a GPU.
@@ -136,6 +172,7 @@ pub struct Client {
     pub memory: Option<u64>,
     /// It is in the driver's graphics list.
     pub draws: bool,
+    pub is_mps_server: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]

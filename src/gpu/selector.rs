@@ -38,6 +38,7 @@ impl Selector {
             (Some((kind, rest)), _) if kind.eq_ignore_ascii_case("GPU") || kind.eq_ignore_ascii_case("MIG") => {
                 (!rest.is_empty()).then(|| vec![Selector::Uuid(entry.to_owned())])
             }
+            _ if is_bare_uuid(entry) => Some(vec![Selector::Uuid(entry.to_owned())]),
             (Some((first, last)), _) => {
                 let cards = number(first)?..=number(last)?;
                 (!cards.is_empty()).then(|| cards.map(|card| Selector::Id(card, None)).collect())
@@ -50,7 +51,10 @@ impl Selector {
     pub fn matches(&self, gpu: &Gpu) -> bool {
         match self {
             Selector::Id(card, slice) => gpu.card == *card && (slice.is_none() || gpu.slice == *slice),
-            Selector::Uuid(prefix) => gpu.uuid.iter().chain(&gpu.card_uuid).any(|uuid| uuid.starts_with(prefix)),
+            Selector::Uuid(prefix) => {
+                gpu.uuid.iter().chain(&gpu.card_uuid).any(|uuid| uuid.starts_with(prefix))
+                    || names_by_instances(prefix, gpu) == Some(true)
+            }
         }
     }
 
@@ -70,6 +74,20 @@ impl Selector {
         );
         Ok(found)
     }
+}
+
+/// A UUID without its `GPU-`, or at least the first eight digits of one.
+fn is_bare_uuid(entry: &str) -> bool {
+    entry.split('-').next().is_some_and(|first| first.len() == 8)
+        && entry.chars().all(|c| c.is_ascii_hexdigit() || c == '-')
+}
+
+/// Reads `MIG-GPU-CARD/GPU INSTANCE/COMPUTE INSTANCE`, which CUDA accepts beside a slice's own UUID.
+fn names_by_instances(name: &str, gpu: &Gpu) -> Option<bool> {
+    let [card, outer, inner] = name.split('/').collect::<Vec<_>>()[..] else { return None };
+    let (kind, card) = card.split_once('-')?;
+    let instances = (outer.parse().ok()?, inner.parse().ok()?);
+    Some(kind.eq_ignore_ascii_case("MIG") && gpu.card_uuid.as_ref()?.starts_with(card) && gpu.instances? == instances)
 }
 
 impl fmt::Display for Selector {

@@ -10,7 +10,7 @@ pub fn inventory(count: usize) -> Inventory {
         let name = Some("Simulated GPU".to_owned());
         Gpu { card, card_uuid: uuid.clone(), uuid, name, memory: Some(80 << 30), ..Gpu::default() }
     };
-    Inventory { gpus: (0..count).map(gpu).collect(), indices_are_stable: true }
+    Inventory { gpus: (0..count).map(gpu).collect(), indices_are_stable: true, driver: None }
 }
 
 pub fn reading(count: usize) -> Reading {

@@ -87,6 +87,7 @@ pub fn shows_use(rule: &BusyRule, usage: &Usage, families: &[&Family]) -> bool {
             || attributed(client) == Attribution::Outside
     };
     // A process of the job's own is use even if it only draws.
-    usage.processes.iter().any(|client| !is_touch(client) && matches!(attributed(client), Attribution::To(_)))
+    usage.may_hide_processes
+        || usage.processes.iter().any(|client| !is_touch(client) && matches!(attributed(client), Attribution::To(_)))
         || rule.reason(usage, is_not_ours).is_some()
 }

@@ -83,6 +83,8 @@ impl Ledger {
         for bid in &ordered {
             let file = match self.lockfile(outer.last().copied(), &bid.gpu) {
                 Ok(file) => file,
+                // That is the fault of the whole folder, and not of this GPU.
+                Err(error) if self.root.is_read_only() => return Err(error),
                 Err(error) => return Ok(Attempt::Unlockable(bid.gpu.clone(), text::one_line(&error))),
             };
             if !try_lock(&file, bid.lock)? {

@@ -10,6 +10,7 @@ use nix::dir::Dir;
 use nix::errno::Errno;
 use nix::fcntl::{self, AtFlags, OFlag};
 use nix::sys::stat::{self, Mode};
+use nix::sys::statvfs::{FsFlags, fstatvfs};
 use nix::unistd::{self, UnlinkatFlags};
 
 use super::unusable;
@@ -91,6 +92,10 @@ impl Folder {
 
     pub fn owner(&self) -> Option<u32> {
         Some(self.file.as_ref()?.metadata().ok()?.uid())
+    }
+
+    pub fn is_read_only(&self) -> bool {
+        self.fd().and_then(fstatvfs).is_ok_and(|filesystem| filesystem.flags().contains(FsFlags::ST_RDONLY))
     }
 
     pub fn network_filesystem(&self) -> Option<&'static str> {

@@ -49,9 +49,7 @@ pub(super) fn nested_name(parent: Id, gpu: &Uuid) -> String {
 }
 
 pub(super) fn gpu_of(name: &str) -> Option<Uuid> {
-    Uuid::from_file_stem(
-        name.strip_suffix(".lock").filter(|stem| stem.starts_with("GPU-") || stem.starts_with("MIG-"))?,
-    )
+    Uuid::from_file_stem(name.strip_suffix(".lock")?).filter(Uuid::is_plausible)
 }
 
 impl Ledger {

@@ -112,12 +112,15 @@ fn format_name(config: &Config) -> String {
 const REMEDIES: &str =
     "Run `sudo gpulock setup` once, or set GPULOCK_DIR to one local folder that every user of this host uses.";
 
-fn unusable(action: &str, path: &Path, error: impl Into<std::io::Error>) -> anyhow::Error {
+pub fn unusable(action: &str, path: &Path, error: impl Into<std::io::Error>) -> anyhow::Error {
     use nix::errno::Errno;
     let error: std::io::Error = error.into();
     let remedy = match error.raw_os_error().map(Errno::from_raw) {
         Some(Errno::ENOSPC | Errno::EDQUOT) => "Free some space on that filesystem.",
         Some(Errno::EMFILE | Errno::ENFILE) => "Raise `ulimit -n`.",
+        Some(Errno::EROFS) => {
+            "Make it writable here: in a container, mount it without `:ro`; in a systemd unit, list it in ReadWritePaths."
+        }
         _ => REMEDIES,
     };
     anyhow!("cannot {action} {}: {error}\n{remedy}", path.display())

@@ -3,7 +3,7 @@
 mod grid;
 pub mod history;
 pub mod prometheus;
-mod snapshot;
+pub mod snapshot;
 mod survey;
 pub mod table;
 #[cfg(test)]

@@ -27,9 +27,10 @@ fn variables(pairs: impl IntoIterator<Item = (&'static str, Option<String>)>) ->
 pub fn of(grant: &Grant, config: &Config, as_uuids: bool) -> Variables {
     let ids = text::join(grant.gpus.iter().map(Gpu::id), ",");
     let uuids = text::join(grant.claim.bids.iter().map(|bid| &bid.gpu), ",");
+    let for_mask = text::join(grant.claim.bids.iter().map(|bid| bid.gpu.for_mask()), ",");
     let mut all = without_gpus(Some(grant.claim.id));
     all.extend(variables([
-        (mask::NAME, Some(if as_uuids || !grant.indices_are_stable { uuids.clone() } else { ids.clone() })),
+        (mask::NAME, Some(if as_uuids || !grant.indices_are_stable { for_mask } else { ids.clone() })),
         (ASSIGNED, Some(ids)),
         (UUIDS, Some(uuids)),
         (PARENTS, (!grant.ancestors.is_empty()).then(|| text::join(&grant.ancestors, ","))),

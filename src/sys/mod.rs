@@ -1,10 +1,9 @@
-//! Linux, made safe to call. Apart from the touch, all unsafe code is in here.
+//! Linux, made safe to call. Apart from the calls to NVIDIA's libraries, all unsafe code is in here.
 
 pub mod confine;
 pub mod fd;
 pub mod fork;
 pub mod memory;
-pub mod nvml;
 pub mod process;
 pub mod procfs;
 pub mod signals;

@@ -56,9 +56,18 @@ pub fn stat(pid: i32) -> Option<Stat> {
     })
 }
 
+fn status_number<T: std::str::FromStr>(pid: i32, field: &str) -> Option<T> {
+    read(pid, "status")?.lines().find_map(|line| line.strip_prefix(field)?.split_whitespace().next()?.parse().ok())
+}
+
 /// The real uid.
 pub fn owner(pid: i32) -> Option<u32> {
-    read(pid, "status")?.lines().find_map(|line| line.strip_prefix("Uid:")?.split_whitespace().next()?.parse().ok())
+    status_number(pid, "Uid:")
+}
+
+/// The pid of the process that has this thread. A process's first thread has the pid itself.
+pub fn process_of_thread(thread: i32) -> Option<i32> {
+    status_number(thread, "Tgid:")
 }
 
 /// For a message: `ana (python, pid 41210)`.

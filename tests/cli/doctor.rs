@@ -30,7 +30,7 @@ fn assert_fails(doctor: Call, topic: &str, phrase: &str) {
 #[test]
 fn a_sound_host_passes_and_is_left_as_it_was() {
     let host = Host::new(2);
-    for topic in ["driver", "mask", "mode", "persistence", "settings", "folder", "history"] {
+    for topic in ["driver", "mask", "mode", "persistence", "memory", "settings", "folder", "history"] {
         assert_eq!(finding(host.gpulock("doctor"), 0, topic).0, "ok", "{topic}");
     }
     assert!(!host.path("locks").exists() && !host.path("history").exists());
@@ -78,4 +78,66 @@ fn slurm_is_checked_for_constrained_devices() {
     assert_warns(doctor(), "slurm", "ConstrainDevices=yes");
     host.write("slurm/cgroup.conf", "constraindevices = YES\r\n");
     assert_eq!(finding(doctor(), 0, "slurm").0, "ok");
+}
+
+#[test]
+fn memory_that_no_process_has_gets_a_setting_that_frees_the_gpu() {
+    let host = Host::with(vec![Card { unowned_mib: 2880, ..Card::default() }]);
+    assert_warns(host.gpulock("doctor"), "memory", "busy_memory = \"5G\"");
+    assert_mentions(&host.run("").must_wait(), &["by no listed process", "raise busy_memory"]);
+    host.configure("busy_memory = \"5G\"");
+    assert_eq!(finding(host.gpulock("doctor"), 0, "memory").0, "ok");
+    assert_eq!(host.run("").gets(), "0");
+}
+
+#[test]
+fn a_driver_that_lists_no_process_is_a_warning() {
+    let host = Host::new(1);
+    host.change(|machine| machine.quirks = vec!["no_lists"]);
+    assert_warns(host.gpulock("doctor"), "processes", "--idle-limit");
+}
+
+#[test]
+fn numbers_in_the_mask_are_a_warning_under_mps() {
+    let host = Host::new(2);
+    assert_eq!(finding(host.gpulock("doctor").env(MASK, "1"), 0, "mask").0, "ok");
+    host.write("mps/control", "");
+    assert_warns(host.gpulock("doctor").env(MASK, "1"), "mask", "MPS");
+    assert_eq!(finding(host.gpulock("doctor").env(MASK, host.uuid(1)), 0, "mask").0, "ok");
+}
+
+#[test]
+#[ignore = "needs root and mount namespaces"]
+fn gvisor_is_a_warning() {
+    let host = Host::new(1);
+    host.write("version", "Linux version 4.4.0 #1 SMP Sun Jan 10 15:06:54 PST 2016\n");
+    let doctor = host.call("unshare --mount sh -c").arg("mount --bind version /proc/version && gpulock doctor");
+    assert_warns(doctor, "container", "gVisor");
+}
+
+#[test]
+#[ignore = "needs root and pid namespaces"]
+fn a_pid_1_that_never_reaps_is_a_warning() {
+    let host = Host::new(1);
+    let under = |init| host.call("unshare --pid --fork --mount-proc").words(init).words("gpulock doctor");
+    // timeout(1) waits for its own child alone.
+    assert_warns(under("timeout 60"), "init", "--init");
+    assert_eq!(finding(under("gpulock run --gpus 1"), 0, "init").0, "ok");
+}
+
+#[test]
+#[ignore = "needs root and mount namespaces"]
+fn a_read_only_lock_folder_is_named_as_the_cause() {
+    let host = Host::new(1);
+    let read_only =
+        |line| host.call("unshare --mount sh -c").arg(format!("mount --bind -o ro locks locks && exec gpulock {line}"));
+    // Never used, then used, then without its lockfile.
+    for change in ["mkdir locks", "gpulock run true", "rm locks/*.lock"] {
+        host.sh(change).ok();
+        host.falls_quiet();
+        let complaint = read_only("run true").fails(125);
+        assert_mentions(&complaint, &["Read-only", ":ro"]);
+        assert!(!complaint.contains("setup") && !complaint.contains("request"), "{complaint}");
+        assert_fails(read_only("doctor"), "folder", ":ro");
+    }
 }

@@ -7,12 +7,6 @@ use crate::support::*;
 /// A limit that the test lets pass.
 const LIMIT: &str = "300ms";
 
-/// Proves that a reservation outlasts LIMIT, by waiting several times as long for its GPU in vain.
-#[track_caller]
-fn assert_outlasts_the_limit(host: &Host) {
-    host.run("--ignore-busy --timeout 1.2 true").fails(75);
-}
-
 #[test]
 fn invariant_04_a_background_process_keeps_the_reservation_until_it_ends() {
     let host = Host::new(1);
@@ -35,7 +29,7 @@ fn invariant_04_lingering_ends_once_the_gpu_has_been_left_alone() {
     let background = job.background();
     host.put_on_gpu(0, background);
     job.finish();
-    assert_outlasts_the_limit(&host);
+    host.assert_stays_reserved();
 
     host.clear_gpus();
     host.run("true").ok();
@@ -57,7 +51,7 @@ fn invariant_04_neither_a_touch_nor_a_stranger_is_use() {
 fn invariant_04_linger_does_not_count_while_the_command_runs() {
     let host = Host::new(1);
     let _job = host.run("--linger").arg(LIMIT).start();
-    assert_outlasts_the_limit(&host);
+    host.assert_stays_reserved();
 }
 
 #[test]
@@ -67,7 +61,7 @@ fn invariant_04_an_idle_limit_counts_the_same_way() {
     let child = shell.background();
     host.put_on_gpu(0, child);
     shell.hold(&format!("--touch --ignore-busy --idle-limit {LIMIT}"));
-    assert_outlasts_the_limit(&host);
+    host.assert_stays_reserved();
 
     host.clear_gpus();
     host.run("true").ok();
@@ -82,7 +76,7 @@ fn a_gpu_is_not_called_idle_on_a_guess() {
     // As in a container: memory in use, and no process listed.
     host.change(|machine| machine.cards[0].unowned_mib = 9000);
     job.finish();
-    assert_outlasts_the_limit(&host);
+    host.assert_stays_reserved();
 }
 
 #[test]
@@ -122,7 +116,7 @@ fn a_command_that_ignores_its_time_limit_is_killed_after_the_grace() {
     let begun = Instant::now();
     let mut job = host.sh("trap '' TERM; exec gpulock run --time-limit 100ms sleep 600").spawn();
     eventually("it has the GPU", || host.states() == "reserved");
-    assert_outlasts_the_limit(&host);
+    host.assert_stays_reserved();
     job.dies_of(SIGKILL);
     assert!(begun.elapsed() >= Duration::from_secs(30));
     host.run("true").ok();
@@ -206,7 +200,7 @@ fn invariant_04_a_worker_with_a_clean_environment_is_use_by_its_lingering_launch
     job.ask(&format!("mkfifo pid; (env {} sh -c 'echo $$ >pid; exec sleep 600'; :) &", worker.join(" ")));
     host.put_on_gpu(0, job.ask("cat pid").parse().unwrap());
     job.finish();
-    assert_outlasts_the_limit(&host);
+    host.assert_stays_reserved();
 }
 
 #[test]
@@ -251,7 +245,7 @@ fn a_blanket_chmod_of_the_folder_gives_no_order() {
     host.call("chmod -R a+rwx locks").ok();
     job.finish();
     assert_eq!(column(&host.reservation(job.pid)["kept_by"], "pid"), json!([background]));
-    assert_outlasts_the_limit(&host);
+    host.assert_stays_reserved();
 }
 
 #[test]

@@ -5,6 +5,7 @@
 
 mod busy;
 mod cards;
+mod dialects;
 mod doctor;
 mod endings;
 mod exclusion;
@@ -17,6 +18,7 @@ mod namespaces;
 mod nesting;
 mod queue;
 mod requests;
+mod self_test;
 mod settings;
 mod shares;
 mod status;

@@ -58,7 +58,6 @@ fn a_stub_incomplete_or_missing_libcuda_is_a_clear_error() {
         assert_mentions(&host.run("--touch").refused(), &[cause, "leave out --touch"]);
         host.falls_quiet();
     }
-    host.write("lib/libcuda.so", "");
     host.write("lib/libcuda.so.1", "");
     assert_mentions(&host.run("--touch").refused(), &["libcuda cannot be loaded"]);
     assert_eq!(host.run("--gpus 2").gets(), "0,1");

@@ -11,6 +11,14 @@
  *     persistence 0|1             optional, 1 by default
  *     hang query|mps|touch        optional: every process list, the MPS list alone, or making a
  *                                 context hangs for as long as this line is there
+ *     quirk NAME                  optional, and any number of:
+ *         numa_memory             the GPUs are NUMA nodes, as on GH200
+ *         no_lists                no process list is supported
+ *         empty_lists             every process list is empty
+ *         no_mps_list             the list of MPS clients fails
+ *         failing_v2              the _v2 memory query and process lists fail
+ *         no_fabric               CUDA fails to start with error 802
+ *         reversed                CUDA numbers the cards backwards, whatever it is told
  *
  * Two more things must lie beside the library. The file `calls` grows by a byte with each call.
  * The folder `contexts` holds a locked file for each CUDA context: like a real one, it is listed
@@ -38,8 +46,8 @@
 #define BEFORE_R510
 #endif
 
-enum { OK, INVALID = 2, NOT_SUPPORTED, NO_PERMISSION, NOT_FOUND = 6, TOO_SMALL };
-enum { CU_NO_DEVICE = 100, CU_INVALID_DEVICE, CU_STUB = 34, CU_UNAVAILABLE = 46 };
+enum { OK, INVALID = 2, NOT_SUPPORTED, NO_PERMISSION, NOT_FOUND = 6, TOO_SMALL, UNKNOWN = 999 };
+enum { CU_NO_DEVICE = 100, CU_INVALID_DEVICE, CU_STUB = 34, CU_UNAVAILABLE = 46, CU_NOT_READY = 802 };
 enum { PROHIBITED = 2, EXCLUSIVE_PROCESS, MAX = 256, CONTEXT_MIB = 261, RESERVED_MIB = 480 };
 typedef unsigned long long u64;
 #define MIB(n) ((u64)(n) << 20)
@@ -49,7 +57,7 @@ struct gpu { char uuid[96], name[96]; int minor, total, unowned, error, cuda_err
 struct proc { int row, pid, mib; char kinds[8]; };
 static __thread struct {
     int error, init_ms, handle_ms, persistence, gpus, procs;
-    char hang[8];
+    char hang[8], quirks[256];
     struct gpu gpu[MAX];
     struct proc proc[MAX];
 } host;
@@ -79,13 +87,14 @@ static void load_contexts(void) {
 static void read_host(void) {
     char line[512];
     FILE *file = fopen(beside_library("host"), "re");
-    host.persistence = 1, host.hang[0] = 0;
+    host.persistence = 1, host.hang[0] = host.quirks[0] = 0;
     for (host.gpus = host.procs = 0; fgets(line, sizeof line, file);) {
         struct gpu *g = &host.gpu[host.gpus];
         struct proc *p = &host.proc[host.procs];
         sscanf(line, "driver %d %d %d", &host.error, &host.init_ms, &host.handle_ms);
         sscanf(line, "persistence %d", &host.persistence);
         sscanf(line, "hang %7s", host.hang);
+        if (!strncmp(line, "quirk ", 6)) strcat(host.quirks, line);
         host.gpus += sscanf(line, "gpu %95s %d %d %d %d %d %d %d %d %95[^\n]", g->uuid, &g->minor, &g->total,
                             &g->unowned, &g->error, &g->cuda_error, &g->mode, &g->mig, &g->parent, g->name) == 10;
         host.procs += sscanf(line, "proc %d %d %d %7s", &p->row, &p->pid, &p->mib, p->kinds) == 4;
@@ -100,6 +109,8 @@ static void load(void) {
     close(calls);
     read_host();
 }
+
+static int has_quirk(const char *name) { return strstr(host.quirks, name) != NULL; }
 
 static int whole_gpus(void) {
     int n = 0;
@@ -173,6 +184,7 @@ int nvmlDeviceGetDeviceHandleFromMigDeviceHandle(long h, long *out) { DEVICE(h);
 int nvmlDeviceGetMaxMigDeviceCount(long h, unsigned *out) { DEVICE(h); return *out = g->mig ? 7 : 0, OK; }
 int nvmlDeviceGetGpuInstanceId(long h, unsigned *out) { DEVICE(h); return *out = row, OK; }
 int nvmlDeviceGetComputeInstanceId(long h, unsigned *out) { DEVICE(h); return *out = 0, OK; }
+int nvmlDeviceGetNumaNodeId(long h, unsigned *out) { DEVICE(h); return *out = 2, has_quirk("numa_memory") ? OK : NOT_SUPPORTED; }
 
 int nvmlDeviceGetMigMode(long h, unsigned *current, unsigned *pending) {
     DEVICE(h);
@@ -212,6 +224,7 @@ int nvmlDeviceGetMemoryInfo(long h, u64 out[3]) {
 int nvmlDeviceGetMemoryInfo_v2(long h, u64 out[5]) {
     u64 v1[3];
     int code = nvmlDeviceGetMemoryInfo(h, v1);
+    if (has_quirk("failing_v2")) return UNKNOWN;
     if (!code) out[1] = v1[0], out[2] = MIB(RESERVED_MIB), out[3] = v1[1], out[4] = v1[2] - out[2];
     return code;
 }
@@ -227,11 +240,15 @@ struct process_info { unsigned pid; u64 bytes; };
 struct process_info { unsigned pid; u64 bytes; unsigned gpu_instance, compute_instance; };
 #endif
 
-static int processes(long h, char kind, unsigned *count, struct process_info *out) {
+static int processes(long h, char kind, const char *version, unsigned *count, struct process_info *out) {
     DEVICE(h);
     hang_if_asked("query");
     if (kind == 'M') hang_if_asked("mps");
     if (g->mig) return NO_PERMISSION;
+    if (has_quirk("no_lists")) return NOT_SUPPORTED;
+    if (has_quirk("empty_lists")) return *count = 0, OK;
+    if (has_quirk("no_mps_list") && kind == 'M') return UNKNOWN;
+    if (has_quirk("failing_v2") && strstr(version, "_v2")) return UNKNOWN;
     unsigned room = *count;
     *count = 0;
     for (struct proc *p = host.proc; p < host.proc + host.procs; p++) {
@@ -245,7 +262,7 @@ static int processes(long h, char kind, unsigned *count, struct process_info *ou
     return *count > room ? TOO_SMALL : OK;
 }
 #define LIST(name, kind) \
-    int name(long h, unsigned *count, struct process_info *out) { return processes(h, kind, count, out); }
+    int name(long h, unsigned *count, struct process_info *out) { return processes(h, kind, #name, count, out); }
 #define LISTS(version) \
     LIST(nvmlDeviceGetComputeRunningProcesses##version, 'C') \
     LIST(nvmlDeviceGetGraphicsRunningProcesses##version, 'G') \
@@ -264,18 +281,27 @@ LISTS(_v3)
 static int visible[MAX], visible_count;
 static long current;
 
+/* CUDA's name for a GPU has a prefix even where NVML's has none, as on Jetson. */
+static const char *cuda_name(int row) {
+    static char name[104];
+    const char *uuid = host.gpu[row].uuid;
+    return snprintf(name, sizeof name, "%s%s", uuid[3] == '-' ? "" : "GPU-", uuid), name;
+}
+
 int cuInit(unsigned flags) {
 #ifdef STUB_CUDA
     return CU_STUB;
 #endif
     load();
+    if (has_quirk("no_fabric")) return CU_NOT_READY;
     const char *mask = getenv("CUDA_VISIBLE_DEVICES");
     for (visible_count = 0; !mask && visible_count < whole_gpus(); visible_count++) visible[visible_count] = visible_count;
     char *rest = strdup(mask ? mask : "");
     for (char *entry, *end; (entry = strsep(&rest, ",")) && *entry;) {
         int row = strtol(entry, &end, 10);
         if (end == entry)
-            for (row = host.gpus - 1; row >= 0 && strncmp(host.gpu[row].uuid, entry, strlen(entry));) row--;
+            for (row = host.gpus - 1; row >= 0 && strncmp(cuda_name(row), entry, strlen(entry));) row--;
+        else if (has_quirk("reversed")) row = whole_gpus() - 1 - row;
         if (row < 0 || row >= host.gpus) break;
         visible[visible_count++] = row;
     }
@@ -287,7 +313,7 @@ int cuDeviceGet(int *out, int ordinal) { return ordinal < visible_count ? *out =
 int cuDeviceGetAttribute(int *out, int attribute, int row) { return *out = 0, OK; }
 int cuDeviceGetUuid(unsigned char out[16], int row) {
     load();
-    const char *hex = host.gpu[row].uuid + 4;
+    const char *hex = cuda_name(row) + 4;
     for (int i = 0; i < 16; i++, hex += 2) sscanf(hex += *hex == '-', "%2hhx", &out[i]);
     return OK;
 }

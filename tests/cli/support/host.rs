@@ -69,9 +69,14 @@ impl Host {
 
     /// Installs the stand-in driver, built with one of its switches.
     pub fn use_driver(&self, switch: &str) {
-        for name in ["libnvidia-ml.so.1", "libcuda.so.1", "libcuda.so"] {
+        for name in ["libnvidia-ml.so.1", "libcuda.so.1"] {
             fs::copy(standin::build(standin::DRIVER, switch), self.path("lib").join(name)).unwrap();
         }
+    }
+
+    /// Puts the toolkit's stub first on the library path, under the name that it has there.
+    pub fn add_cuda_stub(&self) {
+        fs::copy(standin::build(standin::DRIVER, "STUB_CUDA"), self.path("lib/libcuda.so")).unwrap();
     }
 
     pub fn change(&self, change: impl FnOnce(&mut Machine)) {
@@ -156,6 +161,12 @@ impl Host {
     pub fn is_locked(&self, row: usize) -> bool {
         let flock = self.call("flock --nonblock").arg(self.lockfile(row)).arg("true");
         self.lockfile(row).exists() && !flock.spawn().wait().success()
+    }
+
+    /// Proves that a reservation outlasts a limit of 300 ms, by waiting several times as long for its GPU in vain.
+    #[track_caller]
+    pub fn assert_stays_reserved(&self) {
+        self.run("--ignore-busy --timeout 1.2 true").fails(75);
     }
 
     /// Submits a job, and returns once `status` shows it waiting.

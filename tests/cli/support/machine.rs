@@ -2,6 +2,7 @@
 
 // NVML's codes.
 pub const NO_PERMISSION: i32 = 4;
+pub const NOT_LOADED: i32 = 9;
 pub const GPU_LOST: i32 = 15;
 pub const VERSION_MISMATCH: i32 = 18;
 pub const UNKNOWN_ERROR: i32 = 999;
@@ -25,6 +26,8 @@ pub struct Card {
     pub cuda_error: i32,
     pub mode: i32,
     pub has_minor: bool,
+    /// False on Jetson, whose UUID lacks its `GPU-`.
+    pub has_prefix: bool,
     pub mig: bool,
     /// For a MIG slice, its card's row.
     pub parent: Option<i32>,
@@ -40,6 +43,7 @@ impl Default for Card {
             cuda_error: 0,
             mode: 0,
             has_minor: true,
+            has_prefix: true,
             mig: false,
             parent: None,
         }
@@ -57,19 +61,22 @@ pub struct Machine {
     pub persistence_off: bool,
     /// "query", "mps" or "touch".
     pub hang: Option<&'static str>,
+    pub quirks: Vec<&'static str>,
 }
 
 impl Machine {
     /// They sort against the index order, as minor numbers do, so that a mix-up shows.
     pub fn uuid(&self, row: usize) -> String {
-        let kind = if self.cards[row].parent.is_some() { "MIG" } else { "GPU" };
-        format!("{kind}-{:02x}c0ffee-1111-2222-3333-444455556666", 0xff - row)
+        let kind = if self.cards[row].parent.is_some() { "MIG-" } else { "GPU-" };
+        let kind = if self.cards[row].has_prefix { kind } else { "" };
+        format!("{kind}{:02x}c0ffee-1111-2222-3333-444455556666", 0xff - row)
     }
 
     pub(super) fn file(&self) -> Vec<u8> {
         let persistence = u8::from(!self.persistence_off);
         let mut file = format!("driver {} {} 0\npersistence {persistence}\n", self.error, self.init_ms).into_bytes();
         file.extend(self.hang.iter().flat_map(|place| format!("hang {place}\n").into_bytes()));
+        file.extend(self.quirks.iter().flat_map(|quirk| format!("quirk {quirk}\n").into_bytes()));
         for (row, card) in self.cards.iter().enumerate() {
             let Card { unowned_mib, error, cuda_error, mode, .. } = card;
             let minor = if card.has_minor { (self.cards.len() - 1 - row) as i32 } else { -1 };

@@ -1,9 +1,33 @@
-//! The NVML calls that nvml-wrapper lacks: those of drivers before R510, and names that are not UTF-8.
+//! The NVML calls that nvml-wrapper lacks: older versions of a call, MIG instances, and names that are not UTF-8.
 
 use std::ffi::CStr;
 
 use nvml_wrapper::Device;
 use nvml_wrapper::error::{NvmlError, nvml_sym, nvml_try};
+
+/// Tells a question that this card or driver cannot answer from a card that is broken.
+pub fn optional<T>(result: Result<T, NvmlError>) -> Result<Option<T>, NvmlError> {
+    use NvmlError::{FailedToLoadSymbol, FunctionNotFound, InvalidArg, NoPermission, NotSupported, UnexpectedVariant};
+    match result {
+        Err(NotSupported | NoPermission | InvalidArg | FunctionNotFound) => Ok(None),
+        // The second is how nvml-wrapper reports a structure's version that the driver does not know.
+        Err(FailedToLoadSymbol(_) | UnexpectedVariant(25)) => Ok(None),
+        result => result.map(Some),
+    }
+}
+
+/// The first version of a call that works. If none does, the oldest one that the driver offers has the last word.
+fn first_answer<T>(versions: impl Iterator<Item = Result<T, NvmlError>>) -> Result<T, NvmlError> {
+    let mut failure = NvmlError::NotSupported;
+    for answer in versions {
+        match answer {
+            Err(NvmlError::FailedToLoadSymbol(_) | NvmlError::FunctionNotFound) => {}
+            Err(error) => failure = error,
+            answer => return answer,
+        }
+    }
+    Err(failure)
+}
 
 #[derive(Clone, Copy)]
 pub enum List {
@@ -37,10 +61,7 @@ pub fn processes(device: &Device, list: List) -> Result<Vec<(u32, Option<u64>)>,
     // _v2 has the same fields as _v3, whose rows are longer in drivers 535.43 to 535.86.
     let newer = [v2, v3].into_iter().flatten().map(|call| fill(*call, handle, |row| (row.pid, row.usedGpuMemory)));
     let oldest = v1.iter().map(|call| fill(*call, handle, |row| (row.pid, row.usedGpuMemory)));
-    let is_offered = |rows: &Result<_, _>| {
-        !matches!(rows, Err(NvmlError::FunctionNotFound | NvmlError::NotSupported | NvmlError::UnexpectedVariant(_)))
-    };
-    let rows = newer.chain(oldest).find(is_offered).unwrap_or(Err(NvmlError::NotSupported));
+    let rows = first_answer(newer.chain(oldest));
     // All ones is NVML_VALUE_NOT_AVAILABLE.
     Ok(rows?.into_iter().map(|(pid, bytes)| (pid, Some(bytes).filter(|bytes| *bytes != u64::MAX))).collect())
 }
@@ -63,19 +84,36 @@ fn fill<Handle: Copy, Row: Copy>(
     }
 }
 
-/// Total and used bytes. The old call also counts up to 1 GiB that the driver keeps for itself.
-pub fn memory(device: &Device) -> Result<(u64, u64), NvmlError> {
-    match device.memory_info() {
-        Err(NvmlError::FailedToLoadSymbol(_) | NvmlError::FunctionNotFound) => {
-            let call = nvml_sym(device.nvml().lib().nvmlDeviceGetMemoryInfo.as_ref())?;
-            // SAFETY: the structure holds only integers, and the handle is that of a live device.
-            unsafe {
-                let mut info = std::mem::zeroed();
-                nvml_try(call(device.handle(), &mut info)).map(|()| (info.total, info.used))
-            }
+pub struct Memory {
+    pub total: u64,
+    pub used: u64,
+    /// How much of `used` can be the driver's own. The old call counts that, and the new one does not.
+    pub overhead: u64,
+}
+
+pub fn memory(device: &Device) -> Result<Memory, NvmlError> {
+    let newer = device.memory_info().map(|info| Memory { total: info.total, used: info.used, overhead: 0 });
+    let older = || {
+        let call = nvml_sym(device.nvml().lib().nvmlDeviceGetMemoryInfo.as_ref())?;
+        // SAFETY: the structure holds only integers, and the handle is that of a live device.
+        unsafe {
+            let mut info = std::mem::zeroed();
+            nvml_try(call(device.handle(), &mut info))?;
+            Ok(Memory { total: info.total, used: info.used, overhead: 1 << 30 })
         }
-        result => result.map(|info| (info.total, info.used)),
-    }
+    };
+    first_answer([newer].into_iter().chain(std::iter::once_with(older)))
+}
+
+/// A MIG slice's GPU instance and compute instance.
+pub fn instances(device: &Device) -> Option<(u32, u32)> {
+    let lib = device.nvml().lib();
+    let [gpu, compute] = [&lib.nvmlDeviceGetGpuInstanceId, &lib.nvmlDeviceGetComputeInstanceId].map(|call| {
+        let (call, mut id) = (call.as_ref().ok()?, 0);
+        // SAFETY: the pointer is to a local of the type asked for, and the handle is that of a live device.
+        nvml_try(unsafe { call(device.handle(), &mut id) }).ok().map(|()| id)
+    });
+    gpu.zip(compute)
 }
 
 pub fn name(device: &Device) -> Option<String> {

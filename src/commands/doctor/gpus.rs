@@ -1,0 +1,126 @@
+//! What `doctor` finds in the driver, the cards and the mask.
+
+use std::collections::BTreeSet;
+
+use anyhow::Result;
+
+use super::Finding;
+use crate::config::{self, Config};
+use crate::gpu::{self, Gpu, Inventory, Usage, mask};
+use crate::text;
+
+fn ids<'a>(gpus: impl IntoIterator<Item = &'a Gpu>) -> String {
+    text::join(gpus.into_iter().map(Gpu::id), ",")
+}
+
+pub fn cards(config: &Config, inventory: &Inventory) -> Finding {
+    let usable = inventory.gpus.iter().filter(|gpu| gpu.usable().is_some()).count();
+    let summary = text::count(usable, if config.source.is_simulated() { "simulated GPU" } else { "usable GPU" });
+    let summary = summary + &inventory.driver.as_ref().map(|version| format!(", driver {version}")).unwrap_or_default();
+    let faults = text::join(
+        inventory.gpus.iter().filter_map(|gpu| Some(format!("\nGPU {}: {}", gpu.id(), gpu.fault.as_ref()?))),
+        "",
+    );
+    let remedy = "See `nvidia-smi`, `dmesg`, and exclude in the settings.";
+    match usable {
+        0 => Finding::Fail(format!("{summary}{faults}\n{remedy}")),
+        _ if faults.is_empty() => Finding::Ok(summary),
+        _ => Finding::Warn(format!("{summary}{faults}\n{remedy}")),
+    }
+}
+
+pub fn visible(inventory: &Inventory, usage: &[(&Gpu, Usage)]) -> Result<Finding> {
+    let Some(value) = mask::inherited() else {
+        return Ok(Finding::Ok(format!("{} is not set, so every GPU is in the pool", mask::NAME)));
+    };
+    let shown = mask::visible(&value, &inventory.gpus)?;
+    let summary = format!("{}={value:?} makes the pool {}", mask::NAME, ids(shown.iter().copied()));
+    let entries: Vec<_> = value.split(',').map(str::trim).filter(|entry| !entry.is_empty()).collect();
+    let is_uuid = |entry: &&str| entry.starts_with(char::is_alphabetic);
+    let has_server = usage.iter().flat_map(|(_, usage)| &usage.processes).any(|client| client.is_mps_server);
+    let models: BTreeSet<_> = inventory.gpus.iter().flat_map(|gpu| &gpu.name).collect();
+    Ok(if shown.iter().all(|gpu| gpu.usable().is_none()) {
+        Finding::Fail(format!("{summary}, and none of those is usable\nUnset it, or name other GPUs."))
+    } else if entries.len() > shown.len() || !entries.iter().all(|entry| is_uuid(entry) || entry.parse::<u32>().is_ok())
+    {
+        Finding::Warn(format!(
+            "{summary}\nCUDA reads no ranges, and stops at an entry that it does not know. Write it like 0,1,2."
+        ))
+    } else if !entries.iter().all(is_uuid) && (has_server || gpu::mps_daemon_listens()) {
+        Finding::Warn(format!(
+            "{summary}\nUnder MPS, CUDA may count only the daemon's GPUs, so these numbers may be meant for other \
+             cards. Name them by UUID."
+        ))
+    } else if models.len() > 1
+        && !entries.iter().all(is_uuid)
+        && config::variable("CUDA_DEVICE_ORDER").as_deref() != Some("PCI_BUS_ID")
+    {
+        Finding::Warn(format!(
+            "{summary}\nOn mixed cards, CUDA alone counts fastest first. Export CUDA_DEVICE_ORDER=PCI_BUS_ID."
+        ))
+    } else {
+        Finding::Ok(summary)
+    })
+}
+
+pub fn compute_mode(inventory: &Inventory) -> Finding {
+    let prohibited = ids(inventory.gpus.iter().filter(|gpu| gpu.is_prohibited()));
+    let exclusive = ids(inventory.gpus.iter().filter(|gpu| gpu.exclusive_process));
+    let problems = [
+        (prohibited, "Prohibited, so never handed out"),
+        (exclusive, "exclusive-process, so shares need MPS and --touch is not kept"),
+    ];
+    let problems = text::join(
+        problems
+            .iter()
+            .filter(|(ids, _)| !ids.is_empty())
+            .map(|(ids, what)| format!("compute mode of GPU {ids}: {what}\n")),
+        "",
+    );
+    match problems.is_empty() {
+        true => Finding::Ok("the compute mode is Default".to_owned()),
+        false => Finding::Warn(format!("{problems}To change it: sudo nvidia-smi -i N -c DEFAULT")),
+    }
+}
+
+pub fn persistence(usage: &[(&Gpu, Usage)]) -> Finding {
+    let modes: Vec<_> = usage.iter().filter_map(|(_, usage)| usage.persistent).collect();
+    match (modes.is_empty(), modes.contains(&false)) {
+        (true, _) => Finding::Ok("these GPUs report no persistence mode".to_owned()),
+        (_, false) => Finding::Ok("persistence mode is on".to_owned()),
+        (_, true) => Finding::Warn(
+            "persistence mode is off, so each launch can take seconds\n\
+             Run nvidia-persistenced, or: sudo nvidia-smi -pm 1"
+                .to_owned(),
+        ),
+    }
+}
+
+/// Finds the GPUs that would stay busy for good, as no process's end would free them.
+pub fn memory(config: &Config, usage: &[(&Gpu, Usage)]) -> Finding {
+    let stuck = usage.iter().filter(|(_, usage)| {
+        !usage.processes.iter().any(|client| config.busy.blames(client))
+            && config.busy.reason(usage, |_| false).is_some()
+    });
+    match stuck.clone().filter_map(|(_, usage)| usage.live_memory()).max() {
+        None => Finding::Ok("no GPU is busy through memory alone".to_owned()),
+        Some(bytes) => Finding::Warn(format!(
+            "GPU {} is busy: up to {} MiB is in use, and no job that the driver lists has it\n\
+             It may be a job outside this container. If it is normal here, as on WSL2 or a desktop,\n\
+             put this in /etc/gpulock.toml: busy_memory = \"{}G\"",
+            ids(stuck.map(|(gpu, _)| *gpu)),
+            bytes >> 20,
+            bytes / 1_000_000_000 + 2
+        )),
+    }
+}
+
+pub fn processes(usage: &[(&Gpu, Usage)]) -> Finding {
+    match ids(usage.iter().filter(|(_, usage)| usage.may_hide_processes).map(|(gpu, _)| *gpu)).as_str() {
+        "" => Finding::Ok("the driver lists what runs on each GPU".to_owned()),
+        blind => Finding::Warn(format!(
+            "the driver may not list what runs on GPU {blind}, so --linger and --idle-limit cannot free it\n\
+             Jobs started without gpulock may go unseen too. Start every job with gpulock, and give holds a --time-limit."
+        )),
+    }
+}

@@ -1,0 +1,153 @@
+//! What `doctor` finds in the settings, the folders and the system around them.
+
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use nix::unistd::{AccessFlags, access};
+
+use super::Finding;
+use crate::config::{self, Config};
+use crate::gpu::Inventory;
+use crate::history::History;
+use crate::ledger::{self, Ledger};
+use crate::sys::{self, fork, procfs};
+use crate::text;
+
+pub fn settings(config: &Config, inventory: &Inventory) -> Finding {
+    let files = text::join(config.files.iter().map(|file| file.display()), " and ");
+    let idle = config
+        .exclude
+        .iter()
+        .find(|selector| !inventory.gpus.is_empty() && !inventory.gpus.iter().any(|gpu| selector.matches(gpu)));
+    match idle {
+        Some(selector) => {
+            Finding::Warn(format!("exclude names {selector}, which is no GPU here\nCorrect it in {files}."))
+        }
+        None if files.is_empty() => Finding::Ok("no file, so the defaults".to_owned()),
+        None => Finding::Ok(files),
+    }
+}
+
+fn is_writable(path: &Path) -> bool {
+    access(path, AccessFlags::W_OK | AccessFlags::X_OK).is_ok()
+}
+
+fn nearest_existing(path: &Path) -> &Path {
+    path.ancestors().find(|path| path.exists()).unwrap_or(path)
+}
+
+pub fn folder(config: &Config, inventory: &Inventory) -> Result<Finding> {
+    const SETUP: &str = "Run `sudo gpulock setup`, or have everyone set one GPULOCK_DIR.";
+    let (ledger, path) = (Ledger::open(config)?, Ledger::path(config));
+    for dir in Ledger::folders(config).iter().skip(2).map(|dir| nearest_existing(dir)) {
+        access(dir, AccessFlags::W_OK | AccessFlags::X_OK).map_err(|errno| ledger::unusable("write in", dir, errno))?;
+    }
+    let name = path.display();
+    let Ok(metadata) = path.metadata() else { return Ok(Finding::Ok(format!("{name} will be made on first use"))) };
+    inventory.uuids().iter().try_for_each(|gpu| ledger.check_lockfile(gpu))?;
+    Ok(if nix::sys::statvfs::statvfs(&path).is_ok_and(|space| space.blocks() > 0 && space.blocks_available() == 0) {
+        Finding::Fail(format!("{name} has no space left\nFree some on that filesystem."))
+    } else if config.source.is_simulated() {
+        Finding::Ok(name.to_string())
+    } else if metadata.mode() & 0o1007 != 0o1007 {
+        Finding::Warn(format!(
+            "{name} has mode {:o}, where 1777 lets every user in and keeps their files safe\n{SETUP}",
+            metadata.mode() & 0o7777
+        ))
+    } else if metadata.uid() != sys::root_uid() {
+        Finding::Warn(format!(
+            "{name} belongs to {}, who can delete everyone's files in it\nRun `sudo gpulock setup`.",
+            sys::user_name(metadata.uid())
+        ))
+    } else {
+        Finding::Ok(name.to_string())
+    })
+}
+
+pub fn history(config: &Config) -> Finding {
+    match History::new(config).folders().first() {
+        Some(dir) if is_writable(nearest_existing(dir)) => Finding::Ok(dir.display().to_string()),
+        _ => Finding::Warn(
+            "no folder for it can be written, so jobs run unrecorded\nRun `sudo gpulock setup`, and check any history_dir in the settings."
+                .to_owned(),
+        ),
+    }
+}
+
+pub fn container(config: &Config) -> Finding {
+    // Every version of gVisor gives this date for its kernel.
+    if std::fs::read_to_string("/proc/version")
+        .is_ok_and(|version| version.contains("gvisor") || version.contains("Sun Jan 10 15:06:54 PST 2016"))
+    {
+        return Finding::Warn(
+            "under gVisor, whose locks stay in the sandbox: even a shared lock folder excludes nobody outside\n\
+             Reserve on the host, around the command that starts the sandbox."
+                .to_owned(),
+        );
+    }
+    let marked =
+        ["/.dockerenv", "/run/.containerenv", "/.singularity.d"].iter().any(|marker| Path::new(marker).exists());
+    if !marked && !procfs::in_container() {
+        return Finding::Ok("not in a container".to_owned());
+    }
+    let path = Ledger::path(config);
+    // A folder from the host is a mount of part of a filesystem. The container's own are whole filesystems.
+    let real = nearest_existing(&path).canonicalize().unwrap_or_default();
+    let mounts = std::fs::read_to_string("/proc/self/mountinfo").unwrap_or_default();
+    let mounts = mounts.lines().filter_map(|line| line.split(' ').nth(3).zip(line.split(' ').nth(4)));
+    let mount =
+        mounts.filter(|(_, point)| real.starts_with(point.replace(r"\040", " "))).max_by_key(|(_, point)| point.len());
+    match mount {
+        Some((root, point)) if point != "/" && (root != "/" || real == Path::new(point)) => {
+            Finding::Ok(format!("in a container, with {point} mounted from outside"))
+        }
+        _ => Finding::Warn(format!(
+            "in a container, and {0} does not look like the host's, so jobs outside are not kept apart\n\
+             Share it: docker run -v {1}:{0} ...",
+            path.display(),
+            config::HOST_DIR
+        )),
+    }
+}
+
+/// Leaves an orphan, as each job's keeper is one, and sees whether anything collects it.
+pub fn init() -> Result<Finding> {
+    let orphan = fork::detach(c"gpulock-orphan", fork::Keep::of([]), || {})?;
+    let start = Instant::now();
+    // Some inits collect only once a second.
+    while start.elapsed() < Duration::from_millis(2500) {
+        if procfs::stat(orphan).is_none() {
+            return Ok(Finding::Ok("processes that end are collected".to_owned()));
+        }
+        std::thread::sleep(start.elapsed() / 4);
+    }
+    let reaper = procfs::stat(orphan).map_or(1, |stat| stat.parent);
+    Ok(Finding::Warn(format!(
+        "PID {reaper} ({}) does not reap orphans, so each job leaves zombies behind\n\
+         Start the container with an init, as `docker run --init` does.",
+        procfs::stat(reaper).map(|stat| stat.name).unwrap_or_default()
+    )))
+}
+
+pub fn slurm() -> Finding {
+    let conf = config::variable("SLURM_CONF").map(PathBuf::from);
+    let usual = ["/etc/slurm", "/etc/slurm-llnl", "/run/slurm/conf"].map(|dir| Path::new(dir).join("slurm.conf"));
+    let Some(conf) = conf.into_iter().chain(usual).find(|conf| conf.exists()) else {
+        return match config::variable("SLURM_JOB_ID") {
+            Some(_) => Finding::Warn("in a Slurm job, but its settings cannot be found\nSee whether `scontrol show config` has ConstrainDevices=yes.".to_owned()),
+            None => Finding::Ok("no Slurm here".to_owned()),
+        };
+    };
+    let cgroup = std::fs::read_to_string(conf.with_file_name("cgroup.conf")).unwrap_or_default().to_lowercase();
+    let mut lines = cgroup.lines().map(|line| line.split('#').next().unwrap_or_default().replace([' ', '\t', '"'], ""));
+    match lines.any(|line| line.contains("constraindevices=yes")) {
+        true => Finding::Ok("ConstrainDevices is on".to_owned()),
+        false => Finding::Warn(
+            "Slurm runs without ConstrainDevices, so any job can open any GPU\n\
+             Start every GPU job with `gpulock run`, or set ConstrainDevices=yes in cgroup.conf."
+                .to_owned(),
+        ),
+    }
+}

@@ -1,0 +1,173 @@
+//! `gpulock doctor --test`: CUDA itself confirms that a reservation leads to the right card, and frees it again.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+
+use super::test_job::{self, Message, TestJob};
+use super::{Finding, Report};
+use crate::config::Config;
+use crate::exit::{self, Stop};
+use crate::gpu::cuda::Failure;
+use crate::gpu::{Detail, Driver, Gpu, Inventory, Uuid, mask};
+use crate::ledger::Id;
+use crate::report::Snapshot;
+use crate::report::snapshot::{self, State};
+use crate::sys::procfs;
+use crate::text;
+
+/// How long a card gets to show as free.
+const FREEING: Duration = Duration::from_secs(5);
+
+pub fn versions() -> Result<Finding> {
+    let system = nix::sys::utsname::uname()?;
+    let (kernel, machine) = (system.release().display(), system.machine().display());
+    Ok(Finding::Ok(format!("gpulock {}, Linux {kernel} on {machine}", env!("CARGO_PKG_VERSION"))))
+}
+
+pub fn run(config: &Config, inventory: &Inventory, report: &mut Report) -> Result<()> {
+    let all = &inventory.gpus;
+    let pool = mask::inherited().map_or_else(|| Ok(all.iter().collect()), |mask| mask::visible(&mask, all))?;
+    let (mut driver, mut tried) = (config.driver(), 0);
+    for gpu in all {
+        let topic = format!("GPU {}", gpu.id());
+        let Some(uuid) = gpu.usable().filter(|_| pool.contains(&gpu)) else {
+            let why = gpu.fault.clone().unwrap_or_else(|| format!("it is not in {}", mask::NAME));
+            report.add(&topic, Finding::Skip(why))?;
+            continue;
+        };
+        let mut test = Test { config, all, gpu, uuid, driver: &mut driver, report, topic, step_began: Instant::now() };
+        match test.run() {
+            Ok(was_tried) => tried += usize::from(was_tried),
+            Err(error) => test.report.add(&test.topic, Err(error))?,
+        }
+    }
+    match (report.has_failure, tried) {
+        (true, _) => Ok(()),
+        (_, 0) => bail!(Stop::With(exit::NO_GPU, "no GPU was free, so none was tested\nTry again later.".to_owned())),
+        _ => report.add("test", Finding::Ok(format!("passed on {tried} of {}", text::count(all.len(), "GPU")))),
+    }
+}
+
+struct Test<'a> {
+    config: &'a Config,
+    all: &'a [Gpu],
+    gpu: &'a Gpu,
+    uuid: &'a Uuid,
+    driver: &'a mut Driver,
+    report: &'a mut Report,
+    topic: String,
+    step_began: Instant,
+}
+
+impl Test<'_> {
+    /// Returns false if the GPU was not to be had.
+    fn run(&mut self) -> Result<bool> {
+        let state = self.look()?.0.state;
+        if state != State::Free {
+            return self.skip(&format!("it is {}", <&str>::from(state)));
+        }
+        self.step_began = Instant::now();
+        let mut job = TestJob::start(self.config, self.uuid, &[])?;
+        let Some(Message::Started { id, mask }) = job.next_message()? else {
+            return job.was_refused().and_then(|()| self.skip("another job wants it"));
+        };
+        let name = self.gpu.name.as_deref().unwrap_or("an unnamed card");
+        self.pass(&format!("reserved {name}, with {}={mask}", mask::NAME))?;
+        self.check_cuda(&mut job, &mask)?;
+        self.check_listing(id)?;
+        self.check_refusal()?;
+        job.finish()?;
+        self.check_freed(id).map(|()| true)
+    }
+
+    fn check_cuda(&mut self, job: &mut TestJob, mask: &str) -> Result<()> {
+        match job.next_message()? {
+            Some(Message::Opened) => self.pass("CUDA finds this card and no other, and opens it"),
+            Some(Message::WrongCard(count, found)) => {
+                let is_found = |uuid: &Uuid| test_job::is_same(&uuid.to_string(), &found);
+                let other = self.all.iter().find(|gpu| gpu.uuid.as_ref().is_some_and(is_found));
+                let other = other.map_or(format!("the UUID {found}"), |gpu| format!("GPU {}", gpu.id()));
+                let seen = if count == 1 { other } else { text::count(count, "GPU") };
+                bail!("CUDA finds {seen} in its place, so jobs would run on the wrong card\n{}", remedy(mask))
+            }
+            Some(Message::Failed(Failure::Host(why))) => bail!("{why}"),
+            Some(Message::Failed(Failure::Card(why) | Failure::Occupied(why))) => bail!(
+                "CUDA cannot open it: {why}\nSee `nvidia-smi` and `dmesg`, or put it under exclude in the settings. {}",
+                remedy(mask)
+            ),
+            _ => job.was_refused(),
+        }
+    }
+
+    fn check_listing(&mut self, id: Id) -> Result<()> {
+        let processes = self.look()?.0.processes;
+        if processes.iter().any(|process| process.reservation == Some(id)) {
+            return self.pass("the driver lists the process as the job's");
+        }
+        let reading = self.driver.read(std::slice::from_ref(self.uuid), Detail::Busy, &mut || Ok(()))?;
+        let is_blind = reading.usage.iter().flatten().any(|usage| usage.may_hide_processes);
+        let is_foreign = procfs::in_container() && processes.iter().any(|process| process.outside.is_none());
+        ensure!(
+            is_blind || is_foreign,
+            "the driver does not list the job's process, so --linger and --idle-limit could free a GPU in use\n\
+             Give --linger a long time and leave out --idle-limit. Please report this output."
+        );
+        let why = if is_blind { "lists no process here" } else { "lists pids from outside this container" };
+        self.skip(&format!("the driver {why}, so it cannot confirm which is the job's")).map(drop)
+    }
+
+    fn check_refusal(&mut self) -> Result<()> {
+        // With --ignore-busy, only the lock can refuse it.
+        let mut second = TestJob::start(self.config, self.uuid, &["--ignore-busy"])?;
+        ensure!(
+            second.next_message()?.is_none(),
+            "a second request got the same GPU, so the lock folder keeps nobody out\n\
+             Set GPULOCK_DIR to a folder on a local filesystem."
+        );
+        second.was_refused().and_then(|()| self.pass("a second request is refused"))
+    }
+
+    fn check_freed(&mut self, id: Id) -> Result<()> {
+        loop {
+            let (row, reservations) = self.look()?;
+            // Someone else may have it by now.
+            let is_taken = matches!(row.state, State::Reserved | State::Shared)
+                || row.processes.iter().any(|process| process.outside == Some(true));
+            if !reservations.contains(&id) && (row.state == State::Free || is_taken) {
+                return self.pass("it is free again");
+            }
+            ensure!(
+                self.step_began.elapsed() < FREEING,
+                "it is still {} after the job's end\n{}",
+                <&str>::from(row.state),
+                row.reason.as_deref().unwrap_or("See `gpulock status`.")
+            );
+            std::thread::sleep(Duration::from_millis(50));
+        }
+    }
+
+    /// This GPU as `status` shows it, and the id of every reservation.
+    fn look(&mut self) -> Result<(snapshot::Gpu, Vec<Id>)> {
+        let snapshot = Snapshot::take(self.config, self.driver, &mut || Ok(()))?;
+        let row = snapshot.gpus.into_iter().find(|row| row.uuid.as_ref() == Some(self.uuid));
+        let row = row.with_context(|| snapshot.driver_error.unwrap_or("the driver no longer offers it".to_owned()))?;
+        Ok((row, snapshot.reservations.iter().map(|reservation| reservation.id).collect()))
+    }
+
+    fn pass(&mut self, what: &str) -> Result<()> {
+        let took = std::mem::replace(&mut self.step_began, Instant::now()).elapsed();
+        self.report.add(&self.topic, Finding::Ok(format!("{what} ({} ms)", took.as_millis())))
+    }
+
+    fn skip(&mut self, why: &str) -> Result<bool> {
+        self.report.add(&self.topic, Finding::Skip(why.to_owned())).map(|()| false)
+    }
+}
+
+fn remedy(mask: &str) -> &'static str {
+    match mask.starts_with(char::is_numeric) {
+        true => "If CUDA numbers the cards in another way, give --uuid to every job.",
+        false => "If an MPS daemon runs, restart it with every GPU visible.",
+    }
+}

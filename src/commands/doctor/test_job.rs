@@ -1,0 +1,133 @@
+//! The job that `doctor --test` runs on each GPU: this same program, under a real `gpulock run`.
+
+use std::io::{self, BufRead, BufReader, Read};
+use std::os::fd::AsFd;
+use std::process::{Child, ChildStdout, Command, Stdio};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use serde::{Deserialize, Serialize};
+
+use crate::config::{self, Config};
+use crate::gpu::cuda::{Cuda, Failure};
+use crate::gpu::{Uuid, mask};
+use crate::ledger::Id;
+use crate::reserve::environment;
+use crate::{exit, sys, text};
+
+/// Makes `doctor --test` be the job. Its value is the UUID that CUDA must find.
+const EXPECTED: &str = "GPULOCK_TEST_JOB";
+
+/// What the job prints, one on each line.
+#[derive(Serialize, Deserialize)]
+pub enum Message {
+    Started {
+        id: Id,
+        mask: String,
+    },
+    Opened,
+    /// How many GPUs CUDA sees, and the first one's UUID.
+    WrongCard(usize, String),
+    Failed(Failure),
+}
+
+/// None in any process but the job.
+pub fn run_if_asked() -> Result<Option<u8>> {
+    let Some(expected) = config::variable(EXPECTED) else { return Ok(None) };
+    let id = config::variable(environment::ID).unwrap_or_default().parse()?;
+    say(&Message::Started { id, mask: mask::inherited().unwrap_or_default() });
+    if let Err(failure) = open(&expected) {
+        say(&Message::Failed(failure));
+    }
+    Ok(Some(exit::OK))
+}
+
+fn say(message: &Message) {
+    let _ = text::json(message).and_then(|line| text::print(&line));
+}
+
+fn open(expected: &str) -> Result<(), Failure> {
+    let cuda = Cuda::load()?;
+    let device = cuda.first_device()?;
+    let (count, found) = (cuda.device_count()?, cuda.uuid(device)?);
+    // Before any context is made, as a wrong card may be someone else's.
+    if count != 1 || !is_same(expected, &found) {
+        say(&Message::WrongCard(count, found));
+        return Ok(());
+    }
+    let _context = cuda.open(device)?;
+    say(&Message::Opened);
+    let _ = io::stdin().read(&mut [0]);
+    Ok(())
+}
+
+/// Compares NVML's UUID with CUDA's 32 digits. Before R470, a slice's UUID has its card's within it.
+pub fn is_same(uuid: &str, digits: &str) -> bool {
+    uuid.replace('-', "").to_lowercase().contains(digits)
+}
+
+/// A `gpulock run` for one GPU, as the test sees it. Dropping it ends it.
+pub struct TestJob {
+    child: Child,
+    output: BufReader<ChildStdout>,
+    timeout: Duration,
+}
+
+impl TestJob {
+    pub fn start(config: &Config, gpu: &Uuid, options: &[&str]) -> Result<TestJob> {
+        let program = std::env::current_exe().context("cannot find this program; is /proc mounted?")?;
+        let mut run = Command::new(&program);
+        // At the lowest priority, it takes nothing that a waiter wants.
+        run.args(["run", "--nonblock", &format!("--priority={}", i32::MIN), "--note=doctor --test"]);
+        run.arg(format!("--devices={gpu}")).args(options).arg("--").arg(&program).args(["doctor", "--test"]);
+        run.envs(config.dir.iter().map(|dir| ("GPULOCK_DIR", dir)));
+        run.env(EXPECTED, gpu.to_string()).env_remove(environment::ID);
+        let spawned = run.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn();
+        let mut child = spawned.with_context(|| format!("cannot run {}", program.display()))?;
+        let output = BufReader::new(child.stdout.take().context("the test job has no output")?);
+        // Its own limit for the driver must pass first, as that has the better message.
+        Ok(TestJob { child, output, timeout: config.driver_timeout + Duration::from_secs(5) })
+    }
+
+    /// None once it has ended.
+    pub fn next_message(&mut self) -> Result<Option<Message>> {
+        let deadline = Instant::now() + self.timeout;
+        let mut line = String::new();
+        loop {
+            ensure!(
+                !self.output.buffer().is_empty() || sys::fd::wait(&[self.output.get_ref().as_fd()], Some(deadline)),
+                "the test job hangs\nSee whether `nvidia-smi` hangs too, or raise driver_timeout in the settings."
+            );
+            line.clear();
+            if self.output.read_line(&mut line)? == 0 {
+                return Ok(None);
+            }
+            // A library may print lines of its own.
+            if let Ok(message) = serde_json::from_str(&line) {
+                return Ok(Some(message));
+            }
+        }
+    }
+
+    pub fn finish(&mut self) -> Result<()> {
+        self.child.stdin = None;
+        while self.next_message()?.is_some() {}
+        Ok(())
+    }
+
+    /// For a job that ended too early: whether it was refused its GPU. Any other cause is the error.
+    pub fn was_refused(&mut self) -> Result<()> {
+        let said = self.child.stderr.take().map(io::read_to_string).transpose()?.unwrap_or_default();
+        match self.child.wait()? {
+            status if status.code() == Some(exit::NO_GPU.into()) => Ok(()),
+            status => Err(anyhow!("the test job ended with {status}\n{}", said.trim())),
+        }
+    }
+}
+
+impl Drop for TestJob {
+    fn drop(&mut self) {
+        // It is not waited for, as a process that is stuck in the driver may never go.
+        let _ = self.child.kill();
+    }
+}
