@@ -4,13 +4,13 @@
 
 use std::collections::HashMap;
 use std::fs::{self, File};
-use std::io::{self, Read, Write};
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::io::{self, Read, Seek, Write};
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use jiff::Timestamp;
-use nix::fcntl::OFlag;
+use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use serde::{Deserialize, Serialize};
 
 use crate::config::{self, Config};
@@ -20,7 +20,7 @@ use crate::sys;
 use crate::units::MIB;
 
 pub const HOST_DIR: &str = "/var/lib/gpulock";
-const VERSION: u32 = 1;
+pub const VERSION: u32 = 1;
 /// A file this large is set aside, and a new one begun.
 const FILE_SIZE: u64 = 8 * MIB;
 /// A user's oldest files are deleted to keep those set aside within this.
@@ -32,7 +32,7 @@ const LARGEST_READ: u64 = 256 * MIB;
 #[derive(Serialize, Deserialize)]
 pub struct Entry {
     #[serde(rename = "v")]
-    version: u32,
+    pub version: u32,
     pub id: Id,
     pub parent: Option<Id>,
     pub command: String,
@@ -44,25 +44,47 @@ pub struct Entry {
     pub queued: Timestamp,
     pub started: Timestamp,
     pub ended: Option<Timestamp>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub priority: Option<i32>,
+    #[serde(default, deserialize_with = "known_outcome", skip_serializing_if = "Option::is_none")]
+    pub outcome: Option<Outcome>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub exit_status: Option<u8>,
+    /// When its keeper last knew it to run. `History::begin` writes it.
+    #[serde(skip_serializing)]
+    pub last_seen: Option<Timestamp>,
 }
 
-impl Entry {
-    pub fn of(grant: &crate::reserve::Grant) -> Entry {
-        let (claim, job) = (&grant.claim, &grant.claim.label.job);
-        Entry {
-            version: VERSION,
-            id: claim.id,
-            parent: grant.ancestors.last().copied(),
-            command: job.command.clone(),
-            note: job.note.clone(),
-            gpus: claim.bids.iter().map(|bid| bid.gpu.clone()).collect(),
-            ids: grant.gpus.iter().map(|gpu| gpu.id()).collect(),
-            share: claim.share(),
-            queued: job.queued,
-            started: claim.label.since,
-            ended: None,
-        }
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Outcome {
+    Ok,
+    Failed,
+    TimeLimit,
+    Cancelled,
+}
+
+/// One that a later version has added must not cost the whole entry.
+fn known_outcome<'de, D: serde::Deserializer<'de>>(input: D) -> Result<Option<Outcome>, D::Error> {
+    serde_json::Value::deserialize(input).map(|value| Outcome::deserialize(value).ok())
+}
+
+/// The line that was written at a job's grant.
+pub struct FirstLine {
+    file: File,
+    /// Where the value of `last_seen` is.
+    offset: u64,
+}
+
+impl FirstLine {
+    /// In place, as a line for each beat would crowd out other jobs.
+    pub fn set_last_seen(&self, time: Timestamp) {
+        let _ = self.file.write_all_at(fixed_width(time).as_bytes(), self.offset);
     }
+}
+
+fn fixed_width(time: Timestamp) -> String {
+    format!("{time:.9}")
 }
 
 pub fn is_history_file(name: &str) -> bool {
@@ -70,7 +92,9 @@ pub fn is_history_file(name: &str) -> bool {
 }
 
 pub struct History {
-    configured: Option<PathBuf>,
+    /// The host's folder once `setup` has made it, and the user's own. New entries go to the first that takes them.
+    pub folders: Vec<PathBuf>,
+    is_configured: bool,
     /// How the files' names start. A simulated pool has its own.
     prefix: &'static str,
 }
@@ -78,45 +102,66 @@ pub struct History {
 impl History {
     pub fn new(config: &Config) -> History {
         let prefix = if config.source.is_simulated() { "simulated-v1." } else { "history-v1." };
-        History { configured: config.history_dir.clone(), prefix }
-    }
-
-    /// The host's folder once `setup` has made it, and the user's own. New entries go to the first that takes them.
-    pub fn folders(&self) -> Vec<PathBuf> {
-        if let Some(dir) = &self.configured {
-            return vec![dir.clone()];
-        }
         let host = Some(PathBuf::from(HOST_DIR)).filter(|dir| dir.is_dir());
-        host.into_iter().chain(config::user_dirs().and_then(|dirs| Some(dirs.state_dir()?.to_owned()))).collect()
+        let usual = || host.into_iter().chain(config::user_dirs().and_then(|dirs| Some(dirs.state_dir()?.to_owned())));
+        let folders = config.history_dir.clone().map_or_else(|| usual().collect(), |dir| vec![dir]);
+        History { folders, is_configured: config.history_dir.is_some(), prefix }
     }
 
-    /// A history that cannot be written is no reason to trouble a job.
-    pub fn append(&self, entry: &Entry) {
-        let _ = self.folders().iter().find(|dir| self.append_in(dir, entry).is_ok());
+    /// Writes a job's first line. A history that cannot be written is no reason to trouble a job.
+    pub fn begin(&self, entry: &Entry) -> Option<FirstLine> {
+        let (fields, time) = (serde_json::to_string(entry).ok()?, fixed_width(entry.started));
+        let mut file = self.append(&format!(r#"{},"last_seen":"{time}"}}"#, fields.strip_suffix('}')?))?;
+        let offset = file.stream_position().ok()?.checked_sub((time.len() + "\"}\n".len()) as u64)?;
+        // With O_APPEND, Linux appends even a write that names its place.
+        fcntl(&file, FcntlArg::F_SETFL(OFlag::empty())).ok().map(|_| FirstLine { file, offset })
     }
 
-    fn append_in(&self, dir: &Path, entry: &Entry) -> io::Result<()> {
+    pub fn end(&self, entry: &Entry) {
+        serde_json::to_string(entry).ok().and_then(|line| self.append(&line));
+    }
+
+    /// The folder that the next entry would go to, or why it would not take it. It leaves nothing behind.
+    pub fn rehearse(&self) -> Result<&Path> {
+        let takes_entry = |dir: &Path| {
+            let path = dir.join(format!("{}.jsonl", self.stem()?));
+            if path.symlink_metadata().is_ok() {
+                open_own(&path)?;
+            }
+            tempfile::tempfile_in(dir.ancestors().find(|dir| dir.exists()).unwrap_or(dir))?.write_all(b"\n")
+        };
+        let first = self.folders.first().context("there is no home folder for it")?;
+        takes_entry(first).with_context(|| format!("cannot write in {}", first.display()))?;
+        Ok(first)
+    }
+
+    fn append(&self, line: &str) -> Option<File> {
+        self.folders.iter().find_map(|dir| self.append_in(dir, line).ok())
+    }
+
+    fn stem(&self) -> io::Result<String> {
         // Hosts often share a home over NFS, where appends from two of them can overwrite each other.
         let host = nix::unistd::gethostname()?.to_string_lossy().replace(|c: char| !c.is_ascii_alphanumeric(), "-");
-        let stem = format!("{}{}.{host}", self.prefix, sys::uid());
+        Ok(format!("{}{}.{host}", self.prefix, sys::uid()))
+    }
+
+    fn append_in(&self, dir: &Path, line: &str) -> io::Result<File> {
+        let stem = self.stem()?;
         let path = dir.join(format!("{stem}.jsonl"));
-        let open = || open_plain(File::options().append(true).create(true).mode(0o644), &path);
-        let (mut file, metadata) = open().or_else(|_| fs::create_dir_all(dir).and_then(|()| open()))?;
-        if metadata.uid() != sys::uid() || metadata.nlink() > 1 {
-            return Err(io::ErrorKind::PermissionDenied.into());
-        }
+        let (mut file, metadata) =
+            open_own(&path).or_else(|_| fs::create_dir_all(dir).and_then(|()| open_own(&path)))?;
         if metadata.len() == 0 {
             // Whatever the umask, others can read the host's history.
             file.set_permissions(std::os::unix::fs::PermissionsExt::from_mode(0o644))?;
         }
         // One write, so that entries never interleave. The first line break ends a line that a crash tore.
-        file.write_all(format!("\n{}\n", serde_json::to_string(entry)?).as_bytes())?;
+        file.write_all(format!("\n{line}\n").as_bytes())?;
         if metadata.len() >= FILE_SIZE {
             // The new name is unique, so two who do this at once overwrite nothing.
-            fs::rename(&path, dir.join(format!("{stem}.{}.jsonl", Id::new().map_err(io::Error::other)?)))?;
-            self.prune(dir)?;
+            let aside = dir.join(format!("{stem}.{}.jsonl", Id::new().map_err(io::Error::other)?));
+            let _ = fs::rename(&path, aside).and_then(|()| self.prune(dir));
         }
-        Ok(())
+        Ok(file)
     }
 
     fn files(&self, dir: &Path) -> io::Result<Vec<(PathBuf, fs::Metadata)>> {
@@ -142,8 +187,8 @@ impl History {
     /// Every entry with its user's uid, oldest first.
     pub fn read(&self) -> Result<Vec<(u32, Entry)>> {
         let mut entries = HashMap::new();
-        for dir in self.folders() {
-            for (owner, bytes) in self.contents(&dir)? {
+        for dir in &self.folders {
+            for (owner, bytes) in self.contents(dir)? {
                 for entry in parse(&bytes) {
                     let key = (owner, entry.id, entry.started);
                     if entry.ended.is_some() || !entries.contains_key(&key) {
@@ -159,7 +204,7 @@ impl History {
 
     fn contents(&self, dir: &Path) -> Result<impl Iterator<Item = (u32, Vec<u8>)>> {
         let files = match self.files(dir) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound || self.configured.is_none() => Vec::new(),
+            Err(error) if error.kind() == io::ErrorKind::NotFound || !self.is_configured => Vec::new(),
             files => {
                 files.with_context(|| format!("check history_dir in the settings: cannot read {}", dir.display()))?
             }
@@ -171,6 +216,14 @@ impl History {
             Some((metadata.uid(), bytes))
         }))
     }
+}
+
+fn open_own(path: &Path) -> io::Result<(File, fs::Metadata)> {
+    let (file, metadata) = open_plain(File::options().append(true).create(true).mode(0o644), path)?;
+    if metadata.uid() != sys::uid() || metadata.nlink() > 1 {
+        return Err(io::Error::other(format!("{} is not this user's own file", path.display())));
+    }
+    Ok((file, metadata))
 }
 
 /// The host's folder is open to everyone, so a name in it may be a link or a FIFO.

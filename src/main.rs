@@ -1,6 +1,6 @@
 //! gpulock launches a program on a reserved GPU. docs/protocol.md explains how.
 //!
-//! The entry point is `sys::start`: Rust's own would change what the command inherits.
+//! `main` is the C one, because Rust's own would change what the command inherits.
 #![cfg_attr(not(test), no_main)]
 
 mod cli;
@@ -9,6 +9,7 @@ mod config;
 mod exit;
 mod gpu;
 mod history;
+mod job;
 mod keeper;
 mod ledger;
 mod report;
@@ -19,6 +20,10 @@ mod sys;
 mod text;
 mod units;
 
-fn run() -> u8 {
-    commands::dispatch(cli::parse()).unwrap_or_else(exit::report)
+#[allow(unsafe_code)]
+#[cfg_attr(not(test), unsafe(no_mangle))]
+#[cfg_attr(test, allow(dead_code))]
+extern "C" fn main(_count: std::ffi::c_int, arguments: sys::start::Arguments) -> std::ffi::c_int {
+    sys::start::prepare(arguments);
+    commands::dispatch(cli::parse()).unwrap_or_else(exit::report).into()
 }

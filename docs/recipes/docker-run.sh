@@ -6,6 +6,7 @@
 # Do not add --detach: the reservation lasts as long as the docker command does.
 
 # The inner shell expands GPULOCK_UUIDS, once gpulock has set it. Docker needs quotes of its own around a list.
+# GPULOCK_ID marks the container's processes as the job's.
 # shellcheck disable=SC2016
 exec gpulock run --gpus "${GPUS:-1}" --note docker -- \
-    sh -c 'exec docker run --rm --init --gpus "\"device=$GPULOCK_UUIDS\"" "$@"' sh "$@"
+    sh -c 'exec docker run --rm --init --env GPULOCK_ID --gpus "\"device=$GPULOCK_UUIDS\"" "$@"' sh "$@"

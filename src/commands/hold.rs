@@ -4,11 +4,13 @@ use anyhow::{Context, Result, ensure};
 use nix::sys::signal::kill;
 use nix::unistd::Pid;
 
+use super::saved::Saved;
 use crate::cli::{Hold, HoldFormat};
 use crate::config::{Config, Flags};
 use crate::exit::{self, Stop};
+use crate::gpu::mask;
 use crate::keeper::{self, Limits};
-use crate::ledger::{Job, Kind, Variables};
+use crate::ledger::{JobLabel, Kind, Variables};
 use crate::reserve::{self, Applicant, environment};
 use crate::shell::Shell;
 use crate::sys::process::Process;
@@ -25,29 +27,36 @@ pub fn hold(flags: Flags, args: &Hold) -> Result<()> {
         kill(Pid::from_raw(pid), None).is_ok(),
         "process {pid} belongs to another user\nGive the pid of one of your own."
     );
+    let mut saved = Saved::inherited();
+    let before_failure = saved.take_failure().unwrap_or_default();
     if args.request.wants_no_gpu() {
         // An earlier hold's id stays, for `release`.
         let mut variables = environment::without_gpus(None);
         variables.remove(environment::ID);
-        return print(args.format, &variables);
+        return print(args.format, variables, saved);
     }
 
     let config = Config::load(flags)?;
     let name = procfs::stat(pid).map(|stat| stat.name).unwrap_or_default();
+    let mut before = environment::present(&config);
+    before.extend(before_failure);
     let applicant = Applicant {
-        job: Job::new(pid, &name, args.request.note.clone()),
+        job: JobLabel::new(pid, &name, args.request.note.clone()),
         kind: Kind::Hold,
         process: &process,
-        before: environment::present(&config),
+        mask: before.get(mask::NAME).cloned().flatten(),
+        before: before.clone(),
         before_waiting: &|| Ok(()),
     };
     let grant = reserve::reserve(&config, &args.request, &applicant)?;
     let (id, variables) = (grant.claim.id, environment::of(&grant, &config, args.request.uuid));
+    saved.add_hold(id, before);
     // From here on the hold outlives us, and one that nobody was told of would be a GPU stuck reserved.
     let signals = Catcher::new(&CANCELLING)?;
     keeper::start(&config, grant, &process, Limits { time: args.request.time_limit, idle: args.idle_limit })?;
-    let told =
-        signals.caught().map_or_else(|| print(args.format, &variables), |signal| Err(Stop::Signal(signal).into()));
+    let told = signals
+        .caught()
+        .map_or_else(|| print(args.format, variables, saved), |signal| Err(Stop::Signal(signal).into()));
     told.inspect_err(|_| drop(super::release::end(&config, id, false)))
 }
 
@@ -60,9 +69,14 @@ fn shell(format: HoldFormat) -> Option<Shell> {
     }
 }
 
-fn print(format: HoldFormat, variables: &Variables) -> Result<()> {
-    let set = || variables.iter().filter(|(_, value)| value.is_some()).collect::<std::collections::BTreeMap<_, _>>();
-    let lines = shell(format).map_or_else(|| text::json(&set()), |shell| Ok(shell.assign(variables)))?;
+fn print(format: HoldFormat, mut variables: Variables, saved: Saved) -> Result<()> {
+    let lines = match shell(format) {
+        Some(shell) => shell.assign(&variables.into_iter().chain([saved.into_variable()]).collect()),
+        None => {
+            variables.retain(|_, value| value.is_some());
+            text::json(&variables)?
+        }
+    };
     ensure!(
         text::print(&lines)?,
         "nobody read the variables, so nothing is held\nUse: eval \"$(gpulock hold --pid $$)\""
@@ -73,7 +87,11 @@ fn print(format: HoldFormat, variables: &Variables) -> Result<()> {
 /// `eval` of nothing succeeds, so without these lines a script would carry on unreserved.
 pub fn failed(format: HoldFormat, error: anyhow::Error) -> anyhow::Error {
     if let Some(shell) = shell(format) {
-        let _ = text::print(&(shell.assign(&environment::after_failure()) + &Shell::fail(exit::status_of(&error))));
+        let (mut saved, mut variables) = (Saved::inherited(), environment::after_failure());
+        let before = saved.take_failure().unwrap_or_else(|| environment::values_of(variables.keys().cloned()));
+        saved.add_failure(before);
+        variables.extend([saved.into_variable()]);
+        let _ = text::print(&(shell.assign(&variables) + &Shell::fail(exit::status_of(&error))));
     }
     error
 }

@@ -7,6 +7,7 @@ mod hold;
 mod init;
 mod release;
 mod run;
+mod saved;
 mod setup;
 mod status;
 mod watch;

@@ -6,10 +6,12 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 
+use super::saved::Saved;
 use crate::cli::Release;
 use crate::config::{self, Config};
-use crate::keeper::{Family, GRACE};
-use crate::ledger::{Id, Kind, Ledger, Order, Reservation, Stage, Variables};
+use crate::job::{Census, Job};
+use crate::keeper::GRACE;
+use crate::ledger::{Cause, Id, Kind, Ledger, Order, Reservation, Stage, Variables};
 use crate::reserve::environment;
 use crate::shell::Shell;
 use crate::{sys, text};
@@ -31,30 +33,48 @@ pub fn release(config: &Config, args: &Release) -> Result<()> {
 
 fn restoring(config: &Config, args: &Release) -> Result<String> {
     let inherited = config::variable(environment::ID).map(|id| id.parse::<Id>().context(environment::ID));
-    let elsewhere = matches!((&inherited, args.id), (Some(Ok(inherited)), Some(named)) if *inherited != named);
-    let id = match args.id {
-        Some(id) => id,
-        None => inherited.context(
-            "no reservation is named, and GPULOCK_ID is not set\nGive an id; `gpulock status --json` lists them.",
-        )??,
-    };
-    let before = end(config, id, args.force)?;
     // A shell that is in another reservation keeps that one's variables.
-    Ok(if elsewhere { String::new() } else { args.format.assign(&before) })
+    let elsewhere = matches!((&inherited, args.id), (Some(Ok(inherited)), Some(named)) if *inherited != named);
+    let id = args.id.map(Ok).or(inherited).transpose()?;
+
+    let mut saved = Saved::inherited();
+    let before_failure = saved.take_failure().filter(|_| args.id.is_none());
+    let before_hold = id.filter(|_| !elsewhere).and_then(|id| saved.take_hold(id));
+    let has_saved = before_failure.is_some() || before_hold.is_some();
+    let mut variables = match (id, before_hold, before_failure) {
+        (_, None, Some(before)) if !is_hold(config, id) => before,
+        (Some(id), before_hold, _) => match (end(config, id, args.force)?, before_hold) {
+            (Some(from_label), before) if from_label.is_empty() => before.unwrap_or_default(),
+            (Some(from_label), _) => from_label,
+            (None, Some(before)) => {
+                text::say(&format!("hold {id} had already ended; its variables are put back"));
+                before
+            }
+            (None, None) => bail!(
+                "there is no reservation {id}; it may have ended already\n`gpulock status --json` lists the ids. If it \
+                 left its variables in this shell, unset CUDA_VISIBLE_DEVICES, GPU_ASSIGNED_ID and GPULOCK_ID."
+            ),
+        },
+        (None, ..) => {
+            bail!("no reservation is named, and GPULOCK_ID is not set\nGive an id; `gpulock status --json` lists them.")
+        }
+    };
+    variables.extend(has_saved.then(|| saved.into_variable()));
+    Ok(if elsewhere { String::new() } else { args.format.assign(&variables) })
 }
 
-/// Returns the variables as they were before, if it was a hold of our own.
-pub fn end(config: &Config, id: Id, force: bool) -> Result<Variables> {
+fn is_hold(config: &Config, id: Option<Id>) -> bool {
+    let all = Ledger::open(config).and_then(|ledger| ledger.reservations()).unwrap_or_default();
+    all.iter().any(|r| Some(r.holder.id) == id && r.label.as_ref().is_some_and(|label| label.kind == Kind::Hold))
+}
+
+/// Returns the variables as they were before, if it was a hold of our own. None if there is no such reservation.
+pub fn end(config: &Config, id: Id, force: bool) -> Result<Option<Variables>> {
     let ledger = Ledger::open(config)?;
     let mut all = ledger.settled_reservations()?;
     // Ours first, in case someone has forged a namesake.
     all.sort_by_key(|r| r.holder.owner != sys::uid());
-    let reservation = all.iter().find(|r| r.holder.id == id).with_context(|| {
-        format!(
-            "there is no reservation {id}; it may have ended already\n`gpulock status --json` lists the ids. If it was \
-             this shell's hold, unset CUDA_VISIBLE_DEVICES, GPU_ASSIGNED_ID and GPULOCK_ID."
-        )
-    })?;
+    let Some(reservation) = all.iter().find(|r| r.holder.id == id) else { return Ok(None) };
     let (holder, label) = (&reservation.holder, reservation.label.as_ref());
     let owner = sys::user_name(holder.owner);
     ensure!(
@@ -78,7 +98,8 @@ pub fn end(config: &Config, id: Id, force: bool) -> Result<Variables> {
     );
 
     let lifeline = ledger.watch(holder)?;
-    ledger.order(holder, if force { Order::Force } else { Order::Release })?;
+    ledger
+        .order(holder, if force { Order::Force(Cause::Cancelled { by: Some(sys::uid()) }) } else { Order::Release })?;
     let nested = all.iter().filter(|r| r.holder.is_within(holder) && r.stage != Stage::Ending).count();
     if nested > 0 && !force {
         if !config.flags.quiet {
@@ -98,13 +119,14 @@ pub fn end(config: &Config, id: Id, force: bool) -> Result<Variables> {
             return Err(keeperless(&ledger, left));
         }
     }
-    // Only names that we set, and only from our own label, ever reach the shell.
-    let before = label.filter(|_| holder.owner == sys::uid()).into_iter().flat_map(|label| label.before.clone());
-    Ok(before.filter(|(name, _)| environment::NAMES.contains(&name.as_str())).collect())
+    let before = label.filter(|_| holder.owner == sys::uid()).map(|label| label.before.clone());
+    Ok(Some(environment::only_ours(before.unwrap_or_default())))
 }
 
 fn keeperless(ledger: &Ledger, reservation: &Reservation) -> anyhow::Error {
-    let pids = text::join(Family::of(ledger, reservation).holders(), " ");
+    let census = Census::default();
+    let processes = Job::of(ledger, reservation, &census).processes(&census, &sys::procfs::pids());
+    let pids = text::join(processes.iter().map(|process| process.pid), " ");
     let holders = if pids.is_empty() {
         "processes that cannot be seen from here".to_owned()
     } else {

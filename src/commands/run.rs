@@ -10,11 +10,13 @@ use nix::unistd::{AccessFlags, access};
 use crate::cli::Run;
 use crate::config::{Config, Flags};
 use crate::exit::{self, Stop};
+use crate::gpu::mask;
 use crate::keeper::{self, Limits};
-use crate::ledger::{Id, Job, Kind, Variables};
+use crate::ledger::{Id, JobLabel, Kind, Variables};
 use crate::reserve::{self, Applicant, environment};
 use crate::sys::process::Process;
 use crate::sys::{self, confine};
+use crate::text;
 
 pub fn run(flags: Flags, args: &Run) -> Result<u8> {
     if let Some(status) = super::init::stay_as_pid_1()? {
@@ -22,6 +24,12 @@ pub fn run(flags: Flags, args: &Run) -> Result<u8> {
     }
     let program = args.command.first().context("no command was given")?;
     let myself = Process::open(std::process::id() as i32).context("cannot watch this process; is /proc mounted?")?;
+    if Path::new(program).file_name() == Some("tmux".as_ref()) && !flags.quiet && !args.request.wants_no_gpu() {
+        text::say(
+            "a tmux server that already runs would start the work outside this reservation\n\
+             Put gpulock inside: tmux new 'gpulock run -- COMMAND'",
+        );
+    }
     if args.confine {
         confine::rehearse()?;
     }
@@ -40,9 +48,10 @@ pub fn run(flags: Flags, args: &Run) -> Result<u8> {
 fn with_gpus(config: &Config, args: &Run, myself: &Process, program: &OsStr) -> Result<(Variables, Vec<u32>)> {
     let name = Path::new(program).file_name().unwrap_or(program).to_string_lossy();
     let applicant = Applicant {
-        job: Job::new(myself.pid, &name, args.request.note.clone()),
+        job: JobLabel::new(myself.pid, &name, args.request.note.clone()),
         kind: Kind::Run,
         process: myself,
+        mask: mask::inherited(),
         before: Variables::new(),
         before_waiting: &|| find(program).map_err(|errno| cannot_run(program, errno)),
     };
@@ -63,7 +72,7 @@ fn with_gpus(config: &Config, args: &Run, myself: &Process, program: &OsStr) -> 
 fn without_gpus(args: &Run, myself: &Process) -> Result<Variables> {
     let id = Id::new()?;
     if let Some(limit) = args.request.time_limit {
-        keeper::start_timer(id, myself, limit)?;
+        keeper::start_without_gpus(id, myself, limit)?;
     }
     Ok(environment::without_gpus(Some(id)))
 }

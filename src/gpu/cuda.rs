@@ -14,6 +14,8 @@ pub enum Failure {
     /// No card on this host could do better. Its second line is the remedy.
     Host(String),
     Card(String),
+    /// The mask shows CUDA no GPU.
+    NoDevice,
     /// Out of memory, or taken in exclusive-process mode.
     Occupied(String),
 }
@@ -51,9 +53,17 @@ impl Cuda {
 
     /// Starts CUDA, and returns the first GPU that the mask shows.
     pub fn first_device(&self) -> Result<CUdevice, Failure> {
+        // SAFETY: the call takes an integer.
+        match unsafe { (self.init)(0) } {
+            code @ (3 | 304 | 999) => Err(Failure::Host(format!(
+                "CUDA cannot start on this host (CUDA error {code})\nSee `dmesg`. After a suspend or a driver fault, \
+                 reload the nvidia_uvm module or reboot."
+            ))),
+            code => check(code),
+        }?;
         let mut device = 0;
         // SAFETY: the pointer is to a local of the type asked for.
-        unsafe { check((self.init)(0)).and_then(|()| check((self.device)(&mut device, 0))) }.map(|()| device)
+        check(unsafe { (self.device)(&mut device, 0) }).map(|()| device)
     }
 
     pub fn device_count(&self) -> Result<usize, Failure> {
@@ -124,6 +134,7 @@ fn check(code: u32) -> Result<(), Failure> {
         34 => bad_library("the libcuda that was found is the CUDA toolkit's stub"),
         35 | 803 | 804 => bad_library(&format!("libcuda does not match the driver (CUDA error {code})")),
         46 => Failure::Occupied("busy or unavailable (CUDA error 46)".to_owned()),
+        100 | 101 => Failure::NoDevice,
         802 => Failure::Host(
             "this host is not ready for CUDA on any card (CUDA error 802)\nUsually the fabric manager is not \
              running: see `systemctl status nvidia-fabricmanager`."

@@ -1,6 +1,7 @@
 //! The driver at arm's length. NVML lives in a helper process, so a hang can be walked away from,
 //! and its threads, memory and slow teardown never burden the process that becomes the command.
 
+use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
@@ -10,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::nvml::{self, Session};
 use super::{Detail, Inventory, Reading, Source, Uuid, simulated};
 use crate::sys::fork::{Helper, Line};
-use crate::text;
+use crate::{sys, text};
 
 const SLOW_START: Duration = Duration::from_secs(2);
 
@@ -23,19 +24,32 @@ enum Question {
     Usage(Vec<Uuid>, Detail),
 }
 
+/// Why the driver gave no answer, as opposed to an error of the caller's own.
+#[derive(Debug)]
+pub struct DriverError(String);
+
+impl std::fmt::Display for DriverError {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for DriverError {}
+
 pub struct Driver {
     source: Source,
     timeout: Duration,
     hint_if_slow: bool,
     helper: Option<Helper>,
-    /// What the first helper found.
-    first: Option<Vec<Option<Uuid>>>,
-    renumbered: bool,
+    /// When the question that has no answer yet was put.
+    asked: Option<Instant>,
+    /// The GPUs of the last inventory, in order. A later helper must find the same for numbers to hold.
+    order: Option<Vec<Option<Uuid>>>,
 }
 
 impl Driver {
     pub fn new(source: Source, timeout: Duration, quiet: bool) -> Driver {
-        Driver { source, timeout, hint_if_slow: !quiet, helper: None, first: None, renumbered: false }
+        Driver { source, timeout, hint_if_slow: !quiet, helper: None, asked: None, order: None }
     }
 
     pub fn hush(&mut self) {
@@ -47,83 +61,119 @@ impl Driver {
         if let Source::Simulated(count) = self.source {
             return Ok(simulated::inventory(count));
         }
-        match &self.helper {
-            Some(helper) => helper.line.send(&Question::Inventory),
-            None => self.helper = Some(Helper::spawn(c"gpulock-driver", &[], serve)?),
-        }
-        let inventory = self.answer::<Result<Inventory, String>>(meanwhile)?.map_err(|why| self.fail(&why))?;
-        let order: Vec<_> = inventory.gpus.iter().map(|gpu| gpu.uuid.clone()).collect();
-        self.renumbered = *self.first.get_or_insert_with(|| order.clone()) != order;
+        let inventory: Inventory = self.ask(&Question::Inventory, meanwhile)?;
+        self.order = Some(order_of(&inventory));
         Ok(inventory)
     }
 
-    /// Starts the driver if it is resting, so that the next reading is quick.
-    pub fn wake(&mut self, meanwhile: Meanwhile) -> Result<()> {
+    pub fn read(&mut self, gpus: &[Uuid], detail: Detail, meanwhile: Meanwhile) -> Result<Reading> {
+        if self.source.is_simulated() {
+            return Ok(simulated::reading(gpus.len()));
+        }
+        self.ask(&Question::Usage(gpus.to_vec(), detail), meanwhile)
+    }
+
+    /// As `read`, but it never waits: None means to call again when `awaited` says so.
+    pub fn poll_reading(&mut self, gpus: &[Uuid], detail: Detail) -> Option<Result<Reading>> {
+        if self.source.is_simulated() {
+            return Some(Ok(simulated::reading(gpus.len())));
+        }
+        self.poll(&Question::Usage(gpus.to_vec(), detail))
+    }
+
+    /// While an answer is awaited: what wakes poll when it comes, and when it is too late.
+    pub fn awaited(&self) -> Option<(BorrowedFd<'_>, Instant)> {
+        Some((self.helper.as_ref()?.as_fd(), self.asked? + self.timeout))
+    }
+
+    /// Starts the driver if it is resting, so that the next reading is quick. It does not wait.
+    pub fn wake(&mut self) -> Result<()> {
+        // It says nothing unasked, so this means that it was killed.
+        self.helper.take_if(|helper| self.asked.is_none() && helper.has_reply_by(Instant::now()));
         if self.helper.is_none() && !self.source.is_simulated() {
-            self.inventory(meanwhile)?;
+            self.helper = Some(Helper::spawn(c"gpulock-driver", &[], |line| serve(line, self.order.as_deref()))?);
         }
         Ok(())
     }
 
     /// Ends the helper until it is next needed.
     pub fn rest(&mut self) {
-        self.helper = None;
+        (self.helper, self.asked) = (None, None);
     }
 
-    pub fn read(&mut self, gpus: &[Uuid], detail: Detail, meanwhile: Meanwhile) -> Result<Reading> {
-        // It says nothing unasked, so this means that it was killed.
-        self.helper.take_if(|helper| helper.has_reply_by(Instant::now()));
-        self.wake(meanwhile)?;
-        let Some(helper) = &self.helper else { return Ok(simulated::reading(gpus.len())) };
-        helper.line.send(&Question::Usage(gpus.to_vec(), detail));
-        let reading: Reading = self.answer(meanwhile)?;
-        Ok(Reading { indices_are_stable: reading.indices_are_stable && !self.renumbered, ..reading })
-    }
-
-    fn answer<T: DeserializeOwned>(&mut self, meanwhile: Meanwhile) -> Result<T> {
-        let asked = Instant::now();
-        let deadline = asked + self.timeout;
-        let Some(helper) = self.helper.take() else { return Err(self.fail("it is not started")) };
-        while !helper.has_reply_by(deadline.min(Instant::now() + Duration::from_millis(200))) {
-            if Instant::now() >= deadline {
-                let timeout = humantime::format_duration(self.timeout);
-                return Err(anyhow!(
-                    "the NVIDIA driver did not answer within {timeout}\nSee whether `nvidia-smi` hangs too. If it is only \
-                     slow, turn on persistence mode (`sudo nvidia-smi -pm 1`) or raise driver_timeout in the settings."
-                ));
+    fn ask<T: DeserializeOwned>(&mut self, question: &Question, meanwhile: Meanwhile) -> Result<T> {
+        let start = Instant::now();
+        loop {
+            if let Some(answer) = self.poll(question) {
+                return answer;
             }
-            if asked.elapsed() >= SLOW_START && std::mem::take(&mut self.hint_if_slow) {
+            let pause = Instant::now() + Duration::from_millis(200);
+            if self.awaited().is_some_and(|(fd, deadline)| sys::fd::wait(&[fd], Some(deadline.min(pause)))) {
+                continue;
+            }
+            if start.elapsed() >= SLOW_START && std::mem::take(&mut self.hint_if_slow) {
                 text::say(
                     "the NVIDIA driver is slow to answer; persistence mode keeps it ready: sudo nvidia-smi -pm 1",
                 );
             }
-            meanwhile()?;
+            meanwhile().inspect_err(|_| self.rest())?;
         }
-        let answer = helper.line.receive().ok_or_else(|| self.fail("it crashed"))?;
-        self.helper = Some(helper);
-        Ok(answer)
     }
 
-    fn fail(&mut self, why: &str) -> anyhow::Error {
-        self.rest();
-        anyhow!(
-            "cannot use the NVIDIA driver: {why}\nSee whether `nvidia-smi` works here. \
-             To try gpulock without a GPU, add --simulate N."
-        )
+    /// Puts the question if that is yet to be done, and takes the answer if it has come.
+    fn poll<T: DeserializeOwned>(&mut self, question: &Question) -> Option<Result<T>> {
+        if self.asked.is_none() {
+            if let Err(error) = self.wake() {
+                return Some(Err(error));
+            }
+            self.helper.as_ref()?.line.send(question);
+        }
+        let (helper, asked) = (self.helper.as_ref()?, *self.asked.get_or_insert_with(Instant::now));
+        let answer = if helper.has_reply_by(Instant::now()) {
+            helper.line.receive::<Result<T, String>>().unwrap_or(Err("it crashed".to_owned())).map_err(|why| {
+                format!(
+                    "cannot use the NVIDIA driver: {why}\nSee whether `nvidia-smi` works here. \
+                     To try gpulock without a GPU, add --simulate N."
+                )
+            })
+        } else if asked.elapsed() >= self.timeout {
+            Err(format!(
+                "the NVIDIA driver did not answer within {}\nSee whether `nvidia-smi` hangs too. If it is only slow, \
+                 turn on persistence mode (`sudo nvidia-smi -pm 1`) or raise driver_timeout in the settings.",
+                humantime::format_duration(self.timeout)
+            ))
+        } else {
+            return None;
+        };
+        self.asked = None;
+        Some(answer.inspect_err(|_| self.rest()).map_err(|why| anyhow!(DriverError(why))))
     }
 }
 
-fn serve(line: &Line) {
+fn order_of(inventory: &Inventory) -> Vec<Option<Uuid>> {
+    inventory.gpus.iter().map(|gpu| gpu.uuid.clone()).collect()
+}
+
+/// Starts NVML at once, and then answers one question at a time.
+fn serve(line: &Line, order: Option<&[Option<Uuid>]>) {
     let nvml = nvml::start();
-    loop {
-        let mut session = nvml.as_ref().map_err(String::clone).and_then(Session::open);
-        line.send(&session.as_ref().map(|session| &session.inventory));
-        loop {
-            match (&mut session, line.receive()) {
-                (Ok(session), Some(Question::Usage(gpus, detail))) => line.send(&session.read(&gpus, detail)),
-                (Ok(_), Some(Question::Inventory)) => break,
-                _ => return,
+    let open = || nvml.as_ref().map_err(String::clone).and_then(Session::open);
+    let mut session = open();
+    let mut is_fresh = true;
+    while let Some(question) = line.receive() {
+        match question {
+            Question::Inventory => {
+                if !is_fresh {
+                    session = open();
+                }
+                line.send(&session.as_ref().map(|session| &session.inventory));
             }
+            Question::Usage(gpus, detail) => line.send(&session.as_mut().map(|session| {
+                let mut reading = session.read(&gpus, detail);
+                reading.indices_are_stable &= order.is_none_or(|order| order == order_of(&session.inventory));
+                reading
+            })),
         }
+        is_fresh = false;
     }
 }

@@ -16,6 +16,8 @@ use crate::units::MIB;
 
 /// No CUDA context is smaller than this.
 const SMALLEST_CONTEXT: u64 = 64 * MIB;
+/// No idle card has this much in use by nobody.
+const USUAL_CONTEXT: u64 = 256 * MIB;
 
 pub struct Session<'nvml> {
     pub inventory: Inventory,
@@ -152,14 +154,22 @@ impl<'nvml> Session<'nvml> {
 }
 
 impl Handle<'_> {
+    /// Whether to doubt an empty list. Some drivers list nothing to a container, so there the memory must vouch for it.
+    fn could_have_a_context(&self, memory: Option<&Memory>) -> bool {
+        match procfs::in_container() {
+            true => memory.is_none_or(|memory| memory.used >= SMALLEST_CONTEXT),
+            false => !self.is_numa_node && memory.is_some_and(|it| it.used >= it.overhead + USUAL_CONTEXT),
+        }
+    }
+
     fn usage(&mut self, detail: Detail) -> Result<Usage, NvmlError> {
         let (device, full) = (&self.device, detail == Detail::Full);
         let compute = optional(calls::processes(device, List::Compute))?;
         // These two only add to the picture, so their failure does not make the card a lost one.
         let mps_clients = calls::processes(device, List::MpsClients).ok();
         let computing: Vec<_> = compute.iter().chain(&mps_clients).flatten().collect();
-        let drawing = (full || !computing.is_empty()).then(|| calls::processes(device, List::Graphics).ok());
-        let drawing = drawing.flatten().unwrap_or_default();
+        let drawing = optional(calls::processes(device, List::Graphics));
+        let (hides_drawing, drawing) = (drawing.is_err(), drawing.ok().flatten().unwrap_or_default());
 
         let known = std::mem::take(&mut self.listed);
         let mut processes: Vec<Client> = Vec::new();
@@ -173,15 +183,16 @@ impl Handle<'_> {
         }
 
         let memory = optional(calls::memory(device))?;
-        let is_empty = |memory: &Memory| memory.used < memory.overhead + SMALLEST_CONTEXT;
         let hidden_by_mps = mps_clients.is_none() && processes.iter().any(|client| client.is_mps_server);
-        // Some drivers list nothing to a container, so there only the memory can vouch for an empty list.
-        let hidden_by_container =
-            processes.is_empty() && !memory.as_ref().is_some_and(is_empty) && procfs::in_container();
+        let is_wrongly_empty = processes.is_empty() && self.could_have_a_context(memory.as_ref());
         Ok(Usage {
             memory: memory.map(|memory| memory.used),
             counts_old_pages: self.is_numa_node,
-            may_hide_processes: compute.is_none() || self.hides_processes || hidden_by_mps || hidden_by_container,
+            may_hide_processes: compute.is_none()
+                || self.hides_processes
+                || hidden_by_mps
+                || hides_drawing
+                || is_wrongly_empty,
             processes,
             utilization: full.then(|| device.utilization_rates().ok()).flatten().map(|rates| rates.gpu),
             persistent: full.then(|| device.is_in_persistent_mode().ok()).flatten(),
@@ -191,7 +202,7 @@ impl Handle<'_> {
 
 /// Some drivers list the thread that made the context.
 fn identify(id: u32) -> Identity {
-    let pid = procfs::process_of_thread(id as i32).unwrap_or(id as i32);
+    let pid = procfs::status(id as i32).map_or(id as i32, |status| status.process);
     Identity { pid, is_mps_server: busy::is_mps_server(pid) }
 }
 

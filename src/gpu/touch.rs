@@ -14,8 +14,30 @@ use crate::sys::fork::{Helper, Line, set_helper_variable};
 /// How long a context may take to close before the GPU is released regardless.
 const CLOSING: Duration = Duration::from_secs(2);
 
-/// A live context.
-pub struct Touch(pub Helper);
+pub struct Touch {
+    pub gpu: Uuid,
+    pub helper: Helper,
+    is_open: bool,
+}
+
+impl Touch {
+    /// Does not wait for the context.
+    pub fn start(gpu: &Uuid) -> Result<Touch> {
+        let helper = Helper::spawn(c"gpulock-touch", &[], |line| serve(line, gpu))?;
+        Ok(Touch { gpu: gpu.clone(), helper, is_open: false })
+    }
+
+    /// Whether its helper has died, or has said that it can make no context. Does not wait.
+    pub fn has_failed(&mut self) -> bool {
+        self.helper.has_reply_by(Instant::now()) && self.reply().is_err()
+    }
+
+    fn reply(&mut self) -> Result<(), Failure> {
+        let reply = self.helper.line.receive().unwrap_or(Err(Failure::Card("libcuda crashed".to_owned())));
+        self.is_open = reply.is_ok();
+        reply
+    }
+}
 
 pub enum Outcome {
     Open(Touch),
@@ -27,29 +49,30 @@ pub enum Outcome {
 /// Touches the GPUs side by side.
 pub fn open(gpus: &[Uuid], timeout: Duration) -> Result<Vec<Outcome>> {
     let deadline = Instant::now() + timeout;
-    let spawn = |uuid| Helper::spawn(c"gpulock-touch", &[], |line| serve(line, uuid));
-    let outcome = |helper: Helper| {
-        if !helper.has_reply_by(deadline) {
+    let outcome = |mut touch: Touch| {
+        if !touch.helper.has_reply_by(deadline) {
             bail!(
                 "the NVIDIA driver did not finish the touch within {}\nSee whether `nvidia-smi` hangs too, \
                  or raise driver_timeout in the settings.",
                 humantime::format_duration(timeout)
             );
         }
-        match helper.line.receive() {
-            Some(Ok(())) => Ok(Outcome::Open(Touch(helper))),
-            Some(Err(Failure::Card(why))) => Ok(Outcome::Failed(why)),
-            Some(Err(Failure::Occupied(why))) => Ok(Outcome::Occupied(why)),
-            Some(Err(Failure::Host(why))) => Err(impossible(&why)),
-            None => Ok(Outcome::Failed("libcuda crashed".to_owned())),
+        match touch.reply() {
+            Ok(()) => Ok(Outcome::Open(touch)),
+            Err(Failure::Card(why)) => Ok(Outcome::Failed(why)),
+            Err(Failure::NoDevice) => Ok(Outcome::Failed("CUDA does not find it".to_owned())),
+            Err(Failure::Occupied(why)) => Ok(Outcome::Occupied(why)),
+            Err(Failure::Host(why)) => Err(impossible(&why)),
         }
     };
-    gpus.iter().map(spawn).collect::<Result<Vec<_>>>()?.into_iter().map(outcome).collect()
+    gpus.iter().map(Touch::start).collect::<Result<Vec<_>>>()?.into_iter().map(outcome).collect()
 }
 
 /// Fails if no touch could work, so that this is known before a wait.
 pub fn rehearse(timeout: Duration) -> Result<()> {
-    let helper = Helper::spawn(c"gpulock-touch", &[], |line| line.send(&Cuda::load().map(drop)))?;
+    let helper = Helper::spawn(c"gpulock-touch", &[], |line| {
+        line.send(&Cuda::load().and_then(|cuda| cuda.first_device()).map(drop))
+    })?;
     match helper.has_reply_by(Instant::now() + timeout).then(|| helper.line.receive::<Result<(), Failure>>()) {
         Some(Some(Err(Failure::Host(why)))) => Err(impossible(&why)),
         _ => Ok(()),
@@ -61,11 +84,12 @@ fn impossible(why: &str) -> anyhow::Error {
 }
 
 /// Returns once the contexts are destroyed: until then the driver lists them, and the GPU looks busy.
-pub fn close(touches: Vec<Touch>) {
+pub fn close(mut touches: Vec<Touch>) {
+    touches.retain(|touch| touch.is_open);
     let deadline = Instant::now() + CLOSING;
-    touches.iter().for_each(|touch| touch.0.line.send(&()));
+    touches.iter().for_each(|touch| touch.helper.line.send(&()));
     for touch in touches {
-        touch.0.has_reply_by(deadline);
+        touch.helper.has_reply_by(deadline);
     }
 }
 

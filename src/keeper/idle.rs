@@ -1,93 +1,76 @@
-//! Notices when a reservation has not been on its GPUs for a time (invariant 4).
+//! Notices when a job has been off its GPUs for a time (guarantee 4). It never waits for the driver,
+//! so one that hangs cannot make the keeper miss the job's end.
 
-use std::cell::Cell;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::collections::HashSet;
+use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
-
-use super::{Attribution, Family};
+use super::helpers::Pause;
 use crate::config::Config;
-use crate::gpu::{BusyRule, Client, Detail, Driver, Usage, Uuid};
-use crate::ledger::{Claim, Id, Ledger};
-use crate::sys::fork::Helper;
+use crate::gpu::{BusyRule, Detail, Driver, Usage};
+use crate::job::{self, Census, Job, Membership};
+use crate::ledger::Claim;
 
-/// It runs in a helper, so that a hung driver never makes the keeper miss the job's end.
-pub struct Watch {
-    helper: Helper,
-    /// Once it has spoken or ended: whether it spoke.
-    verdict: Cell<Option<bool>>,
+pub struct IdleWatch<'a> {
+    rule: &'a BusyRule,
+    driver: Driver,
+    limit: Duration,
+    /// The first of an unbroken run of looks that found the GPUs unused.
+    unused_since: Option<Instant>,
+    next_look: Instant,
+    pause: Pause,
+    /// Listed pids that were found to be others'. Many shares would otherwise each read /proc for all the rest.
+    strangers: HashSet<i32>,
 }
 
-impl Watch {
-    pub fn start(config: &Config, ledger: &Ledger, claim: &Claim, limit: Duration) -> Option<Watch> {
-        let gpus: Vec<_> = claim.bids.iter().map(|bid| bid.gpu.clone()).collect();
-        let helper = Helper::spawn(c"gpulock-idle", &ledger.fds(), |line| {
-            let pause = (limit / 10).clamp(Duration::from_millis(50), Duration::from_secs(2));
-            let (mut driver, mut last_used) = (config.driver(), Instant::now());
-            loop {
-                // What cannot be told counts as use: a GPU is never freed on a guess.
-                let used = is_used(config, ledger, &mut driver, claim.id, &gpus).unwrap_or(true);
-                if used {
-                    last_used = Instant::now();
-                } else if last_used.elapsed() >= limit {
-                    return line.send(&());
-                }
-                std::thread::sleep(pause);
-            }
-        });
-        helper.ok().map(|helper| Watch { helper, verdict: Cell::new(None) })
+impl IdleWatch<'_> {
+    pub fn new(config: &Config, limit: Duration) -> IdleWatch<'_> {
+        let (unused_since, pause, strangers) = Default::default();
+        let (rule, driver) = (&config.busy, config.driver());
+        IdleWatch { rule, driver, limit, unused_since, next_look: Instant::now(), pause, strangers }
     }
 
-    fn verdict(&self) -> Option<bool> {
-        if self.verdict.get().is_none() && self.helper.has_reply_by(Instant::now()) {
-            self.verdict.set(Some(self.helper.line.receive::<()>().is_some()));
+    /// Wakes poll when the driver answers.
+    pub fn fd(&self) -> Option<BorrowedFd<'_>> {
+        self.driver.awaited().map(|(fd, _)| fd)
+    }
+
+    pub fn wake_at(&self) -> Instant {
+        self.driver.awaited().map_or(self.next_look, |(_, deadline)| deadline)
+    }
+
+    /// Takes the next step, if one is due. Returns whether the limit has passed.
+    pub fn has_expired(&mut self, job: &Job, claim: &Claim) -> bool {
+        if self.driver.awaited().is_none() && Instant::now() < self.next_look {
+            return false;
         }
-        self.verdict.get()
+        let Some(reading) = self.driver.poll_reading(&claim.gpus(), Detail::Busy) else { return false };
+        let Some(usage) = reading.ok().and_then(|it| it.usage.into_iter().collect::<Result<Vec<_>, _>>().ok()) else {
+            // What cannot be told counts as use: a GPU is never freed on a guess.
+            self.driver.rest();
+            (self.unused_since, self.next_look) = (None, self.pause.next());
+            return false;
+        };
+        self.pause = Pause::default();
+
+        let is_due = self.unused_since.map_or(Duration::ZERO, |since| since.elapsed()) >= self.limit;
+        let is_used = self.is_used(job, &claim.label.touch_pids, &usage, is_due);
+        self.unused_since = if is_used { None } else { self.unused_since.or(Some(Instant::now())) };
+        // While the GPUs are in use, a late look only starts the count late. While not, it could miss a short task.
+        let longest = Duration::from_secs(if is_used { 30 } else { 2 });
+        self.next_look = Instant::now() + (self.limit / 10).clamp(Duration::from_millis(50), longest);
+        is_due && !is_used
     }
 
-    pub fn has_fired(&self) -> bool {
-        self.verdict() == Some(true)
+    fn is_used(&mut self, job: &Job, touches: &[i32], usage: &[Usage], afresh: bool) -> bool {
+        let census = Census::default();
+        let is_stranger = |pid: &i32| {
+            (!afresh && self.strangers.contains(pid)) || job.membership(&census, *pid) == Membership::Outside
+        };
+        let listed = || usage.iter().flat_map(|usage| &usage.processes).map(|client| client.pid);
+        self.strangers = listed().filter(is_stranger).collect();
+        let membership =
+            |pid| if self.strangers.contains(&pid) { Membership::Outside } else { job.membership(&census, pid) };
+        usage.iter().any(|usage| job::may_use(self.rule, usage, touches, membership))
     }
-
-    pub fn has_died(&self) -> bool {
-        self.verdict() == Some(false)
-    }
-}
-
-impl AsFd for Watch {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.helper.as_fd()
-    }
-}
-
-fn is_used(config: &Config, ledger: &Ledger, driver: &mut Driver, id: Id, gpus: &[Uuid]) -> Result<bool> {
-    let reading = driver.read(gpus, Detail::Busy, &mut || Ok(()))?;
-    let mut reservations = ledger.reservations()?;
-    reservations.retain(|r| r.holder.id == id || r.holder.ancestors.contains(&id));
-    let families: Vec<_> = reservations.iter().map(|r| Family::of(ledger, r)).collect();
-    let is_on = |usage: &Usage| shows_use(&config.busy, usage, &families.iter().collect::<Vec<_>>());
-    Ok(families.is_empty() || reading.usage.iter().any(|usage| usage.as_ref().map_or(true, is_on)))
-}
-
-/// Whether these families are, or may be, on a GPU. A touch context is not use.
-pub fn shows_use(rule: &BusyRule, usage: &Usage, families: &[&Family]) -> bool {
-    let touches: Vec<_> = families.iter().flat_map(|family| &family.touches).copied().collect();
-    let attributed = |client: &Client| Family::attribute(families.iter().copied(), client.pid);
-    let is_touch = |client: &Client| touches.contains(&client.pid);
-    // In a container the driver may list the touch under the host's pid for it.
-    let unlisted_touch = !touches.is_empty() && !usage.processes.iter().any(is_touch);
-    let disguised = usage
-        .processes
-        .iter()
-        .find(|client| unlisted_touch && rule.counts(client) && attributed(client) == Attribution::Unknown);
-    let is_not_ours = |client: &Client| {
-        is_touch(client)
-            || disguised.is_some_and(|touch| touch.pid == client.pid)
-            || attributed(client) == Attribution::Outside
-    };
-    // A process of the job's own is use even if it only draws.
-    usage.may_hide_processes
-        || usage.processes.iter().any(|client| !is_touch(client) && matches!(attributed(client), Attribution::To(_)))
-        || rule.reason(usage, is_not_ours).is_some()
 }

@@ -1,126 +1,295 @@
-//! A reservation from its grant to its release. The keeper sleeps throughout, and wakes only for events.
+//! A reservation from its grant to its release, as states. docs/jobs.md describes them.
 
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
-use nix::sys::signal::Signal;
-
-use super::{Family, idle};
+use super::ending::{self, Ending};
+use super::helpers::Helpers;
+use super::idle::IdleWatch;
+use super::record::Record;
 use crate::config::Config;
-use crate::gpu::touch;
-use crate::history::{Entry, History};
-use crate::ledger::{Claim, DRIVER_STEP, HEARTBEAT, Kind, Ledger, Order};
+use crate::gpu::{Detail, Driver};
+use crate::history::Outcome;
+use crate::job::{Census, Job, Tracker};
+use crate::ledger::{Cause, Claim, HEARTBEAT, Kind, Ledger, Order};
 use crate::reserve::Grant;
 use crate::sys::fd::{self, earliest};
-use crate::sys::process::Process;
-use crate::sys::{memory, procfs};
+use crate::sys::process::{Process, ProcessId};
 
-/// Of the processes that outlive a command. Each takes room in the label, and may take a descriptor.
-const MAX_FOLLOWED: usize = 100;
+/// How long a command's helpers get to follow it, before the reservation counts as lingering.
+const SETTLING: Duration = Duration::from_secs(1);
+/// Each takes room in the label.
+const MAX_NAMED: usize = 100;
 
-pub struct Terms<'a> {
-    pub process: &'a Process,
-    pub anchor: Option<&'a Process>,
-    pub deadline: Option<Instant>,
-    pub idle: Option<Duration>,
+enum State {
+    /// The command, or the held process, lives.
+    Running,
+    /// The command has just ended. Until this passes, others expect the GPUs to be free in a moment.
+    Settling {
+        until: Instant,
+    },
+    /// Processes that the command left behind keep the GPUs.
+    Lingering,
+    /// The job's processes are being signalled.
+    Ending(Cause),
+    /// It is over, but for the runs that are nested in it (guarantee 10).
+    Closing,
+    Over,
 }
 
-pub fn keep(config: &Config, grant: Grant, terms: Terms) {
-    let (history, mut entry) = (History::new(config), Entry::of(&grant));
-    // On a thread of its own, because a home folder on a dead server must not keep a GPU reserved.
-    let (finished, ending) = std::sync::mpsc::channel();
-    let scribe = std::thread::Builder::new().stack_size(256 * 1024).spawn(move || {
-        history.append(&entry);
-        // Most of what has been run so far is not needed again for hours.
-        memory::shed_code();
-        entry.ended = ending.recv().ok();
-        history.append(&entry);
-    });
-
-    let Grant { ledger, claim, touches, .. } = grant;
-    let mut claim = claim.without_job_end();
-    claim.label.keeper_pid = Some(std::process::id() as i32);
-    let left_behind = wait_for_the_end(config, &ledger, &mut claim, &terms);
-    // They too lose the lifeline before their GPU memory is free.
-    let deadline = Instant::now() + DRIVER_STEP;
-    for process in left_behind.iter().filter(|process| procfs::stat(process.pid).is_some_and(|stat| stat.exiting)) {
-        process.ends_by(Some(deadline));
-    }
-    touch::close(touches);
-    terms.anchor.iter().for_each(|anchor| anchor.signal(Signal::SIGKILL));
-    let ended = jiff::Timestamp::now();
-    claim.release(&ledger);
-    let _ = finished.send(ended);
-    drop(scribe.map(|scribe| scribe.join()));
+pub struct Keeper<'a> {
+    config: &'a Config,
+    ledger: Ledger,
+    claim: Claim,
+    process: &'a Process,
+    tracker: Tracker,
+    helpers: Helpers,
+    record: Record,
+    idle_limit: Option<Duration>,
+    deadline: Option<Instant>,
+    /// Why it was cut short, if it was.
+    cause: Option<Cause>,
+    started: Instant,
+    next_beat: Instant,
 }
 
-/// Returns the processes that the command was seen to leave behind.
-fn wait_for_the_end(config: &Config, ledger: &Ledger, claim: &mut Claim, terms: &Terms) -> Vec<Process> {
-    let mut left_behind = Vec::new();
-    let is_run = claim.label.kind == Kind::Run;
-    let (mut deadline, mut idle_watch) = (terms.deadline, None);
-    // Once it is over, only nested runs are waited for.
-    let (mut over, mut forced) = (false, false);
-    loop {
-        let order = claim.order();
-        let expired = deadline.take_if(|deadline| Instant::now() >= *deadline).is_some();
-        if !forced && (order == Some(Order::Force) || (expired && is_run)) {
-            forced = true;
-            force(ledger, claim, terms.process);
+impl<'a> Keeper<'a> {
+    pub fn new(
+        config: &'a Config,
+        grant: Grant,
+        process: &'a Process,
+        tracker: Tracker,
+        helpers: Helpers,
+        idle_limit: Option<Duration>,
+        deadline: Option<Instant>,
+    ) -> Keeper<'a> {
+        let record = Record::begin(config, &grant);
+        let (ledger, mut claim, started) = (grant.ledger, grant.claim.without_job_end(), Instant::now());
+        claim.label.keeper_pid = Some(std::process::id() as i32);
+        let (cause, next_beat) = (None, started + beat_after(Duration::ZERO));
+        Keeper {
+            config,
+            ledger,
+            claim,
+            process,
+            tracker,
+            helpers,
+            record,
+            idle_limit,
+            deadline,
+            cause,
+            started,
+            next_beat,
         }
-        let ended = terms.process.has_ended();
-        over |= forced || expired;
-        over |= order == Some(Order::Release) && (ended || !is_run);
-        over |= ended && (!is_run || claim.job_has_gone());
-        over |= idle_watch.as_ref().is_some_and(idle::Watch::has_fired);
+    }
 
-        let mut inner = None;
-        let mut retry = None;
-        if over {
-            idle_watch = None;
-            claim.close_to_nested_runs(ledger);
-            // It must outlast every nested run (invariant 10), so any one of them will do to sleep on.
-            let watched =
-                ledger.holders_within(claim.id).and_then(|all| all.first().map(|one| ledger.watch(one)).transpose());
-            match watched {
-                Ok(None) => return left_behind,
-                Ok(Some(None)) => continue,
-                Ok(Some(lifeline)) => inner = lifeline,
-                Err(_) => retry = Some(Instant::now() + HEARTBEAT),
+    pub fn keep(mut self) {
+        let mut state = State::Running;
+        loop {
+            state = match state {
+                State::Running => self.run(),
+                State::Settling { until } => self.settle(until),
+                State::Lingering => self.linger(),
+                State::Ending(cause) => self.end(cause),
+                State::Closing => self.close(),
+                State::Over => return self.release(),
             }
-        } else if let Some(limit) = terms.idle.filter(|_| ended || !is_run)
-            && idle_watch.as_ref().is_none_or(idle::Watch::has_died)
-        {
-            idle_watch = idle::Watch::start(config, ledger, claim, limit);
-            retry = idle_watch.is_none().then(|| Instant::now() + HEARTBEAT);
         }
-        if (ended || over) && !claim.label.lingering {
-            let holders = if over { Vec::new() } else { Family::of_claim(claim).holders() };
-            left_behind.extend(holders.into_iter().take(MAX_FOLLOWED).filter_map(Process::open));
-            let kept_by = left_behind.iter().map(|process| process.pid).collect();
-            claim.relabel(|label| (label.lingering, label.kept_by) = (true, kept_by));
-        }
+    }
 
-        let mut fds = vec![claim.bell()];
-        fds.extend(terms.process.fd().filter(|_| !ended));
-        fds.extend((ended && !over).then(|| claim.job_watch()));
-        fds.extend(idle_watch.iter().map(AsFd::as_fd).chain(inner.iter().map(AsFd::as_fd)));
-        fd::wait(&fds, earliest([deadline, retry, terms.process.next_look().filter(|_| !ended)]));
+    fn is_hold(&self) -> bool {
+        self.claim.label.kind == Kind::Hold
+    }
+
+    fn run(&mut self) -> State {
+        let process = self.process;
+        let mut idle = self.idle_limit.filter(|_| self.is_hold()).map(|limit| IdleWatch::new(self.config, limit));
+        while !process.has_ended() {
+            if let Some(state) = self.interruption(self.is_hold()) {
+                return state;
+            }
+            if idle.as_mut().is_some_and(|idle| idle.has_expired(&self.tracker.job, &self.claim)) {
+                ending::tell(process, &format!("hold {} has ended: it has reached its idle limit", self.claim.id));
+                return State::Closing;
+            }
+            self.sleep_on(Some(process), idle.as_ref(), None);
+        }
+        // A hold's background processes keep nothing.
+        let settling = self.idle_limit.unwrap_or_default().min(SETTLING);
+        if self.is_hold() { State::Closing } else { State::Settling { until: Instant::now() + settling } }
+    }
+
+    fn settle(&mut self, until: Instant) -> State {
+        let Some(left) = self.left_behind() else { return State::Closing };
+        match self.interruption(true) {
+            Some(state) => state,
+            None if Instant::now() >= until => State::Lingering,
+            None => {
+                self.sleep_on_the_oldest(&left, None, Some(until));
+                State::Settling { until }
+            }
+        }
+    }
+
+    fn linger(&mut self) -> State {
+        let mut idle = self.idle_limit.map(|limit| IdleWatch::new(self.config, limit));
+        while let Some(left) = self.left_behind() {
+            self.publish(true, &left);
+            // The job lasts at least as long as any one of them, so only that one's end calls for a new search.
+            while left.first().map_or_else(|| !self.claim.job_has_gone(), |oldest| oldest.is_alive()) {
+                if let Some(state) = self.interruption(true) {
+                    return state;
+                }
+                if idle.as_mut().is_some_and(|idle| idle.has_expired(&self.tracker.job, &self.claim)) {
+                    return State::Closing;
+                }
+                self.sleep_on_the_oldest(&left, idle.as_ref(), None);
+            }
+        }
+        State::Closing
+    }
+
+    fn end(&mut self, cause: Cause) -> State {
+        self.cause = Some(cause);
+        self.claim.close_to_nested_runs(&self.ledger);
+        if self.is_hold() {
+            ending::tell(self.process, &format!("hold {} has ended: {}", self.claim.id, ending::describe(cause)));
+            if cause != Cause::TimeLimit {
+                self.end_nested(cause);
+            }
+            return State::Closing;
+        }
+        let mut ending = Ending::new(cause, self.end_nested(cause));
+        loop {
+            let (config, gpus) = (self.config, self.claim.gpus());
+            let progress = ending.press(&mut self.tracker, self.process, || pids_on(config, &gpus));
+            let Some((next, until)) = progress.waiting_for else { return State::Closing };
+            if !progress.told.is_empty() {
+                self.publish(self.claim.label.lingering, &progress.told);
+            }
+            if let Some(next) = next {
+                self.sleep(next.fd().as_slice(), earliest([Some(until), next.next_look()]));
+            }
+        }
+    }
+
+    /// Passes the order on, and returns the nested runs whose keepers will signal them.
+    fn end_nested(&self, cause: Cause) -> Vec<Job> {
+        let nested = self.ledger.holders_within(self.claim.id).unwrap_or_default();
+        let reservations = self.ledger.with_labels(nested.clone()).unwrap_or_default();
+        let runs = reservations.iter().filter(|inner| {
+            inner.holder.has_keeper && inner.label.as_ref().is_some_and(|label| label.kind == Kind::Run)
+        });
+        let census = Census::default();
+        let jobs = runs.map(|inner| Job::of(&self.ledger, inner, &census)).collect();
+        for inner in nested.iter().filter(|inner| !nested.iter().any(|up| up.has_keeper && inner.is_within(up))) {
+            let _ = self.ledger.order(inner, Order::Force(cause));
+        }
+        jobs
+    }
+
+    fn close(&mut self) -> State {
+        self.claim.close_to_nested_runs(&self.ledger);
+        // Any one of them will do to sleep on.
+        let nested = self.ledger.holders_within(self.claim.id);
+        let watched = match nested.and_then(|all| all.first().map(|one| self.ledger.watch(one)).transpose()) {
+            Ok(None) => return State::Over,
+            Ok(Some(None)) => return State::Closing,
+            Ok(Some(lifeline)) => lifeline,
+            Err(_) => None,
+        };
+        self.publish(true, &[]);
+        match self.interruption(false) {
+            Some(state) => state,
+            None => {
+                let retry = watched.is_none().then(|| Instant::now() + HEARTBEAT);
+                self.sleep(watched.as_ref().map(AsFd::as_fd).as_slice(), retry);
+                State::Closing
+            }
+        }
+    }
+
+    fn release(self) {
+        let status = self.process.exit_status();
+        let outcome = match (self.cause, status) {
+            (Some(Cause::TimeLimit), _) => Some(Outcome::TimeLimit),
+            (Some(Cause::Cancelled { .. }), _) => Some(Outcome::Cancelled),
+            (None, Some(status)) => Some(if status == 0 { Outcome::Ok } else { Outcome::Failed }),
+            // A hold that was given back.
+            (None, None) => (!self.process.has_ended()).then_some(Outcome::Ok),
+        };
+        // First, as Slurm may kill us while a touch is closing.
+        self.record.note_end(outcome, status);
+        self.helpers.stop();
+        self.claim.release(&self.ledger);
+        self.record.finish();
+    }
+
+    /// The state that an order or the time limit calls for, if any.
+    fn interruption(&mut self, can_be_released: bool) -> Option<State> {
+        let has_expired = self.deadline.take_if(|deadline| Instant::now() >= *deadline).is_some();
+        match self.claim.new_order() {
+            Some(Order::Force(cause)) => Some(State::Ending(cause)),
+            _ if has_expired && self.cause.is_none() => Some(State::Ending(Cause::TimeLimit)),
+            Some(Order::Release) if can_be_released => Some(State::Closing),
+            _ => None,
+        }
+    }
+
+    /// None once the job is wholly gone. The list is empty if only processes that we cannot see have its lifeline.
+    fn left_behind(&mut self) -> Option<Vec<ProcessId>> {
+        if self.claim.job_has_gone() {
+            self.tracker.forget_lifeline();
+        }
+        Some(self.tracker.processes()).filter(|left| !left.is_empty() || !self.claim.job_has_gone())
+    }
+
+    fn publish(&mut self, lingering: bool, processes: &[ProcessId]) {
+        let pids: Vec<_> = processes.iter().take(MAX_NAMED).map(|process| process.pid).collect();
+        let label = &self.claim.label;
+        if (label.lingering, label.waits_for_kept_by, &label.kept_by) != (lingering, true, &pids) {
+            self.claim
+                .relabel(|label| (label.lingering, label.waits_for_kept_by, label.kept_by) = (lingering, true, pids));
+        }
+    }
+
+    fn sleep_on_the_oldest(&mut self, left: &[ProcessId], idle: Option<&IdleWatch>, until: Option<Instant>) {
+        match left.first().map(|oldest| oldest.open()) {
+            Some(None) => {}
+            oldest => self.sleep_on(oldest.flatten().as_ref(), idle, until),
+        }
+    }
+
+    /// Without a process, it sleeps on the job's lifeline.
+    fn sleep_on(&mut self, process: Option<&Process>, idle: Option<&IdleWatch>, until: Option<Instant>) {
+        let lifeline = process.is_none().then(|| self.claim.job_watch().try_clone_to_owned().ok()).flatten();
+        let fds = [process.and_then(Process::fd), lifeline.as_ref().map(AsFd::as_fd), idle.and_then(IdleWatch::fd)];
+        let until = [until, self.deadline, process.and_then(Process::next_look), idle.map(IdleWatch::wake_at)];
+        self.sleep(&fds.into_iter().flatten().collect::<Vec<_>>(), earliest(until));
+    }
+
+    /// Sleeps until something happens, and does the chores that every state shares.
+    fn sleep(&mut self, on: &[BorrowedFd], until: Option<Instant>) {
+        let fds: Vec<_> = on.iter().copied().chain([self.claim.bell()]).chain(self.helpers.fds()).collect();
+        fd::wait(&fds, earliest([until, Some(self.next_beat), self.helpers.next_start()]));
+        self.claim.empty_bell();
+        self.helpers.tend(&self.ledger, &mut self.claim, self.process);
+        if Instant::now() >= self.next_beat {
+            self.next_beat = Instant::now() + beat_after(self.started.elapsed());
+            self.record.note_alive();
+            self.tracker.follow();
+        }
     }
 }
 
-/// Ends a run's processes, and then whatever is still nested in the reservation.
-fn force(ledger: &Ledger, claim: &mut Claim, command: &Process) {
-    claim.close_to_nested_runs(ledger);
-    if claim.label.kind == Kind::Run {
-        Family::of_claim(claim).terminate(command, |members| {
-            let kept_by = members.iter().take(MAX_FOLLOWED).map(|member| member.pid).collect();
-            claim.relabel(|label| (label.terminating, label.kept_by) = (true, kept_by));
-        });
-    }
-    // Each is told by one keeper only, as many programs take a second SIGTERM for "skip the checkpoint".
-    let nested = ledger.holders_within(claim.id).unwrap_or_default();
-    for inner in nested.iter().filter(|inner| !nested.iter().any(|outer| outer.has_keeper && inner.is_within(outer))) {
-        let _ = ledger.order(inner, Order::Force);
-    }
+/// A killed keeper's job counts until its last beat, so the error is at most this.
+fn beat_after(elapsed: Duration) -> Duration {
+    (elapsed / 20).clamp(Duration::from_secs(1), Duration::from_secs(60))
+}
+
+/// Empty if the driver cannot tell in good time.
+fn pids_on(config: &Config, gpus: &[crate::gpu::Uuid]) -> Vec<i32> {
+    let mut driver = Driver::new(config.source, config.driver_timeout.min(ending::GRACE / 2), true);
+    let usage = driver.read(gpus, Detail::Full, &mut || Ok(())).map(|reading| reading.usage).unwrap_or_default();
+    usage.into_iter().flatten().flat_map(|usage| usage.processes).map(|client| client.pid).collect()
 }

@@ -3,25 +3,29 @@
 //! The command's own copy of the locks is not enough. Commands close inherited descriptors, and the
 //! kernel drops a dying process's locks over 100 ms before its GPU memory is free.
 
-mod family;
+mod ending;
+mod helpers;
 mod idle;
 mod life;
+mod record;
 
-use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use nix::sys::signal::Signal;
 
-pub use family::{Attribution, Family, GRACE};
-pub use idle::shows_use;
+pub use ending::GRACE;
 
 use crate::config::Config;
-use crate::ledger::{Id, Kind};
+use crate::job::Tracker;
+use crate::ledger::{Cause, Id, Kind};
 use crate::reserve::Grant;
-use crate::sys::process::Process;
+use crate::sys::process::{Process, ProcessId};
 use crate::sys::{self, fork};
+use helpers::Helpers;
 
+const NAME: &std::ffi::CStr = c"gpulock-keeper";
+
+#[derive(Clone, Copy)]
 pub struct Limits {
     pub time: Option<Duration>,
     /// How long the GPUs may go unused: during a hold, or after a command's end.
@@ -31,49 +35,53 @@ pub struct Limits {
 /// Hands the grant to a new keeper. A run's descriptors are also left open for its command.
 pub fn start(config: &Config, mut grant: Grant, process: &Process, limits: Limits) -> Result<()> {
     let deadline = limits.time.map(|limit| Instant::now() + limit);
-    grant.claim.label.until = limits.time.and_then(|limit| jiff::Timestamp::now().checked_add(limit).ok());
-    grant.claim.label.touch_pids = grant.touches.iter().map(|touch| touch.0.pid).collect();
-    let anchor = match grant.claim.label.kind {
-        Kind::Hold => anchor(&grant, process)?,
-        Kind::Run => {
-            let left_open = grant.claim.job_fds().into_iter().try_for_each(sys::fd::bequeath);
-            left_open.context("cannot pass the locks to the command; raise `ulimit -n`")?;
-            None
-        }
-    };
+    let (id, kind) = (grant.claim.id, grant.claim.label.kind);
+    let tracker = Tracker::new(id, kind, grant.claim.label.job.process(), grant.claim.job_lifeline_id());
+    let label = &mut grant.claim.label;
+    label.until = limits.time.and_then(|limit| jiff::Timestamp::now().checked_add(limit).ok());
+    label.touch_pids = grant.touches.iter().map(|touch| touch.helper.pid).collect();
+    label.since_ticks = Some(tracker.since_ticks());
+    if kind == Kind::Run {
+        let left_open = grant.claim.job_fds().into_iter().try_for_each(sys::fd::bequeath);
+        left_open.context("cannot pass the locks to the command; raise `ulimit -n`")?;
+    }
+    let helpers = Helpers::start(std::mem::take(&mut grant.touches), &grant.claim, process)?;
 
-    let touches = grant.touches.iter().map(|touch| touch.0.as_fd());
-    let processes = [process].into_iter().chain(&anchor).filter_map(Process::fd);
-    let keep = grant.ledger.fds().into_iter().chain(grant.claim.keeper_fds()).chain(touches).chain(processes);
+    let keep = grant.ledger.fds().into_iter().chain(grant.claim.keeper_fds()).chain(helpers.fds()).chain(process.fd());
     let keep = fork::Keep::of(keep);
-    let mut grant = Some(grant);
-    let started = fork::detach(c"gpulock-keeper", keep, || {
-        if let Some(grant) = grant.take() {
-            life::keep(config, grant, life::Terms { process, anchor: anchor.as_ref(), deadline, idle: limits.idle });
+    // The keeper takes these out of its copy of our memory. Ours stay.
+    let mut owned = Some((grant, helpers));
+    let started = fork::detach(NAME, keep, || {
+        if let Some((grant, helpers)) = owned.take() {
+            life::Keeper::new(config, grant, process, tracker, helpers, limits.idle, deadline).keep();
         }
     });
-    if started.is_err() {
-        anchor.iter().for_each(|anchor| anchor.signal(Signal::SIGKILL));
+    match (owned, started) {
+        (Some((mut grant, _)), Ok(keeper)) => grant.claim.relabel(|label| label.keeper_pid = Some(keeper)),
+        (Some((_, helpers)), Err(error)) => {
+            helpers.stop();
+            return Err(error);
+        }
+        (None, _) => {}
     }
-    let keeper = started?;
-    grant.iter_mut().for_each(|grant| grant.claim.relabel(|label| label.keeper_pid = Some(keeper)));
     Ok(())
 }
 
-/// A process that already runs cannot inherit the locks, so this one holds them in its stead. A hold
-/// then survives the loss of its keeper, as a run does.
-fn anchor(grant: &Grant, process: &Process) -> Result<Option<Process>> {
-    let keep = fork::Keep::of(grant.claim.job_fds().into_iter().chain(process.fd()));
-    fork::detach(c"gpulock-anchor", keep, || _ = process.ends_by(None)).map(Process::open)
-}
-
-/// The time limit of a job that has no GPU, and so no keeper.
-pub fn start_timer(id: Id, process: &Process, limit: Duration) -> Result<()> {
+/// A job that has no GPU needs a keeper only for its time limit.
+pub fn start_without_gpus(id: Id, process: &Process, limit: Duration) -> Result<()> {
     let deadline = Instant::now() + limit;
-    let timer = || {
-        if !process.ends_by(Some(deadline)) {
-            Family::without_reservation(id, process.pid).terminate(process, |_| {});
+    let mut tracker = Tracker::new(id, Kind::Run, ProcessId::of(process.pid), None);
+    let keep = || {
+        let mut has_time = process.ends_by(Some(deadline));
+        while has_time && let Some(oldest) = tracker.processes().first() {
+            has_time = oldest.open().is_none_or(|oldest| oldest.ends_by(Some(deadline)));
+        }
+        if !has_time {
+            let mut ending = ending::Ending::new(Cause::TimeLimit, Vec::new());
+            while let Some((next, until)) = ending.press(&mut tracker, process, Vec::new).waiting_for {
+                next.map(|next| next.ends_by(Some(until)));
+            }
         }
     };
-    fork::detach(c"gpulock-timer", fork::Keep::of(process.fd()), timer).map(drop)
+    fork::detach(NAME, fork::Keep::of(process.fd()), keep).map(drop)
 }

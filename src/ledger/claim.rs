@@ -1,18 +1,17 @@
 //! Taking GPUs, and giving them back.
 
-use std::fs::{File, Metadata, Permissions};
-use std::io::{Read, Write};
+use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::os::unix::fs::{MetadataExt, PermissionsExt};
 
 use anyhow::{Context, Result, ensure};
 use nix::fcntl::OFlag;
 
 use super::holders::{claim_name, closed_job_name, job_name, label_name};
-use super::lifeline::Probe;
 use super::lockfile::{nested_name, try_lock, unlock};
+use super::orders::{Inbox, Order};
 use super::{Holder, Id, Ledger, LockMode, Portion, ReservationLabel, label, taken, unusable};
 use crate::gpu::Uuid;
+use crate::sys::procfs::{self, FileId};
 use crate::units::WHOLE;
 use crate::{sys, text};
 
@@ -38,20 +37,6 @@ pub enum Attempt {
     Crowded,
 }
 
-/// What `release` asks of a keeper. It travels as the mode of the keeper's lifeline, which the kernel lets
-/// only the owner and root set. The values are odd ones, so that no `chmod -R` gives an order by accident.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Order {
-    Release = 0o5622,
-    Force = 0o5632,
-}
-
-impl Order {
-    fn of(lifeline: &Metadata) -> Option<Order> {
-        [Order::Force, Order::Release].into_iter().find(|order| lifeline.mode() & 0o7777 == *order as u32)
-    }
-}
-
 /// Our own reservation. Dropping it closes our descriptors and no more: it never unlocks.
 pub struct Claim {
     pub id: Id,
@@ -64,6 +49,7 @@ pub struct Claim {
     job_end: Option<File>,
     job_watch: File,
     label_file: File,
+    inbox: Inbox,
 }
 
 impl Ledger {
@@ -113,25 +99,24 @@ impl Ledger {
         sound &= bids.iter().all(|bid| fits(&holders, id, &bid.gpu));
         sound &= outer.last().is_none_or(|parent| self.takes_nested_runs(*parent));
 
-        let mut claim =
-            Claim { id, bids, label, names, locks, keeper_end, job_end: Some(job_end), job_watch, label_file };
+        let mut claim = Claim {
+            id,
+            bids,
+            label,
+            names,
+            locks,
+            keeper_end,
+            job_end: Some(job_end),
+            job_watch,
+            label_file,
+            inbox: Inbox::default(),
+        };
         if sound {
             claim.relabel(|_| {});
             return Ok(Attempt::Won(Box::new(claim)));
         }
         claim.release(self);
         Ok(Attempt::Crowded)
-    }
-
-    /// Tells a holder's keeper to end it. Does nothing if it has no keeper.
-    pub fn order(&self, holder: &Holder, order: Order) -> Result<()> {
-        if let Probe::Alive(mut lifeline, metadata) = self.held.probe(&holder.name)? {
-            let mode = if Order::of(&metadata) == Some(Order::Force) { Order::Force } else { order } as u32;
-            lifeline.set_permissions(Permissions::from_mode(mode)).context("cannot reach the reservation's keeper")?;
-            // If the pipe is full, the keeper has a wake-up coming already.
-            let _ = lifeline.write(b"!");
-        }
-        Ok(())
     }
 }
 
@@ -149,6 +134,10 @@ fn fits(holders: &[Holder], id: Id, gpu: &Uuid) -> bool {
 }
 
 impl Claim {
+    pub fn gpus(&self) -> Vec<Uuid> {
+        self.bids.iter().map(|bid| bid.gpu.clone()).collect()
+    }
+
     pub fn share(&self) -> Option<f64> {
         Portion::share(self.bids.iter().map(|bid| bid.portion))
     }
@@ -182,9 +171,17 @@ impl Claim {
         sys::fd::is_ready(&self.job_watch)
     }
 
-    pub fn order(&self) -> Option<Order> {
-        let _ = (&self.keeper_end).read(&mut [0; 4096]);
-        Order::of(&self.keeper_end.metadata().ok()?)
+    pub fn job_lifeline_id(&self) -> Option<FileId> {
+        self.job_watch.metadata().ok().map(|metadata| procfs::file_id(&metadata))
+    }
+
+    pub fn empty_bell(&mut self) {
+        self.inbox.read(&self.keeper_end);
+    }
+
+    /// An order to end by force is returned only once.
+    pub fn new_order(&mut self) -> Option<Order> {
+        self.inbox.new_order(&self.keeper_end)
     }
 
     pub fn relabel(&mut self, change: impl FnOnce(&mut ReservationLabel)) {

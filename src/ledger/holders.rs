@@ -178,9 +178,9 @@ impl Ledger {
         }
     }
 
-    /// Counts this process among the holder's job until the file is closed. None once it takes no more nested runs.
-    pub fn join(&self, holder: &Holder) -> Option<File> {
-        self.held.open(&job_name(holder.id), OFlag::O_RDONLY).ok().filter(|_| self.takes_nested_runs(holder.id))
+    /// Counts this process among a reservation's job until the file is closed. None once it takes no more nested runs.
+    pub fn join(&self, id: Id) -> Option<File> {
+        self.held.open(&job_name(id), OFlag::O_RDONLY).ok().filter(|_| self.takes_nested_runs(id))
     }
 
     pub fn takes_nested_runs(&self, id: Id) -> bool {

@@ -13,34 +13,42 @@ use serde::{Deserialize, Serialize};
 
 use super::{Ledger, unusable};
 use crate::gpu::Uuid;
+use crate::sys::process::ProcessId;
 use crate::sys::procfs;
 
 const LARGEST_FILE: usize = 64 * 1024;
-/// A hold's label is written three times at most.
 const LARGEST_RESERVATION_LINE: usize = LARGEST_FILE / 4;
 
 /// Environment variables to set, or with None to remove.
 pub type Variables = BTreeMap<String, Option<String>>;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Job {
+pub struct JobLabel {
     pub pid: i32,
     pub pid_namespace: Option<u64>,
+    /// When the process started, in clock ticks. It tells the process from a later one with its pid.
+    pub pid_started: Option<u64>,
     /// The program's name alone, because arguments can hold secrets.
     pub command: String,
     pub note: Option<String>,
     pub queued: Timestamp,
 }
 
-impl Job {
-    pub fn new(pid: i32, program: &str, note: Option<String>) -> Job {
+impl JobLabel {
+    pub fn new(pid: i32, program: &str, note: Option<String>) -> JobLabel {
         let command = program.chars().take(100).collect();
-        Job { pid, pid_namespace: procfs::pid_namespace(), command, note, queued: Timestamp::now() }
+        let pid_started = ProcessId::of(pid).map(|process| process.started);
+        JobLabel { pid, pid_namespace: procfs::pid_namespace(), pid_started, command, note, queued: Timestamp::now() }
     }
 
     /// Its pid, unless that is a number from another container.
     pub fn local_pid(&self) -> Option<i32> {
         (self.pid > 0 && self.pid_namespace == procfs::pid_namespace()).then_some(self.pid)
+    }
+
+    pub fn process(&self) -> Option<ProcessId> {
+        let pid = self.local_pid()?;
+        self.pid_started.map_or_else(|| ProcessId::of(pid), |started| Some(ProcessId { started, pid }))
     }
 }
 
@@ -53,17 +61,19 @@ pub enum Kind {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ReservationLabel {
-    pub job: Job,
+    pub job: JobLabel,
     pub kind: Kind,
     pub since: Timestamp,
+    /// The same in clock ticks, to set against a process's start.
+    pub since_ticks: Option<u64>,
     pub until: Option<Timestamp>,
     /// None until the keeper has started.
     pub keeper_pid: Option<i32>,
     pub touch_pids: Vec<i32>,
     pub lingering: bool,
-    /// Its processes have been told to end, and those in `kept_by` may outlive the command.
-    #[serde(default)]
-    pub terminating: bool,
+    /// It lasts as long as any process in `kept_by`, whether or not they have the lifeline.
+    #[serde(default, rename = "terminating")]
+    pub waits_for_kept_by: bool,
     /// Some of the processes that the command left behind.
     #[serde(default)]
     pub kept_by: Vec<i32>,
@@ -88,7 +98,7 @@ pub struct Want {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct TicketLabel {
-    pub job: Job,
+    pub job: JobLabel,
     pub want: Want,
     pub share: Option<f64>,
 }
@@ -127,8 +137,11 @@ impl ReservationLabel {
     }
 }
 
-/// A label changes by growing a line, so a reader never sees half of a change.
+/// A label changes by growing a line, so a reader never sees half of a change. One that has grown long starts again.
 pub(super) fn append(mut file: &File, label: &impl Serialize) -> std::io::Result<()> {
+    if file.metadata()?.len() > LARGEST_FILE as u64 / 2 {
+        file.set_len(0)?;
+    }
     file.write_all((serde_json::to_string(label)? + "\n").as_bytes())
 }
 

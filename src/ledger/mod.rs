@@ -9,6 +9,7 @@ mod id;
 mod label;
 mod lifeline;
 mod lockfile;
+mod orders;
 mod queue;
 mod reservations;
 
@@ -17,11 +18,12 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow, bail};
 
-pub use claim::{Attempt, Bid, Claim, Order};
+pub use claim::{Attempt, Bid, Claim};
 pub use holders::{Holder, Portion, taken};
 pub use id::Id;
-pub use label::{Job, Kind, ReservationLabel, TicketLabel, Variables, Want};
+pub use label::{JobLabel, Kind, ReservationLabel, TicketLabel, Variables, Want};
 pub use lockfile::{LOCKFILE_MODE, LockMode};
+pub use orders::{Cause, Order};
 pub use queue::{HEARTBEAT, Place, Ticket, Waiter};
 pub use reservations::{DRIVER_STEP, Reservation, SHORT_STEP, Stage};
 

@@ -7,7 +7,7 @@ use anyhow::Result;
 use super::holders::label_name;
 use super::{Holder, Kind, Ledger, ReservationLabel};
 use crate::sys;
-use crate::sys::process::Process;
+use crate::sys::process::ProcessId;
 
 /// How long to wait for another process to finish a step that takes it microseconds.
 pub const SHORT_STEP: Duration = Duration::from_millis(100);
@@ -21,7 +21,7 @@ pub enum Stage {
     Running,
     /// Its command has ended, but not all that the command started.
     Lingering,
-    /// Everything has ended, and the keeper is about to release it.
+    /// Its command has ended, and the keeper is about to release it or to say that it lingers.
     Ending,
 }
 
@@ -79,16 +79,18 @@ impl Ledger {
         let command_lives = if known.lingering && (holder.has_keeper || known.kind == Kind::Run) {
             Some(false)
         } else {
-            known.job.local_pid().map(Process::is_alive)
+            known.job.local_pid().map(|_| known.job.process().is_some_and(ProcessId::is_alive))
         };
-        let has_survivors = || {
-            known.terminating
-                && known.job.local_pid().is_some()
-                && known.kept_by.iter().take(100).any(|pid| Process::is_alive(*pid))
-        };
+        let is_alive =
+            |pid: &i32| known.job.local_pid().is_none() || ProcessId::of(*pid).is_some_and(ProcessId::is_alive);
+        let has_survivors = || known.waits_for_kept_by && known.kept_by.iter().take(100).any(is_alive);
         let job_lives = || self.job_lifeline(holder.id, holder.owner).map(|lifeline| lifeline.is_some());
+        // Until its keeper says otherwise, what a command left behind is expected to follow it in a moment.
+        let has_settled = known.lingering || known.waits_for_kept_by || !holder.has_keeper;
         let stage = match command_lives {
-            Some(false) if known.kind == Kind::Run && (has_survivors() || job_lives()?) => Stage::Lingering,
+            Some(false) if known.kind == Kind::Run && has_settled && (has_survivors() || job_lives()?) => {
+                Stage::Lingering
+            }
             Some(false) => Stage::Ending,
             _ if known.keeper_pid.is_none() => Stage::Unsettled,
             None if !job_lives()? => Stage::Unsettled,

@@ -11,7 +11,7 @@ use serde::Serialize;
 use super::grid::{self, Cell, Ink, Row, Screen};
 use super::table::{note, span};
 use crate::gpu::Uuid;
-use crate::history::Entry;
+use crate::history::{Entry, Outcome};
 use crate::ledger::Id;
 use crate::{sys, text, units};
 
@@ -41,6 +41,11 @@ struct Job {
     ended: Option<Timestamp>,
     parent: Option<Id>,
     running: bool,
+    priority: Option<i32>,
+    outcome: Option<Outcome>,
+    exit_status: Option<u8>,
+    /// Only where the end is unknown.
+    last_seen: Option<Timestamp>,
     #[serde(skip)]
     ids: Vec<String>,
 }
@@ -82,13 +87,17 @@ impl Report {
                 ended,
                 parent,
                 running,
+                priority: entry.priority,
+                outcome: entry.outcome,
+                exit_status: entry.exit_status,
+                last_seen: entry.last_seen.filter(|_| ended.is_none() && !running),
                 ids,
             }
         };
         let jobs = entries
             .into_iter()
             .map(job)
-            .filter(|job| job.running || job.ended.unwrap_or(job.started) >= from)
+            .filter(|job| job.running || job.ended.or(job.last_seen).unwrap_or(job.started) >= from)
             .collect();
         Report { jobs, from, now }
     }
@@ -97,9 +106,9 @@ impl Report {
         Json { version: 1, entries: &self.jobs, totals: by.map(|by| self.totals(by)) }
     }
 
-    /// None if its keeper was killed.
+    /// If its keeper was killed, this is when it was last seen, which version 0.1 did not record.
     fn end(&self, job: &Job) -> Option<Timestamp> {
-        job.ended.or(job.running.then_some(self.now))
+        job.ended.or(job.running.then_some(self.now)).or(job.last_seen)
     }
 
     pub fn list(&self, zone: &TimeZone, screen: Screen) -> String {
@@ -114,6 +123,7 @@ impl Report {
                 Cell::new(&job.command),
             ]);
             row.asides.extend(job.running.then(|| Cell::new("(running)").ink(Ink::Green)));
+            row.asides.extend(ending(job).map(|words| Cell::new(format!("({words})")).ink(Ink::Yellow)));
             row.asides.extend(job.parent.map(|_| Cell::new("(nested)").ink(Ink::Dim)));
             row.asides.extend(note(&job.note));
             row
@@ -180,6 +190,16 @@ impl Report {
             );
         }
         out
+    }
+}
+
+/// How a job ended, unless it ended well.
+fn ending(job: &Job) -> Option<String> {
+    match (job.outcome, job.exit_status) {
+        (Some(Outcome::TimeLimit), _) => Some("time limit".to_owned()),
+        (Some(Outcome::Cancelled), _) => Some("cancelled".to_owned()),
+        (Some(Outcome::Failed), Some(status)) => Some(format!("exit {status}")),
+        _ => job.last_seen.map(|_| "keeper killed".to_owned()),
     }
 }
 

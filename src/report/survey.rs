@@ -9,13 +9,14 @@ use super::snapshot::{self, Lingerer, ReservationState, Snapshot, State};
 use crate::config::Config;
 use crate::exit::Stop;
 use crate::gpu::{Client, Detail, Driver, Gpu, Meanwhile, Usage, Uuid};
-use crate::keeper::{self, Attribution, Family};
+use crate::job::{self, Census, Job, Membership};
 use crate::ledger::{Kind, Ledger, Reservation, Stage, Want};
+use crate::sys::process::ProcessId;
 use crate::sys::{self, procfs};
 use crate::units::MIB;
 use crate::{reserve, text};
 
-type Holding = (Reservation, Family);
+type Holding = (Reservation, Job);
 type Cards = (Vec<Gpu>, BTreeMap<Uuid, Result<Usage, String>>);
 
 impl Snapshot {
@@ -48,8 +49,10 @@ impl Snapshot {
 
         waiters.retain(|(waiter, _)| !reservations.iter().any(|r| r.holder.id == waiter.id));
         reservations.sort_by_key(|r| (r.label.as_ref().map(|label| label.since), r.holder.id));
+        let census = Census::default();
         let holdings: Vec<Holding> =
-            reservations.into_iter().map(|r| (Family::of(&ledger, &r), r)).map(|(family, r)| (r, family)).collect();
+            reservations.into_iter().map(|r| (Job::of(&ledger, &r, &census), r)).map(|(job, r)| (r, job)).collect();
+        let pids = std::cell::LazyCell::new(procfs::pids);
         let unclaimed = usage.keys().filter(|gpu| !holdings.iter().any(|(r, _)| r.holder.claims.contains_key(gpu)));
         let flocks = ledger.locked(&unclaimed.collect::<Vec<_>>());
         let rows = gpus.iter().map(|gpu| {
@@ -57,7 +60,7 @@ impl Snapshot {
             let unlockable = gpu.uuid.as_ref().and_then(|uuid| ledger.check_lockfile(uuid).err());
             let gpu = &Gpu { fault: gpu.fault.clone().or(unlockable.as_ref().map(text::one_line)), ..gpu.clone() };
             let flock = flocks.iter().find(|(locked, _)| Some(locked) == gpu.uuid.as_ref()).map(|(_, pid)| *pid);
-            gpu_row(config, gpu, usage, &holdings, flock)
+            gpu_row(config, gpu, usage, &holdings, &census, flock)
         });
         let mut rows: Vec<_> = rows.collect();
         note_kept(&mut rows, &waiters);
@@ -65,7 +68,7 @@ impl Snapshot {
             version: 1,
             driver_error,
             gpus: rows,
-            reservations: holdings.iter().map(|holding| reservation_row(holding, &gpus)).collect(),
+            reservations: holdings.iter().map(|holding| reservation_row(holding, &gpus, &census, || &pids)).collect(),
             queue: waiters.into_iter().map(|(waiter, _)| waiter).collect(),
             now: Timestamp::now(),
         })
@@ -101,6 +104,7 @@ fn gpu_row(
     gpu: &Gpu,
     usage: Option<Result<Usage, String>>,
     all: &[Holding],
+    census: &Census,
     flock: Option<Option<i32>>,
 ) -> snapshot::Gpu {
     let (usage, fault) = match usage.transpose() {
@@ -128,11 +132,12 @@ fn gpu_row(
         _ => config.busy.reason(&usage, |_| false).map_or((State::Free, None), |why| (State::Busy, Some(why))),
     };
     let process = |client: &Client| {
-        let (reservation, outside) = match Family::attribute(here.iter().map(|(_, family)| family), client.pid) {
-            Attribution::To(id) => (Some(id), Some(false)),
-            _ if !config.busy.blames(client) => (None, Some(false)),
-            Attribution::Outside if flock.is_none() => (None, Some(true)),
-            _ => (None, None),
+        let owner = here.iter().find(|(r, job)| touches(r).contains(&client.pid) || job.includes(census, client.pid));
+        let is_stranger = || here.iter().all(|(_, job)| job.membership(census, client.pid) == Membership::Outside);
+        let reservation = owner.map(|(r, _)| r.holder.id);
+        let outside = match reservation.is_none() && config.busy.blames(client) {
+            true => (flock.is_none() && is_stranger()).then_some(true),
+            false => Some(false),
         };
         snapshot::Process {
             pid: client.pid,
@@ -143,11 +148,8 @@ fn gpu_row(
             command_line: command_line(client.pid),
         }
     };
-    let is_unused = |r: &&Reservation| {
-        let within =
-            here.iter().filter(|(other, _)| other.holder.id == r.holder.id || other.holder.is_within(&r.holder));
-        !keeper::shows_use(&config.busy, &usage, &within.map(|(_, family)| family).collect::<Vec<_>>())
-    };
+    let is_unused =
+        |(r, job): &&&Holding| !job::may_use(&config.busy, &usage, touches(r), |pid| job.membership(census, pid));
     // A simulated GPU is never in use, and one that reports nothing tells nothing.
     let observable = !config.source.is_simulated() && usage.memory.is_some();
     snapshot::Gpu {
@@ -160,8 +162,12 @@ fn gpu_row(
         memory_used_mib: usage.memory.map(|bytes| bytes / MIB),
         utilization: usage.utilization,
         processes: usage.processes.iter().map(process).collect(),
-        unused_by: here.iter().map(|(r, _)| r).filter(|_| observable).filter(is_unused).map(|r| r.holder.id).collect(),
+        unused_by: here.iter().filter(|_| observable).filter(is_unused).map(|(r, _)| r.holder.id).collect(),
     }
+}
+
+fn touches(reservation: &Reservation) -> &[i32] {
+    reservation.label.as_ref().filter(|label| label.job.local_pid().is_some()).map_or(&[], |label| &label.touch_pids)
 }
 
 /// Says of each free GPU which waiter, if any, it is kept for.
@@ -188,17 +194,15 @@ fn note_kept(gpus: &mut [snapshot::Gpu], waiters: &[(snapshot::Waiter, Want)]) {
     }
 }
 
-fn reservation_row((reservation, family): &Holding, gpus: &[Gpu]) -> snapshot::Reservation {
+fn reservation_row<'a>(
+    (reservation, job): &Holding,
+    gpus: &[Gpu],
+    census: &Census,
+    pids: impl FnOnce() -> &'a [i32],
+) -> snapshot::Reservation {
     let (holder, label) = (&reservation.holder, reservation.label.as_ref());
     let lingering = matches!(reservation.stage, Stage::Lingering | Stage::Ending);
-    // Only the owner and root can look; others rely on what the keeper saw.
-    let keepers = || match label
-        .filter(|label| ![0, holder.owner].contains(&sys::uid()) && label.job.local_pid().is_some())
-    {
-        Some(label) => label.kept_by.iter().copied().filter(|pid| procfs::owner(*pid) == Some(holder.owner)).collect(),
-        None => family.holders(),
-    };
-    let lingerer = |pid| Some(Lingerer { pid, command: procfs::stat(pid)?.name });
+    let lingerer = |it: ProcessId| Some(Lingerer { pid: it.pid, command: census.get(it.pid)?.stat.name.clone() });
     let mut held: Vec<Uuid> = holder.claims.keys().cloned().collect();
     held.sort_by_key(|uuid| gpus.iter().position(|gpu| gpu.uuid.as_ref() == Some(uuid)));
     let running = label
@@ -218,7 +222,11 @@ fn reservation_row((reservation, family): &Holding, gpus: &[Gpu]) -> snapshot::R
         // With its keeper, its limits have gone.
         until: label.and_then(|label| label.until).filter(|_| holder.has_keeper),
         parent: holder.parent,
-        kept_by: if lingering { keepers().into_iter().filter_map(lingerer).collect() } else { Vec::new() },
+        kept_by: if lingering {
+            job.processes(census, pids()).into_iter().filter_map(lingerer).collect()
+        } else {
+            Vec::new()
+        },
         is_hold: label.is_some_and(|label| label.kind == Kind::Hold),
         lost_keeper: !holder.has_keeper,
         command_line: running.and_then(command_line),

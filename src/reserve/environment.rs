@@ -3,7 +3,7 @@
 use super::Grant;
 use crate::config::{self, Config};
 use crate::gpu::{Gpu, mask};
-use crate::ledger::{Id, Variables};
+use crate::ledger::{Holder, Id, Variables};
 use crate::text;
 
 pub const ID: &str = "GPULOCK_ID";
@@ -17,7 +17,7 @@ const DIR: &str = "GPULOCK_DIR";
 const SIMULATE: &str = "GPULOCK_SIMULATE";
 
 /// Every variable that gpulock ever sets.
-pub const NAMES: [&str; 9] = [mask::NAME, ORDER, ASSIGNED, UUIDS, ID, PARENTS, SHARE, DIR, SIMULATE];
+const NAMES: [&str; 9] = [mask::NAME, ORDER, ASSIGNED, UUIDS, ID, PARENTS, SHARE, DIR, SIMULATE];
 
 fn variables(pairs: impl IntoIterator<Item = (&'static str, Option<String>)>) -> Variables {
     pairs.into_iter().map(|(name, value)| (name.to_owned(), value)).collect()
@@ -55,9 +55,38 @@ pub fn without_gpus(id: Option<Id>) -> Variables {
 
 /// The reservations that this process says that it is in, innermost first.
 pub fn inherited_ids() -> Vec<Id> {
-    let Some(id) = config::variable(ID) else { return Vec::new() };
-    let parents = config::variable(PARENTS).unwrap_or_default();
+    ids_in(config::variable)
+}
+
+/// The same for any process, given its variables.
+pub fn ids_in(variable: impl Fn(&str) -> Option<String>) -> Vec<Id> {
+    let Some(id) = variable(ID) else { return Vec::new() };
+    let parents = variable(PARENTS).unwrap_or_default();
     [id.as_str()].into_iter().chain(parents.rsplit(',')).filter_map(|id| id.parse().ok()).collect()
+}
+
+/// A remark for a job whose pool is small only because a reservation ended and left its mask behind.
+pub fn stale_mask_hint(holders: &[Holder], mask: Option<&str>) -> String {
+    let ids = inherited_ids();
+    let is_ours = |mask: &&str| {
+        [ASSIGNED, UUIDS]
+            .into_iter()
+            .filter_map(config::variable)
+            .any(|value| mask.replace("GPU-", "") == value.replace("GPU-", ""))
+    };
+    match (ids.first(), mask.filter(is_ours)) {
+        (Some(id), Some(mask)) if !holders.iter().any(|holder| ids.contains(&holder.id)) => format!(
+            "; {}={mask} was left by reservation {id}, which has ended (to use any GPU, unset it or evaluate `gpulock release`)",
+            mask::NAME
+        ),
+        _ => String::new(),
+    }
+}
+
+/// Only names that we set ever reach a shell.
+pub fn only_ours(mut variables: Variables) -> Variables {
+    variables.retain(|name, _| NAMES.contains(&name.as_str()));
+    variables
 }
 
 /// What leaves a script with no GPU after a failed hold. An earlier hold's id stays, for `release`.
@@ -75,6 +104,9 @@ fn pool(config: &Config) -> Variables {
 
 /// The present values of the variables that a reservation would change.
 pub fn present(config: &Config) -> Variables {
-    let names = without_gpus(None).into_keys().chain([PARENTS.to_owned()]).chain(pool(config).into_keys());
+    values_of(without_gpus(None).into_keys().chain([PARENTS.to_owned()]).chain(pool(config).into_keys()))
+}
+
+pub fn values_of(names: impl Iterator<Item = String>) -> Variables {
     names.map(|name| (name.clone(), std::env::var_os(name).map(|value| value.to_string_lossy().into_owned()))).collect()
 }

@@ -19,7 +19,7 @@ pub use request::Request;
 use crate::config::Config;
 use crate::gpu::touch::{self, Touch};
 use crate::gpu::{Driver, Gpu, Inventory, Uuid, mask};
-use crate::ledger::{Claim, Holder, Id, Job, Kind, Ledger, Variables};
+use crate::ledger::{Claim, Holder, Id, JobLabel, Kind, Ledger, Variables};
 use crate::sys::process::Process;
 use crate::{sys, text};
 use notice::Notice;
@@ -28,10 +28,12 @@ use request::TouchMode;
 
 /// Who is asking.
 pub struct Applicant<'a> {
-    pub job: Job,
+    pub job: JobLabel,
     pub kind: Kind,
     /// The process that the reservation is for.
     pub process: &'a Process,
+    /// The pool, as CUDA_VISIBLE_DEVICES.
+    pub mask: Option<String>,
     pub before: Variables,
     /// Run once it is clear that there will be a wait, to fail before it and not after.
     pub before_waiting: &'a dyn Fn() -> Result<()>,
@@ -43,6 +45,7 @@ pub struct Grant {
     pub gpus: Vec<Gpu>,
     /// The reservations that it is nested in, outermost first.
     pub ancestors: Vec<Id>,
+    pub priority: i32,
     pub indices_are_stable: bool,
     pub touches: Vec<Touch>,
 }
@@ -85,7 +88,7 @@ pub fn reserve(config: &Config, request: &Request, applicant: &Applicant) -> Res
     let errand = Errand { config, request, applicant, arrival: sys::uptime(), deadline };
     let mut driver = config.driver();
     let mut inventory = driver.inventory(&mut || Ok(()))?;
-    let mask = mask::inherited();
+    let mask = applicant.mask.clone();
     let mut notice = Notice::new(config.flags.quiet);
     let mut faults: Vec<(Uuid, String)> = Vec::new();
     loop {
@@ -96,6 +99,7 @@ pub fn reserve(config: &Config, request: &Request, applicant: &Applicant) -> Res
         if parent.is_none() {
             inventory.exclude(&config.exclude);
         }
+        notice.stale_mask = environment::stale_mask_hint(&ledger.holders()?, mask.as_deref());
         let pool = Pool::resolve(request, &inventory, mask.as_deref(), parent.as_ref())?;
         for (gpu, why) in faults.drain(..).filter(|_| !config.flags.quiet) {
             text::say(&format!("passing over GPU {}: {why}", inventory.find(&gpu).map(Gpu::id).unwrap_or_default()));
@@ -112,6 +116,7 @@ pub fn reserve(config: &Config, request: &Request, applicant: &Applicant) -> Res
                         gpus,
                         ancestors: parent.as_ref().map(Holder::lineage).unwrap_or_default(),
                         indices_are_stable,
+                        priority: request.priority,
                         touches,
                     });
                 }
@@ -134,7 +139,7 @@ fn find_parent(ledger: &Ledger, inventory: &Inventory, mask: Option<&str>) -> Re
     let mut holders = ledger.holders()?;
     holders.retain(|holder| holder.owner == sys::uid() && is_named(holder));
     let mut live = ids.iter().filter_map(|id| holders.iter().find(|holder| holder.id == *id));
-    Ok(live.find_map(|parent| Some((parent.clone(), ledger.join(parent)?))))
+    Ok(live.find_map(|parent| Some((parent.clone(), ledger.join(parent.id)?))))
 }
 
 type Touched = (Vec<Touch>, Vec<(Uuid, String)>);

@@ -15,6 +15,7 @@ const MAX_NAMED: usize = 4;
 
 pub struct Notice {
     quiet: bool,
+    pub stale_mask: String,
     since: Instant,
     announced: bool,
     /// The live line is wanted: we have announced the wait, on a terminal.
@@ -26,19 +27,28 @@ pub struct Notice {
 
 impl Notice {
     pub fn new(quiet: bool) -> Notice {
-        Notice { quiet, since: Instant::now(), announced: false, live: false, drawn: false, ahead: None }
+        Notice {
+            quiet,
+            stale_mask: String::new(),
+            since: Instant::now(),
+            announced: false,
+            live: false,
+            drawn: false,
+            ahead: None,
+        }
     }
 
     /// Speaks only the first time.
     pub fn announce(&mut self, pool: &Pool, why: impl FnOnce() -> Result<String>) -> Result<()> {
         if !self.quiet && !std::mem::replace(&mut self.announced, true) {
-            text::say(&format!("waiting for {}: {}", wanted(pool), why()?));
+            text::say(&format!("waiting for {}: {}{}", wanted(pool), why()?, self.stale_mask));
             self.live = text::can_redraw(io::stderr());
         }
         Ok(())
     }
 
     pub fn refusal(&self, request: &Request, pool: &Pool, why: &str) -> String {
+        let why = format!("{why}{}", self.stale_mask);
         match request.patience().filter(|patience| !patience.is_zero()) {
             _ if self.quiet => String::new(),
             Some(patience) => format!(

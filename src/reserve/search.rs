@@ -239,11 +239,12 @@ impl<'a> Search<'a> {
             job: applicant.job.clone(),
             kind: applicant.kind,
             since: Timestamp::now(),
+            since_ticks: None,
             until: None,
             keeper_pid: None,
             touch_pids: Vec::new(),
             lingering: false,
-            terminating: false,
+            waits_for_kept_by: false,
             kept_by: Vec::new(),
             before: applicant.before.clone(),
         }

@@ -167,7 +167,7 @@ impl Wait<'_> {
                         notice::explain(ledger, self.pool, &obstacles.slots, &obstacles.reservations, &place)
                     })?;
                 }
-                self.search.driver().wake(&mut || self.standing.keep_up())?;
+                self.search.driver().wake()?;
             }
             let leaders: Vec<_> = leaders.into_iter().map(|(waiter, _)| waiter).collect();
             self.watch(&obstacles, &leaders, overdue)?;

@@ -1,8 +1,6 @@
 //! Closes GPUs' device nodes to this process and its descendants.
 
 use std::fs;
-use std::io::{self, Write};
-use std::os::fd::AsFd;
 use std::path::Path;
 use std::process::{Command, Stdio};
 
@@ -12,7 +10,7 @@ use nix::sched::{CloneFlags, unshare};
 use nix::sys::statvfs::{FsFlags, statvfs};
 use nix::unistd::{Gid, Uid};
 
-use super::fork::{self, Keep};
+use super::fork;
 
 const NONE: Option<&str> = None;
 
@@ -36,15 +34,7 @@ pub fn load_cuda_module() {
 
 /// Tries it in another process, so that a host that forbids it is known before any wait.
 pub fn rehearse() -> Result<()> {
-    let (reader, writer) = io::pipe()?;
-    // Not a `Helper`, whose second thread would make the kernel refuse a user namespace.
-    fork::detach(c"gpulock-confine", Keep::of([writer.as_fd()]), || {
-        if let Err(error) = to_minors(&[]) {
-            let _ = write!(&writer, "{error}");
-        }
-    })?;
-    drop(writer);
-    let complaint = io::read_to_string(reader)?;
+    let complaint = fork::in_child(|_| to_minors(&[]).err().map(|error| error.to_string()).unwrap_or_default())?;
     ensure!(complaint.is_empty(), "{complaint}");
     Ok(())
 }

@@ -1,27 +1,25 @@
-//! Processes that work for gpulock out of the command's sight.
+//! Child processes, and detached ones that work out of the command's sight.
 
-use std::io::{BufRead, BufReader, Write};
+use std::ffi::CStr;
+use std::io::{self, BufRead, BufReader, Read, Write};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::os::unix::net::UnixStream;
-use std::sync::atomic::{AtomicI32, Ordering};
 use std::time::Instant;
 
 use anyhow::{Context, Result};
 use nix::libc;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use nix::sched::{CloneFlags, clone};
 use nix::sys::prctl;
-use nix::sys::signal::{SigSet, Signal};
-use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
+use nix::sys::signal::SigSet;
+use nix::sys::wait::waitpid;
 use nix::unistd::{ForkResult, Pid};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::signals::{self, Blocked};
-use super::{fd, memory};
+use super::signals::Blocked;
+use super::{fd, start};
 
-/// That of a detached process. Only the pages that it touches take memory.
-const STACK: usize = 2 << 20;
+const CANNOT_FORK: &str = "cannot start a process; check `ulimit -u` and free memory";
 
 /// Returns the child's pid to the parent, and None to the child.
 pub fn fork() -> nix::Result<Option<Pid>> {
@@ -39,6 +37,24 @@ fn vanish() -> ! {
     unsafe { libc::_exit(0) }
 }
 
+/// Runs `work` in a child, and returns the text that it gives: none, if it was killed.
+/// `work` is shown the descriptor that the text goes through, which it must leave open.
+pub fn in_child(work: impl FnOnce(BorrowedFd) -> String) -> Result<String> {
+    let (mut reader, mut writer) = io::pipe().context("cannot make a pipe; check `ulimit -n`")?;
+    let Some(child) = fork().context(CANNOT_FORK)? else {
+        let text = work(writer.as_fd());
+        let _ = writer.write_all(text.as_bytes());
+        vanish()
+    };
+    drop(writer);
+    // This fails where SIGCHLD is ignored, but only once the child has gone.
+    let _ = waitpid(child, None);
+    // One read, because a grandchild may have the pipe open for a while yet.
+    let mut text = [0; 4096];
+    let length = reader.read(&mut text)?;
+    Ok(String::from_utf8_lossy(&text[..length]).into_owned())
+}
+
 /// The descriptors that a detached process keeps, in rising order.
 pub struct Keep(Vec<RawFd>);
 
@@ -50,47 +66,36 @@ impl Keep {
     }
 }
 
-/// Whether a process of this name is one that `detach` started.
-pub fn is_helper_name(name: &str) -> bool {
-    let roles = ["keeper", "anchor", "timer", "driver", "touch", "idle", "sentry", "confine"];
-    name.strip_prefix("gpulock-").is_some_and(|role| roles.contains(&role))
-}
-
-/// Runs `work` in a process that is not our child, has a session of its own, holds only the
-/// descriptors in `keep`, and is deaf to every signal that can be blocked. Returns its pid.
+/// Runs `work` in a process that is not our child, has a session and a command line of its own, holds
+/// only the descriptors in `keep`, and is deaf to every signal that can be blocked. Returns its pid.
 ///
 /// `work` must use no descriptor from outside but those in `keep`.
-pub fn detach(name: &std::ffi::CStr, keep: Keep, work: impl FnOnce()) -> Result<i32> {
-    const FAILED: &str = "cannot start a process; check `ulimit -u` and free memory";
+pub fn detach(name: &CStr, keep: Keep, work: impl FnOnce()) -> Result<i32> {
     let _blocked = Blocked::new(&SigSet::all())?;
     // A subreaper would get the orphan back as its child.
     let subreaper = prctl::get_child_subreaper() == Ok(true) && prctl::set_child_subreaper(false).is_ok();
-    let (mut work, started) = (Some(work), AtomicI32::new(0));
-    let go_between = Box::new(|| {
-        // All of this is done before the caller goes on, however late the new process is scheduled.
+    let pid = in_child(|reply| {
+        // This much is done before the caller goes on, however late the new process is scheduled.
         let _ = (nix::unistd::setsid(), nix::unistd::chdir("/"), prctl::set_name(name));
-        // SAFETY: this process has its own descriptor table, and neither it nor its child returns to the caller.
-        unsafe { fd::keep_only(&keep.0) };
+        start::replace_command_line(name);
+        let mut with_reply = [&keep.0[..], &[reply.as_raw_fd()]].concat();
+        with_reply.sort_unstable();
+        // SAFETY: neither this process nor its child returns to the owners of the other descriptors.
+        unsafe { fd::keep_only(&with_reply) };
         match fork() {
-            Ok(Some(pid)) => started.store(pid.as_raw(), Ordering::SeqCst),
-            Ok(None) => work.take().into_iter().for_each(|work| work()),
-            Err(_) => {}
+            Ok(Some(pid)) => pid.to_string(),
+            Ok(None) => {
+                let _ = nix::unistd::close(reply.as_raw_fd());
+                work();
+                vanish()
+            }
+            Err(_) => String::new(),
         }
-        vanish()
     });
-    // The go-between borrows our memory, as after vfork, which saves one of two copies. It sends no SIGCHLD.
-    let mut stack = memory::Stack::new(STACK).context(FAILED)?;
-    // SAFETY: this thread is suspended until the go-between has gone, and the stack is far larger than `work` needs.
-    let cloned = unsafe { clone(go_between, stack.bytes(), CloneFlags::CLONE_VM | CloneFlags::CLONE_VFORK, None) };
-    if let Ok(WaitStatus::Signaled(..)) = cloned.and_then(|pid| waitpid(pid, Some(WaitPidFlag::__WALL))) {
-        // It may have died holding our allocator's locks. The protocol survives our death, but not our hanging.
-        signals::raise(Signal::SIGKILL);
-    }
     if subreaper {
         prctl::set_child_subreaper(true)?;
     }
-    let pid = Some(started.load(Ordering::SeqCst)).filter(|pid| *pid > 0);
-    pid.context(FAILED)
+    pid?.parse().ok().context(CANNOT_FORK)
 }
 
 /// One end of a conversation in lines of JSON, where the two ends take turns.
@@ -119,7 +124,7 @@ pub struct Helper {
 }
 
 impl Helper {
-    pub fn spawn(name: &std::ffi::CStr, keep: &[BorrowedFd], work: impl FnOnce(&Line) + Send) -> Result<Helper> {
+    pub fn spawn(name: &CStr, keep: &[BorrowedFd], work: impl FnOnce(&Line) + Send) -> Result<Helper> {
         let (ours, theirs) = UnixStream::pair().context("cannot make a socket; check `ulimit -n`")?;
         let theirs = Line(theirs);
         let pid = detach(name, Keep::of(keep.iter().copied().chain([theirs.0.as_fd()])), || {

@@ -3,7 +3,7 @@
 pub mod confine;
 pub mod fd;
 pub mod fork;
-pub mod memory;
+pub mod moment;
 pub mod process;
 pub mod procfs;
 pub mod signals;

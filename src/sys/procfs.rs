@@ -1,7 +1,10 @@
 //! What /proc tells of processes and locks. None means that it cannot be told.
 
 use std::fs;
+use std::io::Read;
+use std::ops::Range;
 use std::os::unix::fs::MetadataExt;
+use std::time::{Duration, Instant};
 
 use nix::sys::stat::makedev;
 
@@ -9,6 +12,7 @@ use nix::sys::stat::makedev;
 const HOST_PID_NAMESPACE: u64 = 0xEFFF_FFFC;
 
 const PF_EXITING: u64 = 4;
+const PF_KTHREAD: u64 = 0x20_0000;
 
 /// A file's device and inode.
 pub type FileId = (u64, u64);
@@ -25,10 +29,24 @@ pub struct Stat {
     /// It is being torn down, or has been.
     pub exiting: bool,
     pub ended: bool,
+    /// The number is that of a process's second or later thread, or of one of the kernel's own.
+    pub is_thread: bool,
+    /// Where its arguments are in its memory.
+    pub(super) arguments: Range<usize>,
+    /// None in the midst of an exec, before the new variables are in place.
+    environment_length: Option<usize>,
+    wait_status: Option<i32>,
 }
 
-fn read(pid: i32, file: &str) -> Option<String> {
-    Some(String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/{file}")).ok()?).into_owned())
+fn read_bytes(pid: impl std::fmt::Display, file: &str) -> Option<Vec<u8>> {
+    // These files claim to be empty, so `fs::read` would take them in many small pieces.
+    let mut bytes = Vec::with_capacity(4096);
+    fs::File::open(format!("/proc/{pid}/{file}")).ok()?.take(u64::MAX).read_to_end(&mut bytes).ok()?;
+    Some(bytes)
+}
+
+fn read(pid: impl std::fmt::Display, file: &str) -> Option<String> {
+    Some(String::from_utf8_lossy(&read_bytes(pid, file)?).into_owned())
 }
 
 pub fn numbers_in(folder: &str) -> Vec<i32> {
@@ -36,38 +54,97 @@ pub fn numbers_in(folder: &str) -> Vec<i32> {
     entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()
 }
 
-/// Every process; none where /proc was mounted for another pid namespace, as its numbers would mislead.
+/// False where /proc is missing or was mounted for another pid namespace, whose numbers would mislead.
+pub fn is_ours() -> bool {
+    fs::read_link("/proc/self").is_ok_and(|link| link.as_os_str() == &*std::process::id().to_string())
+}
+
 pub fn pids() -> Vec<i32> {
-    let ours = fs::read_link("/proc/self").is_ok_and(|link| link.as_os_str() == &*std::process::id().to_string());
-    if ours { numbers_in("/proc") } else { Vec::new() }
+    if is_ours() { numbers_in("/proc") } else { Vec::new() }
 }
 
 pub fn stat(pid: i32) -> Option<Stat> {
-    let text = read(pid, "stat")?;
+    parse_stat(&read(pid, "stat")?)
+}
+
+pub(super) fn stat_of_self() -> Option<Stat> {
+    parse_stat(&read("self", "stat")?)
+}
+
+fn parse_stat(text: &str) -> Option<Stat> {
     let (name, rest) = text.split_once('(')?.1.rsplit_once(')')?;
     let fields: Vec<_> = rest.split_whitespace().collect();
+    // Numbered as in proc_pid_stat(5).
+    let field = |number: usize| fields.get(number - 3).copied();
+    let address = |number| field(number).and_then(|text| text.parse::<usize>().ok()).unwrap_or(0);
+    let flags: u64 = field(9)?.parse().ok()?;
     Some(Stat {
         name: name.to_owned(),
-        parent: fields.get(1)?.parse().ok()?,
-        started: fields.get(19)?.parse().ok()?,
-        exiting: fields.get(6)?.parse::<u64>().ok()? & PF_EXITING != 0,
+        parent: field(4)?.parse().ok()?,
+        started: field(22)?.parse().ok()?,
+        exiting: flags & PF_EXITING != 0,
         // A main thread can be a zombie while the other threads run.
-        ended: matches!(*fields.first()?, "Z" | "X") && *fields.get(17)? == "1",
+        ended: matches!(field(3)?, "Z" | "X") && matches!(field(20)?, "0" | "1"),
+        is_thread: field(38) == Some("-1") || flags & PF_KTHREAD != 0,
+        arguments: address(48)..address(49),
+        // The start of the code is the last thing that exec sets. Sandboxes give 0 for all of these.
+        environment_length: (address(26) != 0).then(|| address(51).saturating_sub(address(50))),
+        wait_status: field(52).and_then(|text| text.parse().ok()),
     })
 }
 
-fn status_number<T: std::str::FromStr>(pid: i32, field: &str) -> Option<T> {
-    read(pid, "status")?.lines().find_map(|line| line.strip_prefix(field)?.split_whitespace().next()?.parse().ok())
+/// Of a process that has ended, until its parent collects it.
+pub(super) fn wait_status(pid: i32) -> Option<i32> {
+    // Those who may not trace it are shown 0, and cannot read this link.
+    stat(pid)?.wait_status.filter(|_| is_ours() && fs::read_link(format!("/proc/{pid}/ns/pid")).is_ok())
 }
 
-/// The real uid.
+pub struct Status {
+    /// The real uid.
+    pub owner: u32,
+    /// The process that the thread is in. A process's first thread has the pid itself.
+    pub process: i32,
+    /// It is in a pid namespace below ours.
+    pub in_inner_namespace: bool,
+}
+
+pub fn status(pid: i32) -> Option<Status> {
+    let text = read(pid, "status")?;
+    let field = |name| text.lines().find_map(|line| Some(line.strip_prefix(name)?.split_whitespace()));
+    Some(Status {
+        owner: field("Uid:")?.next()?.parse().ok()?,
+        process: field("Tgid:")?.next()?.parse().ok()?,
+        in_inner_namespace: field("NSpid:").is_some_and(|pids| pids.count() > 1),
+    })
+}
+
 pub fn owner(pid: i32) -> Option<u32> {
-    status_number(pid, "Uid:")
+    Some(status(pid)?.owner)
 }
 
-/// The pid of the process that has this thread. A process's first thread has the pid itself.
-pub fn process_of_thread(thread: i32) -> Option<i32> {
-    status_number(thread, "Tgid:")
+/// The variables that a process was started with.
+pub struct Environment(Vec<u8>);
+
+impl Environment {
+    pub fn of(pid: i32) -> Option<Environment> {
+        // During an exec the file reads as empty or cut short, and that is just when a launcher tends to exit.
+        let start = Instant::now();
+        loop {
+            let bytes = read_bytes(pid, "environ")?;
+            let after = stat(pid).filter(|stat| !stat.exiting)?;
+            let is_whole = after.environment_length.map_or(!bytes.is_empty(), |length| length == bytes.len());
+            if is_whole || start.elapsed() > Duration::from_millis(500) {
+                return Some(Environment(bytes));
+            }
+            std::thread::sleep(start.elapsed() / 4);
+        }
+    }
+
+    pub fn get(&self, name: &str) -> Option<String> {
+        let mut entries = self.0.split(|byte| *byte == 0);
+        let value = entries.find_map(|entry| entry.strip_prefix(name.as_bytes())?.strip_prefix(b"="))?;
+        Some(String::from_utf8_lossy(value).into_owned())
+    }
 }
 
 /// For a message: `ana (python, pid 41210)`.
@@ -92,22 +169,28 @@ pub fn file_name(path: &str) -> &str {
     path.rsplit('/').next().unwrap_or(path)
 }
 
-pub fn has_variable(pid: i32, assignment: &str) -> Option<bool> {
-    Some(read(pid, "environ")?.split('\0').any(|entry| entry == assignment))
+/// The files that a process has open for reading, among those with this text in their path.
+pub fn files_open_for_reading(pid: i32, in_path: &str) -> Vec<FileId> {
+    let links = fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten();
+    // The link's text is checked first, because following a link to a dead network mount would hang.
+    // Its own mode is the descriptor's access mode.
+    links
+        .filter(|link| fs::read_link(link.path()).is_ok_and(|path| path.to_string_lossy().contains(in_path)))
+        .filter(|link| link.metadata().is_ok_and(|link| link.mode() & 0o400 != 0))
+        .filter_map(|link| fs::metadata(link.path()).ok().map(|target| file_id(&target)))
+        .collect()
 }
 
-pub fn has_open_for_reading(pid: i32, file: FileId) -> bool {
-    fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten().any(|entry| {
-        // The link's own mode is the descriptor's access mode. Its text is checked first, because
-        // following a link to a dead network mount would hang.
-        entry.metadata().is_ok_and(|link| link.mode() & 0o400 != 0)
-            && fs::read_link(entry.path()).is_ok_and(|path| path.to_string_lossy().contains(".job"))
-            && fs::metadata(entry.path()).is_ok_and(|target| file_id(&target) == file)
-    })
+/// A path that opens the same file as a process's descriptor, if that one is open for writing.
+pub(super) fn writable_descriptor(pid: i32, fd: i32) -> Option<String> {
+    let path = format!("/proc/{pid}/fd/{fd}");
+    (is_ours() && fs::symlink_metadata(&path).ok()?.mode() & 0o200 != 0).then_some(path)
 }
 
 pub fn pid_namespace() -> Option<u64> {
-    Some(fs::metadata("/proc/self/ns/pid").ok()?.ino())
+    static OURS: std::sync::LazyLock<Option<u64>> =
+        std::sync::LazyLock::new(|| Some(fs::metadata("/proc/self/ns/pid").ok()?.ino()));
+    *OURS
 }
 
 pub fn in_container() -> bool {

@@ -18,8 +18,7 @@ pub fn set_ignored(signal: Signal, ignored: bool) -> bool {
 
 /// Acts on a signal that was caught as if it had not been.
 pub fn raise(signal: Signal) {
-    // Not raise(3): before glibc 2.25, `detach` spoils the thread id that it has cached.
-    let _ = signal::kill(nix::unistd::getpid(), signal);
+    let _ = signal::raise(signal);
     let Ok(before) = SigSet::from(signal).thread_swap_mask(SigmaskHow::SIG_UNBLOCK) else { return };
     let _ = before.thread_set_mask();
 }

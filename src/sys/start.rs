@@ -3,24 +3,29 @@
 //! Rust's own start-up would forget whether SIGPIPE was ignored, and reopen closed standard streams for good.
 
 use std::collections::BTreeMap;
-use std::ffi::{CString, OsString};
+use std::ffi::{CStr, CString, OsString};
 use std::os::fd::{AsRawFd, IntoRawFd};
 use std::os::unix::ffi::OsStringExt;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering};
 
 use nix::errno::Errno;
 use nix::fcntl::{OFlag, open};
-use nix::libc::{c_char, c_int};
+use nix::libc::c_char;
 use nix::sys::signal::Signal;
 use nix::sys::stat::Mode;
 
-use super::signals;
+use super::{procfs, signals};
 
 static SIGPIPE_WAS_IGNORED: AtomicBool = AtomicBool::new(false);
+static COMMAND_LINE: AtomicPtr<c_char> = AtomicPtr::new(std::ptr::null_mut());
 
-#[cfg_attr(not(test), unsafe(no_mangle))]
-#[cfg_attr(test, allow(dead_code))]
-extern "C" fn main(_argc: c_int, _argv: *const *const c_char) -> c_int {
+/// `argv`. Only the C runtime can make one.
+#[repr(transparent)]
+pub struct Arguments(*const *mut c_char);
+
+pub fn prepare(arguments: Arguments) {
+    // SAFETY: argv has at least its closing null.
+    COMMAND_LINE.store(unsafe { *arguments.0 }, Ordering::Relaxed);
     SIGPIPE_WAS_IGNORED.store(signals::set_ignored(Signal::SIGPIPE, true), Ordering::Relaxed);
     // Plug closed standard streams until exec, or a lockfile would take their number.
     while let Ok(plug) = open("/", OFlag::O_RDONLY | OFlag::O_PATH | OFlag::O_CLOEXEC, Mode::empty()) {
@@ -29,7 +34,21 @@ extern "C" fn main(_argc: c_int, _argv: *const *const c_char) -> c_int {
         }
         let _ = plug.into_raw_fd();
     }
-    crate::run().into()
+}
+
+/// Changes what ps and `pkill -f` see. The program's arguments are lost.
+pub(super) fn replace_command_line(name: &CStr) {
+    let start = COMMAND_LINE.load(Ordering::Relaxed);
+    // Where the kernel put them. Under `ld.so PROGRAM`, argv starts further on.
+    let Some(area) = procfs::stat_of_self().map(|stat| stat.arguments).filter(|area| area.contains(&start.addr()))
+    else {
+        return;
+    };
+    // SAFETY: this is the rest of the arguments' area, on our own stack. Nothing borrows it, as std copies from it.
+    let area = unsafe { std::slice::from_raw_parts_mut(start.cast::<u8>(), area.end - start.addr()) };
+    let length = name.count_bytes().min(area.len() - 1);
+    area.fill(0);
+    area[..length].copy_from_slice(&name.to_bytes()[..length]);
 }
 
 /// Becomes the command, with some variables set or removed. Returns only on failure.

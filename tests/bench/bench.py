@@ -10,9 +10,11 @@ Exits 1 if a target is missed.
 from __future__ import annotations
 
 import argparse
+import contextlib
 import json
 import os
 import shutil
+import signal
 import statistics
 import subprocess
 import sys
@@ -61,6 +63,26 @@ class Bench:
         (self.folder / "calls").touch()
         (self.folder / "host").write_text("driver 0 15 7\ngpu GPU-00000000 0 81559 0 0 0 0 0 -1 Stand-in\n")
         return {**self.env, "LD_LIBRARY_PATH": str(self.folder)}
+
+    def list_on_gpu(self, pids: list[int]) -> None:
+        with (self.folder / "host").open("a") as host:
+            host.writelines(f"proc 0 {pid} 100 C\n" for pid in pids)
+
+    def idle_share_of_a_core(self) -> float:
+        """Of every process that runs the binary under test."""
+
+        def cpu_seconds() -> float:
+            total = 0
+            for process in Path("/proc").glob("[0-9]*"):
+                with contextlib.suppress(OSError):
+                    if str((process / "exe").readlink()) == self.gpulock:
+                        total += sum(int(task.read_text().split()[0]) for task in process.glob("task/*/schedstat"))
+            return total / 1e9
+
+        time.sleep(2)
+        before, start = cpu_seconds(), time.monotonic()
+        time.sleep(6)
+        return (cpu_seconds() - before) / (time.monotonic() - start)
 
     def holder(self, prefix: list[str], **options) -> subprocess.Popen:
         """A job that has started, and ends when the FIFO `end` is opened."""
@@ -122,6 +144,12 @@ def proc_field(pid: int, file: str, name: str) -> int:
     return int(Path(f"/proc/{pid}/{file}").read_text().split(f"\n{name}:")[1].split()[0])
 
 
+def end(processes: list[subprocess.Popen]) -> None:
+    for process in processes:
+        process.kill()
+        process.wait()
+
+
 def launch(bench: Bench) -> None:
     def measure(prefix: list[str]) -> float:
         return bench.seconds([*prefix, "true"])
@@ -129,7 +157,7 @@ def launch(bench: Bench) -> None:
     bench.compare("launch against flock", measure, bench.simulated(8), ["flock", "lock"], 1000, 1.75, bench.rivals(8))
 
 
-def hand_off(bench: Bench) -> None:
+def hand_off(bench: Bench, crowd: int = 0) -> None:
     env = bench.stand_in_driver()
 
     def measure(prefix: list[str]) -> float:
@@ -147,9 +175,16 @@ def hand_off(bench: Bench) -> None:
         waiter.wait()
         return gap
 
-    bench.compare(
-        "hand-off against flock", measure, [bench.gpulock, "run"], ["flock", "lock"], 60, 2.5, bench.rivals(1)
-    )
+    what = f"hand-off against flock{f', beside {crowd} processes' if crowd else ''}"
+    bench.compare(what, measure, [bench.gpulock, "run"], ["flock", "lock"], 60, 2.5, {} if crowd else bench.rivals(1))
+
+
+def crowded_hand_off(bench: Bench) -> None:
+    crowd = [bench.spawn(["sleep", "600"]) for _ in range(2000)]
+    try:
+        hand_off(bench, len(crowd))
+    finally:
+        end(crowd)
 
 
 def batch(bench: Bench) -> None:
@@ -195,13 +230,35 @@ def keeper(bench: Bench) -> None:
     bench.seconds([bench.gpulock, "hold", "--pid", str(held.pid)], env=env)
     status = bench.spawn([bench.gpulock, "status", "--json"], env=env, stdout=subprocess.PIPE).communicate()[0]
     pid = json.loads(status)["reservations"][0]["keeper_pid"]
-    time.sleep(0.5)
-    before = proc_field(pid, "status", "voluntary_ctxt_switches")
-    time.sleep(5)
-    bench.judge("a keeper's wake-ups in 5 s", proc_field(pid, "status", "voluntary_ctxt_switches") - before, 0, "")
-    bench.judge("a keeper's memory (RSS)", proc_field(pid, "smaps_rollup", "Rss") / 1024, 2, " MiB")
-    held.kill()
-    held.wait()
+    time.sleep(2)
+    private = sum(proc_field(pid, "smaps_rollup", kind) for kind in ("Private_Clean", "Private_Dirty"))
+    bench.judge("a keeper's private memory", private / 1024, 1, " MiB")
+    end([held])
+
+
+def shares(bench: Bench) -> None:
+    env = bench.stand_in_driver()
+    argv = [bench.gpulock, "run", "--share", "0.004", "sh", "-c", "echo; exec sleep 600"]
+    jobs = [bench.spawn(argv, env=env, stdout=subprocess.PIPE) for _ in range(200)]
+    try:
+        assert all(job.stdout.readline() for job in jobs)
+        bench.list_on_gpu([job.pid for job in jobs])
+        usage = os.wait4(bench.spawn([bench.gpulock, "status"], env=env).pid, 0)[2]
+        bench.judge("status of 200 shares, CPU time", usage.ru_utime + usage.ru_stime, 0.5, " s")
+    finally:
+        end(jobs)
+
+
+def lingering(bench: Bench) -> None:
+    env = bench.stand_in_driver()
+    argv = [bench.gpulock, "run", "--share", "0.004", "sh", "-c", "sleep 600 >&- & echo $!"]
+    workers = [int(bench.spawn(argv, env=env, stdout=subprocess.PIPE).communicate()[0]) for _ in range(100)]
+    try:
+        bench.list_on_gpu(workers[:50])
+        bench.judge("100 lingering shares, half of them on the GPU", bench.idle_share_of_a_core() * 100, 5, "%")
+    finally:
+        for worker in workers:
+            os.kill(worker, signal.SIGKILL)
 
 
 def history(bench: Bench) -> None:
@@ -225,7 +282,8 @@ def real_gpu(bench: Bench) -> None:
 
 
 def main() -> int:
-    works = {work.__name__: work for work in (launch, hand_off, batch, waiters, keeper, history, real_gpu)}
+    in_order = (launch, hand_off, crowded_hand_off, batch, waiters, keeper, shares, lingering, history, real_gpu)
+    works = {work.__name__: work for work in in_order}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("works", nargs="*", metavar="WORK", help=f"default: {' '.join(works)}")
     parser.add_argument("--binary", type=Path, default=ROOT / "target/release/gpulock")

@@ -43,6 +43,19 @@ fn a_gpu_whose_processes_cannot_be_listed_is_never_called_idle() {
 }
 
 #[test]
+fn drawing_an_unexplained_context_and_a_working_mps_server_are_all_use() {
+    let host = Host::new(1);
+    let (mut shell, server) = (host.shell(), host.process_named("nvidia-cuda-mps-server"));
+    host.put_on_gpu(0, shell.pid);
+    shell.hold("--idle-limit 300ms");
+    let uses = [(vec![(0, shell.pid, 100, GRAPHICS)], 0), (vec![], 900), (vec![(0, server.pid, 20000, COMPUTE)], 0)];
+    for (clients, unowned) in uses {
+        host.change(|machine| (machine.clients, machine.cards[0].unowned_mib) = (clients, unowned));
+        host.assert_stays_reserved();
+    }
+}
+
+#[test]
 #[ignore = "needs root and pid namespaces"]
 fn in_a_container_an_empty_list_needs_the_memory_to_vouch_for_it() {
     let host = with_quirk("empty_lists");
@@ -50,7 +63,10 @@ fn in_a_container_an_empty_list_needs_the_memory_to_vouch_for_it() {
     host.put_on_gpu(0, 1);
     shell.hold("--idle-limit 300ms");
     host.assert_stays_reserved();
-    host.clear_gpus();
+    // The older call's figure has no exact zero, so it vouches for nothing.
+    host.change(|machine| machine.quirks.push("failing_v2"));
+    host.assert_stays_reserved();
+    host.change(|machine| (machine.quirks, machine.clients) = (vec![], vec![]));
     host.run("true").ok();
 }
 
@@ -122,6 +138,9 @@ fn a_fault_of_the_host_is_not_blamed_on_the_request_or_a_card() {
     let complaint = host.run("--touch").refused();
     assert_mentions(&complaint, &["802", "fabric manager"]);
     assert!(!complaint.contains("request"), "{complaint}");
+    host.change(|machine| machine.quirks = vec!["no_uvm"]);
+    let _holder = host.run("").start();
+    assert_mentions(&host.run("--touch").refused(), &["999", "nvidia_uvm"]);
     host.change(|machine| machine.error = NOT_LOADED);
     assert_mentions(&host.run("").refused(), &["stub", "LD_LIBRARY_PATH"]);
 }

@@ -141,3 +141,20 @@ fn a_read_only_lock_folder_is_named_as_the_cause() {
         assert_fails(read_only("doctor"), "folder", ":ro");
     }
 }
+
+#[test]
+fn a_history_file_that_cannot_be_written_is_a_warning() {
+    let host = Host::new(1);
+    host.run("true").ok();
+    host.falls_quiet();
+    host.sh("ln history/* elsewhere").ok();
+    assert_warns(host.gpulock("doctor"), "history", "own file");
+}
+
+#[test]
+#[ignore = "needs root and mount namespaces"]
+fn a_full_history_folder_is_a_warning() {
+    let host = Host::new(1);
+    let script = "mkdir history; mount -t tmpfs -o size=4k none history; cat /dev/zero >history/fill; gpulock doctor";
+    assert_warns(host.call("unshare --mount sh -c").arg(script), "history", "No space");
+}

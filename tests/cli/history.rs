@@ -51,14 +51,52 @@ fn a_request_that_was_never_served_leaves_no_entry() {
 }
 
 #[test]
-fn a_killed_keeper_leaves_the_end_unknown() {
+fn a_job_whose_keeper_is_killed_counts_until_it_was_last_seen() {
     let host = Host::new(1);
     let mut job = host.run("").start();
-    eventually("the grant is recorded", || host.gpulock("history --json").json()["entries"][0].is_object());
+    let stored = || {
+        let file = names_in(host.path("history")).pop()?;
+        serde_json::from_str::<Value>(&host.read(&format!("history/{file}"))).ok()
+    };
+    let seconds = |entry: &Value| time(&entry["last_seen"]).duration_since(time(&entry["started"])).as_secs_f64();
+    eventually("one line says that it has run for 2 s", || stored().is_some_and(|entry| seconds(&entry) >= 2.0));
     kill(host.keeper(job.pid));
     job.finish();
-    assert_eq!(column(&entries(&host), "ended"), json!([null]));
-    assert_mentions(&host.gpulock("history --by user").ok(), &["1 job whose end is unknown"]);
+
+    let entry = &entries(&host)[0];
+    assert_eq!([&entry["ended"], &entry["outcome"]], [&Value::Null; 2]);
+    let hours = host.gpulock("history --by user --json").json()["totals"][0]["gpu_hours"].as_f64().unwrap();
+    assert!(seconds(entry) >= 2.0 && (hours * 3600.0 - seconds(entry)).abs() < 1e-6, "{hours} for {entry}");
+    assert_mentions(&host.gpulock("history").ok(), &["(keeper killed)"]);
+}
+
+#[test]
+#[ignore = "needs Linux 6.15"]
+fn the_exit_status_is_recorded_whether_or_not_the_parent_has_collected_it() {
+    let host = Host::new(1);
+    for (ending, status, outcome) in [("exit 0", 0, "ok"), ("exit 3", 3, "failed"), ("kill -9 $$", 137, "failed")] {
+        for is_collected in [true, false] {
+            let mut job = host.run("--priority -2").start();
+            let (id, keeper) = (job.id(), host.keeper(job.pid));
+            stop(keeper);
+            job.tell(ending);
+            is_collected.then(|| job.wait());
+            signal(keeper, SIGCONT);
+            let entry = host.ended(&id);
+            assert_eq!(
+                json!([entry["exit_status"], entry["outcome"], entry["priority"]]),
+                json!([status, outcome, -2])
+            );
+        }
+    }
+    assert_mentions(&host.gpulock("history").ok(), &["(exit 3)", "(exit 137)"]);
+}
+
+#[test]
+fn where_the_kernel_does_not_tell_the_outcome_is_unknown() {
+    let host = Host::new(1);
+    let entry = host.ended(&host.run("").on_kernel("BEFORE_5_3").sees("GPULOCK_ID"));
+    assert_eq!([&entry["exit_status"], &entry["outcome"]], [&Value::Null; 2]);
 }
 
 #[test]

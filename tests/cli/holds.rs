@@ -65,6 +65,21 @@ impl Shell {
         assert!(!host.path("pwned").exists());
     }
 
+    fn gets_out_of_an_expired_or_failed_hold(&self) {
+        let host = Host::new(3);
+        let _holder = host.run("--devices 0").start();
+        let show = r#"sh -c 'echo "[${CUDA_VISIBLE_DEVICES-unset}] ${GPULOCK_SAVED-clean}"'"#;
+        let expire = "env -u GPULOCK_ID gpulock run -q true";
+        let expired = self.script(&host, "--time-limit 0.1", &["HOLD", expire, "RELEASE", "STATUS", show]);
+        assert_eq!(expired.env(MASK, "2,1").ok(), "0\n[2,1] clean");
+
+        let failing = &self.hold.replace("REQUEST", "--devices 0 --nonblock");
+        let lines = [failing, failing, "HOLD", "printenv GPU_ASSIGNED_ID", "RELEASE", show];
+        assert_eq!(self.script(&host, "--nonblock", &lines).ok(), "1\n[unset] clean");
+        assert_eq!(self.script(&host, "--nonblock", &lines).env(MASK, "0,2").ok(), "2\n[0,2] clean");
+        assert_eq!(self.script(&host, "", &[failing, "RELEASE", "STATUS", show]).ok(), "0\n[unset] clean");
+    }
+
     fn fails_visibly(&self) {
         let host = Host::new(1);
         let _holder = host.run("").start();
@@ -89,6 +104,12 @@ macro_rules! in_shell {
             $(#[$needs])?
             fn restores_awkward_values() {
                 super::$shell.restores_awkward_values();
+            }
+
+            #[test]
+            $(#[$needs])?
+            fn gets_out_of_an_expired_or_failed_hold() {
+                super::$shell.gets_out_of_an_expired_or_failed_hold();
             }
 
             #[test]
@@ -209,4 +230,43 @@ fn releasing_another_hold_leaves_this_shells_variables_alone() {
     assert_eq!(second.ask(&format!("gpulock release {}", first.id())), "");
     assert_eq!(host.states(), "free reserved");
     assert_eq!(first.ask("echo alive"), "alive");
+}
+
+#[test]
+fn a_failed_hold_lets_no_other_job_widen_an_empty_mask() {
+    let host = Host::new(1);
+    let mut shell = host.shell();
+    shell.expect(125, r#"eval "$(gpulock hold --pid $$ --gpus 2)""#);
+    for wrapper in ["gpulock run --gpus 0", "setsid --wait"] {
+        assert_mentions(&shell.expect(125, &format!("{wrapper} gpulock hold --pid $$")), &["never widens"]);
+    }
+}
+
+#[test]
+fn nested_holds_that_have_expired_are_left_one_by_one() {
+    let host = Host::new(3);
+    let mut shell = host.shell();
+    shell.hold("--devices 1,2");
+    let outer = shell.id();
+    shell.hold("--devices 2");
+    host.gpulock("release --force").arg(&outer).ok();
+    for mask in ["1,2", "unset"] {
+        assert_mentions(&shell.ask(r#"eval "$(gpulock release)""#), &["had already ended"]);
+        assert_eq!(shell.var(MASK), mask);
+    }
+}
+
+#[test]
+fn a_job_that_waits_on_an_ended_reservations_mask_is_told_so() {
+    let host = Host::new(2);
+    let mut shell = host.shell();
+    shell.hold("--time-limit 100ms");
+    shell.says("has reached its time limit");
+    let _next = host.run("--devices 0").start();
+    let id = shell.id();
+    for request in ["--nonblock", "--timeout 100ms"] {
+        let said = shell.expect(75, &format!("gpulock run {request} true"));
+        assert_mentions(said.lines().next().unwrap(), &["was left by", &id]);
+    }
+    assert!(!host.run("").env(MASK, "0").must_wait().contains("left by"));
 }

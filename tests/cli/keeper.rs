@@ -108,3 +108,52 @@ fn a_kernel_without_pidfds_still_ends_holds_and_keeps_time_limits() {
     host.run("--time-limit 100ms sleep 600").on_kernel("BEFORE_5_3").spawn().dies_of(SIGTERM);
     host.falls_quiet();
 }
+
+#[test]
+fn only_the_job_has_its_command_line() {
+    let host = Host::new(1);
+    let job = host.run("--touch env SCRIPT=train.py").start();
+    let others: Vec<_> = host.processes().into_iter().filter(|pid| *pid != job.pid).collect();
+    assert!(others.contains(&host.keeper(job.pid)));
+    for line in others.iter().filter_map(|pid| std::fs::read_to_string(format!("/proc/{pid}/cmdline")).ok()) {
+        assert!(!line.contains("train.py") && (line.is_empty() || line.starts_with("gpulock-")), "{line:?}");
+    }
+}
+
+#[test]
+fn a_helper_that_dies_is_started_again_after_a_pause() {
+    let host = Host::new(1);
+    let mut shell = host.shell();
+    shell.hold("--touch --idle-limit 1h");
+    let only = |name| poll(|| Some(host.processes_named(name)).filter(|all| all.len() == 1)).unwrap()[0];
+    for name in ["gpulock-touch", "gpulock-anchor"] {
+        let (first, killed) = (only(name), std::time::Instant::now());
+        kill(first);
+        assert_ne!(only(name), first);
+        assert!(killed.elapsed().as_secs() >= 1, "{name}");
+    }
+    eventually("the new context is the job's", || {
+        column(&host.status()["gpus"][0]["processes"], "reservation") == json!([shell.id()])
+    });
+
+    kill(host.keeper(shell.pid));
+    assert!(host.is_locked(0), "the new anchor has the lock");
+    shell.finish();
+    host.falls_quiet();
+}
+
+#[test]
+fn an_idle_limit_outlasts_a_killed_driver_and_one_that_fails() {
+    let host = Host::new(1);
+    let mut shell = host.shell();
+    host.put_on_gpu(0, shell.pid);
+    shell.hold("--idle-limit 300ms");
+    host.assert_stays_reserved();
+    host.change(|machine| (machine.error, machine.clients) = (UNKNOWN_ERROR, vec![(0, shell.pid, 1, COMPUTE)]));
+    let calls = host.driver_calls();
+    host.processes_named("gpulock-driver").into_iter().for_each(|pid| _ = try_signal(pid, SIGKILL));
+    eventually("it tries again", || host.driver_calls() > calls);
+    host.change(|machine| (machine.error, machine.clients) = (0, Vec::new()));
+    shell.says("idle limit");
+    host.run("true").ok();
+}

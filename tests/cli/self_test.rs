@@ -36,8 +36,9 @@ fn it_keeps_to_the_mask_and_to_the_folder_that_it_is_given() {
 fn a_wrong_card_fails_with_the_remedy_and_is_never_opened() {
     let host = Host::new(2);
     host.change(|machine| machine.quirks = vec!["reversed"]);
-    assert_mentions(&test(&host, 1), &["CUDA finds GPU 1", "--uuid"]);
-    assert_eq!([opened(&host), host.states()], ["", "free free"]);
+    let _neighbour = host.run("--devices 1").start();
+    assert_mentions(&test(&host, 1), &["CUDA finds GPU 1", "Give --uuid"]);
+    assert_eq!([opened(&host), host.states()], ["0", "free reserved"]);
 }
 
 #[test]

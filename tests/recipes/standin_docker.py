@@ -14,6 +14,7 @@ parser.add_argument("--rm", action="store_true")
 parser.add_argument("--init", action="store_true")
 parser.add_argument("--gpus", required=True)
 parser.add_argument("--mount", action="append", default=[])
+parser.add_argument("--env", action="append", default=[])
 parser.add_argument("--entrypoint")
 parser.add_argument("image")
 # Split by hand, because argparse would swallow the command's `--`.
@@ -29,7 +30,8 @@ for mount in options.mount:
     steps.append(["mount", "--bind", source, target])
 steps.append(["exec", *filter(None, [options.entrypoint]), *command])
 
-# Docker passes on none of the caller's variables. These stand for the image's.
-env = {name: os.environ[name] for name in ("PATH", "HOME", "LD_LIBRARY_PATH", "GPULOCK_CONFIG", "TEST_DOOR")}
+# Docker passes on none of the caller's variables unasked. These stand for the image's.
+names = ["PATH", "HOME", "LD_LIBRARY_PATH", "GPULOCK_CONFIG", "TEST_DOOR"]
+env = {name: os.environ[name] for name in names + options.env}
 unshare = ["unshare", "--pid", "--mount", "--net", "--mount-proc", "--kill-child"]
 os.execvpe("unshare", [*unshare, "sh", "-ec", "\n".join(map(shlex.join, steps))], {**env, "DOCKER_GPUS": options.gpus})

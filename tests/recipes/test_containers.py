@@ -86,6 +86,7 @@ def test_docker_is_given_the_reserved_uuids(host):
     job = host.job()
     assert job.env["DOCKER_GPUS"] == f'"device={host.uuids[1]},{host.uuids[2]}"'
     assert (job.args, host.states()) == (["two words"], ["reserved", "reserved", "reserved", "free"])
+    assert job.env["GPULOCK_ID"] == host.status()["reservations"][1]["id"]
     job.finish(7)
     assert container.wait(PATIENCE) == 7
     assert host.states() == ["reserved", "free", "free", "free"]

@@ -1,9 +1,13 @@
 """slurm-job.sh and cryoSPARC's cluster_script.sh, submitted to a real Slurm in each of its three set-ups."""
 
+import json
 import os
 import re
+import signal
 import subprocess
 import tempfile
+import time
+from datetime import datetime
 from pathlib import Path
 
 import jinja2
@@ -98,6 +102,33 @@ class EverySetup:
         job.finish(7)
         assert slurm.outcome(id) == ("FAILED", 7)
         host.wait_until_free()
+
+    def test_every_jobs_hours_are_counted(self, host, slurm):
+        """However it ends, and though Slurm may kill the keeper with the job."""
+        ids = [slurm.submit(*slurm.gres(1), JOB, "--touch", "--", "gpu-job") for _ in range(4)]
+        jobs = {job.env["SLURM_JOB_ID"]: job for job in (host.job() for _ in ids)}
+        began = time.time()
+
+        def history(*options):
+            return json.loads(host.call("gpulock", "history", "--json", *options)[0])
+
+        def seconds():
+            return 3600 * sum(total["gpu_hours"] for total in history("--by", "user")["totals"])
+
+        eventually(lambda: seconds() > 4 * 4, "the jobs have run for a while")
+        ended = time.time()
+        keepers = {reservation["note"]: reservation["keeper_pid"] for reservation in host.status()["reservations"]}
+        os.kill(keepers[f"Slurm job {ids[0]}"], signal.SIGKILL)
+        slurm.call("scancel", "--full", "--signal=KILL", ids[0], ids[1])
+        slurm.call("scancel", ids[2])
+        jobs[ids[3]].finish()
+        host.wait_until_free()
+
+        entries = history()["entries"]
+        assert sorted(entry["note"] for entry in entries) == sorted(keepers)
+        for entry in entries:
+            assert datetime.fromisoformat(entry["ended"] or entry["last_seen"]).timestamp() >= ended - 2, entry
+        assert seconds() >= 4 * (ended - began - 2)
 
     def test_the_tasks_of_one_srun_divide_the_node(self, host, slurm):
         srun = host.spawn(*slurm.enter, "srun", "--ntasks=4", *slurm.gres(4), "gpulock", "run", "--", "gpu-job")

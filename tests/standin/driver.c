@@ -18,6 +18,7 @@
  *         no_mps_list             the list of MPS clients fails
  *         failing_v2              the _v2 memory query and process lists fail
  *         no_fabric               CUDA fails to start with error 802
+ *         no_uvm                  CUDA fails to start with error 999
  *         reversed                CUDA numbers the cards backwards, whatever it is told
  *
  * Two more things must lie beside the library. The file `calls` grows by a byte with each call.
@@ -294,6 +295,7 @@ int cuInit(unsigned flags) {
 #endif
     load();
     if (has_quirk("no_fabric")) return CU_NOT_READY;
+    if (has_quirk("no_uvm")) return UNKNOWN;
     const char *mask = getenv("CUDA_VISIBLE_DEVICES");
     for (visible_count = 0; !mask && visible_count < whole_gpus(); visible_count++) visible[visible_count] = visible_count;
     char *rest = strdup(mask ? mask : "");

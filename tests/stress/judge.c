@@ -4,12 +4,14 @@
  *   judge run                  as the command of `gpulock run`
  *   judge hold REQUEST...      reserves for itself with `gpulock hold`
  *   judge nest                 as a command that starts nested runs
+ *   judge launch               as a command that leaves the work to a worker with no descriptors
  *
  * A GPU is twelve bytes of the file `marks`. They are POSIX locks, which a dying process loses
  * before its flocks, so no kill can fake an overlap.
  */
 #define _GNU_SOURCE
 #include <fcntl.h>
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -67,8 +69,21 @@ static void nest(void) {
     while (getpid() % 2 && wait(NULL) > 0) {}
 }
 
+/* As a launcher does: the worker is a detached grandchild, and the launcher exits or is killed at once. */
+static void launch(void) {
+    if (fork() == 0) {
+        for (int fd = 3; fd < 400; fd++) close(fd);
+        setsid();
+        if (fork() == 0) execlp("judge", "judge", "run", NULL);
+        _exit(0);
+    }
+    if (getpid() % 2) raise(SIGKILL);
+    exit(0);
+}
+
 int main(int argc, char **argv) {
     if (!strcmp(argv[1], "hold")) hold(argv + 2);
+    if (!strcmp(argv[1], "launch")) launch();
     work();
     if (!strcmp(argv[1], "nest")) nest();
     return 0;

@@ -19,6 +19,8 @@ use nix::unistd::Pid;
 use host::{GPUS, Host};
 
 const AT_ONCE: usize = 12;
+/// Marks a job that has no descriptors. Only its keeper holds its GPUs, so that one is not killed.
+const NEEDS_KEEPER: &str = "NEEDS_KEEPER";
 /// With no job judged for this long, a GPU is stuck.
 const STUCK: Duration = Duration::from_secs(90);
 
@@ -156,9 +158,11 @@ impl<'a> Storm<'a> {
         let line = match rng.u8(..10) {
             0 | 1 => format!("judge hold {amount} {place} {manner}"),
             2 => format!("gpulock run -q {amount} {place} {manner} judge nest"),
+            3 | 4 => format!("gpulock run -q {amount} {place} {manner} judge launch"),
             _ => format!("gpulock run -q {amount} {place} {manner} judge run"),
         };
         let mut command = self.host.command(&line, self.users[rng.usize(..self.users.len())]);
+        command.envs(line.ends_with("launch").then_some((NEEDS_KEEPER, "")));
         if self.lock_is_broken && rng.bool() {
             command.env("GPULOCK_DIR", self.host.path("other-locks"));
         }
@@ -174,6 +178,13 @@ impl<'a> Storm<'a> {
         let choice = self.faults.usize(..);
         let victims: Vec<_> = descendants().into_iter().filter(|(_, name)| name == target).collect();
         let Some((pid, name)) = victims.get(choice % victims.len().max(1)) else { return };
+        let needs_keeper =
+            || fs::read_to_string(format!("/proc/{pid}/environ")).is_ok_and(|all| all.contains(NEEDS_KEEPER));
+        let signal = if signal == Signal::SIGKILL && target == "gpulock-keeper" && needs_keeper() {
+            Signal::SIGSTOP
+        } else {
+            signal
+        };
         if kill(*pid, signal).is_ok() {
             *self.sent.entry((name.clone(), signal.as_str())).or_default() += 1;
             self.stopped.extend((signal == Signal::SIGSTOP).then(|| (*pid, Instant::now() + pause)));

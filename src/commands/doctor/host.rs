@@ -30,10 +30,6 @@ pub fn settings(config: &Config, inventory: &Inventory) -> Finding {
     }
 }
 
-fn is_writable(path: &Path) -> bool {
-    access(path, AccessFlags::W_OK | AccessFlags::X_OK).is_ok()
-}
-
 fn nearest_existing(path: &Path) -> &Path {
     path.ancestors().find(|path| path.exists()).unwrap_or(path)
 }
@@ -67,12 +63,11 @@ pub fn folder(config: &Config, inventory: &Inventory) -> Result<Finding> {
 }
 
 pub fn history(config: &Config) -> Finding {
-    match History::new(config).folders().first() {
-        Some(dir) if is_writable(nearest_existing(dir)) => Finding::Ok(dir.display().to_string()),
-        _ => Finding::Warn(
-            "no folder for it can be written, so jobs run unrecorded\nRun `sudo gpulock setup`, and check any history_dir in the settings."
-                .to_owned(),
-        ),
+    match History::new(config).rehearse() {
+        Ok(dir) => Finding::Ok(dir.display().to_string()),
+        Err(error) => Finding::Warn(format!(
+            "{error:#}, so jobs may run unrecorded\nFree some space, or run `sudo gpulock setup`; check any history_dir in the settings."
+        )),
     }
 }
 

@@ -84,7 +84,10 @@ fn examine(config: &Config, report: &mut Report) -> Result<Inventory> {
         Ok((driver.read(&inventory.uuids(), Detail::Full, &mut || Ok(()))?, inventory))
     });
     let inventory = match surveyed {
-        Ok((reading, inventory)) => {
+        Ok((reading, mut inventory)) => {
+            for (uuid, usage) in inventory.uuids().iter().zip(&reading.usage) {
+                usage.as_ref().err().into_iter().for_each(|why| inventory.mark_faulty(uuid, why.clone()));
+            }
             let answering = inventory.gpus.iter().filter(|gpu| gpu.uuid.is_some());
             let usage: Vec<_> = answering.zip(reading.usage).filter_map(|(gpu, on)| Some((gpu, on.ok()?))).collect();
             report.add("driver", gpus::cards(config, &inventory))?;

@@ -70,14 +70,14 @@ impl Test<'_> {
         self.step_began = Instant::now();
         let mut job = TestJob::start(self.config, self.uuid, &[])?;
         let Some(Message::Started { id, mask }) = job.next_message()? else {
-            return job.was_refused().and_then(|()| self.skip("another job wants it"));
+            return job.finish(exit::NO_GPU).and_then(|()| self.skip("another job wants it"));
         };
         let name = self.gpu.name.as_deref().unwrap_or("an unnamed card");
         self.pass(&format!("reserved {name}, with {}={mask}", mask::NAME))?;
         self.check_cuda(&mut job, &mask)?;
         self.check_listing(id)?;
         self.check_refusal()?;
-        job.finish()?;
+        job.finish(exit::OK)?;
         self.check_freed(id).map(|()| true)
     }
 
@@ -89,15 +89,34 @@ impl Test<'_> {
                 let other = self.all.iter().find(|gpu| gpu.uuid.as_ref().is_some_and(is_found));
                 let other = other.map_or(format!("the UUID {found}"), |gpu| format!("GPU {}", gpu.id()));
                 let seen = if count == 1 { other } else { text::count(count, "GPU") };
-                bail!("CUDA finds {seen} in its place, so jobs would run on the wrong card\n{}", remedy(mask))
+                bail!(
+                    "CUDA finds {seen} in its place, so jobs would run on the wrong card\n{}",
+                    self.remedy(job, mask)?
+                )
             }
+            Some(Message::Failed(Failure::NoDevice)) => bail!("CUDA finds no GPU\n{}", self.remedy(job, mask)?),
             Some(Message::Failed(Failure::Host(why))) => bail!("{why}"),
-            Some(Message::Failed(Failure::Card(why) | Failure::Occupied(why))) => bail!(
-                "CUDA cannot open it: {why}\nSee `nvidia-smi` and `dmesg`, or put it under exclude in the settings. {}",
-                remedy(mask)
-            ),
-            _ => job.was_refused(),
+            Some(Message::Failed(Failure::Card(why) | Failure::Occupied(why))) => {
+                bail!(
+                    "CUDA cannot open it: {why}\nSee `nvidia-smi` and `dmesg`, or put it under exclude in the settings."
+                )
+            }
+            _ => job.finish(exit::OK).and_then(|()| bail!("the test job ended without a word from CUDA")),
         }
+    }
+
+    /// For a mask that does not lead to its card. It tries whether a UUID does.
+    fn remedy(&self, job: &mut TestJob, mask: &str) -> Result<&'static str> {
+        job.finish(exit::OK)?;
+        if mask.starts_with(char::is_numeric) {
+            let mut by_uuid = TestJob::start(self.config, self.uuid, &["--uuid"])?;
+            if by_uuid.next_message()?.is_some() && matches!(by_uuid.next_message()?, Some(Message::Opened)) {
+                return by_uuid
+                    .finish(exit::OK)
+                    .map(|()| "Give --uuid to every job: with that, CUDA finds the right card.");
+            }
+        }
+        Ok("Even --uuid does not lead to it. If an MPS daemon runs, restart it with every GPU visible.")
     }
 
     fn check_listing(&mut self, id: Id) -> Result<()> {
@@ -125,7 +144,7 @@ impl Test<'_> {
             "a second request got the same GPU, so the lock folder keeps nobody out\n\
              Set GPULOCK_DIR to a folder on a local filesystem."
         );
-        second.was_refused().and_then(|()| self.pass("a second request is refused"))
+        second.finish(exit::NO_GPU).and_then(|()| self.pass("a second request is refused"))
     }
 
     fn check_freed(&mut self, id: Id) -> Result<()> {
@@ -162,12 +181,5 @@ impl Test<'_> {
 
     fn skip(&mut self, why: &str) -> Result<bool> {
         self.report.add(&self.topic, Finding::Skip(why.to_owned())).map(|()| false)
-    }
-}
-
-fn remedy(mask: &str) -> &'static str {
-    match mask.starts_with(char::is_numeric) {
-        true => "If CUDA numbers the cards in another way, give --uuid to every job.",
-        false => "If an MPS daemon runs, restart it with every GPU visible.",
     }
 }

@@ -1,11 +1,12 @@
 //! The job that `doctor --test` runs on each GPU: this same program, under a real `gpulock run`.
 
-use std::io::{self, BufRead, BufReader, Read};
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Read, Seek};
 use std::os::fd::AsFd;
 use std::process::{Child, ChildStdout, Command, Stdio};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use crate::config::{self, Config};
@@ -42,8 +43,9 @@ pub fn run_if_asked() -> Result<Option<u8>> {
     Ok(Some(exit::OK))
 }
 
+/// The first line break ends any line that a library left open.
 fn say(message: &Message) {
-    let _ = text::json(message).and_then(|line| text::print(&line));
+    let _ = text::json(message).and_then(|line| text::print(&format!("\n{line}")));
 }
 
 fn open(expected: &str) -> Result<(), Failure> {
@@ -70,6 +72,8 @@ pub fn is_same(uuid: &str, digits: &str) -> bool {
 pub struct TestJob {
     child: Child,
     output: BufReader<ChildStdout>,
+    /// A file, which cannot fill up as a pipe would.
+    errors: File,
     timeout: Duration,
 }
 
@@ -82,46 +86,46 @@ impl TestJob {
         run.arg(format!("--devices={gpu}")).args(options).arg("--").arg(&program).args(["doctor", "--test"]);
         run.envs(config.dir.iter().map(|dir| ("GPULOCK_DIR", dir)));
         run.env(EXPECTED, gpu.to_string()).env_remove(environment::ID);
-        let spawned = run.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn();
+        let errors = tempfile::tempfile().context("cannot make a temporary file; check TMPDIR")?;
+        let spawned = run.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(errors.try_clone()?).spawn();
         let mut child = spawned.with_context(|| format!("cannot run {}", program.display()))?;
         let output = BufReader::new(child.stdout.take().context("the test job has no output")?);
         // Its own limit for the driver must pass first, as that has the better message.
-        Ok(TestJob { child, output, timeout: config.driver_timeout + Duration::from_secs(5) })
+        Ok(TestJob { child, output, errors, timeout: config.driver_timeout + Duration::from_secs(5) })
     }
 
     /// None once it has ended.
     pub fn next_message(&mut self) -> Result<Option<Message>> {
         let deadline = Instant::now() + self.timeout;
-        let mut line = String::new();
+        let mut line = Vec::new();
         loop {
             ensure!(
                 !self.output.buffer().is_empty() || sys::fd::wait(&[self.output.get_ref().as_fd()], Some(deadline)),
                 "the test job hangs\nSee whether `nvidia-smi` hangs too, or raise driver_timeout in the settings."
             );
             line.clear();
-            if self.output.read_line(&mut line)? == 0 {
+            if self.output.read_until(b'\n', &mut line)? == 0 {
                 return Ok(None);
             }
             // A library may print lines of its own.
-            if let Ok(message) = serde_json::from_str(&line) {
+            if let Ok(message) = serde_json::from_slice(&line) {
                 return Ok(Some(message));
             }
         }
     }
 
-    pub fn finish(&mut self) -> Result<()> {
+    /// Ends its input, and fails unless it then ends with this status.
+    pub fn finish(&mut self, expected: u8) -> Result<()> {
         self.child.stdin = None;
         while self.next_message()?.is_some() {}
+        let (status, mut said) = (self.child.wait()?, Vec::new());
+        self.errors.rewind().and_then(|()| (&self.errors).take(2000).read_to_end(&mut said))?;
+        ensure!(
+            status.code() == Some(expected.into()),
+            "the test job ended with {status}\n{}",
+            String::from_utf8_lossy(&said).trim()
+        );
         Ok(())
-    }
-
-    /// For a job that ended too early: whether it was refused its GPU. Any other cause is the error.
-    pub fn was_refused(&mut self) -> Result<()> {
-        let said = self.child.stderr.take().map(io::read_to_string).transpose()?.unwrap_or_default();
-        match self.child.wait()? {
-            status if status.code() == Some(exit::NO_GPU.into()) => Ok(()),
-            status => Err(anyhow!("the test job ended with {status}\n{}", said.trim())),
-        }
     }
 }
 

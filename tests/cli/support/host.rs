@@ -219,6 +219,21 @@ impl Host {
         names_in("/proc").iter().filter_map(|name| name.parse().ok()).filter(is_marked).collect()
     }
 
+    /// The live processes of one name.
+    pub fn processes_named(&self, name: &str) -> Vec<i32> {
+        self.processes().into_iter().filter(|pid| proc_status(*pid, "Name").as_deref() == Some(name)).collect()
+    }
+
+    /// A job's entry in the history, once it has an end.
+    #[track_caller]
+    pub fn ended(&self, id: &str) -> Value {
+        let find = || {
+            let entries = self.gpulock("history --json").json()["entries"].as_array()?.clone();
+            entries.into_iter().find(|entry| entry["id"] == id && entry["ended"].is_string())
+        };
+        poll(find).expect("the job never ended in the history")
+    }
+
     /// Returns once every keeper has done its last work and gone.
     #[track_caller]
     pub fn falls_quiet(&self) {
@@ -248,7 +263,7 @@ impl Drop for Host {
         poll(|| {
             let left = self.processes();
             for pid in &left {
-                let _ = nix::sys::signal::kill(nix::unistd::Pid::from_raw(*pid), SIGKILL);
+                let _ = try_signal(*pid, SIGKILL);
             }
             left.is_empty().then_some(())
         });

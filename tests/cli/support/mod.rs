@@ -61,8 +61,14 @@ pub fn time(value: &Value) -> jiff::Timestamp {
 
 #[track_caller]
 pub fn signal(pid: i32, signal: Signal) {
+    try_signal(pid, signal).unwrap();
+}
+
+/// For a process that may have gone.
+#[track_caller]
+pub fn try_signal(pid: i32, signal: Signal) -> nix::Result<()> {
     assert!(pid > 1);
-    nix::sys::signal::kill(nix::unistd::Pid::from_raw(pid), signal).unwrap();
+    nix::sys::signal::kill(nix::unistd::Pid::from_raw(pid), signal)
 }
 
 /// Returns once the process has gone.

@@ -1,0 +1,69 @@
+//! What /proc says of each process, read at most once however many jobs ask.
+
+use std::cell::{OnceCell, RefCell};
+use std::collections::HashMap;
+use std::rc::Rc;
+
+use crate::ledger::Id;
+use crate::reserve::environment;
+use crate::sys::process::ProcessId;
+use crate::sys::procfs::{self, Environment, FileId, Stat, Status};
+
+#[derive(Default)]
+pub struct Census(RefCell<HashMap<i32, Option<Rc<Facts>>>>);
+
+pub struct Facts {
+    pub id: ProcessId,
+    pub stat: Stat,
+    status: OnceCell<Option<Status>>,
+    job_ids: OnceCell<Option<Vec<Id>>>,
+    lifelines: OnceCell<Vec<FileId>>,
+}
+
+impl Census {
+    /// None for a pid that is no process's.
+    pub fn get(&self, pid: i32) -> Option<Rc<Facts>> {
+        let read = || {
+            let stat = procfs::stat(pid).filter(|stat| !stat.is_thread)?;
+            let id = ProcessId { started: stat.started, pid };
+            let (status, job_ids, lifelines) = Default::default();
+            Some(Rc::new(Facts { id, stat, status, job_ids, lifelines }))
+        };
+        self.0.borrow_mut().entry(pid).or_insert_with(read).clone()
+    }
+
+    pub fn has_seen(&self, pid: i32) -> bool {
+        self.0.borrow().get(&pid).is_some_and(Option::is_some)
+    }
+
+    /// The process, its parent, and so on.
+    pub fn ancestry(&self, pid: i32) -> impl Iterator<Item = Rc<Facts>> {
+        // A parent that is younger than its child is another process under the same pid.
+        let parent = |child: &Rc<Facts>| self.get(child.stat.parent).filter(|up| up.id.started <= child.id.started);
+        std::iter::successors(self.get(pid), parent).take(1000)
+    }
+}
+
+impl Facts {
+    fn status(&self) -> Option<&Status> {
+        self.status.get_or_init(|| procfs::status(self.id.pid)).as_ref()
+    }
+
+    pub fn owner(&self) -> Option<u32> {
+        Some(self.status()?.owner)
+    }
+
+    pub fn is_in_container(&self) -> bool {
+        self.status().is_some_and(|status| status.in_inner_namespace)
+    }
+
+    /// The reservations that its variables name, innermost first. None if we may not look.
+    pub fn job_ids(&self) -> Option<&[Id]> {
+        let ids = |variables: Environment| environment::ids_in(|name| variables.get(name));
+        self.job_ids.get_or_init(|| Environment::of(self.id.pid).map(ids)).as_deref()
+    }
+
+    pub fn lifelines(&self) -> &[FileId] {
+        self.lifelines.get_or_init(|| procfs::files_open_for_reading(self.id.pid, ".job"))
+    }
+}

@@ -1,0 +1,140 @@
+//! Which processes belong to a job. Lingering, limits, forced endings and `status` all ask here.
+//!
+//! A job is its command, every process of its owner that carries its id or its lifeline, every
+//! process in a container that carries its id, and all that descend from any of those.
+
+mod census;
+mod tracker;
+pub mod windows;
+
+use std::cell::OnceCell;
+use std::collections::HashSet;
+
+pub use census::Census;
+pub use tracker::Tracker;
+
+use crate::gpu::{BusyRule, Client, Usage};
+use crate::ledger::{Id, Kind, Ledger, Reservation, Stage};
+use crate::sys::process::ProcessId;
+use crate::sys::procfs::{self, FileId};
+use census::Facts;
+
+/// gpulock's own processes inherit a job's variables, and are no part of it. The last four are version 0.1's.
+const HELPERS: [&str; 8] = ["keeper", "anchor", "driver", "touch", "idle", "sentry", "timer", "confine"];
+/// Programs that have a daemon start the work.
+const CONTAINER_CLIENTS: [&str; 6] = ["docker", "docker-compose", "nvidia-docker", "podman", "nerdctl", "ctr"];
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Membership {
+    Inside,
+    Outside,
+    Unknown,
+}
+
+pub struct Job {
+    pub id: Id,
+    owner: u32,
+    /// The command, and the processes that were found to be the job's before their ancestors went.
+    known: HashSet<ProcessId>,
+    /// When a run began, in clock ticks. What its process had started before is no part of it.
+    since: u64,
+    lifeline: Option<FileId>,
+    /// False if its label is damaged or from another container, so that descent cannot be traced.
+    is_traceable: bool,
+    has_container_client: OnceCell<bool>,
+}
+
+impl Job {
+    /// As the lock folder describes it. Anyone can write there, so this must never add to who is signalled.
+    pub fn of(ledger: &Ledger, reservation: &Reservation, census: &Census) -> Job {
+        let holder = &reservation.holder;
+        let label = reservation.label.as_ref().filter(|label| label.job.local_pid().is_some());
+        let since = label.filter(|label| label.kind == Kind::Run).and_then(|label| label.since_ticks).unwrap_or(0);
+        let command = label.filter(|_| reservation.stage == Stage::Running).and_then(|label| label.job.process());
+        let left_behind = label.iter().flat_map(|label| &label.kept_by).filter_map(|pid| census.get(*pid));
+        let left_behind = left_behind.filter(|facts| facts.id.started >= since && facts.owner() == Some(holder.owner));
+        let lifeline = ledger.job_lifeline(holder.id, holder.owner).ok().flatten();
+        Job {
+            id: holder.id,
+            owner: holder.owner,
+            known: left_behind.map(|facts| facts.id).chain(command).collect(),
+            since,
+            lifeline: lifeline.map(|(_, metadata)| procfs::file_id(&metadata)),
+            is_traceable: label.is_some(),
+            has_container_client: OnceCell::new(),
+        }
+    }
+
+    pub fn membership(&self, census: &Census, pid: i32) -> Membership {
+        let Some(process) = census.get(pid) else { return Membership::Unknown };
+        if self.includes(census, pid) {
+            return Membership::Inside;
+        }
+        let could_be_ours = match process.owner() {
+            Some(owner) if owner == self.owner => {
+                !is_helper(&process) && (process.job_ids().is_none() || !self.is_traceable)
+            }
+            Some(_) => process.is_in_container() && process.job_ids().is_none() && self.has_container_client(census),
+            None => true,
+        };
+        if could_be_ours { Membership::Unknown } else { Membership::Outside }
+    }
+
+    pub fn includes(&self, census: &Census, pid: i32) -> bool {
+        for process in census.ancestry(pid).take_while(|process| !is_helper(process)) {
+            if self.known.contains(&process.id) {
+                return true;
+            }
+            if process.id.started < self.since {
+                return false;
+            }
+            if self.marks(&process) {
+                return true;
+            }
+        }
+        false
+    }
+
+    fn marks(&self, process: &Facts) -> bool {
+        let is_owners = process.owner() == Some(self.owner);
+        let has_id = || process.job_ids().is_some_and(|ids| ids.contains(&self.id));
+        let has_lifeline = || self.lifeline.is_some_and(|lifeline| process.lifelines().contains(&lifeline));
+        ((is_owners || process.is_in_container()) && has_id()) || (is_owners && has_lifeline())
+    }
+
+    /// Its live processes among these pids, oldest first.
+    pub fn processes(&self, census: &Census, pids: &[i32]) -> Vec<ProcessId> {
+        let live = pids.iter().filter_map(|pid| census.get(*pid)).filter(|process| !process.stat.ended);
+        let mut found: Vec<_> = live.map(|process| process.id).filter(|id| self.includes(census, id.pid)).collect();
+        found.sort_unstable();
+        found
+    }
+
+    fn has_container_client(&self, census: &Census) -> bool {
+        *self.has_container_client.get_or_init(|| {
+            let is_client = |pid: &i32| census.get(*pid).is_some_and(|it| CONTAINER_CLIENTS.contains(&&*it.stat.name));
+            procfs::pids().into_iter().filter(is_client).any(|pid| self.includes(census, pid))
+        })
+    }
+}
+
+fn is_helper(process: &Facts) -> bool {
+    process.stat.name.strip_prefix("gpulock-").is_some_and(|role| HELPERS.contains(&role))
+}
+
+/// Whether a job is, or may be, on a GPU. `touches` are the pids of its touch contexts, which are not use.
+pub fn may_use(rule: &BusyRule, usage: &Usage, touches: &[i32], membership: impl Fn(i32) -> Membership) -> bool {
+    let is_touch = |client: &Client| touches.contains(&client.pid);
+    let is = |client: &Client, wanted| !is_touch(client) && membership(client.pid) == wanted;
+    // In a container the driver may list the touch under the host's pid for it.
+    let has_unlisted_touch = !touches.is_empty() && !usage.processes.iter().any(is_touch);
+    let could_be_it = |client: &&Client| has_unlisted_touch && rule.counts(client) && is(client, Membership::Unknown);
+    let disguised = usage.processes.iter().find(could_be_it).map(|client| client.pid);
+    // An MPS server may be at work for clients that are not listed.
+    let is_strangers = |client: &Client| !client.is_mps_server && is(client, Membership::Outside);
+    let is_excused = |client: &Client| is_touch(client) || Some(client.pid) == disguised || is_strangers(client);
+    // A process of the job's own is use even if it only draws.
+    usage.may_hide_processes
+        || usage.processes.iter().any(|client| is(client, Membership::Inside))
+        || rule.reason(usage, is_excused).is_some()
+}

@@ -1,0 +1,69 @@
+//! A tmux or screen server that a job started also serves windows that are opened from outside the
+//! job. They inherit the job's id from the server, so only the first window is surely the job's.
+
+use std::collections::{HashMap, HashSet};
+
+use super::{Census, Job};
+use crate::sys::moment;
+use crate::sys::process::ProcessId;
+use crate::sys::procfs::Environment;
+
+/// For each program: the variable that has its server's pid, and the one that has the window's number.
+const PROGRAMS: [(&str, &str); 2] = [("TMUX", "TMUX_PANE"), ("STY", "WINDOW")];
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct Window {
+    server: i32,
+    number: Option<u32>,
+}
+
+/// The pids that a forced end must spare: those of later windows, unless the window is on the job's GPUs,
+/// and of their servers. `on_gpus` is asked only if there is such a window.
+pub fn spared(job: &Job, members: &[ProcessId], on_gpus: impl FnOnce() -> Vec<i32>) -> HashSet<i32> {
+    let census = Census::default();
+    // The keeper has the variables that the job began with.
+    let home = windows_in(|name| std::env::var(name).ok());
+    let in_own_right = |process: &ProcessId| {
+        let variables = Environment::of(process.pid)?;
+        let window = windows_in(|name| variables.get(name)).into_iter().find(|window| !home.contains(window))?;
+        Some((process.pid, window))
+    };
+    let stated: HashMap<i32, Window> = members.iter().filter_map(in_own_right).collect();
+    // The outermost counts, as a later window may start a server of its own.
+    let later_window = |pid: i32| {
+        let windows = census.ancestry(pid).filter_map(|process| stated.get(&process.id.pid).copied());
+        windows.filter(|window| !is_first(&census, pid, *window)).last()
+    };
+    let mut later: HashMap<i32, Window> =
+        members.iter().filter_map(|process| Some((process.pid, later_window(process.pid)?))).collect();
+    if !later.is_empty() {
+        // With a reservation of its own, it is a neighbour on a shared GPU.
+        let has_its_own = |pid: &i32| {
+            census.get(*pid).is_some_and(|it| it.job_ids().is_some_and(|ids| !ids.is_empty() && !ids.contains(&job.id)))
+        };
+        let using: Vec<_> =
+            on_gpus().iter().filter(|pid| !has_its_own(pid)).filter_map(|pid| later.get(pid).copied()).collect();
+        later.retain(|_, window| !using.contains(window));
+    }
+    later.into_iter().flat_map(|(pid, window)| [pid, window.server]).collect()
+}
+
+fn windows_in(variable: impl Fn(&str) -> Option<String>) -> Vec<Window> {
+    let window = |(server, number): (&str, &str)| {
+        // tmux gives SOCKET,PID,SESSION and screen PID.NAME.
+        let text = variable(server)?;
+        let pid = if server == "TMUX" { text.rsplit(',').nth(1) } else { text.split('.').next() };
+        let number = variable(number).and_then(|number| number.trim_start_matches('%').parse().ok());
+        Some(Window { server: pid?.parse().ok()?, number })
+    };
+    PROGRAMS.into_iter().filter_map(window).collect()
+}
+
+/// screen gives the number 0 out again, so the window must also be about as old as its server.
+fn is_first(census: &Census, pid: i32, window: Window) -> bool {
+    let top = census.ancestry(pid).find(|process| process.stat.parent == window.server);
+    let is_late = top
+        .zip(census.get(window.server))
+        .is_some_and(|(top, server)| top.id.started > server.id.started + 5 * moment::ticks_per_second());
+    window.number == Some(0) && !is_late
+}

@@ -1,0 +1,96 @@
+//! Lists the processes that began after some moment, without reading about all the others.
+
+use std::fs;
+
+use nix::time::ClockId;
+use nix::unistd::{SysconfVar, sysconf};
+
+use super::procfs;
+
+/// Listing /proc costs about as much as trying this many pids.
+const MAX_TRIED: i32 = 200;
+
+#[derive(Clone, Copy)]
+pub struct Moment {
+    /// Clock ticks after boot, as in a process's start time.
+    pub ticks: u64,
+    counters: Option<Counters>,
+}
+
+#[derive(Clone, Copy)]
+struct Counters {
+    last_pid: i32,
+    forks: u64,
+}
+
+impl Moment {
+    pub fn now() -> Moment {
+        Moment { ticks: ticks_now(), counters: Counters::read() }
+    }
+
+    /// The pids of all the processes that began between this moment and a later one, oldest first where that
+    /// is known. There may also be pids of older processes, of threads, and of nothing.
+    pub fn pids_until(self, later: Moment) -> Vec<i32> {
+        let Some((from, to)) = self.counters.zip(later.counters).filter(|(from, to)| !may_have_wrapped(from, to))
+        else {
+            return procfs::pids();
+        };
+        let range = from.last_pid + 1..=to.last_pid;
+        if to.last_pid - from.last_pid <= MAX_TRIED {
+            return range.collect();
+        }
+        procfs::pids().into_iter().filter(|pid| range.contains(pid)).collect()
+    }
+}
+
+/// Pids rise until they wrap. To come all the way round takes as many forks as there are free pids.
+fn may_have_wrapped(from: &Counters, to: &Counters) -> bool {
+    let forks = to.forks.wrapping_sub(from.forks);
+    to.last_pid < from.last_pid || (forks > 64 && kernel_number("pid_max").is_none_or(|most| forks > most as u64 / 4))
+}
+
+impl Counters {
+    fn read() -> Option<Counters> {
+        // Not /proc/loadavg, whose last pid is made up under lxcfs and gVisor.
+        let last_pid = kernel_number("ns_last_pid").filter(|_| procfs::is_ours())?;
+        let stat = fs::read_to_string("/proc/stat").ok()?;
+        let forks = stat.lines().find_map(|line| line.strip_prefix("processes ")?.parse().ok())?;
+        Some(Counters { last_pid, forks })
+    }
+}
+
+fn kernel_number(name: &str) -> Option<i32> {
+    fs::read_to_string(format!("/proc/sys/kernel/{name}")).ok()?.trim().parse().ok()
+}
+
+pub fn ticks_per_second() -> u64 {
+    sysconf(SysconfVar::CLK_TCK).ok().flatten().map_or(100, |ticks| ticks as u64)
+}
+
+fn ticks_now() -> u64 {
+    let since_boot = ClockId::CLOCK_BOOTTIME.now().map(std::time::Duration::from).unwrap_or_default();
+    since_boot.as_millis() as u64 * ticks_per_second() / 1000
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn at(last_pid: i32, forks: u64) -> Moment {
+        Moment { ticks: 0, counters: Some(Counters { last_pid, forks }) }
+    }
+
+    #[test]
+    fn only_the_new_pids_are_tried() {
+        assert_eq!(at(500, 10).pids_until(at(503, 13)), [501, 502, 503]);
+    }
+
+    #[test]
+    fn every_process_is_listed_once_the_pids_may_have_wrapped() {
+        let myself = std::process::id() as i32;
+        let far = myself + 1000;
+        for later in [at(far - 1, 20), at(far + 3, 10_000_000), Moment { ticks: 0, counters: None }] {
+            assert!(at(far, 10).pids_until(later).contains(&myself));
+        }
+    }
+}

@@ -1,0 +1,75 @@
+//! Jobs that start tmux or screen, whose servers also serve others.
+
+use crate::support::*;
+
+struct Program {
+    /// Each is followed by a shell line to run.
+    start: &'static str,
+    open_window: &'static str,
+}
+
+const TMUX: Program =
+    Program { start: "tmux -f /dev/null -S socket new -d sh -c", open_window: "tmux -S socket new -d sh -c" };
+const SCREEN: Program = Program { start: "screen -dmS lab sh -c", open_window: "screen -S lab -X screen sh -c" };
+
+/// Returns the pid of what runs in the new window.
+fn window(host: &Host, call: Call, name: &str) -> i32 {
+    std::fs::create_dir_all(host.path("screens")).unwrap();
+    chmod(host.path("screens"), 0o700);
+    // Without a `$`, which screen would expand.
+    host.write("window", format!("echo $$ >{}; exec sleep 600", host.path(name).display()));
+    call.arg(format!("exec sh {}", host.path("window").display())).env("SCREENDIR", host.path("screens")).ok();
+    poll(|| std::fs::read_to_string(host.path(name)).ok()?.trim().parse().ok()).unwrap()
+}
+
+impl Program {
+    fn keeps_the_gpu_and_spares_later_windows(&self) {
+        let host = Host::new(1);
+        let own = window(&host, host.run(self.start), "own");
+        host.run("").must_wait();
+        let [editor, trainer] = ["editor", "trainer"].map(|name| window(&host, host.call(self.open_window), name));
+        host.put_on_gpu(0, trainer);
+
+        let id = host.status()["reservations"][0]["id"].as_str().unwrap().to_owned();
+        host.gpulock("release --force").arg(id).ok();
+        assert_eq!([own, editor, trainer].map(is_alive), [false, true, false]);
+        assert!(!host.is_locked(0));
+        window(&host, host.call(self.open_window), "the-server-still-serves");
+    }
+
+    fn ends_whole_without_later_windows(&self) {
+        let host = Host::new(1);
+        window(&host, host.run(self.start), "own");
+        host.gpulock("release --force").arg(host.status()["reservations"][0]["id"].as_str().unwrap()).ok();
+        host.falls_quiet();
+    }
+}
+
+#[test]
+#[ignore = "needs tmux"]
+fn a_detached_tmux_keeps_the_gpu_and_its_later_windows_are_spared() {
+    TMUX.keeps_the_gpu_and_spares_later_windows();
+    TMUX.ends_whole_without_later_windows();
+}
+
+#[test]
+#[ignore = "needs screen"]
+fn a_detached_screen_keeps_the_gpu_and_its_later_windows_are_spared() {
+    SCREEN.keeps_the_gpu_and_spares_later_windows();
+    SCREEN.ends_whole_without_later_windows();
+}
+
+#[test]
+fn a_job_that_was_started_in_a_window_is_ended_like_any_other() {
+    let host = Host::new(1);
+    let run = host.run("--time-limit 100ms sleep 600").env("TMUX", "/tmp/socket,77,0").env("TMUX_PANE", "%5");
+    run.spawn().dies_of(SIGTERM);
+}
+
+#[test]
+#[ignore = "needs tmux"]
+fn tmux_as_the_command_is_warned_of() {
+    let host = Host::new(1);
+    assert_mentions(&host.run("tmux -V").exits(0).stderr(), &["outside this reservation"]);
+    assert_eq!(host.run("--quiet tmux -V").exits(0).stderr(), "");
+}
