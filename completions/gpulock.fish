@@ -47,7 +47,7 @@ complete -c gpulock -n "__fish_gpulock_using_subcommand run; and not __fish_gpul
 complete -c gpulock -n "__fish_gpulock_using_subcommand run; and not __fish_gpulock_command >/dev/null" -s w -l timeout -d 'Exit 75 after waiting this long (90, 10m, 1h30m)' -r -f
 complete -c gpulock -n "__fish_gpulock_using_subcommand run; and not __fish_gpulock_command >/dev/null" -s E -l conflict-exit-code -d 'Exit with this status in place of 75' -r -f
 complete -c gpulock -n "__fish_gpulock_using_subcommand run; and not __fish_gpulock_command >/dev/null" -l priority -d 'Higher is served first; may be negative' -r -f
-complete -c gpulock -n "__fish_gpulock_using_subcommand run; and not __fish_gpulock_command >/dev/null" -l time-limit -d 'End the job, or the hold, after this long' -r -f
+complete -c gpulock -n "__fish_gpulock_using_subcommand run; and not __fish_gpulock_command >/dev/null" -l time-limit -d 'End the job, or the hold, after this long; a short job may then start sooner' -r -f
 complete -c gpulock -n "__fish_gpulock_using_subcommand run; and not __fish_gpulock_command >/dev/null" -l touch -d 'Open a tiny CUDA context, so that nvidia-smi shows the GPU taken' -f -a "keep\t''
 once\t''"
 complete -c gpulock -n "__fish_gpulock_using_subcommand run; and not __fish_gpulock_command >/dev/null" -l note -d 'A few words for status and history' -r -f
@@ -73,7 +73,7 @@ complete -c gpulock -n "__fish_gpulock_using_subcommand hold" -s s -l share -d '
 complete -c gpulock -n "__fish_gpulock_using_subcommand hold" -s w -l timeout -d 'Exit 75 after waiting this long (90, 10m, 1h30m)' -r -f
 complete -c gpulock -n "__fish_gpulock_using_subcommand hold" -s E -l conflict-exit-code -d 'Exit with this status in place of 75' -r -f
 complete -c gpulock -n "__fish_gpulock_using_subcommand hold" -l priority -d 'Higher is served first; may be negative' -r -f
-complete -c gpulock -n "__fish_gpulock_using_subcommand hold" -l time-limit -d 'End the job, or the hold, after this long' -r -f
+complete -c gpulock -n "__fish_gpulock_using_subcommand hold" -l time-limit -d 'End the job, or the hold, after this long; a short job may then start sooner' -r -f
 complete -c gpulock -n "__fish_gpulock_using_subcommand hold" -l touch -d 'Open a tiny CUDA context, so that nvidia-smi shows the GPU taken' -f -a "keep\t''
 once\t''"
 complete -c gpulock -n "__fish_gpulock_using_subcommand hold" -l note -d 'A few words for status and history' -r -f

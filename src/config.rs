@@ -1,4 +1,4 @@
-//! Settings, weakest first: the host's file, the user's file, variables, flags.
+//! Settings, weakest first: the host's file, the host's folder, the user's file, variables, flags.
 
 use std::fs::File;
 use std::io::{self, ErrorKind, Read};
@@ -7,12 +7,18 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use directories::ProjectDirs;
+use serde::{Deserialize, Serialize};
 use toml::Value;
 
 use crate::gpu::{BusyRule, Driver, Selector, Source};
 use crate::units;
 
-const HOST_FILE: &str = "/etc/gpulock.toml";
+pub const HOST_FILE: &str = "/etc/gpulock.toml";
+/// For keys that version 0.1 lacks. It refuses to run if it finds one in the host's file.
+pub const HOST_FOLDER: &str = "/etc/gpulock.d";
+const FIRST_KEYS: [&str; 6] = ["dir", "history_dir", "exclude", "busy_memory", "ignore_processes", "driver_timeout"];
+/// The host's rules, which a user's file cannot set.
+const RULES: [&str; 2] = ["order", "short_job"];
 pub const HOST_DIR: &str = "/run/lock/gpulock";
 const LARGEST_FILE: u64 = 64 * 1024;
 
@@ -24,6 +30,15 @@ pub struct Flags {
     pub quiet: bool,
 }
 
+/// Who goes first among waiters of one priority.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Order {
+    Fair,
+    Arrival,
+}
+
+#[derive(Clone)]
 pub struct Config {
     pub flags: Flags,
     pub source: Source,
@@ -33,8 +48,12 @@ pub struct Config {
     pub exclude: Vec<Selector>,
     pub busy: BusyRule,
     pub driver_timeout: Duration,
+    pub order: Order,
+    pub short_job: Duration,
     /// The files that were read.
     pub files: Vec<PathBuf>,
+    /// What `doctor` should say of them.
+    pub warnings: Vec<String>,
 }
 
 /// A variable that is set but blank counts as unset.
@@ -73,12 +92,18 @@ impl Config {
             exclude: Vec::new(),
             busy: BusyRule { memory: 2_000_000_000, ignore: Vec::new() },
             driver_timeout: Duration::from_secs(60),
+            order: Order::Fair,
+            short_job: Duration::from_secs(15 * 60),
             files: Vec::new(),
+            warnings: Vec::new(),
         };
         if let Some(path) = path_variable("GPULOCK_CONFIG") {
             config.read(&path, Origin::Named)?;
         } else {
             config.read(Path::new(HOST_FILE), Origin::Host)?;
+            for path in files_in(Path::new(HOST_FOLDER))? {
+                config.read(&path, Origin::HostFolder)?;
+            }
             if let Some(dirs) = user {
                 config.read(&dirs.config_dir().join("config.toml"), Origin::User)?;
             }
@@ -106,7 +131,9 @@ impl Config {
         let text = File::open(path).and_then(|file| io::read_to_string(file.take(LARGEST_FILE + 1)));
         let text = match (text, origin) {
             (Ok(text), _) => text,
-            (Err(error), Origin::Host | Origin::User) if error.kind() == ErrorKind::NotFound => return Ok(()),
+            (Err(error), Origin::Host | Origin::HostFolder | Origin::User) if error.kind() == ErrorKind::NotFound => {
+                return Ok(());
+            }
             // A home that is not ours, as after `su` or in a service.
             (Err(_), Origin::User) if path.symlink_metadata().is_err() => return Ok(()),
             (Err(error), _) => bail!(
@@ -114,14 +141,23 @@ impl Config {
                 path.display()
             ),
         };
-        self.apply(&text, origin).with_context(|| format!("bad settings in {}", path.display()))?;
+        self.apply(&text, path, origin).with_context(|| format!("bad settings in {}", path.display()))?;
         self.files.push(path.to_owned());
         Ok(())
     }
 
-    fn apply(&mut self, text: &str, origin: Origin) -> Result<()> {
+    fn apply(&mut self, text: &str, path: &Path, origin: Origin) -> Result<()> {
         ensure!(text.len() as u64 <= LARGEST_FILE, "the file is over 64 KiB; shorten it");
         for (key, value) in text.parse::<toml::Table>()? {
+            let is_rule = RULES.contains(&key.as_str());
+            if origin == Origin::HostFolder && !is_rule && !FIRST_KEYS.contains(&key.as_str()) {
+                self.warnings.push(format!("{} has the unknown key {key:?}, which is skipped", path.display()));
+                continue;
+            }
+            if origin == Origin::Host && is_rule {
+                self.warnings
+                    .push(format!("gpulock 0.1 cannot run while {key} is in {HOST_FILE}; move it to {HOST_FOLDER}"));
+            }
             self.set(&key, &value, origin).with_context(|| format!("key {key:?}"))?;
         }
         Ok(())
@@ -131,6 +167,9 @@ impl Config {
         match key {
             "dir" if origin == Origin::User => {
                 bail!("a user's file cannot set it, as everyone must share one folder; move it to {HOST_FILE}")
+            }
+            _ if origin == Origin::User && RULES.contains(&key) => {
+                bail!("a user's file cannot set it, as it is a rule of the host; move it to a file in {HOST_FOLDER}")
             }
             "dir" => self.dir = Some(folder(value)?),
             "history_dir" => self.history_dir = Some(folder(value)?),
@@ -142,9 +181,12 @@ impl Config {
             "busy_memory" => self.busy.memory = units::size(&scalar(value)?)?,
             "ignore_processes" => self.busy.ignore = list(value)?,
             "driver_timeout" => self.driver_timeout = units::limit(&scalar(value)?)?,
-            _ => bail!(
-                "unknown; the keys are dir, history_dir, exclude, busy_memory, ignore_processes and driver_timeout"
-            ),
+            "order" => {
+                let order = Value::from(scalar(value)?.to_lowercase()).try_into().ok();
+                self.order = order.context("write \"fair\" or \"arrival\"")?;
+            }
+            "short_job" => self.short_job = units::duration(&scalar(value)?)?,
+            _ => bail!("unknown; the keys are {}, {}", FIRST_KEYS.join(", "), RULES.join(", ")),
         }
         Ok(())
     }
@@ -153,8 +195,22 @@ impl Config {
 #[derive(Clone, Copy, PartialEq)]
 enum Origin {
     Host,
+    HostFolder,
     User,
     Named,
+}
+
+/// The `*.toml` files, in the order of their names. An editor's hidden files are left out.
+fn files_in(folder: &Path) -> Result<Vec<PathBuf>> {
+    let entries = match std::fs::read_dir(folder) {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
+        entries => entries.with_context(|| format!("{} must be a folder that everyone can read", folder.display()))?,
+    };
+    let is_settings = |name: &str| name.ends_with(".toml") && !name.starts_with('.');
+    let entries = entries.flatten().filter(|entry| is_settings(&entry.file_name().to_string_lossy().to_lowercase()));
+    let mut paths: Vec<_> = entries.map(|entry| entry.path()).collect();
+    paths.sort();
+    Ok(paths)
 }
 
 fn scalar(value: &Value) -> Result<String> {

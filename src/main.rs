@@ -14,6 +14,7 @@ mod keeper;
 mod ledger;
 mod report;
 mod reserve;
+mod schedule;
 mod shell;
 #[allow(unsafe_code)]
 mod sys;

@@ -11,7 +11,7 @@ use crate::exit::{self, Stop};
 use crate::gpu::mask;
 use crate::keeper::{self, Limits};
 use crate::ledger::{JobLabel, Kind, Variables};
-use crate::reserve::{self, Applicant, environment};
+use crate::reserve::{self, Applicant, Request, environment};
 use crate::shell::Shell;
 use crate::sys::process::Process;
 use crate::sys::procfs;
@@ -19,7 +19,7 @@ use crate::sys::signals::{CANCELLING, Catcher};
 use crate::text;
 
 pub fn hold(flags: Flags, args: &Hold) -> Result<()> {
-    let pid = args.pid;
+    let (pid, request) = (args.pid, &Request::from(&args.request));
     let process = Process::open(pid).filter(|process| !process.has_ended());
     let process = process
         .with_context(|| format!("there is no process {pid}\nGive the pid of one that runs; in a shell, $$."))?;
@@ -29,7 +29,7 @@ pub fn hold(flags: Flags, args: &Hold) -> Result<()> {
     );
     let mut saved = Saved::inherited();
     let before_failure = saved.take_failure().unwrap_or_default();
-    if args.request.wants_no_gpu() {
+    if request.wants_no_gpu() {
         // An earlier hold's id stays, for `release`.
         let mut variables = environment::without_gpus(None);
         variables.remove(environment::ID);
@@ -41,19 +41,19 @@ pub fn hold(flags: Flags, args: &Hold) -> Result<()> {
     let mut before = environment::present(&config);
     before.extend(before_failure);
     let applicant = Applicant {
-        job: JobLabel::new(pid, &name, args.request.note.clone()),
+        job: JobLabel::new(pid, &name, request.note.clone()),
         kind: Kind::Hold,
         process: &process,
         mask: before.get(mask::NAME).cloned().flatten(),
         before: before.clone(),
         before_waiting: &|| Ok(()),
     };
-    let grant = reserve::reserve(&config, &args.request, &applicant)?;
-    let (id, variables) = (grant.claim.id, environment::of(&grant, &config, args.request.uuid));
+    let grant = reserve::reserve(&config, request, &applicant)?;
+    let (id, variables) = (grant.claim.id, environment::of(&grant, &config, request.as_uuids));
     saved.add_hold(id, before);
     // From here on the hold outlives us, and one that nobody was told of would be a GPU stuck reserved.
     let signals = Catcher::new(&CANCELLING)?;
-    keeper::start(&config, grant, &process, Limits { time: args.request.time_limit, idle: args.idle_limit })?;
+    keeper::start(&config, grant, &process, Limits { time: request.time_limit, idle: args.idle_limit })?;
     let told = signals
         .caught()
         .map_or_else(|| print(args.format, variables, saved), |signal| Err(Stop::Signal(signal).into()));

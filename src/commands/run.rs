@@ -13,7 +13,7 @@ use crate::exit::{self, Stop};
 use crate::gpu::mask;
 use crate::keeper::{self, Limits};
 use crate::ledger::{Id, JobLabel, Kind, Variables};
-use crate::reserve::{self, Applicant, environment};
+use crate::reserve::{self, Applicant, Request, environment};
 use crate::sys::process::Process;
 use crate::sys::{self, confine};
 use crate::text;
@@ -22,9 +22,10 @@ pub fn run(flags: Flags, args: &Run) -> Result<u8> {
     if let Some(status) = super::init::stay_as_pid_1()? {
         return Ok(status);
     }
+    let request = &Request::from(&args.request);
     let program = args.command.first().context("no command was given")?;
     let myself = Process::open(std::process::id() as i32).context("cannot watch this process; is /proc mounted?")?;
-    if Path::new(program).file_name() == Some("tmux".as_ref()) && !flags.quiet && !args.request.wants_no_gpu() {
+    if Path::new(program).file_name() == Some("tmux".as_ref()) && !flags.quiet && !request.wants_no_gpu() {
         text::say(
             "a tmux server that already runs would start the work outside this reservation\n\
              Put gpulock inside: tmux new 'gpulock run -- COMMAND'",
@@ -33,10 +34,10 @@ pub fn run(flags: Flags, args: &Run) -> Result<u8> {
     if args.confine {
         confine::rehearse()?;
     }
-    let (variables, minors) = if args.request.wants_no_gpu() {
-        (without_gpus(args, &myself)?, Vec::new())
+    let (variables, minors) = if request.wants_no_gpu() {
+        (without_gpus(request, &myself)?, Vec::new())
     } else {
-        with_gpus(&Config::load(flags)?, args, &myself, program)?
+        with_gpus(&Config::load(flags)?, args, request, &myself, program)?
     };
     if args.confine {
         confine::to_minors(&minors)?;
@@ -45,10 +46,16 @@ pub fn run(flags: Flags, args: &Run) -> Result<u8> {
 }
 
 /// Returns the command's variables, and its GPUs' minor numbers.
-fn with_gpus(config: &Config, args: &Run, myself: &Process, program: &OsStr) -> Result<(Variables, Vec<u32>)> {
+fn with_gpus(
+    config: &Config,
+    args: &Run,
+    request: &Request,
+    myself: &Process,
+    program: &OsStr,
+) -> Result<(Variables, Vec<u32>)> {
     let name = Path::new(program).file_name().unwrap_or(program).to_string_lossy();
     let applicant = Applicant {
-        job: JobLabel::new(myself.pid, &name, args.request.note.clone()),
+        job: JobLabel::new(myself.pid, &name, request.note.clone()),
         kind: Kind::Run,
         process: myself,
         mask: mask::inherited(),
@@ -59,22 +66,22 @@ fn with_gpus(config: &Config, args: &Run, myself: &Process, program: &OsStr) -> 
     if real_and_confined {
         confine::load_cuda_module();
     }
-    let grant = reserve::reserve(config, &args.request, &applicant)?;
+    let grant = reserve::reserve(config, request, &applicant)?;
     let minors = grant.gpus.iter().filter(|_| real_and_confined).map(|gpu| gpu.minor).collect::<Option<_>>();
     let minors = minors
         .context("cannot confine the command: the driver names no device node for this GPU\nLeave out --confine.")?;
     // CUDA renumbers what confinement leaves.
-    let variables = environment::of(&grant, config, args.request.uuid || real_and_confined);
-    keeper::start(config, grant, myself, Limits { time: args.request.time_limit, idle: Some(args.linger) })?;
+    let variables = environment::of(&grant, config, request.as_uuids || real_and_confined);
+    keeper::start(config, grant, myself, Limits { time: request.time_limit, idle: Some(args.linger) })?;
     Ok((variables, minors))
 }
 
-fn without_gpus(args: &Run, myself: &Process) -> Result<Variables> {
+fn without_gpus(request: &Request, myself: &Process) -> Result<Variables> {
     let id = Id::new()?;
-    if let Some(limit) = args.request.time_limit {
+    if let Some(limit) = request.time_limit {
         keeper::start_without_gpus(id, myself, limit)?;
     }
-    Ok(environment::without_gpus(Some(id)))
+    Ok(environment::of_run_without_gpus(id))
 }
 
 /// Looks for the program as exec will, so that a typo is not found out after hours in the queue.

@@ -32,10 +32,10 @@ pub fn setup(config: &Config, only_print: bool) -> Result<()> {
     let history_dir = config.history_dir.clone().unwrap_or_else(|| history::HOST_DIR.into());
     check_is_ours(&Ledger::path(config))?;
     check_is_ours(&history_dir)?;
-    let folders = Ledger::folders(config).into_iter().chain([history_dir.clone()]);
-    let lockfiles = gpus.iter().map(|gpu| Ledger::path(config).join(Ledger::lockfile_name(gpu)));
+    let folders = Ledger::folders(config).into_iter().chain([(history_dir.clone(), 0o1777)]);
+    let lockfiles = gpus.iter().map(|gpu| Ledger::path(config).join(ledger::names::lockfile(gpu)));
     let rules = text::join(
-        folders.map(|path| rule('d', path, 0o1777)).chain(lockfiles.map(|path| rule('f', path, LOCKFILE_MODE))),
+        folders.map(|(path, mode)| rule('d', path, mode)).chain(lockfiles.map(|path| rule('f', path, LOCKFILE_MODE))),
         "",
     );
     if only_print {
@@ -46,7 +46,7 @@ pub fn setup(config: &Config, only_print: bool) -> Result<()> {
     }
 
     let ledger = Ledger::create(config)?;
-    ledger.give_to_root(config)?;
+    ledger.give_to_root()?;
     gpus.iter().try_for_each(|gpu| ledger.give_lockfile_to_root(gpu))?;
     ledger::make_host_folder(&history_dir)?;
     save(Path::new(TMPFILES), &format!("# Written by `gpulock setup`. Run it again when the GPUs change.\n{rules}"))

@@ -5,7 +5,7 @@ use crate::sys::procfs;
 use crate::text;
 use crate::units::MIB;
 
-#[derive(Clone, Debug, Hash)]
+#[derive(Clone, Debug)]
 pub struct BusyRule {
     /// More bytes than this in use make a GPU busy, whoever has them.
     pub memory: u64,

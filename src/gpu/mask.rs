@@ -28,7 +28,7 @@ pub fn visible<'a>(mask: &str, gpus: &'a [Gpu]) -> Result<Vec<&'a Gpu>> {
     if shown.is_empty() {
         bail!(
             "{NAME}={mask:?} shows no GPU, and gpulock never widens it\nUnset it, or list GPUs like 0,1. \
-             Under a scheduler, ask it for a GPU; for a job that needs none, use --gpus 0."
+             Under a scheduler, ask it for a GPU; for a job that needs none, use --gpus 0.\nAfter a failed hold, evaluate `gpulock release`."
         );
     }
     Ok(shown)

@@ -18,7 +18,7 @@ use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
 pub use busy::BusyRule;
-pub use driver::{Driver, Meanwhile};
+pub use driver::{Driver, DriverError, Meanwhile};
 pub use nvml::mps_daemon_listens;
 pub use selector::Selector;
 

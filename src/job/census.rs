@@ -4,8 +4,7 @@ use std::cell::{OnceCell, RefCell};
 use std::collections::HashMap;
 use std::rc::Rc;
 
-use crate::ledger::Id;
-use crate::reserve::environment;
+use crate::ledger::{Id, names};
 use crate::sys::process::ProcessId;
 use crate::sys::procfs::{self, Environment, FileId, Stat, Status};
 
@@ -59,11 +58,11 @@ impl Facts {
 
     /// The reservations that its variables name, innermost first. None if we may not look.
     pub fn job_ids(&self) -> Option<&[Id]> {
-        let ids = |variables: Environment| environment::ids_in(|name| variables.get(name));
+        let ids = |variables: Environment| super::ids_in(|name| variables.get(name));
         self.job_ids.get_or_init(|| Environment::of(self.id.pid).map(ids)).as_deref()
     }
 
     pub fn lifelines(&self) -> &[FileId] {
-        self.lifelines.get_or_init(|| procfs::files_open_for_reading(self.id.pid, ".job"))
+        self.lifelines.get_or_init(|| procfs::files_open_for_reading(self.id.pid, names::JOB))
     }
 }

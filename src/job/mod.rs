@@ -15,9 +15,14 @@ pub use tracker::Tracker;
 
 use crate::gpu::{BusyRule, Client, Usage};
 use crate::ledger::{Id, Kind, Ledger, Reservation, Stage};
+use crate::sys::moment::Moment;
 use crate::sys::process::ProcessId;
 use crate::sys::procfs::{self, FileId};
 use census::Facts;
+
+pub const ID: &str = "GPULOCK_ID";
+/// The ids around a nested reservation, outermost first. Should it end, its job is still within those.
+pub const PARENTS: &str = "GPULOCK_PARENTS";
 
 /// gpulock's own processes inherit a job's variables, and are no part of it. The last four are version 0.1's.
 const HELPERS: [&str; 8] = ["keeper", "anchor", "driver", "touch", "idle", "sentry", "timer", "confine"];
@@ -36,8 +41,8 @@ pub struct Job {
     owner: u32,
     /// The command, and the processes that were found to be the job's before their ancestors went.
     known: HashSet<ProcessId>,
-    /// When a run began, in clock ticks. What its process had started before is no part of it.
-    since: u64,
+    /// When a run began. What its process had started before is no part of it.
+    since: Moment,
     lifeline: Option<FileId>,
     /// False if its label is damaged or from another container, so that descent cannot be traced.
     is_traceable: bool,
@@ -58,7 +63,7 @@ impl Job {
             id: holder.id,
             owner: holder.owner,
             known: left_behind.map(|facts| facts.id).chain(command).collect(),
-            since,
+            since: Moment::at(since),
             lifeline: lifeline.map(|(_, metadata)| procfs::file_id(&metadata)),
             is_traceable: label.is_some(),
             has_container_client: OnceCell::new(),
@@ -85,7 +90,7 @@ impl Job {
             if self.known.contains(&process.id) {
                 return true;
             }
-            if process.id.started < self.since {
+            if self.since.is_after(process.id) {
                 return false;
             }
             if self.marks(&process) {
@@ -116,6 +121,13 @@ impl Job {
             procfs::pids().into_iter().filter(is_client).any(|pid| self.includes(census, pid))
         })
     }
+}
+
+/// The reservations that a process's variables say that it is in, innermost first.
+pub fn ids_in(variable: impl Fn(&str) -> Option<String>) -> Vec<Id> {
+    let Some(id) = variable(ID) else { return Vec::new() };
+    let parents = variable(PARENTS).unwrap_or_default();
+    [id.as_str()].into_iter().chain(parents.rsplit(',')).filter_map(|id| id.parse().ok()).collect()
 }
 
 fn is_helper(process: &Facts) -> bool {

@@ -28,7 +28,7 @@ impl Tracker {
             id,
             owner: sys::uid(),
             known: command.into_iter().collect(),
-            since: if kind == Kind::Run { start.ticks } else { 0 },
+            since: if kind == Kind::Run { start } else { Moment::at(0) },
             lifeline,
             is_traceable: true,
             has_container_client: Default::default(),
@@ -45,17 +45,19 @@ impl Tracker {
         self.job.lifeline = None;
     }
 
-    /// Remembers the descendants that are new, which may have no other mark once their parents have gone.
+    /// Remembers the job's new processes, which may later lose their parents and their variables.
     pub fn follow(&mut self) {
-        let (census, now) = (Census::default(), Moment::now());
-        self.job.known.retain(|process| process.is_alive());
-        for pid in std::mem::replace(&mut self.followed, now).pids_until(now) {
-            let mut family = census.ancestry(pid).take_while(|process| !super::is_helper(process));
-            let first_known = family.find(|up| self.job.known.contains(&up.id) || up.id.started < self.job.since);
-            if first_known.is_some_and(|up| self.job.known.contains(&up.id)) {
-                self.job.known.extend(census.get(pid).map(|process| process.id));
-            }
+        if self.followed.has_the_last_pid() {
+            return;
         }
+        let now = Moment::now();
+        let new = std::mem::replace(&mut self.followed, now).pids_until(now);
+        // Reading descriptors costs the most, and whoever has the lifeline will be found by it later.
+        let lifeline = self.job.lifeline.take();
+        let found = self.job.processes(&Census::default(), &new);
+        self.job.known.retain(|process| process.is_alive());
+        self.job.known.extend(found);
+        self.job.lifeline = lifeline;
     }
 
     /// The job's live processes, oldest first. If there is none, their GPU memory is free too.
@@ -74,6 +76,9 @@ impl Tracker {
             }
             found.extend(self.job.processes(&census, &new));
             pids.extend(new);
+            if from.has_the_last_pid() {
+                break;
+            }
         }
         found.sort_unstable();
         found.dedup();
@@ -88,7 +93,7 @@ impl Tracker {
     fn wait_for_the_dying(&self, census: &Census, pids: &[i32]) {
         let deadline = Instant::now() + DRIVER_STEP;
         for process in pids.iter().filter_map(|pid| census.get(*pid)) {
-            let could_be_ours = process.id.started >= self.job.since
+            let could_be_ours = !self.job.since.is_after(process.id)
                 && !process.stat.ended
                 && !super::is_helper(&process)
                 && process.owner() == Some(self.job.owner);

@@ -4,6 +4,7 @@
 use std::collections::{HashMap, HashSet};
 
 use super::{Census, Job};
+use crate::ledger::{Reservation, Stage};
 use crate::sys::moment;
 use crate::sys::process::ProcessId;
 use crate::sys::procfs::Environment;
@@ -23,9 +24,15 @@ pub fn spared(job: &Job, members: &[ProcessId], on_gpus: impl FnOnce() -> Vec<i3
     let census = Census::default();
     // The keeper has the variables that the job began with.
     let home = windows_in(|name| std::env::var(name).ok());
+    let is_jobs = |window: &Window| {
+        !home.iter().any(|home| home.server == window.server)
+            && !census
+                .get(window.server)
+                .is_some_and(|server| job.since.is_after(server.id) && !members.contains(&server.id))
+    };
     let in_own_right = |process: &ProcessId| {
         let variables = Environment::of(process.pid)?;
-        let window = windows_in(|name| variables.get(name)).into_iter().find(|window| !home.contains(window))?;
+        let window = windows_in(|name| variables.get(name)).into_iter().find(is_jobs)?;
         Some((process.pid, window))
     };
     let stated: HashMap<i32, Window> = members.iter().filter_map(in_own_right).collect();
@@ -46,6 +53,18 @@ pub fn spared(job: &Job, members: &[ProcessId], on_gpus: impl FnOnce() -> Vec<i3
         later.retain(|_, window| !using.contains(window));
     }
     later.into_iter().flat_map(|(pid, window)| [pid, window.server]).collect()
+}
+
+/// Whether this process is in a later window of a server that a run's command started, and then left. Such a window
+/// has the job's variables only by accident, and must not share the job's GPUs.
+pub fn is_opened_from_outside(reservation: &Reservation) -> bool {
+    let Some(label) = reservation.label.as_ref().filter(|_| reservation.stage != Stage::Running) else { return false };
+    let is_later = |window: &Window| {
+        window.number != Some(0)
+            && ProcessId::of(window.server).zip(label.since_ticks).is_some_and(|(it, since)| it.started >= since)
+    };
+    ["tmux", "screen"].contains(&&*label.job.command)
+        && windows_in(|name| std::env::var(name).ok()).iter().any(is_later)
 }
 
 fn windows_in(variable: impl Fn(&str) -> Option<String>) -> Vec<Window> {

@@ -53,7 +53,7 @@ impl Ending {
         targets.retain(|process| !spared.contains(&process.pid));
         // Where /proc is missing or another namespace's, the command is all that can be reached.
         let unlisted = Some(command).filter(|_| !sys::procfs::is_ours() && !command.has_ended());
-        if self.told.is_none() {
+        if self.told.is_none() && (!targets.is_empty() || !command.has_ended()) {
             let words = format!("ending job {}: {}", tracker.job.id, describe(self.cause));
             match targets.iter().find_map(|process| process.open()) {
                 Some(oldest) if command.has_ended() => tell(&oldest, &words),

@@ -21,13 +21,15 @@ pub struct IdleWatch<'a> {
     pause: Pause,
     /// Listed pids that were found to be others'. Many shares would otherwise each read /proc for all the rest.
     strangers: HashSet<i32>,
+    /// The pids of processes that we have ended, which the driver may go on listing.
+    ended: Vec<i32>,
 }
 
 impl IdleWatch<'_> {
-    pub fn new(config: &Config, limit: Duration) -> IdleWatch<'_> {
+    pub fn new(config: &Config, limit: Duration, ended: Vec<i32>) -> IdleWatch<'_> {
         let (unused_since, pause, strangers) = Default::default();
         let (rule, driver) = (&config.busy, config.driver());
-        IdleWatch { rule, driver, limit, unused_since, next_look: Instant::now(), pause, strangers }
+        IdleWatch { rule, driver, limit, unused_since, next_look: Instant::now(), pause, strangers, ended }
     }
 
     /// Wakes poll when the driver answers.
@@ -65,7 +67,9 @@ impl IdleWatch<'_> {
     fn is_used(&mut self, job: &Job, touches: &[i32], usage: &[Usage], afresh: bool) -> bool {
         let census = Census::default();
         let is_stranger = |pid: &i32| {
-            (!afresh && self.strangers.contains(pid)) || job.membership(&census, *pid) == Membership::Outside
+            self.ended.contains(pid)
+                || (!afresh && self.strangers.contains(pid))
+                || job.membership(&census, *pid) == Membership::Outside
         };
         let listed = || usage.iter().flat_map(|usage| &usage.processes).map(|client| client.pid);
         self.strangers = listed().filter(is_stranger).collect();

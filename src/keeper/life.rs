@@ -1,6 +1,7 @@
 //! A reservation from its grant to its release, as states. docs/jobs.md describes them.
 
 use std::os::fd::{AsFd, BorrowedFd};
+use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use super::ending::{self, Ending};
@@ -28,8 +29,10 @@ enum State {
     Settling {
         until: Instant,
     },
-    /// Processes that the command left behind keep the GPUs.
-    Lingering,
+    /// Processes that the command left behind keep the GPUs. `ended` are the pids that a forced end took.
+    Lingering {
+        ended: Vec<i32>,
+    },
     /// The job's processes are being signalled.
     Ending(Cause),
     /// It is over, but for the runs that are nested in it (guarantee 10).
@@ -39,7 +42,7 @@ enum State {
 
 pub struct Keeper<'a> {
     config: &'a Config,
-    ledger: Ledger,
+    ledger: Rc<Ledger>,
     claim: Claim,
     process: &'a Process,
     tracker: Tracker,
@@ -89,7 +92,7 @@ impl<'a> Keeper<'a> {
             state = match state {
                 State::Running => self.run(),
                 State::Settling { until } => self.settle(until),
-                State::Lingering => self.linger(),
+                State::Lingering { ended } => self.linger(ended),
                 State::Ending(cause) => self.end(cause),
                 State::Closing => self.close(),
                 State::Over => return self.release(),
@@ -103,7 +106,8 @@ impl<'a> Keeper<'a> {
 
     fn run(&mut self) -> State {
         let process = self.process;
-        let mut idle = self.idle_limit.filter(|_| self.is_hold()).map(|limit| IdleWatch::new(self.config, limit));
+        let mut idle =
+            self.idle_limit.filter(|_| self.is_hold()).map(|limit| IdleWatch::new(self.config, limit, Vec::new()));
         while !process.has_ended() {
             if let Some(state) = self.interruption(self.is_hold()) {
                 return state;
@@ -123,7 +127,7 @@ impl<'a> Keeper<'a> {
         let Some(left) = self.left_behind() else { return State::Closing };
         match self.interruption(true) {
             Some(state) => state,
-            None if Instant::now() >= until => State::Lingering,
+            None if Instant::now() >= until => State::Lingering { ended: Vec::new() },
             None => {
                 self.sleep_on_the_oldest(&left, None, Some(until));
                 State::Settling { until }
@@ -131,8 +135,8 @@ impl<'a> Keeper<'a> {
         }
     }
 
-    fn linger(&mut self) -> State {
-        let mut idle = self.idle_limit.map(|limit| IdleWatch::new(self.config, limit));
+    fn linger(&mut self, ended: Vec<i32>) -> State {
+        let mut idle = self.idle_limit.map(|limit| IdleWatch::new(self.config, limit, ended));
         while let Some(left) = self.left_behind() {
             self.publish(true, &left);
             // The job lasts at least as long as any one of them, so only that one's end calls for a new search.
@@ -150,7 +154,7 @@ impl<'a> Keeper<'a> {
     }
 
     fn end(&mut self, cause: Cause) -> State {
-        self.cause = Some(cause);
+        self.cause.get_or_insert(cause);
         self.claim.close_to_nested_runs(&self.ledger);
         if self.is_hold() {
             ending::tell(self.process, &format!("hold {} has ended: {}", self.claim.id, ending::describe(cause)));
@@ -159,12 +163,17 @@ impl<'a> Keeper<'a> {
             }
             return State::Closing;
         }
-        let mut ending = Ending::new(cause, self.end_nested(cause));
+        let (mut ending, mut ended) = (Ending::new(cause, self.end_nested(cause)), Vec::new());
         loop {
             let (config, gpus) = (self.config, self.claim.gpus());
             let progress = ending.press(&mut self.tracker, self.process, || pids_on(config, &gpus));
-            let Some((next, until)) = progress.waiting_for else { return State::Closing };
+            let Some((next, until)) = progress.waiting_for else {
+                // What was spared or is out of reach keeps the GPUs only while it may be on them.
+                self.idle_limit = Some(Duration::ZERO);
+                return State::Lingering { ended };
+            };
             if !progress.told.is_empty() {
+                ended.extend(progress.told.iter().map(|process| process.pid));
                 self.publish(self.claim.label.lingering, &progress.told);
             }
             if let Some(next) = next {
@@ -284,7 +293,7 @@ impl<'a> Keeper<'a> {
 
 /// A killed keeper's job counts until its last beat, so the error is at most this.
 fn beat_after(elapsed: Duration) -> Duration {
-    (elapsed / 20).clamp(Duration::from_secs(1), Duration::from_secs(60))
+    (elapsed / 20).clamp(Duration::from_millis(1500), Duration::from_secs(60))
 }
 
 /// Empty if the driver cannot tell in good time.

@@ -38,7 +38,7 @@ pub fn start(config: &Config, mut grant: Grant, process: &Process, limits: Limit
     let (id, kind) = (grant.claim.id, grant.claim.label.kind);
     let tracker = Tracker::new(id, kind, grant.claim.label.job.process(), grant.claim.job_lifeline_id());
     let label = &mut grant.claim.label;
-    label.until = limits.time.and_then(|limit| jiff::Timestamp::now().checked_add(limit).ok());
+    label.start_time_limit(limits.time);
     label.touch_pids = grant.touches.iter().map(|touch| touch.helper.pid).collect();
     label.since_ticks = Some(tracker.since_ticks());
     if kind == Kind::Run {

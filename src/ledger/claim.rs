@@ -6,8 +6,8 @@ use std::os::fd::{AsFd, BorrowedFd};
 use anyhow::{Context, Result, ensure};
 use nix::fcntl::OFlag;
 
-use super::holders::{claim_name, closed_job_name, job_name, label_name};
-use super::lockfile::{nested_name, try_lock, unlock};
+use super::lockfile::{try_lock, unlock};
+use super::names::{self, ClaimName};
 use super::orders::{Inbox, Order};
 use super::{Holder, Id, Ledger, LockMode, Portion, ReservationLabel, label, taken, unusable};
 use crate::gpu::Uuid;
@@ -23,18 +23,17 @@ const DEEPEST: usize = 12;
 pub struct Bid {
     pub gpu: Uuid,
     pub portion: Portion,
-    /// Shared only to join shares that are there. The first share locks exclusively and then steps
-    /// down, so that a plain `flock --shared` keeps it out.
     pub lock: LockMode,
 }
 
-pub enum Attempt {
+pub enum Claimed {
     Won(Box<Claim>),
     Locked(Uuid),
     /// Its lockfile cannot be used, and why.
     Unlockable(Uuid, String),
-    /// The locks were had, but the claims would exceed the GPU, or the parent has closed.
-    Crowded,
+    /// The locks were had, but the claims would exceed the GPU, or the parent has closed. With the withdrawn
+    /// claim's lifeline.
+    Crowded(File),
 }
 
 /// Our own reservation. Dropping it closes our descriptors and no more: it never unlocks.
@@ -54,7 +53,7 @@ pub struct Claim {
 
 impl Ledger {
     /// Takes every GPU or none, and never blocks (invariant 5).
-    pub fn claim(&self, id: Id, parent: Option<&Holder>, bids: Vec<Bid>, label: ReservationLabel) -> Result<Attempt> {
+    pub fn claim(&self, id: Id, parent: Option<&Holder>, bids: Vec<Bid>, label: ReservationLabel) -> Result<Claimed> {
         label.check_size()?;
         let outer = parent.map(Holder::lineage).unwrap_or_default();
         ensure!(
@@ -71,23 +70,24 @@ impl Ledger {
                 Ok(file) => file,
                 // That is the fault of the whole folder, and not of this GPU.
                 Err(error) if self.root.is_read_only() => return Err(error),
-                Err(error) => return Ok(Attempt::Unlockable(bid.gpu.clone(), text::one_line(&error))),
+                Err(error) => return Ok(Claimed::Unlockable(bid.gpu.clone(), text::one_line(&error))),
             };
             if !try_lock(&file, bid.lock)? {
-                return Ok(Attempt::Locked(bid.gpu.clone()));
+                return Ok(Claimed::Locked(bid.gpu.clone()));
             }
             locks.push(file);
         }
 
-        let lineage = [&outer[..], &[id]].concat();
-        let names: Vec<_> = bids.iter().map(|bid| claim_name(&lineage, bid.portion, &bid.gpu)).collect();
+        let name = |bid: &Bid| ClaimName { ancestors: outer.clone(), id, portion: bid.portion, gpu: bid.gpu.clone() };
+        let names: Vec<_> = bids.iter().map(|bid| name(bid).text()).collect();
         let (first, others) = names.split_first().context("no GPU to claim")?;
         let keeper_end = self.held.publish_lifeline(first)?;
         let failed = |errno| unusable("write in", &self.held.path_of(""), errno);
         others.iter().try_for_each(|name| self.held.link(first, name)).map_err(failed)?;
-        let job_end = self.held.make_lifeline(&job_name(id), OFlag::O_RDONLY).map_err(failed)?;
-        let job_watch = self.held.open(&job_name(id), OFlag::O_WRONLY).map_err(failed)?;
-        let label_file = self.create_label(&label_name(id))?;
+        let job_end = self.held.make_lifeline(&names::job(id), OFlag::O_RDONLY).map_err(failed)?;
+        let job_watch = self.held.open(&names::job(id), OFlag::O_WRONLY).map_err(failed)?;
+        let label_file = self.create_label(&names::reservation_label(id));
+        let label_file = label_file.map_err(|error| unusable("write in", &self.labels.path_of(""), error))?;
 
         let mut sound = true;
         for (_, file) in ordered.iter().zip(&locks).filter(|(bid, _)| bid.portion.shared) {
@@ -99,7 +99,7 @@ impl Ledger {
         sound &= bids.iter().all(|bid| fits(&holders, id, &bid.gpu));
         sound &= outer.last().is_none_or(|parent| self.takes_nested_runs(*parent));
 
-        let mut claim = Claim {
+        let claim = Claim {
             id,
             bids,
             label,
@@ -112,11 +112,10 @@ impl Ledger {
             inbox: Inbox::default(),
         };
         if sound {
-            claim.relabel(|_| {});
-            return Ok(Attempt::Won(Box::new(claim)));
+            claim.write_label();
+            return Ok(Claimed::Won(Box::new(claim)));
         }
-        claim.release(self);
-        Ok(Attempt::Crowded)
+        Ok(Claimed::Crowded(claim.release(self)))
     }
 }
 
@@ -186,6 +185,10 @@ impl Claim {
 
     pub fn relabel(&mut self, change: impl FnOnce(&mut ReservationLabel)) {
         change(&mut self.label);
+        self.write_label();
+    }
+
+    fn write_label(&self) {
         // A full disk costs the description, not the GPU.
         let _ = label::append(&self.label_file, &self.label);
     }
@@ -193,21 +196,21 @@ impl Claim {
     /// Admits no more nested runs. A nested run publishes its claim and then looks for this name, so
     /// one of the two sides always sees the other.
     pub fn close_to_nested_runs(&self, ledger: &Ledger) {
-        let name = job_name(self.id);
-        if ledger.held.rename(&name, &closed_job_name(self.id)).is_err() {
+        let name = names::job(self.id);
+        if ledger.held.rename(&name, &names::closed_job(self.id)).is_err() {
             ledger.held.remove(&name);
         }
     }
 
-    /// Frees the GPUs, even where other processes still have the descriptors.
-    pub fn release(self, ledger: &Ledger) {
+    /// Frees the GPUs, even where other processes still have the descriptors. Returns the lifeline, whose
+    /// closing wakes the waiters.
+    pub fn release(self, ledger: &Ledger) -> File {
         self.locks.iter().for_each(unlock);
-        ledger.labels.remove(&label_name(self.id));
-        ledger.held.remove(&job_name(self.id));
-        ledger.held.remove(&closed_job_name(self.id));
-        self.bids.iter().for_each(|bid| ledger.held.remove(&nested_name(self.id, &bid.gpu)));
+        ledger.labels.remove(&names::reservation_label(self.id));
+        ledger.held.remove(&names::job(self.id));
+        ledger.held.remove(&names::closed_job(self.id));
+        self.bids.iter().for_each(|bid| ledger.held.remove(&names::nested_lockfile(self.id, &bid.gpu)));
         self.names.iter().for_each(|name| ledger.held.remove(name));
-        // First of the descriptors, because this is what wakes the waiters.
-        drop(self.keeper_end);
+        self.keeper_end
     }
 }

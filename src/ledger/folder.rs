@@ -16,13 +16,16 @@ use nix::unistd::{self, UnlinkatFlags};
 use super::unusable;
 use crate::sys;
 
-const FOLDER_MODE: u32 = 0o1777;
+/// Everyone can add to it, and remove only their own.
+pub const STICKY: u32 = 0o1777;
 const AS_FOLDER: OFlag = OFlag::O_DIRECTORY.union(OFlag::O_RDONLY).union(OFlag::O_CLOEXEC);
 
 pub struct Folder {
     /// None if it does not exist.
     file: Option<File>,
     path: PathBuf,
+    /// The one that it should have.
+    mode: u32,
 }
 
 /// Files get their mode as they are made. A chmod afterwards would leave a moment, or after a kill
@@ -42,7 +45,7 @@ impl Folder {
         if create && matches!(opened, Err(Errno::ENOENT)) {
             let made = without_umask(|| {
                 path.parent().map_or(Ok(()), |parent| DirBuilder::new().recursive(true).mode(0o755).create(parent))?;
-                DirBuilder::new().mode(FOLDER_MODE).create(&path)
+                DirBuilder::new().mode(STICKY).create(&path)
             });
             match made {
                 Err(error) if !path.is_dir() => return Err(unusable("create", &path, error)),
@@ -56,14 +59,14 @@ impl Folder {
             }
             opened = open(OFlag::empty());
         }
-        Folder::from(opened.map(File::from), path, create)
+        Folder::from(opened.map(File::from), path, STICKY, create)
     }
 
-    pub fn child(&self, name: &str, create: bool) -> Result<Folder> {
+    pub fn child(&self, name: &str, mode: u32, create: bool) -> Result<Folder> {
         let path = self.path_of(name);
         let mut opened = self.open(name, AS_FOLDER);
         if create && matches!(opened, Err(Errno::ENOENT)) {
-            match without_umask(|| stat::mkdirat(self.fd()?, name, Mode::from_bits_truncate(FOLDER_MODE))) {
+            match without_umask(|| stat::mkdirat(self.fd()?, name, Mode::from_bits_truncate(mode))) {
                 Ok(()) | Err(Errno::EEXIST) => opened = self.open(name, AS_FOLDER),
                 Err(errno) => return Err(unusable("create", &path, errno)),
             }
@@ -71,13 +74,13 @@ impl Folder {
         if matches!(opened, Err(Errno::ENOTDIR | Errno::ELOOP)) {
             bail!("{} is not a folder\nRemove it; gpulock then makes it again.", path.display());
         }
-        Folder::from(opened, path, create)
+        Folder::from(opened, path, mode, create)
     }
 
-    fn from(opened: nix::Result<File>, path: PathBuf, needed: bool) -> Result<Folder> {
+    fn from(opened: nix::Result<File>, path: PathBuf, mode: u32, needed: bool) -> Result<Folder> {
         match opened {
-            Ok(file) => Ok(Folder { file: Some(file), path }),
-            Err(Errno::ENOENT) if !needed => Ok(Folder { file: None, path }),
+            Ok(file) => Ok(Folder { file: Some(file), path, mode }),
+            Err(Errno::ENOENT) if !needed => Ok(Folder { file: None, path, mode }),
             Err(errno) => Err(unusable("open", &path, errno)),
         }
     }
@@ -92,6 +95,10 @@ impl Folder {
 
     pub fn owner(&self) -> Option<u32> {
         Some(self.file.as_ref()?.metadata().ok()?.uid())
+    }
+
+    pub fn exists(&self) -> bool {
+        self.file.as_ref().is_some_and(|file| file.metadata().is_ok_and(|metadata| metadata.nlink() > 0))
     }
 
     pub fn is_read_only(&self) -> bool {
@@ -115,7 +122,7 @@ impl Folder {
 
     pub fn give_to_root(&self) -> Result<()> {
         let Some(file) = &self.file else { return Ok(()) };
-        give_to_root(file, FOLDER_MODE).map_err(|error| unusable("take over", &self.path, error))
+        give_to_root(file, self.mode).map_err(|error| unusable("take over", &self.path, error))
     }
 
     pub fn names(&self) -> Result<Vec<String>> {

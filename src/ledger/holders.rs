@@ -11,9 +11,9 @@ use anyhow::Result;
 use nix::fcntl::OFlag;
 
 use super::lifeline::Probe;
+use super::names::{self, ClaimName};
 use super::{Id, Ledger};
 use crate::gpu::Uuid;
-use crate::text;
 use crate::units::WHOLE;
 
 /// How much of a GPU a claim takes.
@@ -66,31 +66,6 @@ pub fn taken<'a>(holders: impl IntoIterator<Item = &'a Holder>, parent: Option<I
     peers.filter_map(|holder| holder.claims.get(gpu)).map(|portion| portion.parts).sum()
 }
 
-pub(super) fn claim_name(lineage: &[Id], portion: Portion, gpu: &Uuid) -> String {
-    let kind = if portion.shared { 's' } else { 'x' };
-    format!("{}.{kind}{}.{}", text::join(lineage, "-"), portion.parts, gpu.file_stem())
-}
-
-fn parse_claim(name: &str) -> Option<(Vec<Id>, Portion, Uuid)> {
-    let [lineage, portion, gpu] = name.split('.').collect::<Vec<_>>()[..] else { return None };
-    let parts = portion.strip_prefix(['s', 'x'])?.parse().ok().filter(|parts| (1..=WHOLE).contains(parts))?;
-    let lineage = lineage.split('-').map(Id::from_name).collect::<Option<_>>()?;
-    Some((lineage, Portion { parts, shared: portion.starts_with('s') }, Uuid::from_file_stem(gpu)?))
-}
-
-pub(super) fn job_name(id: Id) -> String {
-    format!("{id}.job")
-}
-
-/// The job's lifeline once the reservation admits no more nested runs.
-pub(super) fn closed_job_name(id: Id) -> String {
-    format!("{id}.job.closed")
-}
-
-pub(super) fn label_name(id: Id) -> String {
-    format!("{id}.held")
-}
-
 impl Ledger {
     /// Every live holder. What dead ones left is removed on the way.
     pub fn holders(&self) -> Result<Vec<Holder>> {
@@ -108,8 +83,8 @@ impl Ledger {
                 break;
             }
         }
-        for name in seen.iter().filter(|name| name.ends_with(".lock")) {
-            if name.get(..12).and_then(Id::from_name).is_some_and(|id| !found.keys().any(|(live, _)| *live == id)) {
+        for name in &seen {
+            if names::parent_of_lockfile(name).is_some_and(|id| !found.keys().any(|(live, _)| *live == id)) {
                 self.held.remove(name);
             }
         }
@@ -138,15 +113,14 @@ impl Ledger {
 
     /// Adds the name to `found` if it is a live claim. Returns false for a claim that is not.
     fn examine(&self, name: String, found: &mut BTreeMap<(Id, u32), Holder>) -> Result<bool> {
-        let Some((mut ancestors, portion, gpu)) = parse_claim(&name) else { return Ok(true) };
-        let Some(id) = ancestors.pop() else { return Ok(true) };
+        let Some(ClaimName { ancestors, id, portion, gpu }) = ClaimName::parse(&name) else { return Ok(true) };
         let (owner, has_keeper) = match self.held.probe(&name)? {
             Probe::Alive(_, metadata) => (metadata.uid(), true),
             Probe::Dead(owner) if self.job_lifeline(id, owner)?.is_some() => (owner, false),
             Probe::Dead(owner) => {
-                self.labels.remove_if_owned(&label_name(id), owner);
-                self.held.remove_if_owned(&job_name(id), owner);
-                self.held.remove_if_owned(&closed_job_name(id), owner);
+                self.labels.remove_if_owned(&names::reservation_label(id), owner);
+                self.held.remove_if_owned(&names::job(id), owner);
+                self.held.remove_if_owned(&names::closed_job(id), owner);
                 self.held.remove(&name);
                 return Ok(false);
             }
@@ -160,7 +134,7 @@ impl Ledger {
     /// Some while any process of the job still has its end.
     pub fn job_lifeline(&self, id: Id, owner: u32) -> Result<Option<(File, Metadata)>> {
         // In the order in which it has these names, so that a renaming cannot hide it.
-        for name in [job_name(id), closed_job_name(id)] {
+        for name in [names::job(id), names::closed_job(id)] {
             if let Probe::Alive(file, metadata) = self.held.probe(&name)?
                 && metadata.uid() == owner
             {
@@ -180,31 +154,10 @@ impl Ledger {
 
     /// Counts this process among a reservation's job until the file is closed. None once it takes no more nested runs.
     pub fn join(&self, id: Id) -> Option<File> {
-        self.held.open(&job_name(id), OFlag::O_RDONLY).ok().filter(|_| self.takes_nested_runs(id))
+        self.held.open(&names::job(id), OFlag::O_RDONLY).ok().filter(|_| self.takes_nested_runs(id))
     }
 
     pub fn takes_nested_runs(&self, id: Id) -> bool {
-        self.held.stat(&job_name(id)).is_ok_and(|stat| stat.st_uid == crate::sys::uid())
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use proptest::prelude::*;
-
-    use super::*;
-
-    proptest! {
-        #![proptest_config(crate::units::seeded())]
-
-        #[test]
-        fn a_fuzzed_name_is_ignored_or_a_sound_claim(
-            name in r"([0-9a-f]{12}-?|\PC){1,2}\.[sxé]?[0-9]{0,11}\.(GPU-|[0-9_.]|\PC){0,3}",
-        ) {
-            if let Some((lineage, portion, gpu)) = parse_claim(&name) {
-                prop_assert!(!lineage.is_empty() && (1..=WHOLE).contains(&portion.parts));
-                prop_assert_eq!(parse_claim(&claim_name(&lineage, portion, &gpu)), Some((lineage, portion, gpu)));
-            }
-        }
+        self.held.stat(&names::job(id)).is_ok_and(|stat| stat.st_uid == crate::sys::uid())
     }
 }

@@ -1,4 +1,4 @@
-//! The id of a reservation or a waiter. It is never used twice, so neither is a file's name.
+//! The id of a reservation or a waiter. A job has one from its arrival to its entry in the history.
 
 use std::fmt;
 use std::str::FromStr;
@@ -12,7 +12,11 @@ pub struct Id(u64);
 
 impl Id {
     pub fn new() -> Result<Id> {
-        Ok(Id(getrandom::u64().map_err(|error| anyhow!("cannot get a random id: {error}"))? >> 16))
+        getrandom::u64().map(Id::from_bits).map_err(|error| anyhow!("cannot get a random id: {error}"))
+    }
+
+    pub fn from_bits(bits: u64) -> Id {
+        Id(bits >> 16)
     }
 
     /// Exactly as it stands in a file's name.

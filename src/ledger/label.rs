@@ -1,9 +1,10 @@
-//! Labels say who holds or wants a GPU. Exclusion never depends on one.
+//! Labels say who holds or wants a GPU. Only the order of service depends on them, never exclusion.
 
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{Read, Write};
 use std::os::unix::fs::MetadataExt;
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use jiff::Timestamp;
@@ -11,13 +12,16 @@ use nix::fcntl::OFlag;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::{Ledger, unusable};
+use super::{Id, Ledger};
+use crate::config::Order;
 use crate::gpu::Uuid;
 use crate::sys::process::ProcessId;
-use crate::sys::procfs;
+use crate::sys::{self, procfs};
+use crate::units::WHOLE;
 
-const LARGEST_FILE: usize = 64 * 1024;
-const LARGEST_RESERVATION_LINE: usize = LARGEST_FILE / 4;
+const LARGEST_FILE: usize = 128 * 1024;
+/// Version 0.1 reads no label past 64 KiB, which is four of these.
+const LARGEST_RESERVATION_LINE: usize = 16 * 1024;
 
 /// Environment variables to set, or with None to remove.
 pub type Variables = BTreeMap<String, Option<String>>;
@@ -67,6 +71,8 @@ pub struct ReservationLabel {
     /// The same in clock ticks, to set against a process's start.
     pub since_ticks: Option<u64>,
     pub until: Option<Timestamp>,
+    /// The same for the planner, which no step of the clock may mislead.
+    pub until_uptime: Option<Duration>,
     /// None until the keeper has started.
     pub keeper_pid: Option<i32>,
     pub touch_pids: Vec<i32>,
@@ -81,19 +87,62 @@ pub struct ReservationLabel {
     pub before: Variables,
 }
 
-/// What a waiter wants, as other waiters need to know it.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+/// What a waiter wants, as every version knows it.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Want {
-    /// Any `count` of these.
+    /// Any `count` of these, in order of preference.
     pub gpus: Vec<Uuid>,
     pub count: usize,
     /// Equal for two waiters that judge outside use alike.
     pub rule: u64,
-    /// Those that it last saw in outside use.
+    /// These two are the GPUs that something outside gpulock keeps it off, as version 0.1 writes and reads them.
     pub busy: Vec<Uuid>,
-    /// Those that it last found locked outside gpulock.
     #[serde(default)]
     pub locked: Vec<Uuid>,
+}
+
+/// The rest of what the planner needs. Version 0.1 gives none.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Terms {
+    /// For a share, how much of each wanted GPU.
+    pub parts: Vec<u64>,
+    pub preferred: Vec<Uuid>,
+    pub time_limit: Option<Duration>,
+    pub asked_by: Vec<Id>,
+    pub order: Order,
+    pub short_job: Duration,
+}
+
+/// What a waiter has learnt while waiting. Times are uptime.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Watch {
+    /// What it has found in the way outside gpulock, and keeps looking at for everyone.
+    pub reports: Vec<Report>,
+    /// When an idle GPU was first kept for it.
+    pub kept_since: Option<Duration>,
+    /// It knows that GPUs are kept for it now, and looks at them on each heartbeat.
+    pub minds_kept_gpus: bool,
+    pub has_driver_trouble: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Report {
+    pub gpu: Uuid,
+    pub obstacle: Obstacle,
+    /// Words that follow "GPU 0 is".
+    pub why: String,
+    /// Until then, it is expected to pass.
+    pub lasting_from: Duration,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Obstacle {
+    /// This one holds only for waiters with the reporter's rule.
+    Busy,
+    Locked,
+    Failing,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -101,16 +150,22 @@ pub struct TicketLabel {
     pub job: JobLabel,
     pub want: Want,
     pub share: Option<f64>,
+    pub terms: Option<Terms>,
+    #[serde(default)]
+    pub watch: Watch,
+}
+
+impl TicketLabel {
+    /// How much it wants of one of its GPUs, by index. None for all there is.
+    pub fn parts(&self, at: usize) -> Option<u64> {
+        let stated = self.terms.as_ref().and_then(|terms| terms.parts.get(at).copied());
+        self.share.map(|share| stated.unwrap_or((share * WHOLE as f64).round() as u64).clamp(1, WHOLE))
+    }
 }
 
 impl Ledger {
-    pub(super) fn create_label(&self, name: &str) -> Result<File> {
-        let created = self.labels.create(name, OFlag::O_WRONLY | OFlag::O_APPEND, 0o1644);
-        created.map_err(|errno| unusable("create", &self.labels.path_of(name), errno))
-    }
-
-    pub(super) fn write_label(&self, name: &str, label: &impl Serialize) -> Result<()> {
-        append(&self.create_label(name)?, label).map_err(|error| unusable("write", &self.labels.path_of(name), error))
+    pub(super) fn create_label(&self, name: &str) -> std::io::Result<File> {
+        Ok(self.labels.create(name, OFlag::O_WRONLY | OFlag::O_APPEND, 0o1644)?)
     }
 
     /// None if it is missing, damaged, too large, or another user's.
@@ -127,6 +182,11 @@ impl Ledger {
 }
 
 impl ReservationLabel {
+    pub fn start_time_limit(&mut self, limit: Option<Duration>) {
+        self.until = limit.and_then(|limit| Timestamp::now().checked_add(limit).ok());
+        self.until_uptime = limit.map(|limit| sys::uptime() + limit);
+    }
+
     pub(super) fn check_size(&self) -> Result<()> {
         ensure!(
             self.before.values().flatten().map(|value| value.escape_default().count()).sum::<usize>()
@@ -139,7 +199,7 @@ impl ReservationLabel {
 
 /// A label changes by growing a line, so a reader never sees half of a change. One that has grown long starts again.
 pub(super) fn append(mut file: &File, label: &impl Serialize) -> std::io::Result<()> {
-    if file.metadata()?.len() > LARGEST_FILE as u64 / 2 {
+    if file.metadata()?.len() > 2 * LARGEST_RESERVATION_LINE as u64 {
         file.set_len(0)?;
     }
     file.write_all((serde_json::to_string(label)? + "\n").as_bytes())

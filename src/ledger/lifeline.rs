@@ -12,11 +12,11 @@ use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 
 use super::folder::Folder;
+use super::names::UNBORN;
 use super::unusable;
 
 /// Only the owner can read it, and so keep it alive. The sticky bit keeps systemd-tmpfiles from ageing it out.
-const MODE: u32 = 0o1622;
-const UNBORN: &str = "new.";
+pub const MODE: u32 = 0o1622;
 
 pub enum Probe {
     Alive(File, Metadata),

@@ -1,7 +1,6 @@
 //! One lockfile for each GPU. Its flock is the truth (invariant 1).
 
 use std::fs::File;
-use std::os::fd::AsFd;
 use std::os::unix::fs::MetadataExt;
 
 use anyhow::{Result, bail};
@@ -10,9 +9,8 @@ use nix::errno::Errno;
 use nix::fcntl::OFlag;
 
 use super::folder::{Folder, give_to_root};
-use super::{Id, Ledger, unusable};
+use super::{Id, Ledger, names, unusable};
 use crate::gpu::Uuid;
-use crate::sys::fork::Helper;
 use crate::sys::procfs;
 
 /// Writable, for a script's `exec 9>FILE`. The sticky bit keeps systemd-tmpfiles from ageing it out.
@@ -22,6 +20,14 @@ pub const LOCKFILE_MODE: u32 = 0o1666;
 pub enum LockMode {
     Exclusive,
     Shared,
+}
+
+impl LockMode {
+    /// Shared only to join the shares that are there. The first share locks exclusively and then steps
+    /// down, so that a plain `flock --shared` keeps it out.
+    pub fn beside(taken: u64) -> LockMode {
+        if taken > 0 { LockMode::Shared } else { LockMode::Exclusive }
+    }
 }
 
 /// Whether the lock was taken.
@@ -44,28 +50,16 @@ pub(super) fn unlock(file: &File) {
     let _ = FileExt::unlock(file);
 }
 
-pub(super) fn nested_name(parent: Id, gpu: &Uuid) -> String {
-    format!("{parent}.{}", Ledger::lockfile_name(gpu))
-}
-
-pub(super) fn gpu_of(name: &str) -> Option<Uuid> {
-    Uuid::from_file_stem(name.strip_suffix(".lock")?).filter(Uuid::is_plausible)
-}
-
 impl Ledger {
     /// The GPUs that have a lockfile.
     pub fn lockfiles(&self) -> Result<Vec<Uuid>> {
-        Ok(self.root.names()?.iter().filter_map(|name| gpu_of(name)).collect())
-    }
-
-    pub fn lockfile_name(gpu: &Uuid) -> String {
-        format!("{}.lock", gpu.file_stem())
+        Ok(self.root.names()?.iter().filter_map(|name| names::gpu_of_lockfile(name)).collect())
     }
 
     /// With fs.protected_regular, flock(1) can open another user's lockfile only if that user also
     /// owns the folder. So whoever comes first makes them all.
     pub fn make_lockfiles(&self, gpus: &[Uuid]) {
-        for name in gpus.iter().map(Ledger::lockfile_name) {
+        for name in gpus.iter().map(names::lockfile) {
             let _ = self.root.create(&name, OFlag::O_RDONLY, LOCKFILE_MODE);
         }
     }
@@ -73,32 +67,28 @@ impl Ledger {
     /// Nested runs compete for lockfiles of their own, as their parent has the real ones.
     pub(super) fn lockfile(&self, parent: Option<Id>, gpu: &Uuid) -> Result<File> {
         match parent {
-            None => open_or_create(&self.root, &Ledger::lockfile_name(gpu)),
-            Some(parent) => open_or_create(&self.held, &nested_name(parent, gpu)),
+            None => open_or_create(&self.root, &names::lockfile(gpu)),
+            Some(parent) => open_or_create(&self.held, &names::nested_lockfile(parent, gpu)),
         }
     }
 
     /// Makes nothing: one that is missing is made on first use.
     pub fn check_lockfile(&self, gpu: &Uuid) -> Result<()> {
-        self.root.stat(&Ledger::lockfile_name(gpu)).map_or(Ok(()), |_| self.lockfile(None, gpu).map(drop))
+        self.root.stat(&names::lockfile(gpu)).map_or(Ok(()), |_| self.lockfile(None, gpu).map(drop))
     }
 
     /// Keeps the file, and so its lock.
     pub fn give_lockfile_to_root(&self, gpu: &Uuid) -> Result<()> {
-        let (file, path) = (self.lockfile(None, gpu)?, self.root.path_of(&Ledger::lockfile_name(gpu)));
+        let (file, path) = (self.lockfile(None, gpu)?, self.root.path_of(&names::lockfile(gpu)));
         if file.metadata()?.nlink() > 1 {
             bail!("{} is a hard link to another file\nRemove it, then try again.", path.display());
         }
         give_to_root(&file, LOCKFILE_MODE).map_err(|error| unusable("take over", &path, error))
     }
 
-    /// A helper that blocks in flock and ends when the lock comes free: the event for a holder that has no lifeline.
-    pub fn sentry(&self, parent: Option<Id>, gpu: &Uuid, mode: LockMode) -> Result<Helper> {
-        let file = self.lockfile(parent, gpu)?;
-        Helper::spawn(c"gpulock-sentry", &[file.as_fd()], |_| {
-            let _ = if mode == LockMode::Shared { FileExt::lock_shared(&file) } else { FileExt::lock(&file) };
-            unlock(&file);
-        })
+    /// Tries the lock, and gives it straight back. For a waiter that would take it if it were free.
+    pub fn is_locked(&self, parent: Option<Id>, gpu: &Uuid, mode: LockMode) -> bool {
+        self.lockfile(parent, gpu).and_then(|file| try_lock(&file, mode)).is_ok_and(|was_free| !was_free)
     }
 
     /// Those of the GPUs whose lockfile is locked, each with the pid that took it, where known.
@@ -107,7 +97,7 @@ impl Ledger {
     pub fn locked(&self, gpus: &[&Uuid]) -> Vec<(Uuid, Option<i32>)> {
         let listed = std::cell::LazyCell::new(procfs::flocks);
         let holder = |gpu: &Uuid| {
-            let file = self.root.open(&Ledger::lockfile_name(gpu), OFlag::O_RDONLY).ok()?;
+            let file = self.root.open(&names::lockfile(gpu), OFlag::O_RDONLY).ok()?;
             let (device, inode) = procfs::file_id(&file.metadata().ok()?);
             // On btrfs and overlayfs, /proc/locks gives another device number than stat.
             let alike: Vec<_> = listed.iter().flatten().filter(|((_, other), _)| *other == inode).collect();

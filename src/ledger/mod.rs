@@ -9,6 +9,7 @@ mod id;
 mod label;
 mod lifeline;
 mod lockfile;
+pub mod names;
 mod orders;
 mod queue;
 mod reservations;
@@ -18,25 +19,26 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow, bail};
 
-pub use claim::{Attempt, Bid, Claim};
+pub use claim::{Bid, Claim, Claimed};
 pub use holders::{Holder, Portion, taken};
 pub use id::Id;
-pub use label::{JobLabel, Kind, ReservationLabel, TicketLabel, Variables, Want};
+pub use label::{JobLabel, Kind, Obstacle, Report, ReservationLabel, Terms, TicketLabel, Variables, Want, Watch};
 pub use lockfile::{LOCKFILE_MODE, LockMode};
+pub use names::{Place, fingerprint};
 pub use orders::{Cause, Order};
-pub use queue::{HEARTBEAT, Place, Ticket, Waiter};
+pub use queue::{HEARTBEAT, OwnTicket, STALE, Ticket};
 pub use reservations::{DRIVER_STEP, Reservation, SHORT_STEP, Stage};
 
 use crate::config::{Config, HOST_DIR};
 use crate::sys;
-use folder::Folder;
+use folder::{Folder, STICKY};
 
-/// The folder that holds everything but the lockfiles. Its name is the format's version.
-const FORMAT: &str = "v1";
-const PARTS: [&str; 3] = ["held", "queue", "labels"];
+/// Labels take space, so anyone may sweep a dead user's away. None of the guarantees depends on one.
+const PARTS: [(&str, u32); 3] = [("held", STICKY), ("queue", STICKY), ("labels", 0o777)];
 
 pub struct Ledger {
     root: Folder,
+    format: Folder,
     held: Folder,
     queue: Folder,
     labels: Folder,
@@ -52,16 +54,19 @@ impl Ledger {
         }
     }
 
-    /// The lock folder and the folders in it, parents first.
-    pub fn folders(config: &Config) -> Vec<PathBuf> {
+    /// The lock folder and the folders in it, parents first, each with its mode.
+    pub fn folders(config: &Config) -> Vec<(PathBuf, u32)> {
         let root = Ledger::path(config);
-        let format = root.join(format_name(config));
-        [root, format.clone()].into_iter().chain(PARTS.map(|part| format.join(part))).collect()
+        let format = root.join(names::format(config.source.is_simulated()));
+        [(root, STICKY), (format.clone(), STICKY)]
+            .into_iter()
+            .chain(PARTS.map(|(part, mode)| (format.join(part), mode)))
+            .collect()
     }
 
     /// Whether gpulock would give this name to something directly in the lock folder.
     pub fn is_own_name(name: &str) -> bool {
-        lockfile::gpu_of(name).is_some() || name.strip_suffix("-simulated").unwrap_or(name) == FORMAT
+        names::gpu_of_lockfile(name).is_some() || [true, false].map(names::format).iter().any(|format| format == name)
     }
 
     /// For looking. What does not exist yet reads as empty.
@@ -85,30 +90,34 @@ impl Ledger {
         if config.dir.is_none() && config.source.is_simulated() && root.owner().is_some_and(|uid| uid != sys::uid()) {
             bail!("{} belongs to another user\nName a folder of your own with --dir.", path.display());
         }
-        let format = root.child(&format_name(config), create)?;
-        let [held, queue, labels] = PARTS.map(|part| format.child(part, create));
-        Ok(Ledger { root, held: held?, queue: queue?, labels: labels? })
+        let format = root.child(&names::format(config.source.is_simulated()), STICKY, create)?;
+        let [held, queue, labels] = PARTS.map(|(part, mode)| format.child(part, mode, create));
+        Ok(Ledger { root, format, held: held?, queue: queue?, labels: labels? })
     }
 
     /// Gives the folders to root: a folder's owner can delete everyone's files in it.
-    pub fn give_to_root(&self, config: &Config) -> Result<()> {
-        let format = self.root.child(&format_name(config), false)?;
-        [&self.root, &format, &self.held, &self.queue, &self.labels].into_iter().try_for_each(Folder::give_to_root)
+    pub fn give_to_root(&self) -> Result<()> {
+        self.all().into_iter().try_for_each(Folder::give_to_root)
+    }
+
+    /// False once one of its folders has been deleted.
+    pub fn is_intact(&self) -> bool {
+        self.all().into_iter().all(Folder::exists)
     }
 
     /// What a detached process must keep to go on using the ledger.
     pub fn fds(&self) -> Vec<BorrowedFd<'_>> {
-        [&self.root, &self.held, &self.queue, &self.labels].into_iter().filter_map(|folder| folder.fd().ok()).collect()
+        self.all().into_iter().filter_map(|folder| folder.fd().ok()).collect()
+    }
+
+    fn all(&self) -> [&Folder; 5] {
+        [&self.root, &self.format, &self.held, &self.queue, &self.labels]
     }
 }
 
 /// Makes a folder that every user can write to, and root owns.
 pub fn make_host_folder(path: &Path) -> Result<()> {
     Folder::root(path, true)?.give_to_root()
-}
-
-fn format_name(config: &Config) -> String {
-    format!("{FORMAT}{}", if config.source.is_simulated() { "-simulated" } else { "" })
 }
 
 const REMEDIES: &str =

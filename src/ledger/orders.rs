@@ -53,7 +53,6 @@ impl Ledger {
 #[derive(Default)]
 pub(super) struct Inbox {
     cause: Option<Cause>,
-    was_forced: bool,
 }
 
 impl Inbox {
@@ -69,7 +68,9 @@ impl Inbox {
     pub fn new_order(&mut self, lifeline: &File) -> Option<Order> {
         match mode(&lifeline.metadata().ok()?) {
             RELEASE => Some(Order::Release),
-            FORCE if !std::mem::replace(&mut self.was_forced, true) => {
+            FORCE => {
+                // Taken, so that a later order can be told from it.
+                lifeline.set_permissions(Permissions::from_mode(super::lifeline::MODE)).ok()?;
                 // The cause was written before the mode was set.
                 self.read(lifeline);
                 Some(Order::Force(self.cause.unwrap_or(Cause::Cancelled { by: None })))

@@ -1,218 +1,231 @@
-//! The queue: one lifeline for each waiter, whose name gives its place.
+//! The queue: a lifeline and a label for each waiter, and the time at which each user was last served.
+//!
+//! Times here are the host's uptime, which no step of the clock changes. They are kept in files' time
+//! stamps, which only the owner can set.
 
-use std::collections::HashSet;
-use std::fs::File;
+use std::fs::{File, Metadata};
+use std::io::{Read, Write};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::MetadataExt;
+use std::rc::Rc;
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::Result;
+use nix::errno::Errno;
+use nix::fcntl::{FcntlArg, OFlag, fcntl};
+use nix::sys::stat::futimens;
 use nix::sys::time::TimeSpec;
 
 use super::lifeline::Probe;
-use super::{Id, Ledger, TicketLabel};
+use super::{Id, Ledger, Place, TicketLabel, names, unusable};
+use crate::sys;
 
-/// How often a waiter refreshes its ticket's time.
+/// How often a waiter shows that it is awake.
 pub const HEARTBEAT: Duration = Duration::from_secs(2);
-/// A ticket this old belongs to a stopped or frozen waiter, and is passed over (invariant 8).
-const STALE: Duration = Duration::from_secs(4);
+/// A waiter that has not done so for this long is passed over (guarantee 8).
+pub const STALE: Duration = Duration::from_secs(4);
 
-/// A place in the queue. The fields are in the order that decides who is first.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Place {
-    pub priority: std::cmp::Reverse<i32>,
-    /// Nanoseconds of uptime.
-    pub arrival: u64,
-    pub id: Id,
-    /// Nested waiters queue among themselves.
-    pub parent: Option<Id>,
-    /// Equal for waiters that want the same thing. Only the first of those has anything to do.
-    pub shape: u64,
-}
-
-impl Place {
-    fn name(&self) -> String {
-        let parent = self.parent.map_or("top".to_owned(), String::from);
-        format!("{}.{:x}.{}.{parent}.{:x}", self.priority.0, self.arrival, self.id, self.shape)
-    }
-
-    fn parse(name: &str) -> Option<Place> {
-        let mut fields = name.split('.');
-        Some(Place {
-            priority: std::cmp::Reverse(fields.next()?.parse().ok()?),
-            arrival: u64::from_str_radix(fields.next()?, 16).ok()?,
-            id: Id::from_name(fields.next()?)?,
-            parent: match fields.next()? {
-                "top" => None,
-                id => Some(Id::from_name(id)?),
-            },
-            shape: u64::from_str_radix(fields.next()?, 16).ok().filter(|_| fields.next().is_none())?,
-        })
-    }
-
-    fn label_name(&self) -> String {
-        format!("{}.wait", self.id)
-    }
-
-    fn draft_name(&self) -> String {
-        format!("{}.next", self.id)
-    }
-}
-
-/// Someone else's live ticket. Its descriptor wakes poll when that waiter is served, leaves or dies.
-pub struct Waiter {
+/// A live ticket. Its descriptor wakes poll when that waiter is served, leaves or dies.
+pub struct Ticket {
     pub place: Place,
     pub owner: u32,
     lifeline: File,
+    /// As it was when it was opened.
+    pub is_awake: bool,
 }
 
-impl Waiter {
+impl Ticket {
     /// When it will be stale unless it is refreshed. None if it is stale now.
     pub fn fresh_until(&self) -> Option<Instant> {
-        let refreshed = self.lifeline.metadata().ok()?.modified().ok()?;
-        // A time far in the future is no fresher than one far in the past.
-        let age = SystemTime::now().duration_since(refreshed).unwrap_or_else(|ahead| ahead.duration());
-        Some(Instant::now() + STALE.checked_sub(age)?)
+        fresh_until(&self.place, &self.lifeline.metadata().ok()?)
+    }
+
+    /// Makes its waiter look at the folder again.
+    pub fn ring(&self) {
+        // If the pipe is full, it has a wake-up coming already.
+        let _ = (&self.lifeline).write(b"!");
     }
 }
 
-impl AsFd for Waiter {
+fn fresh_until(place: &Place, lifeline: &Metadata) -> Option<Instant> {
+    // A time far in the future is no fresher than one far in the past.
+    let age = match place.plans() {
+        true => sys::uptime().abs_diff(as_uptime(lifeline.atime(), lifeline.atime_nsec())?),
+        false => SystemTime::now().duration_since(lifeline.modified().ok()?).unwrap_or_else(|ahead| ahead.duration()),
+    };
+    Some(Instant::now() + STALE.checked_sub(age)?)
+}
+
+fn as_uptime(seconds: i64, nanos: i64) -> Option<Duration> {
+    Some(Duration::new(seconds.try_into().ok()?, nanos.try_into().ok()?))
+}
+
+impl AsFd for Ticket {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.lifeline.as_fd()
     }
 }
 
 impl Ledger {
-    /// Every ticket, live or not, in serving order.
-    pub fn places(&self) -> Result<Vec<Place>> {
-        let mut places = self.unsorted_places()?;
+    /// Every ticket's place, live or not, in order.
+    pub fn all_places(&self) -> Result<Vec<Place>> {
+        let mut places: Vec<_> = self.queue.entries()?.iter().filter_map(|name| Place::parse(name)).collect();
         places.sort_unstable();
         Ok(places)
     }
 
-    pub fn places_ahead_of(&self, mine: &Place) -> Result<Vec<Place>> {
-        let (mut ahead, others): (Vec<_>, Vec<_>) =
-            self.unsorted_places()?.into_iter().partition(|place| place.parent == mine.parent && place < mine);
-        // A dead ticket that is ahead of nobody would stay for good. A live one will sweep in its turn.
-        for place in others.into_iter().filter(|place| place != mine) {
-            if self.waiter(place)?.is_some() {
-                break;
+    /// Those of one queue: the host's, or that of the runs nested in a reservation.
+    pub fn places(&self, parent: Option<Id>) -> Result<Vec<Place>> {
+        let (ours, others): (Vec<_>, Vec<_>) = self.all_places()?.into_iter().partition(|place| place.parent == parent);
+        // A queue whose waiters are all dead has nobody of its own to sweep it.
+        let mut has_waiter = Vec::new();
+        for place in others {
+            if !has_waiter.contains(&place.parent) && self.ticket(&place)?.is_some() {
+                has_waiter.push(place.parent);
             }
         }
-        ahead.sort_unstable();
-        Ok(ahead)
+        Ok(ours)
     }
 
-    fn unsorted_places(&self) -> Result<Vec<Place>> {
-        Ok(self.queue.entries()?.iter().filter_map(|name| Place::parse(name)).collect())
-    }
-
-    /// None if that waiter has gone. What a dead one left is removed.
-    pub fn waiter(&self, place: Place) -> Result<Option<Waiter>> {
-        match self.queue.probe(&place.name())? {
-            Probe::Alive(lifeline, metadata) => return Ok(Some(Waiter { place, owner: metadata.uid(), lifeline })),
+    /// None if that waiter has gone. What a dead one left is removed, as far as we may.
+    pub fn ticket(&self, place: &Place) -> Result<Option<Ticket>> {
+        let name = place.text();
+        match self.queue.probe(&name)? {
+            Probe::Alive(lifeline, metadata) => {
+                let is_awake = fresh_until(place, &metadata).is_some();
+                return Ok(Some(Ticket { place: place.clone(), owner: metadata.uid(), lifeline, is_awake }));
+            }
             Probe::Dead(owner) => {
-                self.labels.remove_if_owned(&place.draft_name(), owner);
-                self.labels.remove_if_owned(&place.label_name(), owner);
-                self.queue.remove(&place.name());
+                self.labels.remove_if_owned(&names::draft_label(place.id), owner);
+                self.labels.remove_if_owned(&names::ticket_label(place.id), owner);
+                self.queue.remove(&name);
             }
             Probe::Missing => {}
         }
         Ok(None)
     }
 
-    pub fn ticket_label(&self, waiter: &Waiter) -> Option<TicketLabel> {
-        self.read_label(&waiter.place.label_name(), waiter.owner)
+    /// The first among these that is awake and can plan.
+    pub fn first_planner<'a>(&self, places: impl Iterator<Item = &'a Place>) -> Result<Option<Ticket>> {
+        let mut tickets = places.filter(|place| place.plans()).filter_map(|place| self.ticket(place).transpose());
+        tickets.find(|ticket| !ticket.as_ref().is_ok_and(|ticket| !ticket.is_awake)).transpose()
     }
 
-    fn active_waiter(&self, place: Place) -> Result<Option<Waiter>> {
-        Ok(self.waiter(place)?.filter(|waiter| waiter.fresh_until().is_some()))
+    pub fn ticket_label(&self, ticket: &Ticket) -> Option<TicketLabel> {
+        self.read_label(&names::ticket_label(ticket.place.id), ticket.owner)
     }
 
-    /// The last active waiter of one shape among `ahead`.
-    pub fn last_alike(&self, ahead: &[Place], shape: u64) -> Result<Option<Waiter>> {
-        let alike = ahead.iter().rev().filter(|place| place.shape == shape);
-        alike.filter_map(|place| self.active_waiter(*place).transpose()).next().transpose()
+    pub fn last_served(&self, user: u32) -> Option<Duration> {
+        let stat = self.format.stat(&names::served(user)).ok().filter(|stat| stat.st_uid == user)?;
+        // A later time is from before a reboot.
+        as_uptime(stat.st_mtime, stat.st_mtime_nsec).filter(|time| *time <= sys::uptime())
     }
 
-    /// The first active waiter of each shape among `ahead`.
-    pub fn leaders(&self, ahead: &[Place]) -> Result<Vec<(Waiter, TicketLabel)>> {
-        let (mut leaders, mut shapes) = (Vec::new(), HashSet::new());
-        for place in ahead {
-            if !shapes.contains(&place.shape)
-                && let Some(waiter) = self.active_waiter(*place)?
-                && let Some(label) = self.ticket_label(&waiter)
-            {
-                shapes.insert(place.shape);
-                leaders.push((waiter, label));
-            }
+    /// A failure costs only this user's place in the order.
+    pub fn note_served(&self) {
+        let name = names::served(sys::uid());
+        let file =
+            self.format.open(&name, OFlag::O_RDONLY).or_else(|_| self.format.create(&name, OFlag::O_RDONLY, 0o1644));
+        if let Some(file) = file.ok().filter(|file| file.metadata().is_ok_and(|it| it.is_file() && it.nlink() == 1)) {
+            let _ = futimens(&file, &TimeSpec::UTIME_NOW, &sys::uptime().into());
         }
-        Ok(leaders)
-    }
-
-    pub fn enqueue(&self, place: Place, label: &TicketLabel) -> Result<Ticket<'_>> {
-        let lifeline = self.queue.publish_lifeline(&place.name())?;
-        let ticket = Ticket { ledger: self, place, lifeline, next_beat: next_beat() };
-        self.write_label(&place.label_name(), label)?;
-        Ok(ticket)
     }
 }
 
-/// Beats fall on the half second, because waking many waiters together costs far less than waking each alone.
-fn next_beat() -> Instant {
-    Instant::now() + HEARTBEAT - Duration::from_nanos(u64::from(crate::sys::uptime().subsec_nanos() % 500_000_000))
-}
-
-/// Our own place in the queue. Dropping it only tidies: a killed waiter's ticket is dead all the same.
-pub struct Ticket<'a> {
-    ledger: &'a Ledger,
+/// Our own ticket. Dropping it only tidies: a killed waiter's ticket is dead all the same.
+pub struct OwnTicket {
+    ledger: Rc<Ledger>,
     place: Place,
     lifeline: File,
+    /// With its state when we wrote it.
+    label: Option<(File, Metadata)>,
     pub next_beat: Instant,
 }
 
-impl Ticket<'_> {
-    /// Shows that we are awake, if that is due. Returns false if someone has deleted the ticket.
-    pub fn beat(&mut self) -> bool {
-        if Instant::now() >= self.next_beat {
-            self.next_beat = next_beat();
-            let _ = nix::sys::stat::futimens(&self.lifeline, &TimeSpec::UTIME_NOW, &TimeSpec::UTIME_NOW);
+impl OwnTicket {
+    pub fn new(ledger: &Rc<Ledger>, place: &Place, label: &TicketLabel) -> Result<OwnTicket> {
+        let lifeline = OwnTicket::make_lifeline(ledger, place)?;
+        let mut ticket = OwnTicket {
+            ledger: ledger.clone(),
+            place: place.clone(),
+            lifeline,
+            label: None,
+            next_beat: Instant::now(),
+        };
+        ticket.beat();
+        ticket.relabel(label).map(|()| ticket)
+    }
+
+    fn make_lifeline(ledger: &Ledger, place: &Place) -> Result<File> {
+        let lifeline = ledger.queue.publish_lifeline(&place.text())?;
+        // Or reading a ring would overwrite the heartbeat.
+        let _ = fcntl(&lifeline, FcntlArg::F_SETFL(OFlag::O_NONBLOCK | OFlag::O_NOATIME));
+        Ok(lifeline)
+    }
+
+    /// Follows a change in what is wanted, and puts back whatever has been deleted or damaged.
+    pub fn renew(&mut self, ledger: &Rc<Ledger>, place: &Place, label: &TicketLabel) -> Result<()> {
+        if ledger.queue.rename(&self.place.text(), &place.text()).is_err() || !self.has_name() {
+            self.lifeline = OwnTicket::make_lifeline(ledger, place)?;
         }
+        (self.ledger, self.place) = (ledger.clone(), place.clone());
+        self.beat();
+        self.relabel(label)
+    }
+
+    fn has_name(&self) -> bool {
         self.lifeline.metadata().is_ok_and(|metadata| metadata.nlink() > 0)
     }
 
-    /// On a full disk, the older label stands.
-    pub fn relabel(&self, label: &TicketLabel) {
-        let (labels, draft) = (&self.ledger.labels, self.place.draft_name());
-        if self.ledger.write_label(&draft, label).is_err() || labels.rename(&draft, &self.place.label_name()).is_err() {
+    pub fn is_intact(&self) -> bool {
+        let state = |metadata: &Metadata| (metadata.nlink(), metadata.len(), metadata.ctime(), metadata.ctime_nsec());
+        let is_unchanged =
+            |(file, then): &(File, Metadata)| file.metadata().is_ok_and(|now| state(&now) == state(then));
+        self.has_name() && self.label.as_ref().is_some_and(is_unchanged)
+    }
+
+    pub fn beat(&mut self) {
+        let now = sys::uptime();
+        // On the half second, because waking many waiters together costs far less than waking each alone.
+        self.next_beat = Instant::now() + HEARTBEAT - Duration::from_nanos(u64::from(now.subsec_nanos() % 500_000_000));
+        // Version 0.1 reads the second of these.
+        let _ = futimens(&self.lifeline, &now.into(), &TimeSpec::UTIME_NOW);
+    }
+
+    /// Wakes poll when someone rings.
+    pub fn bell(&self) -> BorrowedFd<'_> {
+        self.lifeline.as_fd()
+    }
+
+    pub fn was_rung(&self) -> bool {
+        (&self.lifeline).read(&mut [0; 4096]).is_ok()
+    }
+
+    /// If this fails, the older label stands.
+    pub fn relabel(&mut self, label: &TicketLabel) -> Result<()> {
+        let (labels, draft) = (&self.ledger.labels, names::draft_label(self.place.id));
+        let write = || {
             labels.remove(&draft);
+            let file = self.ledger.create_label(&draft)?;
+            super::label::append(&file, label)?;
+            labels.rename(&draft, &names::ticket_label(self.place.id))?;
+            file.metadata().map(|metadata| (file, metadata))
+        };
+        let mut written = write();
+        if written.as_ref().is_err_and(|error| error.raw_os_error() == Some(Errno::ENOSPC as i32)) {
+            // Dead waiters' labels may have the space.
+            self.ledger.all_places()?.iter().try_for_each(|place| self.ledger.ticket(place).map(drop))?;
+            written = write();
         }
+        let written = written.inspect_err(|_| labels.remove(&draft));
+        self.label = Some(written.map_err(|error| unusable("write in", &labels.path_of(""), error))?);
+        Ok(())
     }
 }
 
-impl Drop for Ticket<'_> {
+impl Drop for OwnTicket {
     fn drop(&mut self) {
-        self.ledger.labels.remove(&self.place.label_name());
-        self.ledger.queue.remove(&self.place.name());
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use proptest::prelude::*;
-
-    use super::*;
-
-    proptest! {
-        #![proptest_config(crate::units::seeded())]
-
-        #[test]
-        fn a_fuzzed_name_is_ignored_or_reads_back(
-            name in r"-?[0-9]{0,11}\.[0-9a-f]{0,17}\.[0-9a-f]{12}\.(top|[0-9a-f]{12}|\PC)\.[0-9a-g.]{0,9}",
-        ) {
-            if let Some(place) = Place::parse(&name) {
-                prop_assert_eq!(Place::parse(&place.name()), Some(place));
-            }
-        }
+        self.ledger.labels.remove(&names::ticket_label(self.place.id));
+        self.ledger.queue.remove(&self.place.text());
     }
 }

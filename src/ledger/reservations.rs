@@ -4,8 +4,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
-use super::holders::label_name;
-use super::{Holder, Kind, Ledger, ReservationLabel};
+use super::{Holder, Kind, Ledger, ReservationLabel, names};
 use crate::sys;
 use crate::sys::process::ProcessId;
 
@@ -37,6 +36,7 @@ impl Stage {
     }
 }
 
+#[derive(Clone)]
 pub struct Reservation {
     pub holder: Holder,
     pub label: Option<ReservationLabel>,
@@ -74,7 +74,7 @@ impl Ledger {
     }
 
     fn with_label(&self, holder: Holder) -> Result<Reservation> {
-        let label: Option<ReservationLabel> = self.read_label(&label_name(holder.id), holder.owner);
+        let label: Option<ReservationLabel> = self.read_label(&names::reservation_label(holder.id), holder.owner);
         let Some(known) = &label else { return Ok(Reservation { holder, label, stage: Stage::Unsettled }) };
         let command_lives = if known.lingering && (holder.has_keeper || known.kind == Kind::Run) {
             Some(false)

@@ -3,6 +3,7 @@
 mod grid;
 pub mod history;
 pub mod prometheus;
+mod queue;
 pub mod snapshot;
 mod survey;
 pub mod table;

@@ -125,4 +125,7 @@ pub struct Waiter {
     pub parent: Option<Id>,
     /// It is stopped or frozen, and is passed over meanwhile.
     pub stopped: bool,
+    pub reason: String,
+    /// If every job runs to its time limit.
+    pub starts: Option<Timestamp>,
 }

@@ -5,18 +5,19 @@ use std::collections::BTreeMap;
 use anyhow::{Result, anyhow};
 use jiff::Timestamp;
 
+use super::queue;
 use super::snapshot::{self, Lingerer, ReservationState, Snapshot, State};
 use crate::config::Config;
 use crate::exit::Stop;
 use crate::gpu::{Client, Detail, Driver, Gpu, Meanwhile, Usage, Uuid};
 use crate::job::{self, Census, Job, Membership};
-use crate::ledger::{Kind, Ledger, Reservation, Stage, Want};
+use crate::ledger::{Kind, Ledger, Reservation, Stage};
 use crate::sys::process::ProcessId;
 use crate::sys::{self, procfs};
+use crate::text;
 use crate::units::MIB;
-use crate::{reserve, text};
 
-type Holding = (Reservation, Job);
+type Holding<'a> = (&'a Reservation, Job);
 type Cards = (Vec<Gpu>, BTreeMap<Uuid, Result<Usage, String>>);
 
 impl Snapshot {
@@ -39,7 +40,7 @@ impl Snapshot {
         let ledger = Ledger::open(config)?;
         // In this order, a waiter that is served meanwhile is seen twice, not missed; and the use
         // of a job that has just ended is not taken for an outsider's.
-        let mut waiters = waiters(&ledger)?;
+        let entries = queue::entries(&ledger)?;
         let mut reservations = ledger.settled_reservations()?;
         let ((gpus, mut usage), driver_error) = match ask_driver() {
             Ok(surveyed) => (surveyed, None),
@@ -47,11 +48,9 @@ impl Snapshot {
             Err(error) => (Default::default(), Some(text::one_line(&error))),
         };
 
-        waiters.retain(|(waiter, _)| !reservations.iter().any(|r| r.holder.id == waiter.id));
         reservations.sort_by_key(|r| (r.label.as_ref().map(|label| label.since), r.holder.id));
         let census = Census::default();
-        let holdings: Vec<Holding> =
-            reservations.into_iter().map(|r| (Job::of(&ledger, &r, &census), r)).map(|(job, r)| (r, job)).collect();
+        let holdings: Vec<Holding> = reservations.iter().map(|r| (r, Job::of(&ledger, r, &census))).collect();
         let pids = std::cell::LazyCell::new(procfs::pids);
         let unclaimed = usage.keys().filter(|gpu| !holdings.iter().any(|(r, _)| r.holder.claims.contains_key(gpu)));
         let flocks = ledger.locked(&unclaimed.collect::<Vec<_>>());
@@ -63,40 +62,17 @@ impl Snapshot {
             gpu_row(config, gpu, usage, &holdings, &census, flock)
         });
         let mut rows: Vec<_> = rows.collect();
-        note_kept(&mut rows, &waiters);
+        let host = queue::Host { config, ledger: &ledger, gpus: &gpus, reservations: &reservations, flocks: &flocks };
+        let queue = host.waiters(&entries, &mut rows);
         Ok(Snapshot {
             version: 1,
             driver_error,
             gpus: rows,
             reservations: holdings.iter().map(|holding| reservation_row(holding, &gpus, &census, || &pids)).collect(),
-            queue: waiters.into_iter().map(|(waiter, _)| waiter).collect(),
+            queue,
             now: Timestamp::now(),
         })
     }
-}
-
-fn waiters(ledger: &Ledger) -> Result<Vec<(snapshot::Waiter, Want)>> {
-    let mut rows = Vec::new();
-    for place in ledger.places()? {
-        let Some(waiter) = ledger.waiter(place)? else { continue };
-        let Some(label) = ledger.ticket_label(&waiter) else { continue };
-        let row = snapshot::Waiter {
-            id: place.id,
-            user: sys::user_name(waiter.owner),
-            pid: label.job.pid,
-            command: label.job.command,
-            note: label.job.note,
-            count: label.want.count,
-            share: label.share,
-            priority: place.priority.0,
-            since: label.job.queued,
-            gpus: label.want.gpus.clone(),
-            parent: place.parent,
-            stopped: waiter.fresh_until().is_none(),
-        };
-        rows.push((row, label.want));
-    }
-    Ok(rows)
 }
 
 fn gpu_row(
@@ -168,30 +144,6 @@ fn gpu_row(
 
 fn touches(reservation: &Reservation) -> &[i32] {
     reservation.label.as_ref().filter(|label| label.job.local_pid().is_some()).map_or(&[], |label| &label.touch_pids)
-}
-
-/// Says of each free GPU which waiter, if any, it is kept for.
-fn note_kept(gpus: &mut [snapshot::Gpu], waiters: &[(snapshot::Waiter, Want)]) {
-    let busy: Vec<_> = gpus.iter().filter(|gpu| gpu.state == State::Busy).filter_map(|gpu| gpu.uuid.clone()).collect();
-    let mut rules_seen = Vec::new();
-    for (waiter, want) in waiters.iter().filter(|(waiter, _)| waiter.parent.is_none() && !waiter.stopped) {
-        // Only the first of a kind reports outside use; the others would keep no more than it does.
-        let kind = (&want.gpus, want.count, want.rule);
-        if rules_seen.contains(&kind) {
-            continue;
-        }
-        rules_seen.push(kind);
-        let want = Want { busy: want.busy.iter().filter(|gpu| busy.contains(gpu)).cloned().collect(), ..want.clone() };
-        let kept = reserve::kept([&want], want.rule, &[]);
-        for gpu in gpus
-            .iter_mut()
-            .filter(|gpu| gpu.state == State::Free && gpu.uuid.as_ref().is_some_and(|uuid| kept.contains(uuid)))
-        {
-            let wants = text::count(waiter.count, "GPU");
-            gpu.reason
-                .get_or_insert_with(|| format!("kept for {} (pid {}), who waits for {wants}", waiter.user, waiter.pid));
-        }
-    }
 }
 
 fn reservation_row<'a>(

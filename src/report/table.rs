@@ -35,10 +35,19 @@ pub fn render(snapshot: &Snapshot, screen: Screen) -> String {
         out += &grid::render(&HEADINGS, &rows, screen);
     }
     if !snapshot.queue.is_empty() {
-        let rows: Vec<_> =
-            snapshot.queue.iter().enumerate().map(|(ahead, waiter)| table.waiter_row(ahead + 1, waiter)).collect();
+        let mut rows = Vec::new();
+        for (ahead, waiter) in snapshot.queue.iter().enumerate() {
+            let mut row = table.waiter_row(ahead + 1, waiter);
+            // A sweep's waiters all wait for the same reason, which is given once.
+            let is_new = snapshot.queue[..ahead].last().is_none_or(|last| last.reason != waiter.reason);
+            row.warnings.extend(
+                is_new.then(|| Cell::new(&waiter.reason).ink(if waiter.stopped { Ink::Yellow } else { Ink::Dim })),
+            );
+            rows.push(row);
+        }
         out += "\n";
-        out += &grid::render(&["WAITING", "USER", ">PID", "WANTS", ">PRIO", ">FOR", "COMMAND"], &rows, screen);
+        out +=
+            &grid::render(&["WAITING", "USER", ">PID", "WANTS", ">PRIO", ">FOR", ">STARTS", "COMMAND"], &rows, screen);
     }
     out
 }
@@ -185,9 +194,12 @@ impl Table<'_> {
             Cell::new(wants).at_most(if self.wide { 40 } else { 20 }),
             priority,
             Cell::new(span(waiter.since, self.snapshot.now)),
+            waiter
+                .starts
+                .map(|starts| Cell::new(format!("in {}", span(self.snapshot.now, starts))))
+                .unwrap_or_default(),
             Cell::new(&waiter.command),
         ]);
-        row.asides.extend(waiter.stopped.then(|| Cell::new("(stopped, so passed over)").ink(Ink::Yellow)));
         row.asides.extend(waiter.parent.map(|_| Cell::new("(nested)").ink(Ink::Dim)));
         row.asides.extend(note(&waiter.note));
         row

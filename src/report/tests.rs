@@ -85,6 +85,8 @@ fn waiter(pid: i32, user: &str, count: usize, cards: std::ops::Range<usize>) -> 
         gpus: cards.map(uuid).collect(),
         parent: None,
         stopped: false,
+        reason: "GPU 3 is held by user2 (jupyter, pid 43000)".into(),
+        starts: None,
     }
 }
 
@@ -137,9 +139,14 @@ fn busy_host() -> Snapshot {
         },
     ];
     let queue = vec![
-        Waiter { priority: 5, note: Some("deadline".into()), ..waiter(60001, "user1", 2, 0..8) },
+        Waiter {
+            priority: 5,
+            starts: Some(minutes_ago(-45)),
+            note: Some("deadline".into()),
+            ..waiter(60001, "user1", 2, 0..8)
+        },
         Waiter { share: Some(0.5), ..waiter(60002, "user2", 1, 3..4) },
-        Waiter { stopped: true, ..waiter(60003, "user3", 1, 0..4) },
+        Waiter { stopped: true, reason: "it is stopped, so others pass it".into(), ..waiter(60003, "user3", 1, 0..4) },
     ];
     host(gpus, reservations, queue)
 }

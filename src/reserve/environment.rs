@@ -3,12 +3,11 @@
 use super::Grant;
 use crate::config::{self, Config};
 use crate::gpu::{Gpu, mask};
+pub use crate::job::ID;
+use crate::job::{self, PARENTS};
 use crate::ledger::{Holder, Id, Variables};
 use crate::text;
 
-pub const ID: &str = "GPULOCK_ID";
-/// The ids around a nested reservation, outermost first. Should it end, its job is still within those.
-const PARENTS: &str = "GPULOCK_PARENTS";
 const ORDER: &str = "CUDA_DEVICE_ORDER";
 const ASSIGNED: &str = "GPU_ASSIGNED_ID";
 const UUIDS: &str = "GPULOCK_UUIDS";
@@ -53,29 +52,24 @@ pub fn without_gpus(id: Option<Id>) -> Variables {
     ])
 }
 
-/// The reservations that this process says that it is in, innermost first.
-pub fn inherited_ids() -> Vec<Id> {
-    ids_in(config::variable)
+/// For a run with no GPU, which stays part of the jobs that it was started in.
+pub fn of_run_without_gpus(id: Id) -> Variables {
+    let (mut all, outer) = (without_gpus(Some(id)), inherited_ids());
+    all.extend(variables((!outer.is_empty()).then(|| (PARENTS, Some(text::join(outer.iter().rev(), ","))))));
+    all
 }
 
-/// The same for any process, given its variables.
-pub fn ids_in(variable: impl Fn(&str) -> Option<String>) -> Vec<Id> {
-    let Some(id) = variable(ID) else { return Vec::new() };
-    let parents = variable(PARENTS).unwrap_or_default();
-    [id.as_str()].into_iter().chain(parents.rsplit(',')).filter_map(|id| id.parse().ok()).collect()
+/// The reservations that this process says that it is in, innermost first.
+pub fn inherited_ids() -> Vec<Id> {
+    job::ids_in(config::variable)
 }
 
 /// A remark for a job whose pool is small only because a reservation ended and left its mask behind.
-pub fn stale_mask_hint(holders: &[Holder], mask: Option<&str>) -> String {
-    let ids = inherited_ids();
-    let is_ours = |mask: &&str| {
-        [ASSIGNED, UUIDS]
-            .into_iter()
-            .filter_map(config::variable)
-            .any(|value| mask.replace("GPU-", "") == value.replace("GPU-", ""))
-    };
-    match (ids.first(), mask.filter(is_ours)) {
-        (Some(id), Some(mask)) if !holders.iter().any(|holder| ids.contains(&holder.id)) => format!(
+pub fn stale_mask_hint(holders: &[Holder], ids: &[Id], mask: &str) -> String {
+    let is_same = |value: String| mask.replace("GPU-", "") == value.replace("GPU-", "");
+    let was_set_by_us = [ASSIGNED, UUIDS].into_iter().filter_map(config::variable).any(is_same);
+    match ids.first() {
+        Some(id) if was_set_by_us && !holders.iter().any(|holder| ids.contains(&holder.id)) => format!(
             "; {}={mask} was left by reservation {id}, which has ended (to use any GPU, unset it or evaluate `gpulock release`)",
             mask::NAME
         ),

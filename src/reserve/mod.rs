@@ -1,46 +1,36 @@
-//! From a request to GPUs in hand.
+//! From a request to GPUs in hand: observe the host, let `schedule` plan, then claim or sleep.
 
+mod attempt;
 pub mod environment;
+pub mod lookout;
 mod notice;
-mod placement;
+pub mod observe;
 mod pool;
+pub mod reason;
 mod request;
-mod search;
-mod waiting;
+mod scope;
+mod spot;
+mod wait;
 
-use std::fs::File;
-use std::time::{Duration, Instant};
+use std::rc::Rc;
 
 use anyhow::Result;
 
-pub use placement::kept;
-pub use request::Request;
+pub use request::{Applicant, Count, Request, TouchMode};
 
 use crate::config::Config;
 use crate::gpu::touch::{self, Touch};
-use crate::gpu::{Driver, Gpu, Inventory, Uuid, mask};
-use crate::ledger::{Claim, Holder, Id, JobLabel, Kind, Ledger, Variables};
-use crate::sys::process::Process;
-use crate::{sys, text};
+use crate::gpu::{Gpu, Uuid};
+use crate::ledger::{Claim, Holder, Id, Ledger};
+use crate::text;
+use lookout::Lookout;
 use notice::Notice;
-use pool::Pool;
-use request::TouchMode;
-
-/// Who is asking.
-pub struct Applicant<'a> {
-    pub job: JobLabel,
-    pub kind: Kind,
-    /// The process that the reservation is for.
-    pub process: &'a Process,
-    /// The pool, as CUDA_VISIBLE_DEVICES.
-    pub mask: Option<String>,
-    pub before: Variables,
-    /// Run once it is clear that there will be a wait, to fail before it and not after.
-    pub before_waiting: &'a dyn Fn() -> Result<()>,
-}
+use scope::Scope;
+use spot::Spot;
+use wait::{Outcome, Wait};
 
 pub struct Grant {
-    pub ledger: Ledger,
+    pub ledger: Rc<Ledger>,
     pub claim: Box<Claim>,
     pub gpus: Vec<Gpu>,
     /// The reservations that it is nested in, outermost first.
@@ -50,108 +40,59 @@ pub struct Grant {
     pub touches: Vec<Touch>,
 }
 
-/// What stays the same from a request's arrival to its grant.
-struct Errand<'a> {
-    config: &'a Config,
-    request: &'a Request,
-    applicant: &'a Applicant<'a>,
-    arrival: Duration,
-    deadline: Option<Instant>,
-}
-
-impl Errand<'_> {
-    fn touch(&self) -> Option<TouchMode> {
-        self.request.touch.filter(|_| !self.config.source.is_simulated())
-    }
-
-    /// Finds now the faults that would otherwise show only after the wait.
-    fn rehearse(&self) -> Result<()> {
-        (self.applicant.before_waiting)()?;
-        self.touch().map_or(Ok(()), |_| touch::rehearse(self.config.driver_timeout))
-    }
-}
-
-/// How one stay in the queue ends.
-enum Outcome {
-    Won {
-        claim: Box<Claim>,
-        indices_are_stable: bool,
-    },
-    /// This GPU turned out to be unusable, and why.
-    Faulty(Uuid, String),
-    /// The parent or the ticket has gone. Start again, with the same arrival.
-    Displaced,
-}
-
 pub fn reserve(config: &Config, request: &Request, applicant: &Applicant) -> Result<Grant> {
-    let deadline = request.patience().map(|patience| Instant::now() + patience);
-    let errand = Errand { config, request, applicant, arrival: sys::uptime(), deadline };
+    let spot = Spot::new(request, applicant)?;
     let mut driver = config.driver();
     let mut inventory = driver.inventory(&mut || Ok(()))?;
-    let mask = applicant.mask.clone();
-    let mut notice = Notice::new(config.flags.quiet);
-    let mut faults: Vec<(Uuid, String)> = Vec::new();
+    let mut scope = Scope::new(config.clone(), request, applicant, &inventory)?;
+    let lookout = Lookout::new(config, request, applicant, driver, scope.pool.uuids())?;
+    let mut wait = Wait::new(spot, lookout, Notice::new(config.flags.quiet));
     loop {
-        let ledger = Ledger::create(config)?;
-        ledger.make_lockfiles(&inventory.uuids());
-        let (parent, _joined) = find_parent(&ledger, &inventory, mask.as_deref())?.unzip();
-        // A parent's GPUs have passed this test, and under --confine their numbers have changed since.
-        if parent.is_none() {
-            inventory.exclude(&config.exclude);
-        }
-        notice.stale_mask = environment::stale_mask_hint(&ledger.holders()?, mask.as_deref());
-        let pool = Pool::resolve(request, &inventory, mask.as_deref(), parent.as_ref())?;
-        for (gpu, why) in faults.drain(..).filter(|_| !config.flags.quiet) {
-            text::say(&format!("passing over GPU {}: {why}", inventory.find(&gpu).map(Gpu::id).unwrap_or_default()));
-        }
-        match waiting::wait(&errand, &ledger, &pool, parent.as_ref(), &mut driver, &mut notice)? {
-            Outcome::Won { claim, indices_are_stable } => {
+        wait.spot.describe(&scope, wait.lookout.rule(&scope), &wait.lookout.preferred)?;
+        let faults = match wait.run(&scope)? {
+            Outcome::Won(claim) => {
                 let gpus: Vec<_> = claim.bids.iter().filter_map(|bid| inventory.find(&bid.gpu)).cloned().collect();
-                let touches;
-                (touches, faults) = touch(&errand, &mut driver, &gpus, parent.is_some())?;
+                wait.lookout.driver.rest();
+                let (touches, faults) = touch(config, request, &gpus, scope.parent.is_some())?;
                 if faults.is_empty() {
+                    let ancestors = scope.parent.as_ref().map(Holder::lineage).unwrap_or_default();
+                    let (priority, indices_are_stable) = (request.priority, wait.lookout.indices_are_stable);
                     return Ok(Grant {
-                        ledger,
+                        ledger: scope.ledger,
                         claim,
                         gpus,
-                        ancestors: parent.as_ref().map(Holder::lineage).unwrap_or_default(),
+                        ancestors,
+                        priority,
                         indices_are_stable,
-                        priority: request.priority,
                         touches,
                     });
                 }
-                claim.release(&ledger);
+                wait.withdrawn.add(claim.release(&scope.ledger));
+                faults
             }
-            Outcome::Faulty(gpu, why) => faults.push((gpu, why)),
-            Outcome::Displaced => std::thread::sleep(Id::new()?.jitter()),
-        }
+            Outcome::Faulty(gpu, why) => vec![(gpu, why)],
+            Outcome::Outdated => Vec::new(),
+        };
         faults.iter().for_each(|(gpu, why)| inventory.mark_faulty(gpu, why.clone()));
+        let settings = scope.changed_settings().unwrap_or_else(|| scope.settings.clone());
+        // A parent that only we keep alive must be let go of before we look for one again.
+        drop(scope);
+        scope = Scope::new(settings, request, applicant, &inventory)?;
+        for (gpu, why) in faults.iter().filter(|_| !config.flags.quiet) {
+            text::say(&format!("passing over GPU {}: {why}", inventory.find(gpu).map(Gpu::id).unwrap_or_default()));
+        }
     }
-}
-
-/// The reservation that this job is nested in (invariant 10), and a descriptor that keeps it alive meanwhile.
-fn find_parent(ledger: &Ledger, inventory: &Inventory, mask: Option<&str>) -> Result<Option<(Holder, File)>> {
-    let ids = environment::inherited_ids();
-    let Some(mask) = mask.filter(|_| !ids.is_empty()) else { return Ok(None) };
-    let visible = mask::visible(mask, &inventory.gpus)?;
-    let is_named =
-        |holder: &Holder| visible.iter().flat_map(|gpu| &gpu.uuid).any(|uuid| holder.claims.contains_key(uuid));
-    let mut holders = ledger.holders()?;
-    holders.retain(|holder| holder.owner == sys::uid() && is_named(holder));
-    let mut live = ids.iter().filter_map(|id| holders.iter().find(|holder| holder.id == *id));
-    Ok(live.find_map(|parent| Some((parent.clone(), ledger.join(parent.id)?))))
 }
 
 type Touched = (Vec<Touch>, Vec<(Uuid, String)>);
 
 /// Returns the contexts to keep, or else the cards that failed.
-fn touch(errand: &Errand, driver: &mut Driver, gpus: &[Gpu], nested: bool) -> Result<Touched> {
-    let Some(mode) = errand.touch() else { return Ok(Touched::default()) };
-    let expects_company = nested || errand.request.share.is_some() || errand.request.ignore_busy;
-    driver.rest();
+fn touch(config: &Config, request: &Request, gpus: &[Gpu], nested: bool) -> Result<Touched> {
+    let Some(mode) = request.touch.filter(|_| !config.source.is_simulated()) else { return Ok(Touched::default()) };
+    let expects_company = nested || request.share.is_some() || request.ignore_busy;
     let uuids: Vec<_> = gpus.iter().filter_map(|gpu| gpu.uuid.clone()).collect();
     let (mut kept, mut brief, mut faults) = (Vec::new(), Vec::new(), Vec::new());
-    for ((outcome, uuid), gpu) in touch::open(&uuids, errand.config.driver_timeout)?.into_iter().zip(uuids).zip(gpus) {
+    for ((outcome, uuid), gpu) in touch::open(&uuids, config.driver_timeout)?.into_iter().zip(uuids).zip(gpus) {
         match outcome {
             // In exclusive-process mode, a kept context would lock the command out.
             touch::Outcome::Open(touch) if mode == TouchMode::Keep && !gpu.exclusive_process => kept.push(touch),

@@ -5,17 +5,19 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
-use super::placement::{Outside, Slot};
+use super::attempt::View;
+use super::observe::{Entry, Observation};
 use super::pool::Pool;
-use super::request::Request;
-use crate::ledger::{Ledger, Place, Reservation, Stage};
-use crate::{sys, text, units};
+use super::reason::reason;
+use super::scope::Scope;
+use super::spot::Spot;
+use crate::{schedule, text, units};
 
-const MAX_NAMED: usize = 4;
+/// In a longer queue, an exact place is not worth reading every ticket at each arrival.
+const MAX_COUNTED: usize = 20;
 
 pub struct Notice {
     quiet: bool,
-    pub stale_mask: String,
     since: Instant,
     announced: bool,
     /// The live line is wanted: we have announced the wait, on a terminal.
@@ -27,62 +29,57 @@ pub struct Notice {
 
 impl Notice {
     pub fn new(quiet: bool) -> Notice {
-        Notice {
-            quiet,
-            stale_mask: String::new(),
-            since: Instant::now(),
-            announced: false,
-            live: false,
-            drawn: false,
-            ahead: None,
-        }
+        Notice { quiet, since: Instant::now(), announced: false, live: false, drawn: false, ahead: None }
     }
 
-    /// Speaks only the first time.
-    pub fn announce(&mut self, pool: &Pool, why: impl FnOnce() -> Result<String>) -> Result<()> {
-        if !self.quiet && !std::mem::replace(&mut self.announced, true) {
-            text::say(&format!("waiting for {}: {}{}", wanted(pool), why()?, self.stale_mask));
+    pub fn has_announced(&self) -> bool {
+        self.announced
+    }
+
+    /// `length` is roughly that of the queue.
+    pub fn announce(&mut self, scope: &Scope, spot: &Spot, view: &View, length: usize) -> Result<()> {
+        self.announced = true;
+        if !self.quiet {
+            text::say(&format!("waiting for {}: {}", wanted(&scope.pool), explain(scope, spot, view, length)?));
             self.live = text::can_redraw(io::stderr());
         }
         Ok(())
     }
 
-    pub fn refusal(&self, request: &Request, pool: &Pool, why: &str) -> String {
-        let why = format!("{why}{}", self.stale_mask);
-        match request.patience().filter(|patience| !patience.is_zero()) {
-            _ if self.quiet => String::new(),
-            Some(patience) => format!(
-                "did not get {} within {}: {why}\nTry again later, or raise --timeout.",
-                wanted(pool),
-                humantime::format_duration(patience)
-            ),
-            None => format!("cannot get {} now: {why}\nTry again later, or let gpulock wait.", wanted(pool)),
+    pub fn refusal(&self, scope: &Scope, spot: &Spot, view: &View, length: usize) -> Result<String> {
+        if self.quiet {
+            return Ok(String::new());
         }
+        let (wanted, why) = (wanted(&scope.pool), explain(scope, spot, view, length)?);
+        Ok(match spot.request.timeout.filter(|timeout| !timeout.is_zero()).map(humantime::format_duration) {
+            Some(timeout) => {
+                format!("did not get {wanted} within {timeout}: {why}\nTry again later, or raise --timeout.")
+            }
+            None => format!("cannot get {wanted} now: {why}\nTry again later, or let gpulock wait."),
+        })
     }
 
-    /// Updates the live line, and returns when to do so next. `depth` is roughly how many are ahead.
-    pub fn redraw(&mut self, depth: usize, count_ahead: impl FnOnce() -> Result<usize>) -> Result<Option<Instant>> {
+    /// Updates the live line, and returns when to do so next.
+    pub fn redraw(&mut self, scope: &Scope, spot: &Spot, length: usize) -> Result<Option<Instant>> {
         if !self.live {
             return Ok(None);
         }
         let now = Instant::now();
         // A background job would scribble over the prompt, or be stopped for trying.
         if nix::unistd::tcgetpgrp(io::stderr()).is_ok_and(|group| group != nix::unistd::getpgrp()) {
-            return Ok(Some(now + Duration::from_secs(2)));
+            return Ok(None);
         }
-        // Counting costs more the deeper we are, so the deep count less often.
+        // Counting costs more the longer the queue is, so it is then done less often.
         let (ahead, _) = match self.ahead {
             Some(counted) if now < counted.1 => counted,
-            _ => {
-                let ahead = count_ahead()?;
-                *self.ahead.insert((ahead, now + Duration::from_millis(200 * ahead as u64)))
-            }
+            _ => *self.ahead.insert((count_ahead(scope, spot)?, now + Duration::from_millis(200 * length as u64))),
         };
-        let line = format!("gpulock: place {} in the queue, waited {}", ahead + 1, clock(self.since.elapsed()));
+        let waited = humantime::format_duration(Duration::from_secs(self.since.elapsed().as_secs()));
+        let line = format!("gpulock: place {} in the queue, waited {waited}", ahead + 1);
         let columns = terminal_size::terminal_size_of(io::stderr()).map_or(80, |(width, _)| usize::from(width.0));
         let _ = io::stderr().write_all(format!("\r{}\x1b[K", text::fit(&line, columns.saturating_sub(1))).as_bytes());
         self.drawn = true;
-        Ok(Some(now + Duration::from_secs(if depth < 50 { 1 } else { 10 })))
+        Ok((length < 50).then(|| now + Duration::from_secs(1)))
     }
 
     pub fn clear(&mut self) {
@@ -92,68 +89,32 @@ impl Notice {
     }
 }
 
-fn clock(waited: Duration) -> String {
-    humantime::format_duration(Duration::from_secs(waited.as_secs())).to_string()
-}
-
 fn wanted(pool: &Pool) -> String {
-    let gpus = match pool.count == pool.candidates.len() && pool.count <= MAX_NAMED {
+    let gpus = match pool.count == pool.candidates.len() && pool.count <= 4 {
         true => format!("GPU {}", text::join(pool.candidates.iter().map(|candidate| candidate.gpu.id()), ",")),
         false => text::count(pool.count, "GPU"),
     };
     pool.share().map_or(gpus.clone(), |share| format!("{} of {gpus}", units::show_share(share)))
 }
 
-pub fn count_ahead(ledger: &Ledger, place: &Place) -> Result<usize> {
-    ledger.places_ahead_of(place)?.into_iter().map(|place| Ok(usize::from(ledger.waiter(place)?.is_some()))).sum()
-}
-
-/// Who is in the way, in one line.
-pub fn explain(ledger: &Ledger, pool: &Pool, slots: &[Slot], rivals: &[Reservation], place: &Place) -> Result<String> {
-    let ids = |has: &dyn Fn(&crate::gpu::Uuid) -> bool| {
-        text::join(
-            pool.candidates.iter().filter(|candidate| has(&candidate.uuid)).map(|candidate| candidate.gpu.id()),
-            ",",
-        )
+fn explain(scope: &Scope, spot: &Spot, view: &View, length: usize) -> Result<String> {
+    let queue = match length {
+        0 => String::new(),
+        1..=MAX_COUNTED => match count_ahead(scope, spot)? {
+            0 => String::new(),
+            ahead => format!("; {ahead} ahead in the queue"),
+        },
+        _ => format!("; {length} in the queue"),
     };
-    let mut parts = Vec::new();
-    for slot in slots {
-        let id = ids(&|gpu| *gpu == slot.gpu);
-        match &slot.outside {
-            Outside::Busy(why) => parts.push(format!("GPU {id} is busy, {why}")),
-            _ if slot.locked => {
-                let pid = ledger.locked(&[&slot.gpu]).pop().and_then(|(_, pid)| pid);
-                parts.push(format!(
-                    "GPU {id} is locked by {}",
-                    pid.map_or("another process".to_owned(), sys::procfs::describe)
-                ));
-            }
-            _ => {}
-        }
-    }
-    let mut held: Vec<_> =
-        rivals.iter().map(|rival| (ids(&|gpu| rival.holder.claims.contains_key(gpu)), rival)).collect();
-    held.sort_by(|a, b| a.0.cmp(&b.0));
-    let more = (parts.len() + held.len()).saturating_sub(MAX_NAMED);
-    parts.extend(held.iter().take(MAX_NAMED).map(|(ids, rival)| format!("GPU {ids} is held by {}", describe(rival))));
-    parts.truncate(MAX_NAMED);
-    parts.extend((more > 0).then(|| format!("{more} more in `gpulock status`")));
-
-    // Far back, an exact count is not worth opening every ticket.
-    let listed = ledger.places_ahead_of(place)?.len();
-    let ahead = if listed > 20 { listed } else { count_ahead(ledger, place)? };
-    parts.extend((ahead > 0).then(|| format!("{ahead} ahead in the queue")));
-    Ok(if parts.is_empty() { "others are taking the GPUs".to_owned() } else { parts.join("; ") })
+    Ok(format!("{}{queue}{}", reason(&view.seen, &view.plan, view.me, &scope.gpus), scope.mask_hint))
 }
 
-fn describe(rival: &Reservation) -> String {
-    let user = sys::user_name(rival.holder.owner);
-    let Some(label) = &rival.label else { return user };
-    let command = text::fit(&text::inert(&label.job.command), 30);
-    match rival.stage {
-        Stage::Lingering => {
-            format!("{user} (lingering after {command}, pid {}; id {})", label.job.pid, rival.holder.id)
-        }
-        _ => format!("{user} ({command}, pid {})", label.job.pid),
-    }
+fn count_ahead(scope: &Scope, spot: &Spot) -> Result<usize> {
+    let (ledger, me) = (&scope.ledger, spot.place.id);
+    let places = ledger.places(scope.parent_id())?;
+    let others =
+        places.iter().filter(|place| place.id != me).filter_map(|place| Entry::read(ledger, place).transpose());
+    let entries = others.chain([Ok(spot.entry())]).collect::<Result<_>>()?;
+    let world = Observation::of(ledger, scope.parent.as_ref(), entries, ledger.reservations()?).plan().world;
+    Ok(schedule::serving_order(&world).iter().position(|at| world.waiters[*at].id == me).unwrap_or(0))
 }

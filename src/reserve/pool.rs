@@ -36,12 +36,11 @@ impl Pool {
         );
         let visible = mask.map_or_else(|| Ok(all.iter().collect()), |mask| mask::visible(mask, all))?;
         let mut considered = Vec::new();
-        for selector in request.devices.iter().flat_map(|devices| &devices.0) {
+        for selector in &request.devices {
             let new: Vec<_> = selector.find(all)?.into_iter().filter(|gpu| !considered.contains(gpu)).collect();
             considered.extend(new);
         }
-        let each_is_wanted = request.devices.is_some() && request.gpus.is_none();
-        if request.devices.is_none() {
+        if request.devices.is_empty() {
             considered.extend(visible.iter().copied().chain(all.iter().filter(|gpu| !visible.contains(gpu))));
         }
 
@@ -62,14 +61,13 @@ impl Pool {
         }
 
         let wholes = candidates.iter().filter(|candidate| candidate.gpu.slice.is_none()).count();
-        let count = match request.gpus {
-            Some(Count::Exactly(count)) => count,
-            Some(Count::All) if wholes > 0 => wholes,
-            Some(Count::All) => candidates.len().max(1),
-            None if each_is_wanted => wanted.max(1),
-            None => 1,
+        let count = match request.count {
+            Count::Exactly(count) => count,
+            Count::All if wholes > 0 => wholes,
+            Count::All => candidates.len().max(1),
+            Count::EachListed => wanted.max(1),
         };
-        if count > 1 || (request.gpus == Some(Count::All) && wholes > 0) {
+        if count > 1 || (request.count == Count::All && wholes > 0) {
             let slices = candidates.extract_if(.., |candidate| candidate.gpu.slice.is_some());
             let why = "a MIG slice, and CUDA gives a process only one (--gpus 1)";
             refusals.extend(slices.map(|slice| (slice.gpu.id(), why.to_owned())));
@@ -88,6 +86,14 @@ impl Pool {
             );
         }
         Ok(Pool { candidates, count })
+    }
+
+    pub fn uuids(&self) -> Vec<Uuid> {
+        self.candidates.iter().map(|candidate| candidate.uuid.clone()).collect()
+    }
+
+    pub fn find(&self, gpu: &Uuid) -> Option<&Candidate> {
+        self.candidates.iter().find(|candidate| candidate.uuid == *gpu)
     }
 
     pub fn share(&self) -> Option<f64> {

@@ -7,6 +7,7 @@ use std::time::Instant;
 use nix::fcntl::{FcntlArg, fcntl};
 use nix::libc;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::resource::{Resource, getrlimit};
 
 /// Sleeps until a descriptor is readable or its other end has gone, and then returns true; or until the deadline.
 ///
@@ -29,6 +30,11 @@ pub fn wait(fds: &[BorrowedFd], deadline: Option<Instant>) -> bool {
 
 pub fn is_ready(fd: impl AsFd) -> bool {
     wait(&[fd.as_fd()], Some(Instant::now()))
+}
+
+/// How many descriptors this process may have open.
+pub fn limit() -> usize {
+    getrlimit(Resource::RLIMIT_NOFILE).map_or(1024, |(soft, _)| soft.try_into().unwrap_or(usize::MAX))
 }
 
 /// The earliest of some optional deadlines.

@@ -1,14 +1,15 @@
 //! Lists the processes that began after some moment, without reading about all the others.
 
-use std::fs;
-
 use nix::time::ClockId;
 use nix::unistd::{SysconfVar, sysconf};
 
+use super::process::ProcessId;
 use super::procfs;
 
 /// Listing /proc costs about as much as trying this many pids.
 const MAX_TRIED: i32 = 200;
+/// No more pids than this are taken to be given out within one clock tick.
+const NEWEST: i32 = 100;
 
 #[derive(Clone, Copy)]
 pub struct Moment {
@@ -28,18 +29,34 @@ impl Moment {
         Moment { ticks: ticks_now(), counters: Counters::read() }
     }
 
+    pub fn at(ticks: u64) -> Moment {
+        Moment { ticks, counters: None }
+    }
+
+    /// Whether a process began before this moment. Within one tick, the pids tell.
+    pub fn is_after(self, process: ProcessId) -> bool {
+        let has_earlier_pid =
+            |counters: Counters| (counters.last_pid - NEWEST..=counters.last_pid).contains(&process.pid);
+        process.started < self.ticks || (process.started == self.ticks && self.counters.is_some_and(has_earlier_pid))
+    }
+
+    /// A cheap way to tell that nothing has begun since, if the pids cannot have come all the way round.
+    pub fn has_the_last_pid(self) -> bool {
+        self.counters.is_some_and(|counters| Some(counters.last_pid) == kernel_number("ns_last_pid"))
+    }
+
     /// The pids of all the processes that began between this moment and a later one, oldest first where that
     /// is known. There may also be pids of older processes, of threads, and of nothing.
     pub fn pids_until(self, later: Moment) -> Vec<i32> {
-        let Some((from, to)) = self.counters.zip(later.counters).filter(|(from, to)| !may_have_wrapped(from, to))
-        else {
-            return procfs::pids();
-        };
-        let range = from.last_pid + 1..=to.last_pid;
-        if to.last_pid - from.last_pid <= MAX_TRIED {
+        let Some((from, to)) = self.counters.zip(later.counters) else { return procfs::pids() };
+        let (range, is_range_sure) = (from.last_pid + 1..=to.last_pid, !may_have_wrapped(&from, &to));
+        if is_range_sure && to.last_pid - from.last_pid <= MAX_TRIED {
             return range.collect();
         }
-        procfs::pids().into_iter().filter(|pid| range.contains(pid)).collect()
+        // A pid is given out a moment before it is listed, so the newest are tried as well.
+        let newest = (to.last_pid - NEWEST).max(0) + 1..=to.last_pid;
+        let is_candidate = |pid: &i32| !newest.contains(pid) && (!is_range_sure || range.contains(pid));
+        procfs::pids().into_iter().filter(is_candidate).chain(newest.clone()).collect()
     }
 }
 
@@ -53,14 +70,14 @@ impl Counters {
     fn read() -> Option<Counters> {
         // Not /proc/loadavg, whose last pid is made up under lxcfs and gVisor.
         let last_pid = kernel_number("ns_last_pid").filter(|_| procfs::is_ours())?;
-        let stat = fs::read_to_string("/proc/stat").ok()?;
+        let stat = procfs::read(".", "stat")?;
         let forks = stat.lines().find_map(|line| line.strip_prefix("processes ")?.parse().ok())?;
         Some(Counters { last_pid, forks })
     }
 }
 
 fn kernel_number(name: &str) -> Option<i32> {
-    fs::read_to_string(format!("/proc/sys/kernel/{name}")).ok()?.trim().parse().ok()
+    procfs::read("sys/kernel", name)?.trim().parse().ok()
 }
 
 pub fn ticks_per_second() -> u64 {

@@ -1,7 +1,7 @@
 //! A handle on one process that a reused pid cannot fool.
 
 use std::fs::File;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::OpenOptionsExt;
 use std::time::{Duration, Instant};
 
@@ -9,8 +9,9 @@ use nix::errno::Errno;
 use nix::libc;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
+use rustix::process::{PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open, pidfd_send_signal};
 
-use super::{fd, procfs};
+use super::{fd, procfs, start};
 
 /// Names one process for good, and takes no descriptor. They sort oldest first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -51,10 +52,9 @@ enum Handle {
 impl Process {
     /// None if there is no such process.
     pub fn open(pid: i32) -> Option<Process> {
-        // SAFETY: the call takes two integers, and returns a new descriptor.
-        let handle = match unsafe { own(libc::syscall(libc::SYS_pidfd_open, pid, 0)) } {
+        let handle = match pidfd_open(rustix::process::Pid::from_raw(pid.max(0))?, PidfdFlags::empty()) {
             Ok(fd) => Handle::Pidfd(fd),
-            Err(Errno::ESRCH | Errno::EINVAL | Errno::ENOENT) => return None,
+            Err(rustix::io::Errno::SRCH | rustix::io::Errno::INVAL | rustix::io::Errno::NOENT) => return None,
             Err(_) => Handle::Id(ProcessId::of(pid)?),
         };
         Some(Process { pid, handle })
@@ -93,11 +93,9 @@ impl Process {
 
     pub fn signal(&self, signal: Signal) {
         match &self.handle {
-            // SAFETY: the call takes integers, and a pointer that may be null.
-            Handle::Pidfd(fd) => unsafe {
-                let no_info = std::ptr::null::<libc::siginfo_t>();
-                libc::syscall(libc::SYS_pidfd_send_signal, fd.as_raw_fd(), signal as libc::c_int, no_info, 0);
-            },
+            Handle::Pidfd(fd) => {
+                _ = rustix::process::Signal::from_named_raw(signal as i32).map(|it| pidfd_send_signal(fd, it))
+            }
             Handle::Id(id) if id.is_alive() => drop(kill(Pid::from_raw(self.pid), signal)),
             Handle::Id(_) => {}
         }
@@ -122,19 +120,12 @@ impl Process {
     /// Its standard error, for writing.
     pub fn stderr(&self) -> Option<File> {
         // A true copy shares the offset in a file, and works for a socket, but needs the right to trace.
-        // SAFETY: the call takes three integers, and returns a new descriptor.
-        let copy = |pidfd: BorrowedFd| unsafe { own(libc::syscall(libc::SYS_pidfd_getfd, pidfd.as_raw_fd(), 2, 0)) };
-        self.fd().and_then(|pidfd| copy(pidfd).ok()).map(File::from).or_else(|| {
-            let path = procfs::writable_descriptor(self.pid, 2)?;
+        let number = procfs::stderr_number(self.pid, start::STDERR.get().copied());
+        let copy = self.fd().and_then(|pidfd| pidfd_getfd(pidfd, number, PidfdGetfdFlags::empty()).ok());
+        copy.map(File::from).or_else(|| {
+            let path = procfs::writable_descriptor(self.pid, number)?;
             let file = File::options().append(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path);
             file.ok().filter(|_| !self.has_ended())
         })
     }
-}
-
-/// # Safety
-/// The argument must be the result of a call that makes a new descriptor.
-unsafe fn own(result: libc::c_long) -> nix::Result<OwnedFd> {
-    // SAFETY: the descriptor is new, so nothing else owns it.
-    Errno::result(result).map(|fd| unsafe { OwnedFd::from_raw_fd(fd as RawFd) })
 }

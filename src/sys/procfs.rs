@@ -38,15 +38,16 @@ pub struct Stat {
     wait_status: Option<i32>,
 }
 
-fn read_bytes(pid: impl std::fmt::Display, file: &str) -> Option<Vec<u8>> {
+fn read_bytes(path: &str) -> Option<Vec<u8>> {
     // These files claim to be empty, so `fs::read` would take them in many small pieces.
     let mut bytes = Vec::with_capacity(4096);
-    fs::File::open(format!("/proc/{pid}/{file}")).ok()?.take(u64::MAX).read_to_end(&mut bytes).ok()?;
+    fs::File::open(path).ok()?.take(u64::MAX).read_to_end(&mut bytes).ok()?;
     Some(bytes)
 }
 
-fn read(pid: impl std::fmt::Display, file: &str) -> Option<String> {
-    Some(String::from_utf8_lossy(&read_bytes(pid, file)?).into_owned())
+/// A file in a folder of /proc, which is usually a pid.
+pub(super) fn read(folder: impl std::fmt::Display, file: &str) -> Option<String> {
+    Some(String::from_utf8_lossy(&read_bytes(&format!("/proc/{folder}/{file}"))?).into_owned())
 }
 
 pub fn numbers_in(folder: &str) -> Vec<i32> {
@@ -127,10 +128,17 @@ pub struct Environment(Vec<u8>);
 
 impl Environment {
     pub fn of(pid: i32) -> Option<Environment> {
+        // The first thread may have ended before the others.
+        let of_another =
+            || numbers_in(&format!("/proc/{pid}/task")).into_iter().skip(1).take(1).find_map(Environment::of_thread);
+        Environment::of_thread(pid).or_else(|| stat(pid).filter(|stat| stat.exiting).and_then(|_| of_another()))
+    }
+
+    fn of_thread(pid: i32) -> Option<Environment> {
         // During an exec the file reads as empty or cut short, and that is just when a launcher tends to exit.
         let start = Instant::now();
         loop {
-            let bytes = read_bytes(pid, "environ")?;
+            let bytes = read_bytes(&format!("/proc/{pid}/environ"))?;
             let after = stat(pid).filter(|stat| !stat.exiting)?;
             let is_whole = after.environment_length.map_or(!bytes.is_empty(), |length| length == bytes.len());
             if is_whole || start.elapsed() > Duration::from_millis(500) {
@@ -179,6 +187,19 @@ pub fn files_open_for_reading(pid: i32, in_path: &str) -> Vec<FileId> {
         .filter(|link| link.metadata().is_ok_and(|link| link.mode() & 0o400 != 0))
         .filter_map(|link| fs::metadata(link.path()).ok().map(|target| file_id(&target)))
         .collect()
+}
+
+/// The descriptor that is a process's stderr. csh points its own at nothing, and keeps `original` elsewhere.
+pub(super) fn stderr_number(pid: i32, original: Option<FileId>) -> i32 {
+    let folder = format!("/proc/{pid}/fd");
+    let is_open = fs::read_link(format!("{folder}/2")).is_ok_and(|path| path.as_os_str() != "/dev/null");
+    let is_original =
+        |fd: &i32| fs::metadata(format!("{folder}/{fd}")).is_ok_and(|file| Some(file_id(&file)) == original);
+    if is_open {
+        2
+    } else {
+        numbers_in(&folder).into_iter().take(32).filter(|fd| *fd > 2).find(is_original).unwrap_or(2)
+    }
 }
 
 /// A path that opens the same file as a process's descriptor, if that one is open for writing.

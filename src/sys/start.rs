@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 use std::ffi::{CStr, CString, OsString};
 use std::os::fd::{AsRawFd, IntoRawFd};
 use std::os::unix::ffi::OsStringExt;
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering};
 
 use nix::errno::Errno;
@@ -14,9 +15,12 @@ use nix::libc::c_char;
 use nix::sys::signal::Signal;
 use nix::sys::stat::Mode;
 
-use super::{procfs, signals};
+use super::procfs::{self, FileId};
+use super::signals;
 
 static SIGPIPE_WAS_IGNORED: AtomicBool = AtomicBool::new(false);
+/// The file that our stderr was at first.
+pub(super) static STDERR: OnceLock<FileId> = OnceLock::new();
 static COMMAND_LINE: AtomicPtr<c_char> = AtomicPtr::new(std::ptr::null_mut());
 
 /// `argv`. Only the C runtime can make one.
@@ -27,6 +31,7 @@ pub fn prepare(arguments: Arguments) {
     // SAFETY: argv has at least its closing null.
     COMMAND_LINE.store(unsafe { *arguments.0 }, Ordering::Relaxed);
     SIGPIPE_WAS_IGNORED.store(signals::set_ignored(Signal::SIGPIPE, true), Ordering::Relaxed);
+    let _ = nix::sys::stat::fstat(std::io::stderr()).map(|stat| STDERR.set((stat.st_dev, stat.st_ino)));
     // Plug closed standard streams until exec, or a lockfile would take their number.
     while let Ok(plug) = open("/", OFlag::O_RDONLY | OFlag::O_PATH | OFlag::O_CLOEXEC, Mode::empty()) {
         if plug.as_raw_fd() > 2 {

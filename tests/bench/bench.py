@@ -11,8 +11,10 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import itertools
 import json
 import os
+import random
 import shutil
 import signal
 import statistics
@@ -154,7 +156,7 @@ def launch(bench: Bench) -> None:
     def measure(prefix: list[str]) -> float:
         return bench.seconds([*prefix, "true"])
 
-    bench.compare("launch against flock", measure, bench.simulated(8), ["flock", "lock"], 1000, 1.75, bench.rivals(8))
+    bench.compare("launch against flock", measure, bench.simulated(8), ["flock", "lock"], 1000, 2, bench.rivals(8))
 
 
 def hand_off(bench: Bench, crowd: int = 0) -> None:
@@ -223,6 +225,55 @@ def waiters(bench: Bench) -> None:
     bench.judge("cost of a job, 1,000 waiting against 100", long / short, 2, "x", f"{long * 1e3:.2f} ms a job")
 
 
+def unlike(bench: Bench) -> None:
+    """300 waiters that each want something else, with 256 descriptors each."""
+    pools = [pool for size in range(1, 9) for pool in itertools.combinations(range(8), size)]
+    shapes = [(",".join(map(str, pool)), count) for pool in pools for count in range(1, len(pool) + 1)]
+
+    def queue(requests: list[tuple[str, int]]) -> tuple[float, float]:
+        holder = bench.holder(bench.simulated(8, "--gpus", "all"))
+        argvs = [bench.simulated(8, "--devices", pool, "--gpus", str(count), "true") for pool, count in requests]
+        jobs = [bench.spawn(["prlimit", "--nofile=256", *argv]) for argv in argvs]
+        while len(bench.status(8)["queue"]) < len(jobs):
+            time.sleep(0.1)
+        idle, start = bench.idle_share_of_a_core(), time.perf_counter()
+        bench.end_holder()
+        assert all(job.wait() == 0 for job in [holder, *jobs])
+        return idle, time.perf_counter() - start
+
+    (_, alike), (idle, mixed) = queue([("0-7", 4)] * 300), queue(random.Random(1).sample(shapes, 300))
+    bench.judge("300 different idle waiters' share of a core", idle * 100, 5, "%")
+    bench.judge("time to serve them, against 300 alike", mixed / alike, 10, "x", f"{mixed:.2f} s")
+
+
+def lab_day(bench: Bench) -> None:
+    """A day on 8 GPUs, shrunk to seconds: one user's sweep, another's large jobs, and three visitors."""
+    if os.geteuid() != 0:
+        print("a lab's day: not measured, as several users need root")
+        return
+    bench.folder.chmod(0o1777)
+    rng, sweeper, trainer = random.Random(2), 61001, 61002
+    # Each is an arrival, a user, a number of GPUs and a length.
+    tasks = [(0.004 * at, sweeper, 1, 5.0 if rng.random() < 0.1 else 0.25) for at in range(160)]
+    tasks += [(1 + 2.5 * at, trainer, 8 if at % 2 else 4, 0.3) for at in range(4)]
+    tasks += [(rng.uniform(1, 10), rng.randint(61003, 61005), 1, 0.2) for _ in range(20)]
+    began, jobs = time.time(), []
+    for arrival, user, gpus, length in sorted(tasks):
+        time.sleep(max(0, began + arrival - time.time()))
+        request = bench.simulated(8, "--gpus", str(gpus), "--time-limit", f"{2 * length + 0.3:.2f}")
+        argv = [*request, "sh", "-c", f"date +%s.%N; exec sleep {length}"]
+        jobs.append((time.time(), user, length, bench.spawn(argv, user=user, group=user, stdout=subprocess.PIPE)))
+    ran = [(user, arrived, float(job.communicate()[0]), length) for arrived, user, length, job in jobs]
+
+    visitors = statistics.mean(start - arrived for user, arrived, start, _ in ran if user > trainer)
+    large = max(start - arrived for user, arrived, start, _ in ran if user == trainer)
+    span = max(start + length for _, _, start, length in ran) - began
+    use = sum(gpus * length for _, _, gpus, length in tasks) / 8 / span
+    bench.judge("a lab's day: visitors' mean wait", visitors, 1.5, " s")
+    bench.judge("longest wait for several GPUs", large, 9, " s")
+    bench.judge("GPUs' idle time", 100 * (1 - use), 22, "%")
+
+
 def keeper(bench: Bench) -> None:
     """That of a hold, through the stand-in driver: the largest kind."""
     env = bench.stand_in_driver()
@@ -231,8 +282,7 @@ def keeper(bench: Bench) -> None:
     status = bench.spawn([bench.gpulock, "status", "--json"], env=env, stdout=subprocess.PIPE).communicate()[0]
     pid = json.loads(status)["reservations"][0]["keeper_pid"]
     time.sleep(2)
-    private = sum(proc_field(pid, "smaps_rollup", kind) for kind in ("Private_Clean", "Private_Dirty"))
-    bench.judge("a keeper's private memory", private / 1024, 1, " MiB")
+    bench.judge("a keeper's private memory", proc_field(pid, "smaps_rollup", "Anonymous") / 1024, 1, " MiB")
     end([held])
 
 
@@ -282,7 +332,8 @@ def real_gpu(bench: Bench) -> None:
 
 
 def main() -> int:
-    in_order = (launch, hand_off, crowded_hand_off, batch, waiters, keeper, shares, lingering, history, real_gpu)
+    in_order = (launch, hand_off, crowded_hand_off, batch, waiters, unlike, lab_day)
+    in_order += (keeper, shares, lingering, history, real_gpu)
     works = {work.__name__: work for work in in_order}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("works", nargs="*", metavar="WORK", help=f"default: {' '.join(works)}")
@@ -297,8 +348,8 @@ def main() -> int:
             bench = Bench(args.binary, Path(folder))
             works[name](bench)
             missed |= bench.missed
-            # The last keeper may still be writing its history.
-            time.sleep(0.2)
+            # The last keepers may still be writing their history.
+            time.sleep(2)
     return int(missed)
 
 

@@ -129,6 +129,7 @@ fn a_lost_card_spoils_no_other() {
 #[test]
 fn a_card_that_is_lost_during_the_wait_is_passed_over() {
     let host = Host::new(2);
+    host.configure("driver_timeout = '2s'");
     let [mut first, mut second] = [(); 2].map(|()| host.run("").start());
     let mut waiter = host.enqueue(host.run(""));
     waiter.says("waiting");
@@ -142,6 +143,7 @@ fn a_card_that_is_lost_during_the_wait_is_passed_over() {
 #[test]
 fn a_waiter_gives_up_when_its_only_card_is_lost() {
     let host = Host::new(1);
+    host.configure("driver_timeout = '2s'");
     host.change(|machine| machine.cards[0].unowned_mib = 9000);
     let mut waiter = host.enqueue(host.run(""));
     host.change(|machine| machine.cards[0].error = GPU_LOST);

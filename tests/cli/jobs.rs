@@ -62,8 +62,8 @@ fn invariant_04_a_worker_that_is_still_starting_is_found() {
 fn invariant_04_a_worker_with_no_mark_is_kept_once_it_has_been_seen_with_its_parent() {
     let host = Host::new(1);
     let mut job = launcher(&host, "");
-    let worker = launch(&mut job, "env -u GPULOCK_ID WORKER &");
-    // The keeper notes the time, and its job's new descendants, in one beat.
+    let worker = launch(&mut job, "( (env -u GPULOCK_ID WORKER; :) & )");
+    // The keeper notes the time, and its job's new processes, in one beat.
     let last_seen = || {
         let file = names_in(host.path("history")).pop()?;
         Some(serde_json::from_str::<Value>(&host.read(&format!("history/{file}"))).ok()?["last_seen"].clone())
@@ -72,6 +72,7 @@ fn invariant_04_a_worker_with_no_mark_is_kept_once_it_has_been_seen_with_its_par
         let before = poll(last_seen);
         eventually("the keeper beats", || last_seen().is_some_and(|now| Some(now) != before));
     }
+    kill(proc_status(worker, "PPid").unwrap().parse().unwrap());
     job.end_with(SIGKILL);
     host.run("").must_wait();
     host.put_on_gpu(0, worker);
@@ -110,8 +111,7 @@ fn what_the_process_had_started_before_the_job_is_not_ended_and_keeps_nothing() 
     let host = Host::new(1);
     let mut shell = host.shell();
     let earlier = shell.background();
-    // Start times are in hundredths of a second.
-    shell.tell("sleep 0.03; exec gpulock run --time-limit 100ms sleep 600");
+    shell.tell("exec gpulock run --time-limit 100ms sleep 600");
     shell.dies_of(SIGTERM);
     assert_eq!(host.run("").gets(), "0");
     assert!(is_alive(earlier));
@@ -185,4 +185,36 @@ fn a_containers_process_is_the_jobs_by_its_id_and_is_not_accused_on_a_guess() {
     };
     assert_eq!(host.status()["gpus"][0]["processes"][0]["reservation"], id);
     assert_eq!([0, ALICE, BOB].map(outside), [json!([false, true]), json!([null, true]), json!([null, true])]);
+}
+
+#[test]
+fn a_run_with_no_gpu_stays_part_of_the_job_that_started_it() {
+    let host = Host::new(1);
+    let mut job = launcher(&host, "");
+    let worker = launch(&mut job, "(gpulock run --gpus 0 WORKER &)");
+    host.gpulock("release --force").arg(job.id()).ok();
+    assert!(!is_alive(worker));
+}
+
+#[test]
+#[ignore = "needs tcsh"]
+fn tcsh_is_told_though_it_moves_its_stderr() {
+    let host = Host::new(1);
+    let mut job = host.run("--time-limit 500ms tcsh -fc").arg("sleep 600; true").spawn();
+    job.wait();
+    assert_mentions(&job.stderr(), &["time limit"]);
+}
+
+#[test]
+#[ignore = "needs python3"]
+fn invariant_04_a_worker_whose_first_thread_has_ended_is_found() {
+    let host = Host::new(1);
+    let mut job = launcher(&host, "");
+    let code = "import ctypes, threading, time; threading.Thread(target=time.sleep, args=[600]).start(); \
+                ctypes.CDLL(None).pthread_exit(0)";
+    let worker: i32 = job.ask(&format!("(python3 -c '{code}' & echo $!)")).parse().unwrap();
+    eventually("its first thread ends", || proc_status(worker, "State").is_some_and(|state| state.starts_with('Z')));
+    job.finish();
+    host.run("").must_wait();
+    kill(worker);
 }

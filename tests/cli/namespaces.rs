@@ -200,3 +200,22 @@ fn setup_keeps_the_lockfiles_listed_while_the_driver_is_down() {
     shell.ask("gpulock setup");
     assert_eq!(shell.ask("grep -c '^f ' /etc/tmpfiles.d/gpulock.conf"), "2");
 }
+
+#[test]
+#[ignore = "needs root and mount namespaces"]
+fn the_hosts_folder_of_settings_comes_after_its_file_and_may_have_later_keys() {
+    let host = Host::for_many_users(3);
+    let mut shell = fresh_machine(&host);
+    shell.ask("mkdir /etc/gpulock.d; cd /etc; echo 'busy_memory = \"1G\"' >gpulock.toml; cd gpulock.d");
+    shell.ask(
+        "echo 'busy_memory = \"9G\"' >10.toml; printf 'exclude = [0]\\r\\nlater = 1' >20.toml; echo '[' >20.toml~; cd",
+    );
+    host.change(|machine| machine.cards[1].unowned_mib = 5000);
+    assert_eq!(shell.ask("gpulock run printenv GPU_ASSIGNED_ID"), "1");
+    assert_mentions(&shell.ask("gpulock doctor"), &["20.toml has the unknown key \"later\""]);
+
+    shell.ask("echo 'order = \"arrival\"' >>/etc/gpulock.toml");
+    assert_mentions(&shell.ask("gpulock doctor"), &["0.1 cannot run while order is in"]);
+    host.write(".config/gpulock/config.toml", "short_job = '1d'");
+    assert_mentions(&shell.expect(125, "gpulock run true"), &["short_job", "rule of the host"]);
+}

@@ -185,15 +185,38 @@ fn invariant_09_a_hand_off_costs_the_same_however_long_the_queue() {
 }
 
 #[test]
-fn invariant_09_a_waiter_sleeps_on_the_holder_itself() {
+fn invariant_09_a_hand_off_needs_no_timer() {
+    let host = Host::new(2);
+    // They cannot beat either, so the test does it for them.
+    let beat = "while :; do touch -c -a -d @$(cut -d ' ' -f 1 /proc/uptime) locks/v1/queue/*; sleep 0.2; done";
+    let _beating = host.sh(beat).spawn();
+    let mut holders = [(); 2].map(|()| host.run("").start());
+    let run = |request| host.enqueue(host.run(request).on_kernel("NO_TIMEOUTS"));
+    let [mut planner, mut rung, mut successor] = ["--devices 0", "--devices 1", "--gpus 2"].map(run);
+    holders[1].finish();
+    rung.starts();
+    holders[0].finish();
+    planner.finish();
+    rung.finish();
+    successor.starts();
+}
+
+#[test]
+fn invariant_08_a_waiter_is_passed_over_after_4_seconds_without_a_heartbeat() {
     let host = Host::new(1);
     let mut holder = host.run("").start();
-    let (id, waiter) = (holder.id(), host.enqueue(host.run("")));
-    let fds = format!("/proc/{}/fd", waiter.pid);
-    eventually("the waiter has the holder's lifeline open", || {
-        let mut open = names_in(&fds).into_iter().filter_map(|fd| std::fs::read_link(format!("{fds}/{fd}")).ok());
-        open.any(|file| file.to_string_lossy().contains(&format!("held/{id}")))
-    });
+    let stopped = host.enqueue(host.run(""));
+    stop(stopped.pid);
+    holder.finish();
+    let last_beat = |ago: i64| {
+        let uptime = nix::time::ClockId::CLOCK_MONOTONIC.now().unwrap().tv_sec();
+        host.sh(&format!("touch -a -d @{} locks/v1/queue/*", uptime - ago)).ok()
+    };
+    // Within 4 s either way counts as fresh, which gives a slow machine the most time.
+    last_beat(-3);
+    host.run("").must_wait();
+    last_beat(4);
+    assert_eq!(host.run("").gets(), "0");
 }
 
 #[test]

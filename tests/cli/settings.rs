@@ -37,6 +37,8 @@ fn a_bad_setting_names_the_file_and_the_key() {
         ("busy_memory = 2G", "busy_memory"),
         ("driver_timeout = 0", "driver_timeout"),
         ("dir = 'relative'", "dir"),
+        ("order = 'random'", "order"),
+        ("short_job = 'brief'", "short_job"),
         ("ignore_processes = [true]", "ignore_processes"),
         ("[gpulock]\nexclude = []", "\"gpulock\""),
         ("exclude = [“0”]", "exclude"),

@@ -64,6 +64,8 @@ fn a_job_that_was_started_in_a_window_is_ended_like_any_other() {
     let host = Host::new(1);
     let run = host.run("--time-limit 100ms sleep 600").env("TMUX", "/tmp/socket,77,0").env("TMUX_PANE", "%5");
     run.spawn().dies_of(SIGTERM);
+    let run = host.run("--time-limit 100ms env WINDOW=512 sleep 600").env("STY", "77.lab").env("WINDOW", "0");
+    run.spawn().dies_of(SIGTERM);
 }
 
 #[test]
@@ -72,4 +74,29 @@ fn tmux_as_the_command_is_warned_of() {
     let host = Host::new(1);
     assert_mentions(&host.run("tmux -V").exits(0).stderr(), &["outside this reservation"]);
     assert_eq!(host.run("--quiet tmux -V").exits(0).stderr(), "");
+}
+
+#[test]
+#[ignore = "needs tmux"]
+fn invariant_02_a_run_in_a_later_window_does_not_share_the_jobs_gpu() {
+    let host = Host::new(2);
+    window(&host, host.run(TMUX.start), "own");
+    host.call(TMUX.open_window).arg("gpulock run --nonblock true 2>said; echo $? >>said").ok();
+    let said = poll(|| std::fs::read_to_string(host.path("said")).ok().filter(|said| said.ends_with("\n75\n")));
+    assert_mentions(&said.unwrap(), &["started its server"]);
+}
+
+#[test]
+#[ignore = "needs tmux"]
+fn a_spared_window_keeps_the_gpu_while_the_driver_cannot_tell() {
+    let host = Host::new(1);
+    let own = window(&host, host.run(TMUX.start), "own");
+    let later = window(&host, host.call(TMUX.open_window), "later");
+    let id = host.status()["reservations"][0]["id"].as_str().unwrap().to_owned();
+    host.change(|machine| machine.quirks = vec!["no_lists"]);
+    let _force = host.gpulock("release --force").arg(&id).spawn();
+    eventually("the job's own window ends", || !is_alive(own));
+    host.assert_stays_reserved();
+    host.gpulock("release").arg(&id).ok();
+    assert!(is_alive(later) && !host.is_locked(0));
 }

@@ -101,13 +101,18 @@ fn invariant_12_a_link_in_place_of_a_folder_is_not_followed() {
 }
 
 #[test]
-fn invariant_12_live_entries_with_senseless_names_are_ignored() {
-    let host = used_host(1);
-    let names = ["held/ID.s0.GPU", "held/ID.x18446744073709551615.GPU", "held/.x1.GPU", "held/ID.é.GPU", "queue/1.2.3"];
-    let name = |name: &str| name.replace("ID", ID).replace("GPU", &host.uuid(0));
-    let _lifelines = names.map(|pattern| lifeline(host.path("locks/v1").join(name(pattern))));
-    assert_eq!(host.status()["reservations"], json!([]));
-    assert_eq!(host.run("").gets(), "0");
+fn invariant_02_a_live_claim_that_is_not_understood_takes_its_whole_gpu() {
+    let host = used_host(2);
+    let plant = |name: &str| lifeline(host.path("locks/v1").join(name.replace("ID", ID).replace("GPU", &host.uuid(0))));
+    let _senseless = ["held/ID.x1", "held/notes", "queue/1.2.3"].map(plant);
+    for name in ["held/ID.s0.GPU", "held/ID.x18446744073709551615.GPU", "held/.s1.GPU", "held/ID.m5.more.GPU"] {
+        let claim = plant(name);
+        assert_eq!([host.states(), host.run("--share 0.1").gets()], ["reserved free", "1"], "{name}");
+        drop(claim);
+        eventually("it is dead", || host.states() == "free free");
+    }
+    let _with_more_fields = plant("held/ID.s500000000.GPU.later");
+    assert_eq!([host.run("--share 0.5").gets(), host.run("--share 0.6").gets()], ["0", "1"]);
 }
 
 #[test]

@@ -4,6 +4,9 @@
  *     -DNO_NAMESPACES     unshare is forbidden
  *     -DALL_ON_NFS        every folder is on NFS
  *     -DNO_INHERITANCE    a program starts with only its standard streams open
+ *     -DCLOCK_AHEAD       the time of day has jumped a day forward
+ *     -DCLOCK_BEHIND      or a day back
+ *     -DNO_TIMEOUTS       a poll that waits at all, waits until there is an event
  */
 #define _GNU_SOURCE
 #include <dlfcn.h>
@@ -44,5 +47,27 @@ int fstatfs64(int fd, struct statfs64 *out) { return memset(out, 0, sizeof *out)
 #ifdef NO_INHERITANCE
 __attribute__((constructor)) static void close_inherited(void) {
     for (int fd = 3; fd < 1024; fd++) close(fd);
+}
+#endif
+
+#if defined CLOCK_AHEAD || defined CLOCK_BEHIND
+#include <time.h>
+#ifdef CLOCK_AHEAD
+enum { STEP = 86400 };
+#else
+enum { STEP = -86400 };
+#endif
+int clock_gettime(clockid_t clock, struct timespec *out) {
+    int (*real)(clockid_t, struct timespec *) = dlsym(RTLD_NEXT, "clock_gettime");
+    int result = real(clock, out);
+    return out->tv_sec += clock == CLOCK_REALTIME ? STEP : 0, result;
+}
+#endif
+
+#ifdef NO_TIMEOUTS
+#include <poll.h>
+int poll(struct pollfd *fds, nfds_t count, int timeout) {
+    int (*real)(struct pollfd *, nfds_t, int) = dlsym(RTLD_NEXT, "poll");
+    return real(fds, count, timeout > 0 ? -1 : timeout);
 }
 #endif

@@ -72,9 +72,9 @@ impl Host {
         command
     }
 
-    /// Everything in the lock folder but the lockfiles.
+    /// What jobs and waiters have in the lock folder.
     pub fn records(&self) -> Vec<PathBuf> {
         let parts = fs::read_dir(self.path("locks/v1")).into_iter().flatten().flatten();
-        parts.flat_map(|part| fs::read_dir(part.path()).unwrap().flatten()).map(|entry| entry.path()).collect()
+        parts.flat_map(|part| fs::read_dir(part.path())).flatten().flatten().map(|entry| entry.path()).collect()
     }
 }

@@ -31,8 +31,8 @@ fn no_overlap_and_nothing_left_behind() {
 
 #[test]
 #[ignore = "needs root"]
-fn two_users_never_overlap_and_leave_nothing_behind() {
-    assert_sound(&[Some(61001), Some(61002)]);
+fn several_users_never_overlap_and_leave_nothing_behind() {
+    assert_sound(&[Some(61001), Some(61002), Some(61003)]);
 }
 
 #[test]
@@ -69,8 +69,8 @@ fn assert_sound(users: &[Option<u32>]) {
     );
 
     assert_eq!(host.tally("overlaps"), 0, "two jobs were on one GPU");
-    // A hold's process can be killed at any point.
-    let expected = ["there is no process", "so nothing is held"];
+    // A hold's process can be killed at any point, and some limits pass.
+    let expected = ["there is no process", "so nothing is held", "has reached its time limit"];
     let errors = fs::read_to_string(host.path("errors")).unwrap();
     let is_remedy = |line: &str| line.starts_with(' ');
     assert_eq!(
@@ -155,7 +155,13 @@ impl<'a> Storm<'a> {
             String::new()
         };
         let manner = ["", "", "", "", "", "--priority 1", "--nonblock", "-w 0.02"][rng.usize(..8)];
-        let line = match rng.u8(..10) {
+        // Limits that never pass, but that let jobs fill gaps; and one that ends its job.
+        let limit =
+            ["", "", "--time-limit 10m", "--time-limit 1h", "--time-limit 2h", "--time-limit 5ms"][rng.usize(..6)];
+        let kind = rng.u8(..10);
+        // A hold's limit leaves its process on the GPU, by design.
+        let manner = format!("{manner} {}", if kind < 2 { limit.replace("5ms", "1m") } else { limit.to_owned() });
+        let line = match kind {
             0 | 1 => format!("judge hold {amount} {place} {manner}"),
             2 => format!("gpulock run -q {amount} {place} {manner} judge nest"),
             3 | 4 => format!("gpulock run -q {amount} {place} {manner} judge launch"),

@@ -25,6 +25,7 @@ pub fn settings(config: &Config, inventory: &Inventory) -> Finding {
         Some(selector) => {
             Finding::Warn(format!("exclude names {selector}, which is no GPU here\nCorrect it in {files}."))
         }
+        None if !config.warnings.is_empty() => Finding::Warn(config.warnings.join("\n")),
         None if files.is_empty() => Finding::Ok("no file, so the defaults".to_owned()),
         None => Finding::Ok(files),
     }
@@ -37,11 +38,13 @@ fn nearest_existing(path: &Path) -> &Path {
 pub fn folder(config: &Config, inventory: &Inventory) -> Result<Finding> {
     const SETUP: &str = "Run `sudo gpulock setup`, or have everyone set one GPULOCK_DIR.";
     let (ledger, path) = (Ledger::open(config)?, Ledger::path(config));
-    for dir in Ledger::folders(config).iter().skip(2).map(|dir| nearest_existing(dir)) {
+    for dir in Ledger::folders(config).iter().skip(2).map(|(dir, _)| nearest_existing(dir)) {
         access(dir, AccessFlags::W_OK | AccessFlags::X_OK).map_err(|errno| ledger::unusable("write in", dir, errno))?;
     }
     let name = path.display();
     let Ok(metadata) = path.metadata() else { return Ok(Finding::Ok(format!("{name} will be made on first use"))) };
+    let is_wrongly_sticky =
+        |(dir, mode): &&(PathBuf, u32)| dir.metadata().is_ok_and(|it| it.mode() & !mode & 0o1000 != 0);
     inventory.uuids().iter().try_for_each(|gpu| ledger.check_lockfile(gpu))?;
     Ok(if nix::sys::statvfs::statvfs(&path).is_ok_and(|space| space.blocks() > 0 && space.blocks_available() == 0) {
         Finding::Fail(format!("{name} has no space left\nFree some on that filesystem."))
@@ -51,6 +54,11 @@ pub fn folder(config: &Config, inventory: &Inventory) -> Result<Finding> {
         Finding::Warn(format!(
             "{name} has mode {:o}, where 1777 lets every user in and keeps their files safe\n{SETUP}",
             metadata.mode() & 0o7777
+        ))
+    } else if let Some((dir, _)) = Ledger::folders(config).iter().find(is_wrongly_sticky) {
+        Finding::Warn(format!(
+            "{} is sticky, so the labels of one user's killed waiters can fill it for the others\nRun `sudo gpulock setup`.",
+            dir.display()
         ))
     } else if metadata.uid() != sys::root_uid() {
         Finding::Warn(format!(

@@ -1,5 +1,7 @@
 //! The command line. The doc comments here are the help.
 
+mod request;
+
 use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -12,9 +14,9 @@ use crate::config::Flags;
 use crate::gpu::Source;
 use crate::ledger::Id;
 use crate::report::history::Grouping;
-use crate::reserve::Request;
 use crate::shell::Shell;
 use crate::units;
+use request::RequestArgs;
 
 /// Launch a program on a reserved GPU. With no command, show the status.
 #[derive(Parser)]
@@ -89,7 +91,7 @@ pub struct Run {
     pub command: Vec<OsString>,
 
     #[command(flatten)]
-    pub request: Request,
+    pub request: RequestArgs,
 }
 
 #[derive(Args)]
@@ -107,7 +109,7 @@ pub struct Hold {
     pub format: HoldFormat,
 
     #[command(flatten)]
-    pub request: Request,
+    pub request: RequestArgs,
 }
 
 #[derive(Args)]

@@ -1,0 +1,134 @@
+//! The options that make up a request. The doc comments here are the options' help.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use clap::{Args, ValueEnum};
+
+use crate::exit;
+use crate::gpu::{self, Selector};
+use crate::reserve::{Count, Request, TouchMode};
+use crate::units::{self, Share};
+
+const LONGEST_NOTE: usize = 500;
+
+#[derive(Args)]
+#[command(next_help_heading = "Request")]
+pub struct RequestArgs {
+    /// How many GPUs: a number, or all [default: 1]
+    #[arg(short, long, value_name = "N|all", value_parser = count, allow_negative_numbers = true)]
+    gpus: Option<Count>,
+
+    /// These GPUs (0,2 or 0-3 or UUIDs); with --gpus, that many of them
+    #[arg(short, long, value_name = "LIST", value_parser = |text: &str| Selector::parse_list(text).map(Devices))]
+    devices: Option<Devices>,
+
+    /// Only GPUs whose name contains TEXT, in any case
+    #[arg(long, value_name = "TEXT")]
+    model: Option<String>,
+
+    /// Only GPUs with at least this much memory in total (40G)
+    #[arg(long, value_name = "SIZE", value_parser = units::size)]
+    min_memory: Option<u64>,
+
+    /// Part of each GPU: 0.25, 1/3, 25% or 10G
+    #[arg(short, long, value_name = "AMOUNT", value_parser = Share::parse, allow_negative_numbers = true)]
+    share: Option<Share>,
+
+    /// Exit 75 rather than wait
+    #[arg(long, overrides_with = "timeout")]
+    nonblock: bool,
+
+    /// Exit 75 after waiting this long (90, 10m, 1h30m)
+    #[arg(short = 'w', long, value_name = "DUR", value_parser = units::duration, allow_negative_numbers = true)]
+    timeout: Option<Duration>,
+
+    /// Exit with this status in place of 75
+    #[arg(short = 'E', long, value_name = "N", value_parser = |text: &str| text.trim().parse::<u8>().context("give a status from 0 to 255"))]
+    conflict_exit_code: Option<u8>,
+
+    /// Higher is served first; may be negative
+    #[arg(long, value_name = "N", default_value = "0", allow_negative_numbers = true,
+          value_parser = |text: &str| text.trim().parse::<i32>().context("give a whole number, like 5 or -1"))]
+    priority: i32,
+
+    /// End the job, or the hold, after this long; a short job may then start sooner
+    #[arg(long, value_name = "DUR", value_parser = units::limit, allow_negative_numbers = true)]
+    time_limit: Option<Duration>,
+
+    /// Take a GPU despite use outside gpulock
+    #[arg(long)]
+    ignore_busy: bool,
+
+    /// Open a tiny CUDA context, so that nvidia-smi shows the GPU taken
+    #[arg(long, value_name = "HOW", num_args = 0..=1, require_equals = true, default_missing_value = "keep", ignore_case = true)]
+    touch: Option<TouchArg>,
+
+    /// Put UUIDs in CUDA_VISIBLE_DEVICES
+    #[arg(long)]
+    uuid: bool,
+
+    /// A few words for status and history
+    #[arg(long, value_name = "TEXT", value_parser = Note, allow_hyphen_values = true)]
+    note: Option<String>,
+}
+
+impl From<&RequestArgs> for Request {
+    fn from(args: &RequestArgs) -> Request {
+        Request {
+            count: args.gpus.unwrap_or(if args.devices.is_some() { Count::EachListed } else { Count::Exactly(1) }),
+            devices: args.devices.clone().map(|devices| devices.0).unwrap_or_default(),
+            model: args.model.clone(),
+            min_memory: args.min_memory,
+            share: args.share,
+            timeout: if args.nonblock { Some(Duration::ZERO) } else { args.timeout },
+            refusal_status: args.conflict_exit_code.unwrap_or(exit::NO_GPU),
+            priority: args.priority,
+            time_limit: args.time_limit,
+            ignore_busy: args.ignore_busy,
+            touch: args.touch.map(|how| if how == TouchArg::Keep { TouchMode::Keep } else { TouchMode::Once }),
+            as_uuids: args.uuid,
+            note: args.note.clone(),
+        }
+    }
+}
+
+fn count(text: &str) -> Result<Count> {
+    if text.trim().eq_ignore_ascii_case("all") {
+        return Ok(Count::All);
+    }
+    let count = text.trim().parse().ok().context("give a number of GPUs, or all; to name GPUs, use --devices")?;
+    ensure!(count <= gpu::MAX_GPUS, "the most is {}", gpu::MAX_GPUS);
+    Ok(Count::Exactly(count))
+}
+
+#[derive(Clone)]
+struct Devices(Vec<Selector>);
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum TouchArg {
+    Keep,
+    Once,
+}
+
+/// Refuses a long note without repeating it, as clap's own message would.
+#[derive(Clone)]
+struct Note;
+
+impl clap::builder::TypedValueParser for Note {
+    type Value = String;
+
+    fn parse_ref(
+        &self,
+        _: &clap::Command,
+        _: Option<&clap::Arg>,
+        note: &std::ffi::OsStr,
+    ) -> Result<String, clap::Error> {
+        let note = note.to_string_lossy().into_owned();
+        if note.len() > LONGEST_NOTE {
+            let message = format!("--note is {} bytes long, and the most is {LONGEST_NOTE}; shorten it", note.len());
+            return Err(clap::Error::raw(clap::error::ErrorKind::ValueValidation, message));
+        }
+        Ok(note)
+    }
+}

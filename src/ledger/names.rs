@@ -1,0 +1,232 @@
+//! The whole grammar of the lock folder. docs/protocol.md explains it.
+//!
+//! Several versions of gpulock use one folder at once, so these names never change. A later version may
+//! add fields at the end of a claim's or a ticket's name, and those are passed over.
+
+use std::cmp::Reverse;
+use std::hash::Hasher;
+
+use serde::Serialize;
+
+use super::{Id, Portion};
+use crate::gpu::Uuid;
+use crate::text;
+use crate::units::WHOLE;
+
+/// The folder that holds everything but the lockfiles. Its name is the format's version.
+const FORMAT: &str = "v1";
+/// Before a lifeline's name, until it is open.
+pub const UNBORN: &str = "new.";
+/// In the name of a job's lifeline.
+pub const JOB: &str = ".job";
+
+pub fn format(is_simulated: bool) -> String {
+    format!("{FORMAT}{}", if is_simulated { "-simulated" } else { "" })
+}
+
+pub fn lockfile(gpu: &Uuid) -> String {
+    format!("{}.lock", gpu.file_stem())
+}
+
+pub fn gpu_of_lockfile(name: &str) -> Option<Uuid> {
+    Uuid::from_file_stem(name.strip_suffix(".lock")?).filter(Uuid::is_plausible)
+}
+
+pub fn nested_lockfile(parent: Id, gpu: &Uuid) -> String {
+    format!("{parent}.{}", lockfile(gpu))
+}
+
+pub fn parent_of_lockfile(name: &str) -> Option<Id> {
+    Id::from_name(name.strip_suffix(".lock")?.split('.').next()?)
+}
+
+pub fn job(id: Id) -> String {
+    format!("{id}{JOB}")
+}
+
+/// The job's lifeline once the reservation admits no more nested runs.
+pub fn closed_job(id: Id) -> String {
+    format!("{id}{JOB}.closed")
+}
+
+pub fn reservation_label(id: Id) -> String {
+    format!("{id}.held")
+}
+
+pub fn ticket_label(id: Id) -> String {
+    format!("{id}.wait")
+}
+
+/// A ticket's label while it is being written.
+pub fn draft_label(id: Id) -> String {
+    format!("{id}.next")
+}
+
+pub fn served(user: u32) -> String {
+    format!("served.{user}")
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct ClaimName {
+    /// Outermost first.
+    pub ancestors: Vec<Id>,
+    pub id: Id,
+    pub portion: Portion,
+    pub gpu: Uuid,
+}
+
+impl ClaimName {
+    pub fn text(&self) -> String {
+        let lineage = text::join(self.ancestors.iter().chain([&self.id]), "-");
+        let kind = if self.portion.shared { 's' } else { 'x' };
+        format!("{lineage}.{kind}{}.{}", self.portion.parts, self.gpu.file_stem())
+    }
+
+    /// A name that has a GPU in it, but is not understood, claims the whole of that GPU.
+    pub fn parse(name: &str) -> Option<ClaimName> {
+        if name.starts_with(UNBORN) || name.ends_with(".lock") {
+            return None;
+        }
+        ClaimName::parse_known(name).or_else(|| {
+            let gpu = name.split('.').filter_map(Uuid::from_file_stem).find(Uuid::is_plausible)?;
+            let id = name.split('.').next()?.rsplit('-').find_map(Id::from_name);
+            let id = id.unwrap_or_else(|| Id::from_bits(fingerprint(&name)));
+            Some(ClaimName { ancestors: Vec::new(), id, portion: Portion { parts: WHOLE, shared: false }, gpu })
+        })
+    }
+
+    fn parse_known(name: &str) -> Option<ClaimName> {
+        let mut fields = name.split('.');
+        let mut ancestors: Vec<_> = fields.next()?.split('-').map(Id::from_name).collect::<Option<_>>()?;
+        let (portion, gpu) = (fields.next()?, Uuid::from_file_stem(fields.next()?)?);
+        let parts = portion.strip_prefix(['s', 'x'])?.parse().ok().filter(|parts| (1..=WHOLE).contains(parts))?;
+        let is_last_or_sure = fields.next().is_none() || gpu.is_plausible();
+        let id = ancestors.pop().filter(|_| is_last_or_sure)?;
+        Some(ClaimName { ancestors, id, portion: Portion { parts, shared: portion.starts_with('s') }, gpu })
+    }
+}
+
+/// A ticket's name. They sort by priority and then by arrival.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Place {
+    pub priority: Reverse<i32>,
+    /// Nanoseconds of uptime.
+    pub arrival: u64,
+    pub id: Id,
+    /// Nested waiters queue among themselves.
+    pub parent: Option<Id>,
+    /// Equal for two waiters of one user that want the same.
+    pub shape: u64,
+    /// Fields from a later version, with their dots.
+    pub rest: String,
+}
+
+/// A shape's first 24 bits, in every version that plans. Version 0.1 used all 64 for its hash.
+const PLANS: u64 = 0x91_a2_00;
+
+impl Place {
+    pub fn shape_of(want: &impl Serialize) -> u64 {
+        PLANS << 40 | fingerprint(want) >> 24
+    }
+
+    /// False for a waiter of version 0.1, which neither plans for others nor can be rung.
+    pub fn plans(&self) -> bool {
+        self.shape >> 40 == PLANS
+    }
+
+    pub(super) fn text(&self) -> String {
+        let parent = self.parent.map_or("top".to_owned(), String::from);
+        format!("{}.{:x}.{}.{parent}.{:x}{}", self.priority.0, self.arrival, self.id, self.shape, self.rest)
+    }
+
+    pub(super) fn parse(name: &str) -> Option<Place> {
+        let mut fields = name.splitn(6, '.');
+        Some(Place {
+            priority: Reverse(fields.next()?.parse().ok()?),
+            arrival: u64::from_str_radix(fields.next()?, 16).ok()?,
+            id: Id::from_name(fields.next()?)?,
+            parent: match fields.next()? {
+                "top" => None,
+                id => Some(Id::from_name(id)?),
+            },
+            shape: u64::from_str_radix(fields.next()?, 16).ok()?,
+            rest: fields.next().map(|rest| format!(".{rest}")).unwrap_or_default(),
+        })
+    }
+}
+
+/// FNV-1a of a value's JSON, which is the same from every compiler and on every machine.
+pub fn fingerprint(value: &impl Serialize) -> u64 {
+    let mut hasher = fnv::FnvHasher::default();
+    hasher.write(&serde_json::to_vec(value).unwrap_or_default());
+    hasher.finish()
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn ids() -> impl Strategy<Value = Id> {
+        any::<u64>().prop_map(Id::from_bits)
+    }
+
+    fn claims() -> impl Strategy<Value = ClaimName> {
+        let gpu = "(GPU-|MIG-|)[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}|MIG-GPU-[0-9a-f]{8}/[0-9]/[0-9]";
+        (prop::collection::vec(ids(), 0..3), ids(), 1..=WHOLE, any::<bool>(), gpu).prop_map(
+            |(ancestors, id, parts, shared, gpu)| ClaimName {
+                ancestors,
+                id,
+                portion: Portion { parts, shared },
+                gpu: gpu.try_into().unwrap(),
+            },
+        )
+    }
+
+    #[test]
+    fn fingerprints_never_change() {
+        // FNV-1a's published value for the byte `0`, which is this number's JSON.
+        assert_eq!(fingerprint(&0), 0xaf63_ad4c_8601_9caf);
+    }
+
+    #[test]
+    fn other_names_are_no_claims() {
+        for name in ["0123456789ab.job", "0123456789ab.GPU-1.lock", "new.0123456789ab.x1.GPU-1", "notes.txt", ""] {
+            assert_eq!(ClaimName::parse(name), None, "{name}");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(crate::units::seeded())]
+
+        #[test]
+        fn a_claim_reads_back_with_or_without_later_fields(claim in claims(), later in r"(\.[a-k0-9]{0,5}){0,2}") {
+            prop_assert_eq!(ClaimName::parse(&(claim.text() + &later)), Some(claim));
+        }
+
+        #[test]
+        fn a_claim_that_is_not_understood_takes_the_whole_gpu(
+            claim in claims(),
+            fields in r"[0-9a-f]{12}\.([a-r][0-9]{0,3}|s0|x[1-9][0-9]{10,22}|é)|[g-m]{0,3}\.s5",
+        ) {
+            let parsed = ClaimName::parse(&format!("{fields}.{}", claim.gpu.file_stem())).unwrap();
+            prop_assert_eq!((parsed.portion, parsed.gpu), (Portion { parts: WHOLE, shared: false }, claim.gpu));
+        }
+
+        #[test]
+        fn a_place_reads_back(
+            (priority, arrival, shape) in any::<(i32, u64, u64)>(),
+            (id, parent, rest) in (ids(), prop::option::of(ids()), r"(\.[a-z0-9]{0,5}){0,2}"),
+        ) {
+            let place = Place { priority: Reverse(priority), arrival, id, parent, shape, rest };
+            prop_assert_eq!(Place::parse(&place.text()), Some(place));
+        }
+
+        #[test]
+        fn a_fuzzed_name_is_ignored_or_sound(name in r"(([0-9a-f]{12}-?|-?[0-9]{0,11}|[sx]|top|GPU-|\PC){0,3}\.?){0,6}") {
+            prop_assert!(ClaimName::parse(&name).is_none_or(|claim| (1..=WHOLE).contains(&claim.portion.parts)));
+            prop_assert!(Place::parse(&name).is_none_or(|place| name.contains(&place.id.to_string())));
+        }
+    }
+}

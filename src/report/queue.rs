@@ -1,0 +1,116 @@
+//! The queue's part of a snapshot. It makes the same plan as the waiters do.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use anyhow::Result;
+use jiff::Timestamp;
+
+use super::snapshot::{self, State};
+use crate::config::Config;
+use crate::gpu::{Gpu, Uuid};
+use crate::ledger::{Ledger, Reservation};
+use crate::reserve::lookout;
+use crate::reserve::observe::{Entry, Observation, Plan};
+use crate::reserve::reason::{kept_for, reason};
+use crate::schedule::{self, Verdict};
+use crate::sys;
+
+pub fn entries(ledger: &Ledger) -> Result<Vec<Entry>> {
+    ledger.all_places()?.iter().filter_map(|place| Entry::read(ledger, place).transpose()).collect()
+}
+
+/// The host as `status` has just found it.
+pub struct Host<'a> {
+    pub config: &'a Config,
+    pub ledger: &'a Ledger,
+    pub gpus: &'a [Gpu],
+    pub reservations: &'a [Reservation],
+    /// The GPUs that plain flock(1) has, and its pid.
+    pub flocks: &'a [(Uuid, Option<i32>)],
+}
+
+impl Host<'_> {
+    /// The host's own waiters in serving order, and then the nested ones. Also says of each free GPU whom it is kept for.
+    pub fn waiters(&self, entries: &[Entry], rows: &mut [snapshot::Gpu]) -> Vec<snapshot::Waiter> {
+        let mut waiters = Vec::new();
+        for parent_id in entries.iter().map(|entry| entry.place.parent).collect::<BTreeSet<_>>() {
+            let parent = self.reservations.iter().map(|r| &r.holder).find(|holder| Some(holder.id) == parent_id);
+            let queue = entries.iter().filter(|entry| entry.place.parent == parent_id).cloned().collect();
+            let mut seen = Observation::of(self.ledger, parent, queue, self.reservations.to_vec());
+            if parent_id.is_none() {
+                self.correct(&mut seen, rows);
+            }
+            let plan = seen.plan();
+            if parent_id.is_none() {
+                note_kept(rows, &seen, &plan);
+            }
+            let starts: BTreeMap<_, _> = plan.entries.iter().zip(schedule::starts(&plan.world)).collect();
+            let clock = Timestamp::now();
+            for at in order(&mut seen) {
+                let starts = starts.get(&at).copied().flatten();
+                let starts = starts.and_then(|start| clock.checked_add(start.saturating_sub(seen.now)).ok());
+                waiters.extend(row(&seen.entries[at], reason(&seen, &plan, at, self.gpus), starts));
+            }
+        }
+        waiters
+    }
+
+    /// Our reading is fresher than the waiters' reports.
+    fn correct(&self, seen: &mut Observation, rows: &[snapshot::Gpu]) {
+        let rule = lookout::busy_rule(self.config, None);
+        for (gpu, row) in rows.iter().filter_map(|row| Some((row.uuid.as_ref()?, row))) {
+            let why = row.reason.as_deref().unwrap_or_default();
+            match row.state {
+                State::Busy => seen.note_obstacle(&lookout::busy_report(gpu, why, Duration::ZERO), rule),
+                State::Unavailable => seen.note_obstacle(&lookout::failing_report(gpu, why, Duration::ZERO), rule),
+                _ => seen.note_clear(gpu, rule),
+            }
+        }
+        for (gpu, pid) in self.flocks {
+            seen.note_obstacle(&lookout::locked_report(gpu, *pid, Duration::ZERO), rule);
+        }
+    }
+}
+
+/// The entries' indices. A stopped waiter is shown in the place that it gets back when it continues.
+fn order(seen: &mut Observation) -> Vec<usize> {
+    let awake: Vec<_> = seen.entries.iter_mut().map(|entry| std::mem::replace(&mut entry.is_awake, true)).collect();
+    let plan = seen.plan();
+    seen.entries.iter_mut().zip(awake).for_each(|(entry, is_awake)| entry.is_awake = is_awake);
+    schedule::serving_order(&plan.world).into_iter().map(|at| plan.entries[at]).collect()
+}
+
+fn note_kept(rows: &mut [snapshot::Gpu], seen: &Observation, plan: &Plan) {
+    for (at, verdict) in plan.entries.iter().zip(&plan.verdicts) {
+        let gpus = match verdict {
+            Verdict::Take(chosen) => chosen.iter().map(|choice| choice.gpu).collect(),
+            Verdict::Wait(wait) => wait.keeps.clone(),
+        };
+        let is_kept = |row: &&mut snapshot::Gpu| gpus.iter().any(|gpu| row.uuid.as_ref() == Some(&plan.gpus[*gpu]));
+        for row in rows.iter_mut().filter(|row| row.state == State::Free).filter(is_kept) {
+            row.reason.get_or_insert_with(|| kept_for(&seen.entries[*at]));
+        }
+    }
+}
+
+/// None while its label is missing.
+fn row(entry: &Entry, reason: String, starts: Option<Timestamp>) -> Option<snapshot::Waiter> {
+    let label = entry.label.clone()?;
+    Some(snapshot::Waiter {
+        id: entry.place.id,
+        user: sys::user_name(entry.owner),
+        pid: label.job.pid,
+        command: label.job.command,
+        note: label.job.note,
+        count: label.want.count,
+        share: label.share,
+        priority: entry.place.priority.0,
+        since: label.job.queued,
+        gpus: label.want.gpus,
+        parent: entry.place.parent,
+        stopped: !entry.is_awake,
+        reason,
+        starts,
+    })
+}

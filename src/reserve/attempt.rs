@@ -1,0 +1,163 @@
+//! One try at getting the GPUs: observe, plan, ask the driver about those that matter, and claim.
+
+use std::fs::File;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use jiff::Timestamp;
+
+use super::lookout::Lookout;
+use super::observe::{Observation, Plan};
+use super::scope::Scope;
+use super::spot::Spot;
+use crate::gpu::Uuid;
+use crate::ledger::{Bid, Claim, Claimed, LockMode, Place, Portion, ReservationLabel, SHORT_STEP};
+use crate::schedule::{Choice, Verdict, Wait};
+
+/// An answer this old, as after Ctrl-Z, no longer shows that a GPU is clear.
+const MAX_READING_AGE: Duration = Duration::from_secs(1);
+
+pub enum Attempt {
+    Won(Box<Claim>),
+    Blocked(Box<View>),
+    /// We ran into a rival in mid-step, or what we saw is out of date. Try again in a moment.
+    Again,
+    /// This GPU turned out to be unusable, and why.
+    Faulty(Uuid, String),
+    /// The parent has gone.
+    Displaced,
+}
+
+/// How things stand for a request that has to wait.
+pub struct View {
+    pub seen: Observation,
+    pub plan: Plan,
+    /// Our index among the entries.
+    pub me: usize,
+    pub wait: Wait,
+}
+
+/// The lifelines of claims that we have withdrawn. A job keeps its id, so the next claim may have the same name.
+/// If these were closed, someone who had just looked one up could take the new claim for dead, and sweep it away.
+#[derive(Default)]
+pub struct Withdrawn(Vec<File>);
+
+impl Withdrawn {
+    pub fn add(&mut self, lifeline: File) {
+        self.0.insert(0, lifeline);
+        self.0.truncate(16);
+    }
+}
+
+/// `on_plan` is shown each plan before the driver is asked, which can take long.
+pub fn attempt(
+    scope: &Scope,
+    places: &[Place],
+    spot: &mut Spot,
+    lookout: &mut Lookout,
+    withdrawn: &mut Withdrawn,
+    mut on_plan: impl FnMut(&Observation, &Plan) -> Result<()>,
+) -> Result<Attempt> {
+    let observe =
+        |places: &[Place], spot: &Spot| Observation::read(&scope.ledger, scope.parent.as_ref(), places, &spot.entry());
+    let mut seen = observe(places, spot)?;
+    lookout.begin(scope, &seen);
+    loop {
+        lookout.correct(scope, &mut seen);
+        let plan = seen.plan();
+        on_plan(&seen, &plan)?;
+        let me = plan.find(spot.place.id).context("lost our own place in the queue")?;
+
+        // The driver is asked before any lock is taken, so that a hang costs others nothing.
+        let unasked =
+            lookout.unasked(worth_asking(scope, &seen, &plan, me, spot, lookout.minds_use(scope)).into_iter());
+        if !unasked.is_empty() {
+            let asked = Instant::now();
+            if !lookout.ask(unasked, scope, &seen, spot)? {
+                return Ok(Attempt::Again);
+            }
+            if let Some((gpu, why)) = lookout.take_broken_card() {
+                return Ok(Attempt::Faulty(gpu, why));
+            }
+            if asked.elapsed() >= SHORT_STEP {
+                seen = observe(&scope.ledger.places(scope.parent_id())?, spot)?;
+            }
+            continue;
+        }
+
+        let chosen = match plan.verdicts[me].clone() {
+            Verdict::Take(chosen) => chosen,
+            Verdict::Wait(wait) => {
+                return Ok(Attempt::Blocked(Box::new(View { seen, me: plan.entries[me], plan, wait })));
+            }
+        };
+        let bid = |choice: &Choice| {
+            let (gpu, shared) = (plan.gpus[choice.gpu].clone(), spot.request.share.is_some());
+            Bid { lock: LockMode::beside(seen.taken(&gpu)), gpu, portion: Portion { parts: choice.parts, shared } }
+        };
+        let bids = chosen.iter().map(bid).collect();
+        match scope.ledger.claim(spot.place.id, scope.parent.as_ref(), bids, label(spot))? {
+            Claimed::Won(claim) if lookout.age_of_answers(claim.bids.iter().map(|bid| &bid.gpu)) < MAX_READING_AGE => {
+                return Ok(Attempt::Won(claim));
+            }
+            Claimed::Won(claim) => withdrawn.add(claim.release(&scope.ledger)),
+            Claimed::Crowded(lifeline) => {
+                withdrawn.add(lifeline);
+                if scope.parent.as_ref().is_some_and(|parent| !parent.has_keeper) {
+                    return Ok(Attempt::Displaced);
+                }
+            }
+            Claimed::Unlockable(gpu, why) => return Ok(Attempt::Faulty(gpu, why)),
+            // The rival may be a first share, which is better joined than left alone, or may have been served from
+            // the queue. Either way, its claim will show in a moment.
+            Claimed::Locked(gpu) => lookout.note_locked(&gpu),
+        }
+        return Ok(Attempt::Again);
+    }
+}
+
+fn worth_asking<'a>(
+    scope: &Scope,
+    seen: &Observation,
+    plan: &'a Plan,
+    me: usize,
+    spot: &'a Spot,
+    minds_use: bool,
+) -> Vec<&'a Uuid> {
+    let could_be_busy = |gpu: &&Uuid| minds_use && scope.pool.find(gpu).is_some() && seen.taken(gpu) == 0;
+    let taken_by = |at: usize| match &plan.verdicts[at] {
+        Verdict::Take(chosen) => chosen.iter().map(|choice| &plan.gpus[choice.gpu]).collect(),
+        Verdict::Wait(_) => Vec::new(),
+    };
+    match &plan.verdicts[me] {
+        // If another's GPU is busy, ours may be due to that one.
+        Verdict::Take(_) => {
+            (0..plan.verdicts.len()).flat_map(taken_by).filter(could_be_busy).chain(taken_by(me)).collect()
+        }
+        // To say why we wait, and to keep no GPU idle in vain.
+        Verdict::Wait(wait) if !spot.is_queued() || !wait.keeps.is_empty() => {
+            spot.label.want.gpus.iter().filter(could_be_busy).collect()
+        }
+        Verdict::Wait(_) => Vec::new(),
+    }
+}
+
+fn label(spot: &Spot) -> ReservationLabel {
+    let applicant = spot.applicant;
+    let mut label = ReservationLabel {
+        job: applicant.job.clone(),
+        kind: applicant.kind,
+        since: Timestamp::now(),
+        since_ticks: None,
+        until: None,
+        until_uptime: None,
+        keeper_pid: None,
+        touch_pids: Vec::new(),
+        lingering: false,
+        waits_for_kept_by: false,
+        kept_by: Vec::new(),
+        before: applicant.before.clone(),
+    };
+    label.start_time_limit(spot.request.time_limit);
+    label
+}

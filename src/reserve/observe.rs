@@ -1,0 +1,301 @@
+//! Reads one queue and its holders from the lock folder, and turns them into the planner's world.
+
+use std::collections::{BTreeMap, HashMap};
+use std::time::Duration;
+
+use anyhow::Result;
+use jiff::Timestamp;
+
+use crate::config::Order;
+use crate::gpu::{MAX_GPUS, Uuid};
+use crate::ledger::{self, Holder, Id, Ledger, Obstacle, Place, Report, Reservation, Stage, TicketLabel};
+use crate::schedule::{self, Choice, Outside, Verdict, World};
+use crate::sys;
+use crate::units::WHOLE;
+
+/// A live waiter.
+#[derive(Clone)]
+pub struct Entry {
+    pub place: Place,
+    pub owner: u32,
+    pub is_awake: bool,
+    /// None while it is being written, or if it has been lost.
+    pub label: Option<TicketLabel>,
+}
+
+pub struct Observation {
+    pub now: Duration,
+    /// In the order of their places.
+    pub entries: Vec<Entry>,
+    /// Those that compete with them.
+    pub reservations: Vec<Reservation>,
+    /// The parent's part of each GPU, in a nested queue.
+    capacities: BTreeMap<Uuid, u64>,
+    served: BTreeMap<u32, Duration>,
+    /// What is in the way outside gpulock: under one rule for busy, or under None for everyone.
+    obstacles: HashMap<(Uuid, Option<u64>), Report>,
+    /// False if others would not have read our own label.
+    pub is_in_sight: bool,
+}
+
+/// A world, its plan, and what the indices in them stand for.
+pub struct Plan {
+    pub world: World,
+    pub verdicts: Vec<Verdict>,
+    pub gpus: Vec<Uuid>,
+    /// For each waiter, its index among the entries.
+    pub entries: Vec<usize>,
+}
+
+impl Observation {
+    /// Reads as much as deciding takes. `places` must have been listed first, so that a waiter that is served
+    /// meanwhile is seen twice and not missed. Our own entry is taken from memory.
+    pub fn read(ledger: &Ledger, parent: Option<&Holder>, places: &[Place], me: &Entry) -> Result<Observation> {
+        let mut reservations = ledger.reservations()?;
+        let (mut entries, mut has_lost_one, mut is_in_sight) = (Vec::new(), false, true);
+        // Of waiters that want the same, only as many as could start matter, and one more.
+        let mut quotas: HashMap<(i32, u64), usize> = HashMap::new();
+        let others = places.iter().filter(|place| place.id != me.place.id);
+        let (ahead, behind): (Vec<_>, Vec<_>) = others.partition(|place| **place < me.place);
+        for place in ahead.into_iter().chain([&me.place]).chain(behind) {
+            let kind = (place.priority.0, place.shape);
+            let is_needed = quotas.get(&kind) != Some(&0);
+            let entry = if place.id == me.place.id {
+                is_in_sight = is_needed;
+                me.clone()
+            } else if !is_needed {
+                continue;
+            } else if let Some(entry) = Entry::read(ledger, place)? {
+                entry
+            } else {
+                has_lost_one = true;
+                continue;
+            };
+            if let Some(label) = entry.label.as_ref().filter(|_| entry.is_awake && is_needed) {
+                *quotas.entry(kind).or_insert_with(|| could_start(label, parent, &reservations) + 1) -= 1;
+            }
+            entries.push(entry);
+        }
+        if has_lost_one {
+            reservations = ledger.reservations()?;
+        }
+        let mut observation = Observation::of(ledger, parent, entries, reservations);
+        if !observation.entries.iter().any(|entry| entry.place.id == me.place.id) {
+            observation.entries.push(me.clone());
+        }
+        Ok(Observation { is_in_sight, ..observation })
+    }
+
+    /// `entries` must have been read before `reservations`.
+    pub fn of(
+        ledger: &Ledger,
+        parent: Option<&Holder>,
+        mut entries: Vec<Entry>,
+        mut reservations: Vec<Reservation>,
+    ) -> Observation {
+        reservations.retain(|r| r.holder.parent == parent.map(|parent| parent.id));
+        entries.retain(|it| !reservations.iter().any(|r| (r.holder.id, r.holder.owner) == (it.place.id, it.owner)));
+        let mut served = BTreeMap::new();
+        if entries.iter().any(|entry| entry.owner != entries[0].owner) {
+            let users: std::collections::BTreeSet<_> = entries.iter().map(|entry| entry.owner).collect();
+            served.extend(users.into_iter().filter_map(|user| Some((user, ledger.last_served(user)?))));
+        }
+        let capacities =
+            parent.iter().flat_map(|parent| &parent.claims).map(|(gpu, it)| (gpu.clone(), it.parts)).collect();
+        let mut obstacles = HashMap::new();
+        for label in entries.iter().rev().filter(|entry| entry.is_awake).flat_map(|entry| &entry.label) {
+            obstacles.extend(label.watch.reports.iter().map(|report| (key(report, label.want.rule), report.clone())));
+        }
+        Observation { now: sys::uptime(), entries, reservations, capacities, served, obstacles, is_in_sight: true }
+    }
+
+    /// Drops what others have reported of a GPU, as the driver now shows it clear by this rule.
+    pub fn note_clear(&mut self, gpu: &Uuid, rule: u64) {
+        self.obstacles.remove(&(gpu.clone(), Some(rule)));
+        self.obstacles.retain(|(other, _), report| other != gpu || report.obstacle != Obstacle::Failing);
+    }
+
+    pub fn note_obstacle(&mut self, report: &Report, rule: u64) {
+        // Two who see the same must agree on when it began.
+        let known = self.obstacles.get(&key(report, rule)).map_or(Duration::MAX, |known| known.lasting_from);
+        self.obstacles
+            .insert(key(report, rule), Report { lasting_from: report.lasting_from.min(known), ..report.clone() });
+    }
+
+    /// How much of a GPU is claimed in this queue's reservations.
+    pub fn taken(&self, gpu: &Uuid) -> u64 {
+        self.reservations.iter().filter_map(|r| r.holder.claims.get(gpu)).map(|portion| portion.parts).sum()
+    }
+
+    /// What keeps a waiter off a GPU, apart from reservations.
+    pub fn obstacle(&self, label: &TicketLabel, gpu: &Uuid) -> Option<&Report> {
+        let find = |rule| (!self.obstacles.is_empty()).then(|| self.obstacles.get(&(gpu.clone(), rule))).flatten();
+        // A GPU that has shares is in use by them.
+        find(None).or_else(|| find(Some(label.want.rule)).filter(|_| self.taken(gpu) == 0))
+    }
+
+    /// The GPUs that a waiter has no hope of for now.
+    pub fn lastingly_blocked(&self, label: &TicketLabel) -> Vec<Uuid> {
+        label.want.gpus.iter().filter(|gpu| self.outside(label, gpu) == Outside::Lasting).cloned().collect()
+    }
+
+    fn outside(&self, label: &TicketLabel, gpu: &Uuid) -> Outside {
+        match self.obstacle(label, gpu) {
+            Some(report) if self.now < report.lasting_from => Outside::Recent,
+            Some(_) => Outside::Lasting,
+            None => Outside::Clear,
+        }
+    }
+
+    pub fn plan(&self) -> Plan {
+        self.plan_after(Duration::ZERO)
+    }
+
+    /// The plan as it will be if all that takes up to this long to pass has passed.
+    pub fn plan_after(&self, patience: Duration) -> Plan {
+        let mut gpus = Numbering::default();
+        let staying =
+            self.reservations.iter().filter(|r| r.stage.patience().is_zero() || r.stage.patience() > patience);
+        let holders = staying.map(|reservation| self.holder(reservation, &mut gpus)).collect();
+        let wanted = self.entries.iter().flat_map(|entry| &entry.label).flat_map(|label| &label.want.gpus);
+        wanted.for_each(|gpu| _ = gpus.of(gpu));
+        let waiters = self.entries.iter().enumerate().filter(|(_, entry)| entry.is_awake);
+        let (entries, waiters) =
+            waiters.filter_map(|(at, entry)| Some((at, self.waiter(entry, &mut gpus, patience)?))).unzip();
+        let capacities = gpus.list.iter().map(|gpu| self.capacity(gpu)).collect();
+        let world = World { now: self.now, capacities, holders, waiters, served: self.served.clone() };
+        Plan { verdicts: schedule::plan(&world), world, gpus: gpus.list.into_iter().cloned().collect(), entries }
+    }
+
+    fn capacity(&self, gpu: &Uuid) -> u64 {
+        self.capacities.get(gpu).copied().unwrap_or(WHOLE)
+    }
+
+    fn holder<'a>(&self, reservation: &'a Reservation, gpus: &mut Numbering<'a>) -> schedule::Holder {
+        let holder = &reservation.holder;
+        // Version 0.1 gives only the time of day.
+        let from_clock = |until: Timestamp| {
+            self.now.saturating_add(until.duration_since(Timestamp::now()).try_into().unwrap_or_default())
+        };
+        // With its keeper, its limit has gone.
+        let label = reservation.label.as_ref().filter(|_| holder.has_keeper);
+        let until = label.and_then(|label| label.until_uptime.or(label.until.map(from_clock)));
+        schedule::Holder {
+            id: holder.id,
+            owner: holder.owner,
+            parts: holder.claims.iter().map(|(gpu, portion)| (gpus.of(gpu), portion.parts)).collect(),
+            until: if reservation.stage == Stage::Ending { Some(self.now) } else { until },
+        }
+    }
+
+    fn waiter<'a>(&self, entry: &'a Entry, gpus: &mut Numbering<'a>, patience: Duration) -> Option<schedule::Waiter> {
+        let (place, label) = (&entry.place, entry.label.as_ref());
+        let terms = label.and_then(|label| label.terms.as_ref());
+        let choices: Vec<_> = match label {
+            Some(label) => {
+                let listed = label.want.gpus.iter().take(MAX_GPUS).enumerate();
+                listed.map(|(at, gpu)| self.choice(entry, label, (at, gpu), gpus.of(gpu), patience)).collect()
+            }
+            // It will put its label back once it is rung. Until then, nobody may take its turn.
+            None if place.plans() => {
+                let whole = |(gpu, uuid): (usize, &&Uuid)| Choice {
+                    gpu,
+                    parts: self.capacity(uuid),
+                    outside: Outside::Clear,
+                    is_preferred: false,
+                };
+                gpus.list.iter().enumerate().map(whole).collect()
+            }
+            None => return None,
+        };
+        Some(schedule::Waiter {
+            id: place.id,
+            owner: entry.owner,
+            priority: place.priority.0,
+            arrival: Duration::from_nanos(place.arrival),
+            count: label.map_or(choices.len(), |label| label.want.count).max(1),
+            choices,
+            time_limit: terms.and_then(|terms| terms.time_limit),
+            kept_since: label.and_then(|label| label.watch.kept_since),
+            asked_by: terms.map(|terms| terms.asked_by.clone()).unwrap_or_default(),
+            // Version 0.1 waits for every earlier ticket, so none of those may wait for it.
+            wants_arrival_order: !place.plans() || terms.is_some_and(|terms| terms.order == Order::Arrival),
+            short_job: terms.map(|terms| terms.short_job).unwrap_or_default(),
+        })
+    }
+
+    fn choice(
+        &self,
+        entry: &Entry,
+        label: &TicketLabel,
+        wanted: (usize, &Uuid),
+        gpu: usize,
+        patience: Duration,
+    ) -> Choice {
+        let (at, uuid) = wanted;
+        let is_passing = |report: &Report| report.obstacle == Obstacle::Locked && !patience.is_zero();
+        let outside = match self.outside(label, uuid) {
+            Outside::Recent if self.obstacle(label, uuid).is_some_and(is_passing) => Outside::Clear,
+            _ if !entry.place.plans() && self.is_blocked_by_its_own_account(entry, uuid) => Outside::Lasting,
+            outside => outside,
+        };
+        let is_preferred = label.terms.as_ref().is_some_and(|terms| terms.preferred.contains(uuid));
+        Choice { gpu, parts: label.parts(at).unwrap_or(self.capacity(uuid)), outside, is_preferred }
+    }
+
+    /// In version 0.1, the first waiter of each shape says what is in the way of them all.
+    fn is_blocked_by_its_own_account(&self, entry: &Entry, gpu: &Uuid) -> bool {
+        let first = self.entries.iter().find(|other| other.is_awake && other.place.shape == entry.place.shape);
+        let want = first.and_then(|first| first.label.as_ref()).map(|label| &label.want);
+        want.is_some_and(|want| want.busy.contains(gpu) || want.locked.contains(gpu)) && self.taken(gpu) == 0
+    }
+}
+
+impl Entry {
+    pub fn read(ledger: &Ledger, place: &Place) -> Result<Option<Entry>> {
+        let entry = |ticket: ledger::Ticket| Entry {
+            label: ledger.ticket_label(&ticket),
+            owner: ticket.owner,
+            is_awake: ticket.is_awake,
+            place: ticket.place,
+        };
+        Ok(ledger.ticket(place)?.map(entry))
+    }
+}
+
+impl Plan {
+    /// The index of a waiter in the world.
+    pub fn find(&self, id: Id) -> Option<usize> {
+        self.world.waiters.iter().position(|waiter| waiter.id == id)
+    }
+}
+
+fn key(report: &Report, rule: u64) -> (Uuid, Option<u64>) {
+    (report.gpu.clone(), (report.obstacle == Obstacle::Busy).then_some(rule))
+}
+
+/// At most how many waiters like this one could start, once the holders that are about to go have gone.
+fn could_start(label: &TicketLabel, parent: Option<&Holder>, reservations: &[Reservation]) -> usize {
+    let staying = || reservations.iter().filter(|r| r.stage.patience().is_zero()).map(|r| &r.holder);
+    let fitting = label.want.gpus.iter().enumerate().map(|(at, gpu)| {
+        let room = WHOLE.saturating_sub(ledger::taken(staying(), parent.map(|parent| parent.id), gpu));
+        label.parts(at).map_or(1, |parts| room / parts).min(room)
+    });
+    fitting.sum::<u64>() as usize / label.want.count.max(1)
+}
+
+/// Gives each GPU an index as it is met.
+#[derive(Default)]
+struct Numbering<'a> {
+    list: Vec<&'a Uuid>,
+    indices: BTreeMap<&'a Uuid, usize>,
+}
+
+impl<'a> Numbering<'a> {
+    fn of(&mut self, gpu: &'a Uuid) -> usize {
+        *self.indices.entry(gpu).or_insert_with(|| {
+            self.list.push(gpu);
+            self.list.len() - 1
+        })
+    }
+}

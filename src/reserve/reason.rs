@@ -1,0 +1,80 @@
+//! Why a waiter waits, in one line. The table, the waiting line and the refusal all take it from here.
+
+use std::time::Duration;
+
+use super::observe::{Entry, Observation, Plan};
+use crate::gpu::{Gpu, Uuid};
+use crate::ledger::{Reservation, Stage};
+use crate::schedule::{Verdict, Wait};
+use crate::{sys, text, units};
+
+const MAX_NAMED: usize = 4;
+pub const DRIVER_TROUBLE: &str = "the NVIDIA driver does not answer it";
+
+/// `at` is the waiter's index among the entries. `gpus` are those that have a number here.
+pub fn reason(seen: &Observation, plan: &Plan, at: usize, gpus: &[Gpu]) -> String {
+    let entry = &seen.entries[at];
+    let verdict = plan.entries.binary_search(&at).ok().map(|at| &plan.verdicts[at]);
+    let (label, wait) = match (&entry.label, verdict) {
+        (Some(label), _) if label.watch.has_driver_trouble => return DRIVER_TROUBLE.to_owned(),
+        (Some(label), Some(Verdict::Wait(wait))) => (label, wait),
+        (_, Some(_)) => return "it is about to start".to_owned(),
+        (_, None) => return "it is stopped, so others pass it".to_owned(),
+    };
+    let name = |uuids: &mut dyn Iterator<Item = &Uuid>| {
+        let id = |uuid: &Uuid| gpus.iter().find(|gpu| gpu.uuid.as_ref() == Some(uuid)).map(Gpu::id);
+        let ids = uuids.map(|uuid| id(uuid).unwrap_or_else(|| format!("{:.12}", uuid.to_string())));
+        format!("GPU {}", text::join(ids, ","))
+    };
+    let wanted = &label.want.gpus;
+
+    let obstacles = wanted.iter().filter_map(|gpu| seen.obstacle(label, gpu));
+    let obstacles: Vec<_> = obstacles.collect();
+    let first_of = |r: &Reservation| wanted.iter().position(|gpu| r.holder.claims.contains_key(gpu));
+    let mut holders: Vec<_> = seen.reservations.iter().filter_map(|r| Some((first_of(r)?, r))).collect();
+    holders.sort_by_key(|(first, r)| (*first, r.holder.id));
+
+    let blocked =
+        obstacles.iter().map(|it| format!("{} is {}", name(&mut [&it.gpu].into_iter()), text::inert(&it.why)));
+    let held = holders.iter().map(|(_, r)| {
+        let its = name(&mut wanted.iter().filter(|gpu| r.holder.claims.contains_key(gpu)));
+        format!("{its} is held by {}", describe_holder(r))
+    });
+    let mut parts: Vec<_> = blocked.chain(held).take(MAX_NAMED).collect();
+    let more = obstacles.len() + holders.len() - parts.len();
+    parts.extend((more > 0).then(|| format!("{more} more in `gpulock status`")));
+    if let Some((_, first)) = wait.kept_for.first() {
+        let its = name(&mut wait.kept_for.iter().filter(|(_, other)| other == first).map(|(gpu, _)| &plan.gpus[*gpu]));
+        parts.push(format!("{its} is {}{}", kept_for(&seen.entries[plan.entries[*first]]), hint(wait)));
+    }
+    if parts.is_empty() { "the waiters ahead of it are taking the GPUs".to_owned() } else { parts.join("; ") }
+}
+
+pub fn kept_for(entry: &Entry) -> String {
+    let user = sys::user_name(entry.owner);
+    match &entry.label {
+        Some(label) => {
+            format!("kept for {user} (pid {}), who waits for {}", label.job.pid, text::count(label.want.count, "GPU"))
+        }
+        None => format!("kept for {user}"),
+    }
+}
+
+fn hint(wait: &Wait) -> String {
+    let limit = wait.would_start_with.filter(|limit| *limit >= Duration::from_secs(1));
+    limit
+        .map(|it| format!("; with --time-limit {} or less it would start now", units::show_duration(it)))
+        .unwrap_or_default()
+}
+
+fn describe_holder(reservation: &Reservation) -> String {
+    let user = sys::user_name(reservation.holder.owner);
+    let Some(label) = &reservation.label else { return user };
+    let command = text::fit(&text::inert(&label.job.command), 30);
+    match reservation.stage {
+        Stage::Lingering => {
+            format!("{user} (lingering after {command}, pid {}; id {})", label.job.pid, reservation.holder.id)
+        }
+        _ => format!("{user} ({command}, pid {})", label.job.pid),
+    }
+}

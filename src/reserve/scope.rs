@@ -1,0 +1,87 @@
+//! Where a request competes: the lock folder, the reservation that it is nested in, and its pool.
+
+use std::fs::File;
+use std::rc::Rc;
+
+use anyhow::{Result, anyhow};
+
+use super::pool::Pool;
+use super::{Applicant, Request, environment};
+use crate::config::Config;
+use crate::gpu::{Gpu, Inventory, mask};
+use crate::job::windows;
+use crate::ledger::{Holder, Id, Ledger};
+use crate::sys;
+
+pub struct Scope {
+    /// As they were read when this was made.
+    pub settings: Config,
+    pub ledger: Rc<Ledger>,
+    pub parent: Option<Holder>,
+    pub pool: Pool,
+    pub gpus: Vec<Gpu>,
+    /// A remark on the mask, for messages. It is usually empty.
+    pub mask_hint: String,
+    /// Keeps the parent alive meanwhile.
+    _joined: Option<File>,
+}
+
+impl Scope {
+    pub fn new(settings: Config, request: &Request, applicant: &Applicant, inventory: &Inventory) -> Result<Scope> {
+        let ledger = Ledger::create(&settings)?;
+        ledger.make_lockfiles(&inventory.uuids());
+        let (ids, mask) = (environment::inherited_ids(), applicant.mask.as_deref());
+        let (mut found, mut mask_hint) = (None, String::new());
+        if let Some(mask) = mask.filter(|_| !ids.is_empty()) {
+            let mut holders = ledger.holders()?;
+            holders.retain(|holder| ids.contains(&holder.id));
+            mask_hint = environment::stale_mask_hint(&holders, &ids, mask);
+            if let Some(job) =
+                ledger.with_labels(holders.clone())?.iter().find(|it| windows::is_opened_from_outside(it))
+            {
+                holders.retain(|holder| holder.id != job.holder.id);
+                mask_hint = format!(
+                    "; this window has {}={mask} only because job {} started its server (to use any GPU, unset it)",
+                    mask::NAME,
+                    job.holder.id
+                );
+            }
+            found = find_parent(&ledger, &ids, &holders, &mask::visible(mask, &inventory.gpus)?);
+        }
+        let (parent, _joined) = found.unzip();
+        let mut inventory = inventory.clone();
+        // A parent's GPUs have passed this test, and under --confine their numbers have changed since.
+        if parent.is_none() {
+            inventory.exclude(&settings.exclude);
+        }
+        let pool = Pool::resolve(request, &inventory, mask, parent.as_ref());
+        let pool = pool.map_err(|error| anyhow!("{error}\n{}", mask_hint.trim_start_matches("; ")))?;
+        Ok(Scope { settings, ledger: Rc::new(ledger), parent, pool, gpus: inventory.gpus, mask_hint, _joined })
+    }
+
+    pub fn parent_id(&self) -> Option<Id> {
+        self.parent.as_ref().map(|parent| parent.id)
+    }
+
+    /// The settings as they are now, if they have changed for a waiter. A file that is broken changes nothing.
+    pub fn changed_settings(&self) -> Option<Config> {
+        let (old, new) = (&self.settings, Config::load(self.settings.flags.clone()).ok()?);
+        let has_changed = (&old.exclude, old.order, old.short_job) != (&new.exclude, new.order, new.short_job);
+        has_changed.then(|| Config { exclude: new.exclude, order: new.order, short_job: new.short_job, ..old.clone() })
+    }
+
+    pub fn is_outdated(&self) -> bool {
+        !self.ledger.is_intact()
+            || self.parent_id().is_some_and(|parent| !self.ledger.takes_nested_runs(parent))
+            || self.changed_settings().is_some()
+    }
+}
+
+/// The reservation that this job is nested in (guarantee 10), and a descriptor of its lifeline.
+fn find_parent(ledger: &Ledger, ids: &[Id], holders: &[Holder], visible: &[&Gpu]) -> Option<(Holder, File)> {
+    let is_named =
+        |holder: &Holder| visible.iter().flat_map(|gpu| &gpu.uuid).any(|uuid| holder.claims.contains_key(uuid));
+    let find =
+        |id: &Id| holders.iter().find(|holder| holder.id == *id && holder.owner == sys::uid() && is_named(holder));
+    ids.iter().filter_map(find).find_map(|parent| Some((parent.clone(), ledger.join(parent.id)?)))
+}

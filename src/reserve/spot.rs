@@ -1,0 +1,143 @@
+//! Our own place in the queue, from arrival to grant, and the chores that keep it.
+
+use std::cmp::Reverse;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail, ensure};
+
+use super::observe::Entry;
+use super::scope::Scope;
+use super::{Applicant, Request, environment};
+use crate::exit::Stop;
+use crate::gpu::Uuid;
+use crate::ledger::{Id, Kind, OwnTicket, Place, Terms, TicketLabel, Want, Watch};
+use crate::sys;
+use crate::sys::fd::{self, earliest};
+use crate::sys::signals::{CANCELLING, Catcher};
+
+pub struct Spot<'a> {
+    pub request: &'a Request,
+    pub applicant: &'a Applicant<'a>,
+    pub place: Place,
+    pub label: TicketLabel,
+    pub deadline: Option<Instant>,
+    /// None until we have to wait. Signals are caught only so that the ticket does not stay behind as litter.
+    queued: Option<(OwnTicket, Catcher)>,
+}
+
+impl<'a> Spot<'a> {
+    /// It wants nothing until `describe` is called.
+    pub fn new(request: &'a Request, applicant: &'a Applicant) -> Result<Spot<'a>> {
+        let (priority, arrival) = (Reverse(request.priority), sys::uptime().as_nanos() as u64);
+        let (want, watch) = Default::default();
+        Ok(Spot {
+            request,
+            applicant,
+            place: Place { priority, arrival, id: Id::new()?, parent: None, shape: 0, rest: String::new() },
+            label: TicketLabel { job: applicant.job.clone(), want, share: None, terms: None, watch },
+            deadline: request.timeout.map(|timeout| Instant::now() + timeout),
+            queued: None,
+        })
+    }
+
+    /// Says all that the planner needs to know of us. If we wait already, we keep our id and our place.
+    pub fn describe(&mut self, scope: &Scope, rule: u64, preferred: &[Uuid]) -> Result<()> {
+        let (pool, is_share) = (&scope.pool, self.request.share.is_some());
+        let want = Want { gpus: pool.uuids(), count: pool.count, rule, ..Want::default() };
+        let terms = Terms {
+            parts: pool.candidates.iter().filter(|_| is_share).map(|candidate| candidate.portion.parts).collect(),
+            preferred: preferred.to_vec(),
+            time_limit: self.request.time_limit,
+            asked_by: environment::inherited_ids(),
+            order: scope.settings.order,
+            short_job: scope.settings.short_job,
+        };
+        (self.place.parent, self.place.shape) = (scope.parent_id(), Place::shape_of(&(sys::uid(), &want, &terms)));
+        (self.label.want, self.label.terms, self.label.share) = (want, Some(terms), pool.share());
+        self.queued.as_mut().map_or(Ok(()), |(ticket, _)| ticket.renew(&scope.ledger, &self.place, &self.label))
+    }
+
+    /// Without our reports, as the caller has fresher ones.
+    pub fn entry(&self) -> Entry {
+        let mut label = self.label.clone();
+        label.watch.reports.clear();
+        Entry { place: self.place.clone(), owner: sys::uid(), is_awake: true, label: Some(label) }
+    }
+
+    pub fn is_queued(&self) -> bool {
+        self.queued.is_some()
+    }
+
+    pub fn is_overdue(&self) -> bool {
+        self.deadline.is_some_and(|deadline| Instant::now() >= deadline)
+    }
+
+    /// False if someone has deleted or damaged our ticket or its label.
+    pub fn is_intact(&self) -> bool {
+        self.queued.as_ref().is_none_or(|(ticket, _)| ticket.is_intact())
+    }
+
+    pub fn was_rung(&self) -> bool {
+        self.queued.as_ref().is_some_and(|(ticket, _)| ticket.was_rung())
+    }
+
+    pub fn join(&mut self, scope: &Scope) -> Result<()> {
+        (self.applicant.before_waiting)()?;
+        let signals = Catcher::new(&CANCELLING)?;
+        self.queued = Some((OwnTicket::new(&scope.ledger, &self.place, &self.label)?, signals));
+        Ok(())
+    }
+
+    pub fn leave(&mut self) {
+        self.queued = None;
+    }
+
+    /// Returns whether that is news. `blocked` is for version 0.1, which reads no reports.
+    pub fn publish(&mut self, watch: Watch, blocked: Vec<Uuid>) -> bool {
+        let is_news = (&watch, &blocked) != (&self.label.watch, &self.label.want.busy);
+        (self.label.watch, self.label.want.busy) = (watch, blocked);
+        // On a full disk, the older label stands.
+        is_news && self.queued.as_mut().is_some_and(|(ticket, _)| ticket.relabel(&self.label).is_ok())
+    }
+
+    pub fn note_driver_trouble(&mut self, has_driver_trouble: bool) {
+        self.publish(Watch { has_driver_trouble, ..self.label.watch.clone() }, self.label.want.busy.clone());
+    }
+
+    pub fn beat(&mut self) {
+        self.queued.iter_mut().for_each(|(ticket, _)| ticket.beat());
+    }
+
+    /// Fails if there is no point in waiting on.
+    pub fn check(&self) -> Result<()> {
+        if let Some(signal) = self.queued.as_ref().and_then(|(_, signals)| signals.caught()) {
+            bail!(Stop::Signal(signal));
+        }
+        ensure!(
+            self.applicant.kind == Kind::Run || !self.applicant.process.has_ended(),
+            "process {} ended before a GPU was free, so nothing is held",
+            self.applicant.process.pid
+        );
+        Ok(())
+    }
+
+    /// Sleeps no longer than until the next heartbeat. Returns whether something happened, as opposed to time passing.
+    pub fn sleep(&mut self, on: &[BorrowedFd], until: Option<Instant>) -> bool {
+        let own = self.queued.iter().flat_map(|(ticket, signals)| [ticket.bell(), signals.as_fd()]);
+        let fds: Vec<_> = on.iter().copied().chain(own).chain(self.applicant.process.fd()).collect();
+        let next_beat = self.queued.as_ref().map(|(ticket, _)| ticket.next_beat);
+        let was_woken = fd::wait(&fds, earliest([until, next_beat]));
+        if next_beat.is_some_and(|next_beat| Instant::now() >= next_beat) {
+            self.beat();
+        }
+        was_woken
+    }
+
+    /// Sleeps with no heartbeat, and heeds only signals.
+    pub fn pause(&self, time: Duration) -> Result<()> {
+        let signals = self.queued.as_ref().map(|(_, signals)| signals.as_fd());
+        fd::wait(signals.as_slice(), Some(Instant::now() + time));
+        self.check()
+    }
+}

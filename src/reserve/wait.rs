@@ -1,0 +1,264 @@
+//! The wait for GPUs (guarantees 7 to 9).
+//!
+//! Each waiter sleeps on the ticket before its own. The one with none before it is the *planner*: it sleeps on
+//! the holders, plans for everyone, and rings those who have something to do. They then plan for themselves.
+
+use std::collections::HashSet;
+use std::fs::File;
+use std::os::fd::AsFd;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail};
+
+use super::attempt::{Attempt, View, Withdrawn, attempt};
+use super::lookout::{Lookout, POLL};
+use super::notice::Notice;
+use super::observe::{Observation, Plan};
+use super::scope::Scope;
+use super::spot::Spot;
+use crate::exit::Stop;
+use crate::gpu::{Uuid, touch};
+use crate::ledger::{Claim, DRIVER_STEP, HEARTBEAT, Id, Place, SHORT_STEP, Stage, Ticket, Watch};
+use crate::schedule::Verdict;
+use crate::sys::fd::{self, earliest};
+
+/// The shortest pause between two looks at something that sends no event.
+const HITCH: Duration = Duration::from_millis(20);
+
+/// How a wait in one scope ends.
+pub enum Outcome {
+    Won(Box<Claim>),
+    /// This GPU turned out to be unusable, and why.
+    Faulty(Uuid, String),
+    /// The settings, the folder, our ticket or the parent has changed. Make a new scope, and wait on.
+    Outdated,
+}
+
+/// All that lasts from a request's arrival to its grant.
+pub struct Wait<'a> {
+    pub spot: Spot<'a>,
+    pub lookout: Lookout<'a>,
+    pub notice: Notice,
+    pub withdrawn: Withdrawn,
+    /// When something last happened. Pauses grow from there.
+    changed: Instant,
+    /// When we first found the way blocked, and first did so with no time left.
+    blocked_at: Option<Instant>,
+    overdue_at: Option<Instant>,
+}
+
+impl<'a> Wait<'a> {
+    pub fn new(spot: Spot<'a>, lookout: Lookout<'a>, notice: Notice) -> Wait<'a> {
+        let withdrawn = Withdrawn::default();
+        Wait { spot, lookout, notice, withdrawn, changed: Instant::now(), blocked_at: None, overdue_at: None }
+    }
+
+    pub fn run(&mut self, scope: &Scope) -> Result<Outcome> {
+        let outcome = match self.wait(scope) {
+            // A cleaner took an empty folder from under us.
+            Err(error) if !error.is::<Stop>() && !scope.ledger.is_intact() => Ok(Outcome::Outdated),
+            outcome => outcome,
+        };
+        self.notice.clear();
+        outcome
+    }
+
+    fn wait(&mut self, scope: &Scope) -> Result<Outcome> {
+        let (ledger, mut must_look, mut has_news) = (&scope.ledger, true, self.spot.is_queued());
+        loop {
+            self.spot.check()?;
+            if self.blocked_at.is_some() && (!self.spot.is_intact() || scope.is_outdated()) {
+                return Ok(Outcome::Outdated);
+            }
+            must_look |= self.spot.was_rung() || self.spot.is_overdue();
+            let places = ledger.places(scope.parent_id())?;
+            let ahead = &places[..places.partition_point(|place| *place < self.spot.place)];
+            let before = if self.spot.is_queued() { ledger.first_planner(ahead.iter().rev())? } else { None };
+            if std::mem::take(&mut has_news) {
+                ring_planner(scope, ahead)?;
+            }
+            if let Some(before) = before.as_ref().filter(|_| !must_look) {
+                self.follow(scope, before, places.len())?;
+                continue;
+            }
+
+            let (is_planner, me) = (self.spot.is_queued() && before.is_none(), self.spot.place.id);
+            let mut rung = HashSet::from([me]);
+            let ring = |seen: &Observation, plan: &Plan| {
+                if is_planner { ring_due(scope, seen, plan, &mut rung) } else { Ok(()) }
+            };
+            let view = match attempt(scope, &places, &mut self.spot, &mut self.lookout, &mut self.withdrawn, ring)? {
+                Attempt::Won(claim) => {
+                    scope.parent.is_none().then(|| ledger.note_served());
+                    self.spot.leave();
+                    // It must learn of the new holder. If we were the planner, our leaving wakes the next.
+                    let _ = (!is_planner).then(|| ring_planner(scope, &places));
+                    return Ok(Outcome::Won(claim));
+                }
+                Attempt::Blocked(view) => view,
+                Attempt::Faulty(gpu, why) => return Ok(Outcome::Faulty(gpu, why)),
+                Attempt::Displaced => return pause_at_random().map(|()| Outcome::Outdated),
+                Attempt::Again => {
+                    pause_at_random()?;
+                    must_look = true;
+                    continue;
+                }
+            };
+
+            let was_queued = self.spot.is_queued();
+            let (is_news, next_look) = self.stand_in_line(scope, &view, places.len())?;
+            (has_news, must_look) = (is_news, next_look.is_some());
+            if is_planner {
+                self.watch_for_everyone(scope, &view, next_look)?;
+            } else if next_look.is_some() && (was_queued || !self.spot.is_queued()) && !has_news {
+                let stale_at = before.as_ref().map(|before| before.fresh_until().unwrap_or_else(Instant::now));
+                self.sleep(
+                    scope,
+                    before.as_ref().map(AsFd::as_fd).as_slice(),
+                    earliest([next_look, stale_at]),
+                    places.len(),
+                )?;
+            }
+        }
+    }
+
+    /// Gives up, or joins the queue, or brings our label up to date. Returns whether the planner should hear of it,
+    /// and when to look again without being rung.
+    fn stand_in_line(&mut self, scope: &Scope, view: &View, length: usize) -> Result<(bool, Option<Instant>)> {
+        let blocked_for = self.blocked_at.get_or_insert_with(Instant::now).elapsed();
+        if self.spot.is_overdue() {
+            if self.overdue_at.get_or_insert_with(Instant::now).elapsed() >= self.patience(view) {
+                bail!(Stop::With(
+                    self.spot.request.refusal_status,
+                    self.notice.refusal(scope, &self.spot, view, length)?
+                ));
+            }
+            return Ok((false, Some(self.after_a_pause(Duration::from_millis(1), HITCH))));
+        }
+
+        let has_new_lock = self.lookout.has_new_lock();
+        let (reports, keeps) = (self.lookout.reports(&view.seen, &self.spot), !view.wait.keeps.is_empty());
+        let is_polling = !reports.is_empty();
+        let kept_since = self.spot.label.watch.kept_since.or(keeps.then_some(view.seen.now));
+        let watch = Watch { reports, kept_since, minds_kept_gpus: keeps, has_driver_trouble: false };
+        let mut is_news = self.spot.publish(watch, view.seen.lastingly_blocked(&self.spot.label));
+        if !self.spot.is_queued() {
+            self.spot.join(scope)?;
+            is_news = true;
+        }
+        if !self.notice.has_announced() && blocked_for >= self.patience(view) {
+            if self.spot.request.touch.is_some() && !scope.settings.source.is_simulated() {
+                touch::rehearse(scope.settings.driver_timeout)?;
+            }
+            self.notice.announce(scope, &self.spot, view, length)?;
+        }
+        let next_look = match () {
+            () if has_new_lock => Some(self.after_a_pause(Duration::from_millis(1), HITCH)),
+            () if is_polling || !self.notice.has_announced() => Some(self.after_a_pause(HITCH, POLL)),
+            () => keeps.then(|| Instant::now() + HEARTBEAT),
+        };
+        Ok((is_news, next_look))
+    }
+
+    /// How long it is worth waiting, even with `--nonblock`, for what is in the way to go by itself.
+    fn patience(&self, view: &View) -> Duration {
+        let would_start = |patience: &Duration| {
+            let plan = view.seen.plan_after(*patience);
+            plan.find(self.spot.place.id).is_some_and(|me| matches!(plan.verdicts[me], Verdict::Take(_)))
+        };
+        let has_passing =
+            self.lookout.has_new_lock() || view.seen.reservations.iter().any(|r| !r.stage.patience().is_zero());
+        [SHORT_STEP, DRIVER_STEP].into_iter().filter(|_| has_passing).find(would_start).unwrap_or_default()
+    }
+
+    fn after_a_pause(&self, shortest: Duration, longest: Duration) -> Instant {
+        Instant::now() + (self.changed.elapsed() / 2).clamp(shortest, longest)
+    }
+
+    /// Sleeps until we are rung, or the waiter before us has gone or stopped. It costs the same at any depth.
+    fn follow(&mut self, scope: &Scope, before: &Ticket, length: usize) -> Result<()> {
+        self.lookout.driver.rest();
+        while let Some(stale_at) = before.fresh_until() {
+            let was_woken = self.sleep(scope, &[before.as_fd()], Some(stale_at), length)?;
+            // Nobody rings for a GPU that is not in our label, so we must notice for ourselves when one comes back.
+            let may_have_more = || !scope.settings.exclude.is_empty() && scope.changed_settings().is_some();
+            if was_woken || self.spot.is_overdue() || !self.spot.is_intact() || may_have_more() {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// The planner's sleep: until a holder goes, or a waiter that GPUs are set aside for.
+    fn watch_for_everyone(&mut self, scope: &Scope, view: &View, next_look: Option<Instant>) -> Result<()> {
+        // We are likely to be next. If not, one open driver makes the others' start quick.
+        let _ = self.lookout.driver.wake();
+        let (seen, plan) = (&view.seen, &view.plan);
+        let budget = fd::limit().saturating_sub(64).min(1000);
+        let matters = |(at, verdict): &(&usize, &Verdict)| {
+            let has_reports = seen.entries[**at].label.as_ref().is_some_and(|label| !label.watch.reports.is_empty());
+            **at != view.me && (has_reports || !matches!(verdict, Verdict::Wait(wait) if wait.keeps.is_empty()))
+        };
+        let waiters = plan.entries.iter().zip(&plan.verdicts).filter(matters).take(budget / 4);
+        let tickets = waiters.map(|(at, _)| scope.ledger.ticket(&seen.entries[*at].place));
+        let Some(tickets) = tickets.collect::<Result<Option<Vec<Ticket>>>>()? else { return Ok(()) };
+        let holders = seen.reservations.iter().take(budget / 2).map(|r| scope.ledger.watch(&r.holder));
+        let Some(holders) = holders.collect::<Result<Option<Vec<File>>>>()? else { return Ok(()) };
+
+        // These can change with no event: a claim may be withdrawn, and version 0.1 rings nobody.
+        let is_unsettled = holders.len() < seen.reservations.len()
+            || seen.reservations.iter().any(|r| r.stage == Stage::Unsettled)
+            || seen.entries.iter().any(|entry| entry.is_awake && entry.place.plans() && entry.label.is_none())
+            || plan.verdicts.iter().any(|verdict| matches!(verdict, Verdict::Take(_)));
+        let stale_at = tickets.iter().map(|ticket| ticket.fresh_until().or(Some(Instant::now())));
+        let until = earliest(stale_at.chain([next_look, is_unsettled.then(|| self.after_a_pause(HITCH, POLL))]));
+        let fds: Vec<_> = holders.iter().map(AsFd::as_fd).chain(tickets.iter().map(AsFd::as_fd)).collect();
+        self.sleep(scope, &fds, until, seen.entries.len()).map(drop)
+    }
+
+    /// Returns whether something happened, as opposed to time passing. `length` is roughly that of the queue.
+    fn sleep(
+        &mut self,
+        scope: &Scope,
+        on: &[std::os::fd::BorrowedFd],
+        until: Option<Instant>,
+        length: usize,
+    ) -> Result<bool> {
+        let redraw = self.notice.redraw(scope, &self.spot, length)?;
+        let deadline = self.spot.deadline.filter(|_| self.overdue_at.is_none());
+        let was_woken = self.spot.sleep(on, earliest([until, redraw, deadline]));
+        if was_woken {
+            self.changed = Instant::now();
+        }
+        Ok(was_woken)
+    }
+}
+
+fn ring_planner(scope: &Scope, places: &[Place]) -> Result<()> {
+    scope.ledger.first_planner(places.iter()).map(|planner| planner.iter().for_each(Ticket::ring))
+}
+
+/// Rings each waiter that has something to do, unless it is in `rung`. Only the planner does this, so that two
+/// waiters who see things differently cannot keep each other awake.
+fn ring_due(scope: &Scope, seen: &Observation, plan: &Plan, rung: &mut HashSet<Id>) -> Result<()> {
+    let has_old_waiter = seen.entries.iter().any(|entry| entry.is_awake && !entry.place.plans());
+    for (entry, verdict) in plan.entries.iter().map(|at| &seen.entries[*at]).zip(&plan.verdicts) {
+        let is_due = match (verdict, &entry.label) {
+            (Verdict::Wait(wait), Some(label)) => {
+                (!wait.keeps.is_empty() && !label.watch.minds_kept_gpus)
+                    // Version 0.1 would wait behind it for GPUs that it has no hope of.
+                    || (has_old_waiter && label.want.busy != seen.lastingly_blocked(label))
+            }
+            _ => true,
+        };
+        if is_due && entry.place.plans() && rung.insert(entry.place.id) {
+            scope.ledger.ticket(&entry.place)?.iter().for_each(Ticket::ring);
+        }
+    }
+    Ok(())
+}
+
+/// For up to 2 ms, to break a tie.
+fn pause_at_random() -> Result<()> {
+    Id::new().map(|random| std::thread::sleep(random.jitter()))
+}

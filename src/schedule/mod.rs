@@ -1,0 +1,15 @@
+//! Who goes next, on which GPUs. Everything here is a pure function of a [`World`], so every process that
+//! sees the same world makes the same plan. docs/queue.md gives the rules.
+
+mod choose;
+mod estimate;
+mod order;
+mod plan;
+#[cfg(test)]
+mod tests;
+mod world;
+
+pub use estimate::starts;
+pub use order::serving_order;
+pub use plan::{Verdict, Wait, plan};
+pub use world::{Choice, Holder, Outside, Waiter, World};

@@ -1,0 +1,79 @@
+//! The host as plain data. A GPU is an index, an amount is in parts, and a time is the host's uptime.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use crate::ledger::Id;
+
+#[derive(Clone, Debug, Default)]
+pub struct World {
+    pub now: Duration,
+    /// Of each GPU: all of it, or a parent reservation's part.
+    pub capacities: Vec<u64>,
+    pub holders: Vec<Holder>,
+    /// Those that are awake.
+    pub waiters: Vec<Waiter>,
+    /// When each user was last given GPUs.
+    pub served: BTreeMap<u32, Duration>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Holder {
+    pub id: Id,
+    pub owner: u32,
+    /// Each GPU, and how much of it.
+    pub parts: Vec<(usize, u64)>,
+    /// When its time limit ends it.
+    pub until: Option<Duration>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Waiter {
+    pub id: Id,
+    pub owner: u32,
+    pub priority: i32,
+    pub arrival: Duration,
+    /// It wants `count` of these, at least one, and likes the first ones best.
+    pub choices: Vec<Choice>,
+    pub count: usize,
+    pub time_limit: Option<Duration>,
+    /// When an idle GPU was first kept for it.
+    pub kept_since: Option<Duration>,
+    /// The jobs that it comes from, if it asks for a further GPU.
+    pub asked_by: Vec<Id>,
+    /// These two are the host's settings, as this waiter read them.
+    pub wants_arrival_order: bool,
+    pub short_job: Duration,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Choice {
+    pub gpu: usize,
+    pub parts: u64,
+    pub outside: Outside,
+    /// The process to be held for is on it already, and cannot move.
+    pub is_preferred: bool,
+}
+
+/// What is in the way apart from reservations: outside use, plain flock(1), or a card's errors.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Outside {
+    Clear,
+    /// So new that it may only be the last job's memory being freed late.
+    Recent,
+    Lasting,
+}
+
+impl World {
+    /// Makes a holder of a waiter that is given these choices. The caller takes it out of the queue.
+    pub(super) fn grant(&mut self, waiter: usize, taken: &[Choice]) {
+        let waiter = &self.waiters[waiter];
+        self.served.insert(waiter.owner, self.now);
+        self.holders.push(Holder {
+            id: waiter.id,
+            owner: waiter.owner,
+            parts: taken.iter().map(|choice| (choice.gpu, choice.parts)).collect(),
+            until: waiter.time_limit.map(|limit| self.now.saturating_add(limit)),
+        });
+    }
+}
