@@ -83,6 +83,8 @@ pub struct ReservationLabel {
     /// Some of the processes that the command left behind.
     #[serde(default)]
     pub kept_by: Vec<i32>,
+    /// Whether it took its GPUs despite outside use. Version 0.1 does not say.
+    pub accepts_outsiders: Option<bool>,
     /// What a hold changed, as it was before.
     pub before: Variables,
 }

@@ -156,6 +156,7 @@ fn label(spot: &Spot) -> ReservationLabel {
         lingering: false,
         waits_for_kept_by: false,
         kept_by: Vec::new(),
+        accepts_outsiders: Some(spot.request.ignore_busy),
         before: applicant.before.clone(),
     };
     label.start_time_limit(spot.request.time_limit);
