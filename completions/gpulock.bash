@@ -343,7 +343,7 @@ _gpulock() {
             return 0
             ;;
         gpulock__subcmd__hold)
-            opts="-g -d -s -w -E -q -h --pid --idle-limit --format --gpus --devices --model --min-memory --share --nonblock --timeout --conflict-exit-code --priority --time-limit --ignore-busy --touch --uuid --note --dir --simulate --quiet --help"
+            opts="-g -d -s -w -E -q -h --pid --idle-limit --format --gpus --devices --model --min-memory --share --free-memory --nonblock --timeout --conflict-exit-code --priority --time-limit --ignore-busy --touch --uuid --note --dir --simulate --quiet --help"
             if [[ ${cur} == -* || ${COMP_CWORD} -eq 2 ]] ; then
                 COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
                 return 0
@@ -420,6 +420,13 @@ _gpulock() {
                     return 0
                     ;;
                 -s)
+                    COMPREPLY=("${cur}")
+                    if [[ "${BASH_VERSINFO[0]}" -ge 4 ]]; then
+                        compopt -o nospace
+                    fi
+                    return 0
+                    ;;
+                --free-memory)
                     COMPREPLY=("${cur}")
                     if [[ "${BASH_VERSINFO[0]}" -ge 4 ]]; then
                         compopt -o nospace
@@ -539,7 +546,7 @@ _gpulock() {
             return 0
             ;;
         gpulock__subcmd__run)
-            opts="-g -d -s -w -E -q -h --linger --confine --gpus --devices --model --min-memory --share --nonblock --timeout --conflict-exit-code --priority --time-limit --ignore-busy --touch --uuid --note --dir --simulate --quiet --help"
+            opts="-g -d -s -w -E -q -h --linger --confine --gpus --devices --model --min-memory --share --free-memory --nonblock --timeout --conflict-exit-code --priority --time-limit --ignore-busy --touch --uuid --note --dir --simulate --quiet --help"
             if [[ ${cur} == -* || ${COMP_CWORD} -eq 2 ]] ; then
                 COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
                 return 0
@@ -602,6 +609,13 @@ _gpulock() {
                     return 0
                     ;;
                 -s)
+                    COMPREPLY=("${cur}")
+                    if [[ "${BASH_VERSINFO[0]}" -ge 4 ]]; then
+                        compopt -o nospace
+                    fi
+                    return 0
+                    ;;
+                --free-memory)
                     COMPREPLY=("${cur}")
                     if [[ "${BASH_VERSINFO[0]}" -ge 4 ]]; then
                         compopt -o nospace
@@ -759,7 +773,7 @@ fi
 
 # Prints the index in COMP_WORDS at which the command of `gpulock run` starts, if the cursor is in it.
 _gpulock_command_start() {
-    local takes_value='^(-[qh]*[gdswE]|--(linger|gpus|devices|model|min-memory|share|timeout|conflict-exit-code|priority|time-limit|note|dir|simulate))$'
+    local takes_value='^(-[qh]*[gdswE]|--(linger|gpus|devices|model|min-memory|share|free-memory|timeout|conflict-exit-code|priority|time-limit|note|dir|simulate))$'
     local line=${COMP_LINE#*"${COMP_WORDS[0]}"} i word before in_run= is_value= dashes=
     for ((i = 1; i <= COMP_CWORD; i++)); do
         word=${COMP_WORDS[i]} before=${line:0:1}

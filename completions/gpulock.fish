@@ -42,8 +42,9 @@ complete -c gpulock -n "__fish_gpulock_using_subcommand run; and not __fish_gpul
 complete -c gpulock -n "__fish_gpulock_using_subcommand run; and not __fish_gpulock_command >/dev/null" -s g -l gpus -d 'How many GPUs: a number, or all [default: 1]' -r -f
 complete -c gpulock -n "__fish_gpulock_using_subcommand run; and not __fish_gpulock_command >/dev/null" -s d -l devices -d 'These GPUs (0,2 or 0-3 or UUIDs); with --gpus, that many of them' -r -f
 complete -c gpulock -n "__fish_gpulock_using_subcommand run; and not __fish_gpulock_command >/dev/null" -l model -d 'Only GPUs whose name contains TEXT, in any case' -r -f
-complete -c gpulock -n "__fish_gpulock_using_subcommand run; and not __fish_gpulock_command >/dev/null" -l min-memory -d 'Only GPUs with at least this much memory in total (40G)' -r -f
+complete -c gpulock -n "__fish_gpulock_using_subcommand run; and not __fish_gpulock_command >/dev/null" -l min-memory -d 'Only GPUs with this much memory in total, free or not (40G); see --free-memory' -r -f
 complete -c gpulock -n "__fish_gpulock_using_subcommand run; and not __fish_gpulock_command >/dev/null" -s s -l share -d 'Part of each GPU: 0.25, 1/3, 25% or 10G' -r -f
+complete -c gpulock -n "__fish_gpulock_using_subcommand run; and not __fish_gpulock_command >/dev/null" -l free-memory -d 'A share of this size on any GPU that has so much free, even beside use outside gpulock (20G)' -r -f
 complete -c gpulock -n "__fish_gpulock_using_subcommand run; and not __fish_gpulock_command >/dev/null" -s w -l timeout -d 'Exit 75 after waiting this long (90, 10m, 1h30m)' -r -f
 complete -c gpulock -n "__fish_gpulock_using_subcommand run; and not __fish_gpulock_command >/dev/null" -s E -l conflict-exit-code -d 'Exit with this status in place of 75' -r -f
 complete -c gpulock -n "__fish_gpulock_using_subcommand run; and not __fish_gpulock_command >/dev/null" -l priority -d 'Higher is served first; may be negative' -r -f
@@ -55,7 +56,7 @@ complete -c gpulock -n "__fish_gpulock_using_subcommand run; and not __fish_gpul
 complete -c gpulock -n "__fish_gpulock_using_subcommand run; and not __fish_gpulock_command >/dev/null" -l simulate -d 'Use N simulated GPUs and no driver [env: GPULOCK_SIMULATE]' -r -f
 complete -c gpulock -n "__fish_gpulock_using_subcommand run; and not __fish_gpulock_command >/dev/null" -l confine -d 'Close the other GPUs\' device nodes to COMMAND'
 complete -c gpulock -n "__fish_gpulock_using_subcommand run; and not __fish_gpulock_command >/dev/null" -l nonblock -d 'Exit 75 rather than wait'
-complete -c gpulock -n "__fish_gpulock_using_subcommand run; and not __fish_gpulock_command >/dev/null" -l ignore-busy -d 'Take a GPU despite use outside gpulock'
+complete -c gpulock -n "__fish_gpulock_using_subcommand run; and not __fish_gpulock_command >/dev/null" -l ignore-busy -d 'Take a GPU despite use outside gpulock, the emptiest first'
 complete -c gpulock -n "__fish_gpulock_using_subcommand run; and not __fish_gpulock_command >/dev/null" -l uuid -d 'Put UUIDs in CUDA_VISIBLE_DEVICES'
 complete -c gpulock -n "__fish_gpulock_using_subcommand run; and not __fish_gpulock_command >/dev/null" -s q -l quiet -d 'Say nothing about waiting'
 complete -c gpulock -n "__fish_gpulock_using_subcommand run; and not __fish_gpulock_command >/dev/null" -s h -l help -d 'Print help'
@@ -68,8 +69,9 @@ json\t''"
 complete -c gpulock -n "__fish_gpulock_using_subcommand hold" -s g -l gpus -d 'How many GPUs: a number, or all [default: 1]' -r -f
 complete -c gpulock -n "__fish_gpulock_using_subcommand hold" -s d -l devices -d 'These GPUs (0,2 or 0-3 or UUIDs); with --gpus, that many of them' -r -f
 complete -c gpulock -n "__fish_gpulock_using_subcommand hold" -l model -d 'Only GPUs whose name contains TEXT, in any case' -r -f
-complete -c gpulock -n "__fish_gpulock_using_subcommand hold" -l min-memory -d 'Only GPUs with at least this much memory in total (40G)' -r -f
+complete -c gpulock -n "__fish_gpulock_using_subcommand hold" -l min-memory -d 'Only GPUs with this much memory in total, free or not (40G); see --free-memory' -r -f
 complete -c gpulock -n "__fish_gpulock_using_subcommand hold" -s s -l share -d 'Part of each GPU: 0.25, 1/3, 25% or 10G' -r -f
+complete -c gpulock -n "__fish_gpulock_using_subcommand hold" -l free-memory -d 'A share of this size on any GPU that has so much free, even beside use outside gpulock (20G)' -r -f
 complete -c gpulock -n "__fish_gpulock_using_subcommand hold" -s w -l timeout -d 'Exit 75 after waiting this long (90, 10m, 1h30m)' -r -f
 complete -c gpulock -n "__fish_gpulock_using_subcommand hold" -s E -l conflict-exit-code -d 'Exit with this status in place of 75' -r -f
 complete -c gpulock -n "__fish_gpulock_using_subcommand hold" -l priority -d 'Higher is served first; may be negative' -r -f
@@ -80,7 +82,7 @@ complete -c gpulock -n "__fish_gpulock_using_subcommand hold" -l note -d 'A few 
 complete -c gpulock -n "__fish_gpulock_using_subcommand hold" -l dir -d 'The lock folder, which everyone must share [env: GPULOCK_DIR] [default: /run/lock/gpulock]' -r -f -a "(__fish_complete_directories)"
 complete -c gpulock -n "__fish_gpulock_using_subcommand hold" -l simulate -d 'Use N simulated GPUs and no driver [env: GPULOCK_SIMULATE]' -r -f
 complete -c gpulock -n "__fish_gpulock_using_subcommand hold" -l nonblock -d 'Exit 75 rather than wait'
-complete -c gpulock -n "__fish_gpulock_using_subcommand hold" -l ignore-busy -d 'Take a GPU despite use outside gpulock'
+complete -c gpulock -n "__fish_gpulock_using_subcommand hold" -l ignore-busy -d 'Take a GPU despite use outside gpulock, the emptiest first'
 complete -c gpulock -n "__fish_gpulock_using_subcommand hold" -l uuid -d 'Put UUIDs in CUDA_VISIBLE_DEVICES'
 complete -c gpulock -n "__fish_gpulock_using_subcommand hold" -s q -l quiet -d 'Say nothing about waiting'
 complete -c gpulock -n "__fish_gpulock_using_subcommand hold" -s h -l help -d 'Print help'
@@ -135,7 +137,7 @@ complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_see
 
 # Prints the command of `gpulock run` up to the cursor, and fails if the cursor is not in it.
 function __fish_gpulock_command
-    set -l takes_value '^(-[qh]*[gdswE]|--(linger|gpus|devices|model|min-memory|share|timeout|conflict-exit-code|priority|time-limit|note|dir|simulate))$'
+    set -l takes_value '^(-[qh]*[gdswE]|--(linger|gpus|devices|model|min-memory|share|free-memory|timeout|conflict-exit-code|priority|time-limit|note|dir|simulate))$'
     set -l current (commandline -ct | string collect)
     set -l words (commandline -opc | string escape --no-quoted) "$current"
     set -l in_run false

@@ -7,7 +7,7 @@ use clap::{Args, ValueEnum};
 
 use crate::exit;
 use crate::gpu::{self, Selector};
-use crate::reserve::{Count, Request, TouchMode};
+use crate::reserve::{Count, OutsideUse, Request, TouchMode};
 use crate::units::{self, Share};
 
 const LONGEST_NOTE: usize = 500;
@@ -27,13 +27,17 @@ pub struct RequestArgs {
     #[arg(long, value_name = "TEXT")]
     model: Option<String>,
 
-    /// Only GPUs with at least this much memory in total (40G)
+    /// Only GPUs with this much memory in total, free or not (40G); see --free-memory
     #[arg(long, value_name = "SIZE", value_parser = units::size)]
     min_memory: Option<u64>,
 
     /// Part of each GPU: 0.25, 1/3, 25% or 10G
     #[arg(short, long, value_name = "AMOUNT", value_parser = Share::parse, allow_negative_numbers = true)]
     share: Option<Share>,
+
+    /// A share of this size on any GPU that has so much free, even beside use outside gpulock (20G)
+    #[arg(long, value_name = "SIZE", value_parser = free_memory, conflicts_with = "share", allow_hyphen_values = true)]
+    free_memory: Option<Share>,
 
     /// Exit 75 rather than wait
     #[arg(long, overrides_with = "timeout")]
@@ -56,7 +60,7 @@ pub struct RequestArgs {
     #[arg(long, value_name = "DUR", value_parser = units::limit, allow_negative_numbers = true)]
     time_limit: Option<Duration>,
 
-    /// Take a GPU despite use outside gpulock
+    /// Take a GPU despite use outside gpulock, the emptiest first
     #[arg(long)]
     ignore_busy: bool,
 
@@ -80,17 +84,27 @@ impl From<&RequestArgs> for Request {
             devices: args.devices.clone().map(|devices| devices.0).unwrap_or_default(),
             model: args.model.clone(),
             min_memory: args.min_memory,
-            share: args.share,
+            share: args.share.or(args.free_memory),
             timeout: if args.nonblock { Some(Duration::ZERO) } else { args.timeout },
             refusal_status: args.conflict_exit_code.unwrap_or(exit::NO_GPU),
             priority: args.priority,
             time_limit: args.time_limit,
-            ignore_busy: args.ignore_busy,
+            outside_use: match (args.free_memory, args.ignore_busy) {
+                (Some(_), _) => OutsideUse::Fitted,
+                (_, true) => OutsideUse::Ignored,
+                (_, false) => OutsideUse::Avoided,
+            },
             touch: args.touch.map(|how| if how == TouchArg::Keep { TouchMode::Keep } else { TouchMode::Once }),
             as_uuids: args.uuid,
             note: args.note.clone(),
         }
     }
+}
+
+fn free_memory(text: &str) -> Result<Share> {
+    let bytes = units::size(text)?;
+    ensure!(bytes > 0, "must be more than 0; write a size like 500M or 20G");
+    Ok(Share::Bytes(bytes))
 }
 
 fn count(text: &str) -> Result<Count> {

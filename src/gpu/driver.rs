@@ -9,7 +9,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::nvml::{self, Session};
-use super::{Detail, Inventory, Reading, Source, Uuid, simulated};
+use super::{Detail, Inventory, Links, Reading, Source, Uuid, simulated};
 use crate::sys::fork::{Helper, Line};
 use crate::{sys, text};
 
@@ -21,6 +21,7 @@ pub type Meanwhile<'a> = &'a mut dyn FnMut() -> Result<()>;
 #[derive(Serialize, Deserialize)]
 enum Question {
     Inventory,
+    Links,
     Usage(Vec<Uuid>, Detail),
 }
 
@@ -71,6 +72,14 @@ impl Driver {
             return Ok(simulated::reading(gpus.len()));
         }
         self.ask(&Question::Usage(gpus.to_vec(), detail), meanwhile)
+    }
+
+    /// With a faulty bridge this has taken a minute. It is not worth that, so there may be none.
+    pub fn links(&mut self) -> Links {
+        let usual = std::mem::replace(&mut self.timeout, Duration::from_millis(1500));
+        let links = self.ask(&Question::Links, &mut || Ok(())).unwrap_or_default();
+        self.timeout = usual;
+        links
     }
 
     /// As `read`, but it never waits: None means to call again when `awaited` says so.
@@ -168,6 +177,7 @@ fn serve(line: &Line, order: Option<&[Option<Uuid>]>) {
                 }
                 line.send(&session.as_ref().map(|session| &session.inventory));
             }
+            Question::Links => line.send(&nvml.as_ref().map(Links::ask)),
             Question::Usage(gpus, detail) => line.send(&session.as_mut().map(|session| {
                 let mut reading = session.read(&gpus, detail);
                 reading.indices_are_stable &= order.is_none_or(|order| order == order_of(&session.inventory));

@@ -4,6 +4,7 @@ mod busy;
 #[allow(unsafe_code)]
 pub mod cuda;
 mod driver;
+mod links;
 pub mod mask;
 mod nvml;
 #[allow(unsafe_code)]
@@ -19,6 +20,7 @@ use serde::{Deserialize, Serialize};
 
 pub use busy::BusyRule;
 pub use driver::{Driver, DriverError, Meanwhile};
+pub use links::{Link, Links};
 pub use nvml::mps_daemon_listens;
 pub use selector::Selector;
 

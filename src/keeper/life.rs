@@ -286,6 +286,7 @@ impl<'a> Keeper<'a> {
         if Instant::now() >= self.next_beat {
             self.next_beat = Instant::now() + beat_after(self.started.elapsed());
             self.record.note_alive();
+            self.claim.restore_label(&self.ledger);
             self.tracker.follow();
         }
     }

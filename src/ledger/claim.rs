@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::fs::MetadataExt;
 
 use anyhow::{Context, Result, ensure};
 use nix::fcntl::OFlag;
@@ -23,6 +24,8 @@ const DEEPEST: usize = 12;
 pub struct Bid {
     pub gpu: Uuid,
     pub portion: Portion,
+    /// Parts that must stay unclaimed, as their memory is in use already.
+    pub excess: u64,
     pub lock: LockMode,
 }
 
@@ -96,7 +99,7 @@ impl Ledger {
         // Publish, then look: of two rivals, at least one sees the other. This alone keeps shares
         // within the whole, and keeps a deleted lockfile from freeing its GPU.
         let holders = self.holders()?;
-        sound &= bids.iter().all(|bid| fits(&holders, id, &bid.gpu));
+        sound &= bids.iter().all(|bid| fits(&holders, id, &bid.gpu, bid.excess));
         sound &= outer.last().is_none_or(|parent| self.takes_nested_runs(*parent));
 
         let claim = Claim {
@@ -120,15 +123,15 @@ impl Ledger {
 }
 
 /// Whether a holder and its peers stay within what there is of a GPU.
-fn fits(holders: &[Holder], id: Id, gpu: &Uuid) -> bool {
+fn fits(holders: &[Holder], id: Id, gpu: &Uuid, excess: u64) -> bool {
     let find = |id| holders.iter().find(|holder| holder.id == id && holder.owner == sys::uid());
     let Some(holder) = holders.iter().find(|holder| holder.id == id) else { return false };
     let parent = holder.parent.and_then(find);
     let room = parent.and_then(|parent| parent.claims.get(gpu)).map_or(WHOLE, |portion| portion.parts);
     // Joining a parent that has no keeper can revive it just after someone else took its GPU.
-    taken(holders, holder.parent, gpu) <= room
+    taken(holders, holder.parent, gpu) + excess <= room
         && parent.is_none_or(|parent| {
-            parent.has_keeper || (parent.ancestors.len() < holder.ancestors.len() && fits(holders, parent.id, gpu))
+            parent.has_keeper || (parent.ancestors.len() < holder.ancestors.len() && fits(holders, parent.id, gpu, 0))
         })
 }
 
@@ -186,6 +189,16 @@ impl Claim {
     pub fn relabel(&mut self, change: impl FnOnce(&mut ReservationLabel)) {
         change(&mut self.label);
         self.write_label();
+    }
+
+    /// Without its label, others would take the job for one with no time limit.
+    pub fn restore_label(&mut self, ledger: &Ledger) {
+        if self.label_file.metadata().is_ok_and(|metadata| metadata.nlink() == 0)
+            && let Ok(file) = ledger.create_label(&names::reservation_label(self.id))
+        {
+            self.label_file = file;
+            self.write_label();
+        }
     }
 
     fn write_label(&self) {

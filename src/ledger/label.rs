@@ -109,6 +109,7 @@ pub struct Terms {
     /// For a share, how much of each wanted GPU.
     pub parts: Vec<u64>,
     pub preferred: Vec<Uuid>,
+    pub is_in_order: bool,
     pub time_limit: Option<Duration>,
     pub asked_by: Vec<Id>,
     pub order: Order,
@@ -134,6 +135,8 @@ pub struct Report {
     pub obstacle: Obstacle,
     /// Words that follow "GPU 0 is".
     pub why: String,
+    #[serde(default)]
+    pub excess: Excess,
     /// Until then, it is expected to pass.
     pub lasting_from: Duration,
 }
@@ -141,10 +144,32 @@ pub struct Report {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Obstacle {
-    /// This one holds only for waiters with the reporter's rule.
+    /// These two hold only for waiters with the reporter's rule.
     Busy,
+    /// Too little memory is left for the reporter's share.
+    Full,
     Locked,
     Failing,
+}
+
+impl Obstacle {
+    pub fn depends_on_rule(self) -> bool {
+        matches!(self, Obstacle::Busy | Obstacle::Full)
+    }
+}
+
+/// The parts of a GPU's memory that are in use beyond its shares' sizes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Excess {
+    /// By those shares, so it ends with them.
+    pub overuse: u64,
+    pub other: u64,
+}
+
+impl Excess {
+    pub fn total(self) -> u64 {
+        self.overuse.saturating_add(self.other).min(WHOLE)
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -13,6 +13,7 @@ pub mod names;
 mod orders;
 mod queue;
 mod reservations;
+mod wiring;
 
 use std::os::fd::BorrowedFd;
 use std::path::{Path, PathBuf};
@@ -22,7 +23,9 @@ use anyhow::{Result, anyhow, bail};
 pub use claim::{Bid, Claim, Claimed};
 pub use holders::{Holder, Portion, taken};
 pub use id::Id;
-pub use label::{JobLabel, Kind, Obstacle, Report, ReservationLabel, Terms, TicketLabel, Variables, Want, Watch};
+pub use label::{
+    Excess, JobLabel, Kind, Obstacle, Report, ReservationLabel, Terms, TicketLabel, Variables, Want, Watch,
+};
 pub use lockfile::{LOCKFILE_MODE, LockMode};
 pub use names::{Place, fingerprint};
 pub use orders::{Cause, Order};

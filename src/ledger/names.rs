@@ -62,6 +62,11 @@ pub fn draft_label(id: Id) -> String {
     format!("{id}.next")
 }
 
+/// Under cgroups each job sees other cards, so each set of them has its own.
+pub fn links(gpus: &[Uuid]) -> String {
+    format!("links.{:x}", fingerprint(&gpus))
+}
+
 pub fn served(user: u32) -> String {
     format!("served.{user}")
 }

@@ -43,6 +43,12 @@ pub struct Reservation {
     pub stage: Stage,
 }
 
+impl Reservation {
+    pub fn touch_pids(&self) -> &[i32] {
+        self.label.as_ref().filter(|label| label.job.local_pid().is_some()).map_or(&[], |label| &label.touch_pids)
+    }
+}
+
 impl Ledger {
     pub fn reservations(&self) -> Result<Vec<Reservation>> {
         self.with_labels(self.holders()?)

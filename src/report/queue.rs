@@ -64,7 +64,8 @@ impl Host<'_> {
             match row.state {
                 State::Busy => seen.note_obstacle(&lookout::busy_report(gpu, why, Duration::ZERO), rule),
                 State::Unavailable => seen.note_obstacle(&lookout::failing_report(gpu, why, Duration::ZERO), rule),
-                _ => seen.note_clear(gpu, rule),
+                State::Free => seen.note_clear(gpu, rule),
+                State::Reserved | State::Shared => {}
             }
         }
         for (gpu, pid) in self.flocks {

@@ -108,7 +108,8 @@ fn gpu_row(
         _ => config.busy.reason(&usage, |_| false).map_or((State::Free, None), |why| (State::Busy, Some(why))),
     };
     let process = |client: &Client| {
-        let owner = here.iter().find(|(r, job)| touches(r).contains(&client.pid) || job.includes(census, client.pid));
+        let owner =
+            here.iter().find(|(r, job)| r.touch_pids().contains(&client.pid) || job.includes(census, client.pid));
         let is_stranger = || here.iter().all(|(_, job)| job.membership(census, client.pid) == Membership::Outside);
         let reservation = owner.map(|(r, _)| r.holder.id);
         let outside = match reservation.is_none() && config.busy.blames(client) {
@@ -125,7 +126,7 @@ fn gpu_row(
         }
     };
     let is_unused =
-        |(r, job): &&&Holding| !job::may_use(&config.busy, &usage, touches(r), |pid| job.membership(census, pid));
+        |(r, job): &&&Holding| !job::may_use(&config.busy, &usage, r.touch_pids(), |pid| job.membership(census, pid));
     // A simulated GPU is never in use, and one that reports nothing tells nothing.
     let observable = !config.source.is_simulated() && usage.memory.is_some();
     snapshot::Gpu {
@@ -140,10 +141,6 @@ fn gpu_row(
         processes: usage.processes.iter().map(process).collect(),
         unused_by: here.iter().filter(|_| observable).filter(is_unused).map(|(r, _)| r.holder.id).collect(),
     }
-}
-
-fn touches(reservation: &Reservation) -> &[i32] {
-    reservation.label.as_ref().filter(|label| label.job.local_pid().is_some()).map_or(&[], |label| &label.touch_pids)
 }
 
 fn reservation_row<'a>(

@@ -6,13 +6,14 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use jiff::Timestamp;
 
+use super::OutsideUse;
 use super::lookout::Lookout;
 use super::observe::{Observation, Plan};
 use super::scope::Scope;
 use super::spot::Spot;
 use crate::gpu::Uuid;
 use crate::ledger::{Bid, Claim, Claimed, LockMode, Place, Portion, ReservationLabel, SHORT_STEP};
-use crate::schedule::{Choice, Verdict, Wait};
+use crate::schedule::{Choice, Outside, Verdict, Wait};
 
 /// An answer this old, as after Ctrl-Z, no longer shows that a GPU is clear.
 const MAX_READING_AGE: Duration = Duration::from_secs(1);
@@ -63,14 +64,13 @@ pub fn attempt(
     let mut seen = observe(places, spot)?;
     lookout.begin(scope, &seen);
     loop {
-        lookout.correct(scope, &mut seen);
+        lookout.correct(scope, &mut seen, spot.place.id);
         let plan = seen.plan();
         on_plan(&seen, &plan)?;
         let me = plan.find(spot.place.id).context("lost our own place in the queue")?;
 
         // The driver is asked before any lock is taken, so that a hang costs others nothing.
-        let unasked =
-            lookout.unasked(worth_asking(scope, &seen, &plan, me, spot, lookout.minds_use(scope)).into_iter());
+        let unasked = lookout.unasked(worth_asking(scope, &seen, &plan, me, spot, lookout).into_iter());
         if !unasked.is_empty() {
             let asked = Instant::now();
             if !lookout.ask(unasked, scope, &seen, spot)? {
@@ -88,12 +88,24 @@ pub fn attempt(
         let chosen = match plan.verdicts[me].clone() {
             Verdict::Take(chosen) => chosen,
             Verdict::Wait(wait) => {
+                let idle = wait.keeps.iter().map(|gpu| &plan.gpus[*gpu]).filter(|gpu| seen.taken(gpu) == 0);
+                if spot.is_queued() && lookout.find_locks(scope, idle) {
+                    continue;
+                }
                 return Ok(Attempt::Blocked(Box::new(View { seen, me: plan.entries[me], plan, wait })));
             }
         };
+        if has_a_choice(&seen, &plan, me) && lookout.learn_links(scope) {
+            continue;
+        }
         let bid = |choice: &Choice| {
             let (gpu, shared) = (plan.gpus[choice.gpu].clone(), spot.request.share.is_some());
-            Bid { lock: LockMode::beside(seen.taken(&gpu)), gpu, portion: Portion { parts: choice.parts, shared } }
+            Bid {
+                lock: LockMode::beside(seen.taken(&gpu)),
+                excess: choice.excess,
+                gpu,
+                portion: Portion { parts: choice.parts, shared },
+            }
         };
         let bids = chosen.iter().map(bid).collect();
         match scope.ledger.claim(spot.place.id, scope.parent.as_ref(), bids, label(spot))? {
@@ -116,27 +128,39 @@ pub fn attempt(
     }
 }
 
+/// Whether the links could change which GPUs we take. One GPU can spare a pair only among three or more.
+fn has_a_choice(seen: &Observation, plan: &Plan, me: usize) -> bool {
+    let waiter = &plan.world.waiters[me];
+    let is_open = |it: &&Choice| {
+        it.outside == Outside::Clear && seen.taken(&plan.gpus[it.gpu]) + it.parts <= plan.world.capacities[it.gpu]
+    };
+    waiter.choices.iter().filter(is_open).count() > waiter.count.max(2)
+}
+
 fn worth_asking<'a>(
     scope: &Scope,
     seen: &Observation,
     plan: &'a Plan,
     me: usize,
     spot: &'a Spot,
-    minds_use: bool,
+    lookout: &Lookout,
 ) -> Vec<&'a Uuid> {
-    let could_be_busy = |gpu: &&Uuid| minds_use && scope.pool.find(gpu).is_some() && seen.taken(gpu) == 0;
+    let could_matter = |gpu: &&Uuid| lookout.could_matter(scope, seen, gpu);
     let taken_by = |at: usize| match &plan.verdicts[at] {
         Verdict::Take(chosen) => chosen.iter().map(|choice| &plan.gpus[choice.gpu]).collect(),
         Verdict::Wait(_) => Vec::new(),
     };
     match &plan.verdicts[me] {
+        Verdict::Take(_) if lookout.compares_all() => {
+            spot.label.want.gpus.iter().filter(could_matter).chain(taken_by(me)).collect()
+        }
         // If another's GPU is busy, ours may be due to that one.
         Verdict::Take(_) => {
-            (0..plan.verdicts.len()).flat_map(taken_by).filter(could_be_busy).chain(taken_by(me)).collect()
+            (0..plan.verdicts.len()).flat_map(taken_by).filter(could_matter).chain(taken_by(me)).collect()
         }
         // To say why we wait, and to keep no GPU idle in vain.
         Verdict::Wait(wait) if !spot.is_queued() || !wait.keeps.is_empty() => {
-            spot.label.want.gpus.iter().filter(could_be_busy).collect()
+            spot.label.want.gpus.iter().filter(could_matter).collect()
         }
         Verdict::Wait(_) => Vec::new(),
     }
@@ -156,7 +180,7 @@ fn label(spot: &Spot) -> ReservationLabel {
         lingering: false,
         waits_for_kept_by: false,
         kept_by: Vec::new(),
-        accepts_outsiders: Some(spot.request.ignore_busy),
+        accepts_outsiders: Some(spot.request.outside_use != OutsideUse::Avoided),
         before: applicant.before.clone(),
     };
     label.start_time_limit(spot.request.time_limit);

@@ -1,18 +1,22 @@
 //! What this process has itself found in the way outside gpulock: busy GPUs, failing cards, and plain flock(1).
 
 use std::collections::BTreeMap;
+use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 
 use super::observe::Observation;
+use super::pool::Candidate;
+use super::reason::DRIVER_TROUBLE;
 use super::scope::Scope;
 use super::spot::Spot;
-use super::{Applicant, Request, reason};
+use super::{Applicant, OutsideUse, Request, memory};
 use crate::config::Config;
 use crate::exit::Stop;
-use crate::gpu::{Detail, Driver, DriverError, Reading, Usage, Uuid};
-use crate::ledger::{self, Kind, LockMode, Obstacle, Report, SHORT_STEP, STALE};
+use crate::gpu::{Detail, Driver, DriverError, Links, Reading, Usage, Uuid};
+use crate::ledger::{self, Excess, Id, Kind, LockMode, Obstacle, Report, SHORT_STEP, STALE};
+use crate::units::{MIB, WHOLE};
 use crate::{sys, text};
 
 /// The longest pause between two looks at something that sends no event.
@@ -34,6 +38,11 @@ pub struct Lookout<'a> {
     found: BTreeMap<Uuid, (Report, Instant)>,
     /// When the driver answered for each GPU, in the present attempt.
     asked: BTreeMap<Uuid, Duration>,
+    /// How little we like each GPU, where that goes by its memory.
+    loads: BTreeMap<Uuid, u64>,
+    links: Option<Rc<Links>>,
+    failing_since: Option<Instant>,
+    is_slow: bool,
     pub indices_are_stable: bool,
 }
 
@@ -43,16 +52,28 @@ pub fn busy_rule(config: &Config, excused: Option<i32>) -> u64 {
 }
 
 pub fn busy_report(gpu: &Uuid, why: &str, lasting_from: Duration) -> Report {
-    Report { gpu: gpu.clone(), obstacle: Obstacle::Busy, why: text::fit(&format!("busy, {why}"), 200), lasting_from }
+    Report {
+        gpu: gpu.clone(),
+        obstacle: Obstacle::Busy,
+        excess: Excess::default(),
+        why: text::fit(&format!("busy, {why}"), 200),
+        lasting_from,
+    }
 }
 
 pub fn locked_report(gpu: &Uuid, by: Option<i32>, lasting_from: Duration) -> Report {
     let why = format!("locked by {}", by.map_or("another process".to_owned(), sys::procfs::describe));
-    Report { gpu: gpu.clone(), obstacle: Obstacle::Locked, why, lasting_from }
+    Report { gpu: gpu.clone(), obstacle: Obstacle::Locked, excess: Excess::default(), why, lasting_from }
 }
 
 pub fn failing_report(gpu: &Uuid, why: &str, lasting_from: Duration) -> Report {
-    Report { gpu: gpu.clone(), obstacle: Obstacle::Failing, why: format!("unavailable, {why}"), lasting_from }
+    Report {
+        gpu: gpu.clone(),
+        obstacle: Obstacle::Failing,
+        excess: Excess::default(),
+        why: format!("unavailable, {why}"),
+        lasting_from,
+    }
 }
 
 impl<'a> Lookout<'a> {
@@ -71,17 +92,57 @@ impl<'a> Lookout<'a> {
             let is_on = |usage: &Usage| usage.processes.iter().any(|client| Some(client.pid) == excused);
             preferred.extend(gpus.into_iter().zip(usage).filter(|(_, on)| on.as_ref().is_ok_and(is_on)).map(|it| it.0));
         }
-        let (found, asked) = Default::default();
-        Ok(Lookout { config, request, excused, driver, preferred, found, asked, indices_are_stable: true })
+        let (found, asked, loads, links, failing_since, is_slow) = Default::default();
+        Ok(Lookout {
+            config,
+            request,
+            excused,
+            driver,
+            preferred,
+            found,
+            asked,
+            loads,
+            links,
+            failing_since,
+            is_slow,
+            indices_are_stable: true,
+        })
     }
 
-    pub fn minds_use(&self, scope: &Scope) -> bool {
-        !self.request.ignore_busy && scope.parent.is_none()
+    fn avoids_use(&self, scope: &Scope) -> bool {
+        self.request.outside_use == OutsideUse::Avoided && scope.parent.is_none()
+    }
+
+    /// Whether the driver could tell us anything that matters of a GPU in our pool, other than that it works.
+    pub fn could_matter(&self, scope: &Scope, seen: &Observation, gpu: &Uuid) -> bool {
+        let has_room = |it: &Candidate| seen.taken(gpu) + it.portion.parts <= it.capacity;
+        scope.parent.is_none() && scope.pool.find(gpu).is_some_and(has_room)
+    }
+
+    /// Whether the best GPUs can be told only by asking about them all.
+    pub fn compares_all(&self) -> bool {
+        let is_by_load = self.request.outside_use != OutsideUse::Avoided && self.request.devices.is_empty();
+        is_by_load || self.links.as_ref().is_some_and(|links| links.has_nvlinks())
     }
 
     pub fn rule(&self, scope: &Scope) -> u64 {
-        let excused = self.excused.filter(|_| !self.preferred.is_empty());
-        if self.minds_use(scope) { busy_rule(self.config, excused) } else { IGNORES_USE }
+        let usual = busy_rule(self.config, self.excused.filter(|_| !self.preferred.is_empty()));
+        match self.request.outside_use {
+            _ if scope.parent.is_some() => IGNORES_USE,
+            OutsideUse::Avoided => usual,
+            OutsideUse::Fitted => ledger::fingerprint(&usual),
+            OutsideUse::Ignored => IGNORES_USE,
+        }
+    }
+
+    /// Learns how the GPUs are wired, unless that is done or cannot matter. Returns whether it did.
+    pub fn learn_links(&mut self, scope: &Scope) -> bool {
+        if self.links.is_some() || !self.request.devices.is_empty() || self.config.source.is_simulated() {
+            return false;
+        }
+        let cards: Vec<_> = scope.gpus.iter().filter_map(|gpu| gpu.card_uuid.clone()).collect();
+        self.links = Some(Rc::new(scope.ledger.links(&cards, || self.driver.links())));
+        true
     }
 
     /// Begins an attempt: forgets the driver's answers, and all that a reservation now explains.
@@ -92,7 +153,7 @@ impl<'a> Lookout<'a> {
             let taken = seen.taken(gpu);
             match report.obstacle {
                 Obstacle::Busy => taken == 0,
-                Obstacle::Failing => true,
+                Obstacle::Full | Obstacle::Failing => true,
                 Obstacle::Locked => {
                     let has_room = taken + candidate.portion.parts <= candidate.capacity;
                     let is_locked = has_room && scope.ledger.is_locked(scope.parent_id(), gpu, LockMode::beside(taken));
@@ -108,8 +169,9 @@ impl<'a> Lookout<'a> {
     }
 
     /// Lays our findings over what others have reported.
-    pub fn correct(&self, scope: &Scope, seen: &mut Observation) {
+    pub fn correct(&self, scope: &Scope, seen: &mut Observation, me: Id) {
         let rule = self.rule(scope);
+        (seen.links, seen.loads) = (self.links.clone(), Some((me, self.loads.clone())));
         self.asked.keys().filter(|gpu| !self.found.contains_key(gpu)).for_each(|gpu| seen.note_clear(gpu, rule));
         self.found.values().for_each(|(report, _)| seen.note_obstacle(report, rule));
     }
@@ -133,11 +195,7 @@ impl<'a> Lookout<'a> {
         let lasting_from = reading.taken + if spot.is_queued() { DRAINING } else { Duration::ZERO };
         for (gpu, usage) in gpus.into_iter().zip(reading.usage) {
             let report = match usage {
-                Ok(usage) if self.minds_use(scope) && seen.taken(&gpu) == 0 => {
-                    let why = self.config.busy.reason(&usage, |client| Some(client.pid) == self.excused);
-                    why.map(|why| busy_report(&gpu, &why, lasting_from))
-                }
-                Ok(_) => None,
+                Ok(usage) => scope.pool.find(&gpu).and_then(|it| self.judge(scope, seen, it, &usage, lasting_from)),
                 Err(why) => {
                     // A fresh start may fix it.
                     self.driver.rest();
@@ -153,38 +211,102 @@ impl<'a> Lookout<'a> {
         Ok(true)
     }
 
-    /// A waiter bears with a driver that fails for less than `driver_timeout`. It gives no heartbeat meanwhile,
-    /// so if the trouble is its own, the others soon pass it.
+    /// What one GPU's use puts in our way. It also notes how much we like the GPU.
+    fn judge(
+        &mut self,
+        scope: &Scope,
+        seen: &Observation,
+        it: &Candidate,
+        usage: &Usage,
+        lasting_from: Duration,
+    ) -> Option<Report> {
+        let (gpu, rule, taken) = (&it.uuid, &self.config.busy, seen.taken(&it.uuid));
+        // A GPU that has shares is in use by them.
+        let busy = (taken == 0).then(|| rule.reason(usage, |client| Some(client.pid) == self.excused)).flatten();
+        if let Some(why) = busy.as_ref().filter(|_| self.avoids_use(scope)) {
+            return Some(busy_report(gpu, why, lasting_from));
+        }
+        // A nested run divides what its parent has, whatever is in it.
+        if scope.parent.is_some() {
+            return None;
+        }
+        let total = it.gpu.memory.filter(|_| it.portion.shared);
+        let measure = |total| memory::excess(&scope.ledger, seen, (gpu, total), usage, rule, self.excused);
+        let excess = total.map(measure).unwrap_or_default();
+        let room = WHOLE.saturating_sub(taken + excess.total());
+        let free = (u128::from(room) * u128::from(total.unwrap_or(0)) / u128::from(WHOLE)) as u64;
+
+        let lacks_room = room < it.portion.parts;
+        let position = || scope.pool.candidates.iter().position(|other| other.uuid == *gpu).unwrap_or(0) as u64;
+        let emptiness = if it.portion.shared {
+            free
+        } else {
+            it.gpu.memory.unwrap_or(0).saturating_sub(usage.live_memory().unwrap_or(0))
+        };
+        let load = match (self.request.outside_use, self.request.devices.is_empty()) {
+            (OutsideUse::Fitted, false) => position(),
+            (OutsideUse::Fitted, true) => u64::MAX - emptiness,
+            (OutsideUse::Ignored, true) if busy.is_some() || lacks_room || excess.other > 0 => u64::MAX - emptiness,
+            _ => 0,
+        };
+        self.loads.insert(gpu.clone(), load);
+        let why = format!("short of memory, with {} MiB neither in use nor promised", free / MIB);
+        (excess.total() > 0 && self.request.outside_use != OutsideUse::Ignored).then(|| Report {
+            gpu: gpu.clone(),
+            obstacle: Obstacle::Full,
+            why,
+            excess,
+            lasting_from,
+        })
+    }
+
+    /// A waiter bears with a driver that fails for less than `driver_timeout`, and keeps its turn meanwhile.
+    /// While a call hangs it gives no heartbeat, so if the trouble is its own, the others soon pass it.
     fn read_patiently(&mut self, gpus: &[Uuid], spot: &mut Spot) -> Result<Option<Reading>> {
         if !spot.is_queued() {
             return self.driver.read(gpus, Detail::Busy, &mut || spot.check()).map(Some);
         }
-        let (start, mut has_failed) = (Instant::now(), false);
+        let start = Instant::now();
         let is_late = || start.elapsed() >= STALE - Duration::from_secs(1);
-        let meanwhile = |spot: &mut Spot| {
-            spot.note_driver_trouble(is_late());
-            if is_late() && spot.is_overdue() {
-                bail!(Stop::With(spot.request.refusal_status, format!("gave up waiting: {}", reason::DRIVER_TROUBLE)));
-            }
-            spot.check()
+        let in_trouble = |spot: &mut Spot| {
+            spot.note_driver_trouble(true);
+            let why =
+                if self.config.flags.quiet { String::new() } else { format!("gave up waiting: {DRIVER_TROUBLE}") };
+            if spot.is_overdue() { Err(Stop::With(spot.request.refusal_status, why).into()) } else { spot.check() }
         };
         spot.beat();
-        let reading = loop {
-            match self.driver.read(gpus, Detail::Busy, &mut || meanwhile(spot)) {
-                Err(error) if error.is::<DriverError>() && start.elapsed() < self.config.driver_timeout => {
-                    has_failed = true;
-                    spot.pause(POLL).and_then(|()| meanwhile(spot))?;
-                }
-                reading => break reading?,
+        let reading =
+            self.driver.read(gpus, Detail::Busy, &mut || if is_late() { in_trouble(spot) } else { spot.check() });
+        spot.beat();
+        let failing_since = self.failing_since.take().unwrap_or(start);
+        match reading {
+            Err(error) if error.is::<DriverError>() && failing_since.elapsed() < self.config.driver_timeout => {
+                self.failing_since = Some(failing_since);
+                in_trouble(spot).and_then(|()| spot.pause(POLL)).map(|()| None)
             }
-        };
-        if !has_failed && !is_late() {
-            return Ok(Some(reading));
+            // Those ahead of us may have hung too, and need a moment to be back. One that is always slow waits only once.
+            Ok(_) if is_late() && !std::mem::replace(&mut self.is_slow, true) => {
+                spot.note_driver_trouble(false);
+                spot.pause(POLL).map(|()| None)
+            }
+            reading => reading.map(Some),
         }
-        // Those ahead of us may have been in the same trouble, and need a moment to be back.
-        spot.note_driver_trouble(false);
-        spot.beat();
-        spot.pause(POLL * 2).map(|()| None)
+    }
+
+    /// For a waiter that has nothing to ask. One whose driver is slow keeps it, or it would miss its next turn too.
+    pub fn rest(&mut self) {
+        if !self.is_slow {
+            self.driver.rest();
+        }
+    }
+
+    /// Looks whether plain flock(1) has any of these GPUs. Returns whether that is news.
+    pub fn find_locks<'g>(&mut self, scope: &Scope, gpus: impl Iterator<Item = &'g Uuid>) -> bool {
+        let is_new = |gpu: &&Uuid| !self.found.contains_key(gpu);
+        let is_locked = |gpu: &&Uuid| scope.ledger.is_locked(scope.parent_id(), gpu, LockMode::Exclusive);
+        let locked: Vec<_> = gpus.filter(is_new).filter(is_locked).collect();
+        locked.iter().for_each(|gpu| self.note_locked(gpu));
+        !locked.is_empty()
     }
 
     pub fn note_locked(&mut self, gpu: &Uuid) {
@@ -193,7 +315,9 @@ impl<'a> Lookout<'a> {
 
     fn note(&mut self, report: Report) {
         match self.found.get_mut(&report.gpu) {
-            Some((known, _)) if known.obstacle == report.obstacle => known.why = report.why,
+            Some((known, _)) if known.obstacle == report.obstacle => {
+                *known = Report { lasting_from: known.lasting_from, ..report }
+            }
             _ => _ = self.found.insert(report.gpu.clone(), (report, Instant::now())),
         }
     }
@@ -215,7 +339,7 @@ impl<'a> Lookout<'a> {
     /// What we shall watch for everyone. What another waiter watches is left to that one, so that few ask the driver.
     pub fn reports(&mut self, seen: &Observation, spot: &Spot) -> Vec<Report> {
         let has = |label: &ledger::TicketLabel, report: &Report| {
-            let has_same_rule = report.obstacle != Obstacle::Busy || label.want.rule == spot.label.want.rule;
+            let has_same_rule = !report.obstacle.depends_on_rule() || label.want.rule == spot.label.want.rule;
             has_same_rule
                 && label.watch.reports.iter().any(|it| (&it.gpu, it.obstacle) == (&report.gpu, report.obstacle))
         };
@@ -223,7 +347,10 @@ impl<'a> Lookout<'a> {
             // Of two that watch the same, the later one stops.
             let mut others =
                 seen.entries.iter().filter(|it| it.is_awake && (it.place < spot.place || !has(&spot.label, report)));
-            seen.is_in_sight && !others.any(|entry| entry.label.as_ref().is_some_and(|label| has(label, report)))
+            let hinders_us = seen.obstacle(&spot.label, &report.gpu).is_some();
+            hinders_us
+                && seen.is_in_sight
+                && !others.any(|entry| entry.label.as_ref().is_some_and(|label| has(label, report)))
         });
         let is_sure =
             |(report, since): &&(Report, Instant)| report.obstacle != Obstacle::Locked || since.elapsed() >= SHORT_STEP;

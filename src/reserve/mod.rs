@@ -3,6 +3,7 @@
 mod attempt;
 pub mod environment;
 pub mod lookout;
+mod memory;
 mod notice;
 pub mod observe;
 mod pool;
@@ -16,7 +17,7 @@ use std::rc::Rc;
 
 use anyhow::Result;
 
-pub use request::{Applicant, Count, Request, TouchMode};
+pub use request::{Applicant, Count, OutsideUse, Request, TouchMode};
 
 use crate::config::Config;
 use crate::gpu::touch::{self, Touch};
@@ -89,7 +90,7 @@ type Touched = (Vec<Touch>, Vec<(Uuid, String)>);
 /// Returns the contexts to keep, or else the cards that failed.
 fn touch(config: &Config, request: &Request, gpus: &[Gpu], nested: bool) -> Result<Touched> {
     let Some(mode) = request.touch.filter(|_| !config.source.is_simulated()) else { return Ok(Touched::default()) };
-    let expects_company = nested || request.share.is_some() || request.ignore_busy;
+    let expects_company = nested || request.share.is_some() || request.outside_use != OutsideUse::Avoided;
     let uuids: Vec<_> = gpus.iter().filter_map(|gpu| gpu.uuid.clone()).collect();
     let (mut kept, mut brief, mut faults) = (Vec::new(), Vec::new(), Vec::new());
     for ((outcome, uuid), gpu) in touch::open(&uuids, config.driver_timeout)?.into_iter().zip(uuids).zip(gpus) {

@@ -1,14 +1,15 @@
 //! Reads one queue and its holders from the lock folder, and turns them into the planner's world.
 
 use std::collections::{BTreeMap, HashMap};
+use std::rc::Rc;
 use std::time::Duration;
 
 use anyhow::Result;
 use jiff::Timestamp;
 
 use crate::config::Order;
-use crate::gpu::{MAX_GPUS, Uuid};
-use crate::ledger::{self, Holder, Id, Ledger, Obstacle, Place, Report, Reservation, Stage, TicketLabel};
+use crate::gpu::{Links, MAX_GPUS, Uuid};
+use crate::ledger::{self, Excess, Holder, Id, Ledger, Obstacle, Place, Report, Reservation, Stage, TicketLabel};
 use crate::schedule::{self, Choice, Outside, Verdict, World};
 use crate::sys;
 use crate::units::WHOLE;
@@ -36,6 +37,9 @@ pub struct Observation {
     obstacles: HashMap<(Uuid, Option<u64>), Report>,
     /// False if others would not have read our own label.
     pub is_in_sight: bool,
+    pub links: Option<Rc<Links>>,
+    /// How little one waiter likes each GPU. The others need not know, as any of them would serve it.
+    pub loads: Option<(Id, BTreeMap<Uuid, u64>)>,
 }
 
 /// A world, its plan, and what the indices in them stand for.
@@ -106,7 +110,17 @@ impl Observation {
         for label in entries.iter().rev().filter(|entry| entry.is_awake).flat_map(|entry| &entry.label) {
             obstacles.extend(label.watch.reports.iter().map(|report| (key(report, label.want.rule), report.clone())));
         }
-        Observation { now: sys::uptime(), entries, reservations, capacities, served, obstacles, is_in_sight: true }
+        Observation {
+            now: sys::uptime(),
+            entries,
+            reservations,
+            capacities,
+            served,
+            obstacles,
+            is_in_sight: true,
+            links: None,
+            loads: None,
+        }
     }
 
     /// Drops what others have reported of a GPU, as the driver now shows it clear by this rule.
@@ -130,8 +144,24 @@ impl Observation {
     /// What keeps a waiter off a GPU, apart from reservations.
     pub fn obstacle(&self, label: &TicketLabel, gpu: &Uuid) -> Option<&Report> {
         let find = |rule| (!self.obstacles.is_empty()).then(|| self.obstacles.get(&(gpu.clone(), rule))).flatten();
-        // A GPU that has shares is in use by them.
-        find(None).or_else(|| find(Some(label.want.rule)).filter(|_| self.taken(gpu) == 0))
+        let applies = |report: &&Report| match report.obstacle {
+            Obstacle::Full => {
+                let parts = label.want.gpus.iter().position(|other| other == gpu).and_then(|at| label.parts(at));
+                parts.is_some_and(|parts| self.taken(gpu) + parts + report.excess.total() > WHOLE)
+            }
+            // A GPU that has shares is in use by them.
+            _ => self.taken(gpu) == 0,
+        };
+        find(None).or_else(|| find(Some(label.want.rule)).filter(applies))
+    }
+
+    fn excess(&self, label: &TicketLabel, gpu: &Uuid) -> Excess {
+        let find = || self.obstacles.get(&(gpu.clone(), Some(label.want.rule)));
+        (label.share.is_some() && !self.obstacles.is_empty())
+            .then(find)
+            .flatten()
+            .map(|it| it.excess)
+            .unwrap_or_default()
     }
 
     /// The GPUs that a waiter has no hope of for now.
@@ -140,7 +170,12 @@ impl Observation {
     }
 
     fn outside(&self, label: &TicketLabel, gpu: &Uuid) -> Outside {
+        let parts = || label.want.gpus.iter().position(|other| other == gpu).and_then(|at| label.parts(at));
         match self.obstacle(label, gpu) {
+            // There will be room once the shares that are there have ended.
+            Some(report) if report.obstacle == Obstacle::Full && parts() <= WHOLE.checked_sub(report.excess.other) => {
+                Outside::Clear
+            }
             Some(report) if self.now < report.lasting_from => Outside::Recent,
             Some(_) => Outside::Lasting,
             None => Outside::Clear,
@@ -163,7 +198,13 @@ impl Observation {
         let (entries, waiters) =
             waiters.filter_map(|(at, entry)| Some((at, self.waiter(entry, &mut gpus, patience)?))).unzip();
         let capacities = gpus.list.iter().map(|gpu| self.capacity(gpu)).collect();
-        let world = World { now: self.now, capacities, holders, waiters, served: self.served.clone() };
+        let links = self
+            .links
+            .as_ref()
+            .filter(|_| gpus.list.len() <= MAX_GPUS)
+            .map(|links| links.among(&gpus.list))
+            .unwrap_or_default();
+        let world = World { now: self.now, capacities, links, holders, waiters, served: self.served.clone() };
         Plan { verdicts: schedule::plan(&world), world, gpus: gpus.list.into_iter().cloned().collect(), entries }
     }
 
@@ -198,12 +239,7 @@ impl Observation {
             }
             // It will put its label back once it is rung. Until then, nobody may take its turn.
             None if place.plans() => {
-                let whole = |(gpu, uuid): (usize, &&Uuid)| Choice {
-                    gpu,
-                    parts: self.capacity(uuid),
-                    outside: Outside::Clear,
-                    is_preferred: false,
-                };
+                let whole = |(gpu, uuid): (usize, &&Uuid)| Choice::plain(gpu, self.capacity(uuid));
                 gpus.list.iter().enumerate().map(whole).collect()
             }
             None => return None,
@@ -215,6 +251,7 @@ impl Observation {
             arrival: Duration::from_nanos(place.arrival),
             count: label.map_or(choices.len(), |label| label.want.count).max(1),
             choices,
+            is_in_order: terms.is_none_or(|terms| terms.is_in_order),
             time_limit: terms.and_then(|terms| terms.time_limit),
             kept_since: label.and_then(|label| label.watch.kept_since),
             asked_by: terms.map(|terms| terms.asked_by.clone()).unwrap_or_default(),
@@ -240,7 +277,10 @@ impl Observation {
             outside => outside,
         };
         let is_preferred = label.terms.as_ref().is_some_and(|terms| terms.preferred.contains(uuid));
-        Choice { gpu, parts: label.parts(at).unwrap_or(self.capacity(uuid)), outside, is_preferred }
+        let loads = self.loads.as_ref().filter(|(id, _)| *id == entry.place.id);
+        let load = loads.and_then(|(_, loads)| loads.get(uuid).copied()).unwrap_or(0);
+        let (parts, excess) = (label.parts(at).unwrap_or(self.capacity(uuid)), self.excess(label, uuid).total());
+        Choice { gpu, parts, excess, outside, load, is_preferred }
     }
 
     /// In version 0.1, the first waiter of each shape says what is in the way of them all.
@@ -271,7 +311,7 @@ impl Plan {
 }
 
 fn key(report: &Report, rule: u64) -> (Uuid, Option<u64>) {
-    (report.gpu.clone(), (report.obstacle == Obstacle::Busy).then_some(rule))
+    (report.gpu.clone(), report.obstacle.depends_on_rule().then_some(rule))
 }
 
 /// At most how many waiters like this one could start, once the holders that are about to go have gone.

@@ -2,7 +2,7 @@
 
 use anyhow::{Result, bail, ensure};
 
-use super::request::{Count, Request};
+use super::request::{Count, OutsideUse, Request};
 use crate::gpu::{Gpu, Inventory, Uuid, mask};
 use crate::ledger::{Holder, Portion};
 use crate::text;
@@ -134,10 +134,11 @@ fn candidate(request: &Request, gpu: &Gpu, parent: Option<&Holder>) -> Result<Ca
         }
         None => WHOLE,
     };
+    let option = if request.outside_use == OutsideUse::Fitted { "--free-memory" } else { "--share" };
     let parts = match request.share {
-        Some(share) => {
-            share.parts_of(gpu.memory).ok_or("it does not report its memory, so give --share as a fraction")?
-        }
+        Some(share) => share.parts_of(gpu.memory).ok_or(format!(
+            "it does not report its memory, which a size in {option} needs; give --share as a fraction"
+        ))?,
         None => capacity,
     };
     match (parts > capacity, gpu.memory) {
@@ -147,9 +148,9 @@ fn candidate(request: &Request, gpu: &Gpu, parent: Option<&Holder>) -> Result<Ca
             capacity,
             portion: Portion { parts, shared: request.share.is_some() },
         }),
-        (true, Some(memory)) if capacity == WHOLE => Err(format!("--share is more than its {} MiB", memory / MIB)),
+        (true, Some(memory)) if capacity == WHOLE => Err(format!("{option} is more than its {} MiB", memory / MIB)),
         (true, _) => Err(format!(
-            "--share is more than the {} that this job is nested in",
+            "{option} is more than the {} that this job is nested in",
             units::show_share(units::fraction(capacity))
         )),
     }

@@ -22,7 +22,7 @@ pub struct Request {
     pub refusal_status: u8,
     pub priority: i32,
     pub time_limit: Option<Duration>,
-    pub ignore_busy: bool,
+    pub outside_use: OutsideUse,
     pub touch: Option<TouchMode>,
     pub as_uuids: bool,
     pub note: Option<String>,
@@ -35,6 +35,16 @@ pub enum Count {
     All,
     /// Every one of `devices`.
     EachListed,
+}
+
+/// What a request makes of a GPU that is in use outside gpulock.
+#[derive(Clone, Copy, PartialEq)]
+pub enum OutsideUse {
+    Avoided,
+    /// If the share still fits in its memory.
+    Fitted,
+    /// It is only liked less.
+    Ignored,
 }
 
 #[derive(Clone, Copy, PartialEq)]

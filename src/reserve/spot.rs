@@ -48,6 +48,7 @@ impl<'a> Spot<'a> {
         let terms = Terms {
             parts: pool.candidates.iter().filter(|_| is_share).map(|candidate| candidate.portion.parts).collect(),
             preferred: preferred.to_vec(),
+            is_in_order: !self.request.devices.is_empty(),
             time_limit: self.request.time_limit,
             asked_by: environment::inherited_ids(),
             order: scope.settings.order,

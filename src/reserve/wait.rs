@@ -177,12 +177,15 @@ impl<'a> Wait<'a> {
 
     /// Sleeps until we are rung, or the waiter before us has gone or stopped. It costs the same at any depth.
     fn follow(&mut self, scope: &Scope, before: &Ticket, length: usize) -> Result<()> {
-        self.lookout.driver.rest();
+        self.lookout.rest();
+        let mut settings_read = Instant::now();
         while let Some(stale_at) = before.fresh_until() {
             let was_woken = self.sleep(scope, &[before.as_fd()], Some(stale_at), length)?;
             // Nobody rings for a GPU that is not in our label, so we must notice for ourselves when one comes back.
-            let may_have_more = || !scope.settings.exclude.is_empty() && scope.changed_settings().is_some();
-            if was_woken || self.spot.is_overdue() || !self.spot.is_intact() || may_have_more() {
+            let is_due = settings_read.elapsed() > HEARTBEAT;
+            settings_read = if is_due { Instant::now() } else { settings_read };
+            let has_new_settings = || is_due && scope.changed_settings().is_some();
+            if was_woken || self.spot.is_overdue() || !self.spot.is_intact() || has_new_settings() {
                 break;
             }
         }

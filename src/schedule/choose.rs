@@ -3,13 +3,141 @@
 use std::cmp::Reverse;
 
 use super::Choice;
+use crate::gpu::Link;
 
-/// In the order of `open`. None if there are too few. `taken` tells how much of a GPU others have.
-pub fn choose(open: &[Choice], count: usize, taken: impl Fn(usize) -> u64) -> Option<Vec<Choice>> {
-    let mut ranked: Vec<_> = (0..open.len()).collect();
+/// Up to this many sets, each is tried. That covers any request on 16 GPUs.
+const MAX_SETS: u64 = 13_000;
+
+/// In the order of `open`. None if there are too few. `taken` tells how much of a GPU others have, and
+/// `links` is empty if they are unknown or do not matter.
+pub fn choose(open: &[Choice], count: usize, taken: impl Fn(usize) -> u64, links: &[Vec<Link>]) -> Option<Vec<Choice>> {
     // Shares fill the fullest GPU first, which leaves whole ones for others.
-    ranked.sort_by_key(|at| Reverse((open[*at].is_preferred, taken(open[*at].gpu))));
-    let best = ranked.get_mut(..count)?;
+    let rank = |at: &usize| (!open[*at].is_preferred, open[*at].load, Reverse(taken(open[*at].gpu)));
+    let mut ranked: Vec<_> = (0..open.len()).collect();
+    ranked.sort_by_key(rank);
+    let last = rank(ranked.get(count.checked_sub(1)?)?);
+    // The links decide only among those that rank with the last one that is needed.
+    ranked.retain(|at| rank(at) <= last);
+    let sure = ranked.partition_point(|at| rank(at) < last);
+    let mut best = if links.is_empty() || ranked.len() == count {
+        ranked[..count].to_vec()
+    } else {
+        let link = |a: usize, b: usize| links[open[a].gpu][open[b].gpu];
+        match count {
+            1 => vec![least_linked(&ranked, link)?],
+            _ => best_connected(&ranked[..sure], &ranked[sure..], count, &|a, b| closeness(link(a, b))),
+        }
+    };
     best.sort_unstable();
     Some(best.iter().map(|at| open[*at]).collect())
+}
+
+/// The one whose loss breaks the fewest NVLinks among the rest.
+fn least_linked(gpus: &[usize], link: impl Fn(usize, usize) -> Link) -> Option<usize> {
+    gpus.iter().copied().min_by_key(|gpu| gpus.iter().map(|other| u32::from(link(*gpu, *other).nvlinks)).sum::<u32>())
+}
+
+/// Summed over any set's pairs, the three stay apart, and so compare in this order.
+fn closeness(link: Link) -> u64 {
+    u64::from(link.nvlinks) << 40 | u64::from(link.pcie) << 20 | u64::from(link.same_numa_node)
+}
+
+type Closeness<'a> = &'a dyn Fn(usize, usize) -> u64;
+
+/// `sure` and as many of `others` as make `count`. Of equals, the one with the earliest GPUs.
+fn best_connected(sure: &[usize], others: &[usize], count: usize, closeness: Closeness) -> Vec<usize> {
+    let (all, needed) = (others.len() as u64, (count - sure.len()) as u64);
+    // The search also passes through the smaller sets, which are the more numerous once over half are needed.
+    let sets =
+        (0..needed.min(all / 2)).try_fold(1, |sets, n| Some(sets * (all - n) / (n + 1)).filter(|it| *it <= MAX_SETS));
+    let best = match sets {
+        Some(_) => try_every_set(&mut sure.to_vec(), others, count, closeness),
+        None => {
+            others.iter().map(|seed| grow(sure, *seed, others, count, closeness)).min_by_key(|(sum, _)| Reverse(*sum))
+        }
+    };
+    best.map(|(_, set)| set).unwrap_or_default()
+}
+
+/// The best way to fill `set` up from `others`, and what that adds to its closeness.
+fn try_every_set(
+    set: &mut Vec<usize>,
+    others: &[usize],
+    count: usize,
+    closeness: Closeness,
+) -> Option<(u64, Vec<usize>)> {
+    if set.len() == count {
+        return Some((0, set.clone()));
+    }
+    let choices = (others.len() + 1).saturating_sub(count - set.len());
+    let with = |at: usize| {
+        let gain: u64 = set.iter().map(|member| closeness(*member, others[at])).sum();
+        set.push(others[at]);
+        let best = try_every_set(set, &others[at + 1..], count, closeness);
+        set.pop();
+        best.map(|(sum, best)| (sum + gain, best))
+    };
+    (0..choices).filter_map(with).min_by_key(|(sum, _)| Reverse(*sum))
+}
+
+/// From one GPU, adds the closest one each time.
+fn grow(sure: &[usize], seed: usize, others: &[usize], count: usize, closeness: Closeness) -> (u64, Vec<usize>) {
+    let to_sure = |gpu: &usize| (*gpu, sure.iter().map(|member| closeness(*member, *gpu)).sum::<u64>());
+    let (mut gains, mut set, mut sum): (Vec<_>, _, _) = (others.iter().map(to_sure).collect(), sure.to_vec(), 0);
+    let mut next = others.iter().position(|gpu| *gpu == seed);
+    while let Some(at) = next.filter(|_| set.len() < count) {
+        let (added, gain) = gains.remove(at);
+        set.push(added);
+        sum += gain;
+        gains.iter_mut().for_each(|(gpu, gain)| *gain += closeness(added, *gpu));
+        next = (0..gains.len()).min_by_key(|at| Reverse(gains[*at].1));
+    }
+    (sum, set)
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn pick(links: &[Vec<Link>], open: &[usize], count: usize) -> Vec<usize> {
+        let choice = |gpu: &usize| Choice::plain(*gpu, 1);
+        let chosen = choose(&open.iter().map(choice).collect::<Vec<_>>(), count, |_| 0, links).unwrap();
+        chosen.iter().map(|choice| choice.gpu).collect()
+    }
+
+    fn host(gpus: usize, link: impl Fn(usize, usize) -> Link) -> Vec<Vec<Link>> {
+        let between = |a: usize, b: usize| if a == b { Link::default() } else { link(a.min(b), a.max(b)) };
+        (0..gpus).map(|a| (0..gpus).map(|b| between(a, b)).collect()).collect()
+    }
+
+    #[test]
+    fn on_256_gpus_a_set_is_a_whole_island() {
+        let links = host(256, |a, b| Link { nvlinks: u8::from(a % 32 == b % 32), ..Link::default() });
+        let open: Vec<_> = (1..256).collect();
+        assert_eq!(pick(&links, &open, 8), Vec::from_iter((1..256).step_by(32)));
+        assert_eq!([128, 254].map(|count| pick(&links, &open, count).len()), [128, 254]);
+    }
+
+    proptest! {
+        #![proptest_config(crate::units::seeded())]
+
+        #[test]
+        fn the_set_is_the_one_that_brute_force_finds(
+            pairs in prop::collection::vec((prop_oneof![Just(0), 0..4u8], 0..6u8, any::<bool>()), 81),
+            (open, count) in prop::sample::subsequence(Vec::from_iter(0..9), 2..=9)
+                .prop_flat_map(|open: Vec<usize>| (Just(open.clone()), 2..=open.len())),
+        ) {
+            let links = host(9, |a, b| Link { nvlinks: pairs[a * 9 + b].0, pcie: pairs[a * 9 + b].1, same_numa_node: pairs[a * 9 + b].2 });
+            let sets = (0..1u32 << 9).map(|bits| Vec::from_iter((0..9).filter(|gpu| bits >> gpu & 1 == 1)));
+            let sum = |set: &[usize], part: fn(Link) -> u8| -> u32 {
+                set.iter().flat_map(|a| set.iter().map(|b| u32::from(part(links[*a][*b])))).sum()
+            };
+            let best = sets.filter(|set| set.len() == count && set.iter().all(|gpu| open.contains(gpu))).max_by_key(|set| {
+                (sum(set, |it| it.nvlinks), sum(set, |it| it.pcie), sum(set, |it| it.same_numa_node.into()), Reverse(set.clone()))
+            });
+            prop_assert_eq!(Some(pick(&links, &open, count)), best);
+        }
+    }
 }

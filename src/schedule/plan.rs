@@ -17,7 +17,7 @@ pub enum Verdict {
 
 #[derive(Clone, Debug, Default)]
 pub struct Wait {
-    /// The GPUs that have room to spare, and are kept for this waiter before any other.
+    /// The idle GPUs that are kept for this waiter before any other.
     pub keeps: Vec<usize>,
     /// The GPUs that have room for it, each with the earlier waiter that it is kept for.
     pub kept_for: Vec<(usize, usize)>,
@@ -40,7 +40,8 @@ pub fn plan(world: &World) -> Vec<Verdict> {
         let (open, kept): (Vec<Choice>, Vec<Choice>) =
             with_room.partition(|choice| waiter.time_limit.unwrap_or(NEVER) <= window(choice));
 
-        verdicts[at] = match choose(&open, waiter.count, |gpu| gpus[gpu].taken) {
+        let links = if waiter.is_in_order { &[] } else { &world.links[..] };
+        verdicts[at] = match choose(&open, waiter.count, |gpu| gpus[gpu].taken, links) {
             Some(chosen) => {
                 let until = waiter.time_limit.map_or(NEVER, |limit| world.now.saturating_add(limit));
                 chosen.iter().for_each(|choice| gpus[choice.gpu].add(Stay { until, parts: choice.parts, asks: false }));
@@ -126,7 +127,7 @@ impl Gpu {
     }
 
     fn can_serve(&self, choice: &Choice) -> bool {
-        choice.parts <= self.room() && choice.outside == Outside::Clear
+        choice.parts + choice.excess <= self.room() && choice.outside == Outside::Clear
     }
 
     fn window(&self, is_further: bool) -> Duration {
@@ -147,8 +148,8 @@ impl Gpu {
     /// When a waiter can have it: once there is room, and after those that keep it, unless it fits before them.
     fn start_for(&self, choice: &Choice, limit: Option<Duration>, now: Duration) -> Start {
         let room = Start {
-            soonest: self.has_room_at(choice.parts, now, |stay| stay.until != NEVER),
-            surely: self.has_room_at(choice.parts, now, |_| true),
+            soonest: self.has_room_at(choice.parts + choice.excess, now, |stay| stay.until != NEVER),
+            surely: self.has_room_at(choice.parts + choice.excess, now, |_| true),
         };
         match self.keep {
             Some(keep) if (room.surely - now).saturating_add(limit.unwrap_or(NEVER)) > keep.window => {
@@ -159,7 +160,7 @@ impl Gpu {
     }
 }
 
-/// Keeps every GPU that a waiter could use, so that it cannot starve. Returns those with room that nobody kept yet.
+/// Keeps every GPU that a waiter could use, so that it cannot starve. Returns the idle ones that nobody kept yet.
 fn keep(gpus: &mut [Gpu], now: Duration, waiter: &Waiter, at: usize) -> Vec<usize> {
     let usable: Vec<_> = waiter.choices.iter().filter(|choice| choice.outside != Outside::Lasting).collect();
     // Outside use may last for good, so one that it leaves too few GPUs holds nobody up.
@@ -176,18 +177,20 @@ fn keep(gpus: &mut [Gpu], now: Duration, waiter: &Waiter, at: usize) -> Vec<usiz
     // Whatever a label says, a job with no limit never fits.
     let window = window.min(NEVER - Duration::from_secs(1));
 
-    let will_come_free = |choice: &&&Choice| {
-        let gpu = &gpus[choice.gpu];
-        let stuck_parts: u64 = gpu.stays.iter().filter(|stay| stay.asks).map(|stay| stay.parts).sum();
-        choice.parts + stuck_parts <= gpu.capacity && !gpu.keep.is_some_and(|keep| keep.has_stuck_waiter)
-    };
-    let is_stuck = usable.iter().filter(will_come_free).count() < waiter.count;
+    let is_blocked_by_asker =
+        |choice: &&Choice| !gpus[choice.gpu].can_serve(choice) && gpus[choice.gpu].stays.iter().any(|stay| stay.asks);
+    // It waits for such a job itself, or for waiters that do.
+    let is_free_of_stuck = |choice: &&&Choice| !gpus[choice.gpu].keep.is_some_and(|keep| keep.has_stuck_waiter);
+    let is_stuck =
+        usable.iter().any(is_blocked_by_asker) || usable.iter().filter(is_free_of_stuck).count() < waiter.count;
     let window_for_further = if is_stuck { NEVER } else { window };
 
     let mut newly_kept = Vec::new();
     for choice in usable {
         let gpu = &mut gpus[choice.gpu];
-        newly_kept.extend((gpu.keep.is_none() && gpu.room() > 0).then_some(choice.gpu));
+        // What shares leave over counts as idle only for another share.
+        let is_idle = gpu.taken == 0 || (gpu.room() > 0 && choice.parts < gpu.capacity);
+        newly_kept.extend((gpu.keep.is_none() && is_idle).then_some(choice.gpu));
         let keep =
             gpu.keep.get_or_insert(Keep { first: at, start, window, window_for_further, has_stuck_waiter: false });
         keep.start =

@@ -75,8 +75,7 @@ impl Day {
         for (at, task) in self.tasks.iter().enumerate() {
             if !self.has_arrived[at] && task.arrival <= second && task.asked_by.is_none_or(|job| self.is_running(job)) {
                 self.has_arrived[at] = true;
-                let choice =
-                    |gpu: &usize| Choice { gpu: *gpu, parts: task.parts, outside: Outside::Clear, is_preferred: false };
+                let choice = |gpu: &usize| Choice::plain(*gpu, task.parts);
                 self.waiting.push(at);
                 self.world.waiters.push(Waiter {
                     id: id(at),
@@ -85,6 +84,7 @@ impl Day {
                     arrival: self.world.now,
                     choices: task.pool.iter().map(choice).collect(),
                     count: task.count,
+                    is_in_order: false,
                     time_limit: task.limit.map(seconds),
                     kept_since: None,
                     asked_by: task.asked_by.map(id).into_iter().collect(),
@@ -321,4 +321,19 @@ fn outside_use_that_lasts_holds_nobody_up_and_use_that_is_new_costs_no_turn() {
         assert!(matches!(plan(&day.world)[0], Verdict::Wait(_)));
         assert_eq!(matches!(plan(&day.world)[1], Verdict::Take(_)), small_one_goes);
     }
+}
+
+#[test]
+fn what_a_share_leaves_over_is_no_idle_gpu_for_a_whole_request() {
+    let mut day =
+        Day::new(vec![Task { parts: 3, ..task(0, 1, 9, None) }, task(1, 4, 9, None), task(2, 1, 9, None)], true);
+    day.begin_second(0);
+    assert!(matches!(&plan(&day.world)[2], Verdict::Wait(wait) if wait.keeps.is_empty()));
+}
+
+#[test]
+fn a_further_request_passes_a_waiter_that_would_start_once_its_job_has_ended() {
+    let further = Task { arrival: 2, asked_by: Some(0), ..task(0, 1, 1, None) };
+    let tasks = vec![task(0, 1, 3, None), task(1, 3, 99, None), Task { arrival: 1, ..task(2, 2, 1, None) }, further];
+    assert_eq!(Day::new(tasks, true).run(|_, _| {}), [0, 0, 3, 2]);
 }

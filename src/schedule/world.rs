@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use crate::gpu::Link;
 use crate::ledger::Id;
 
 #[derive(Clone, Debug, Default)]
@@ -10,6 +11,8 @@ pub struct World {
     pub now: Duration,
     /// Of each GPU: all of it, or a parent reservation's part.
     pub capacities: Vec<u64>,
+    /// Between each two GPUs. Empty if they are not known.
+    pub links: Vec<Vec<Link>>,
     pub holders: Vec<Holder>,
     /// Those that are awake.
     pub waiters: Vec<Waiter>,
@@ -36,6 +39,8 @@ pub struct Waiter {
     /// It wants `count` of these, at least one, and likes the first ones best.
     pub choices: Vec<Choice>,
     pub count: usize,
+    /// Its user gave the order, so the links have no say.
+    pub is_in_order: bool,
     pub time_limit: Option<Duration>,
     /// When an idle GPU was first kept for it.
     pub kept_since: Option<Duration>,
@@ -50,9 +55,19 @@ pub struct Waiter {
 pub struct Choice {
     pub gpu: usize,
     pub parts: u64,
+    /// Memory that is in use beyond the reservations, and so is no room for this waiter.
+    pub excess: u64,
     pub outside: Outside,
+    /// Less is better.
+    pub load: u64,
     /// The process to be held for is on it already, and cannot move.
     pub is_preferred: bool,
+}
+
+impl Choice {
+    pub fn plain(gpu: usize, parts: u64) -> Choice {
+        Choice { gpu, parts, excess: 0, outside: Outside::Clear, load: 0, is_preferred: false }
+    }
 }
 
 /// What is in the way apart from reservations: outside use, plain flock(1), or a card's errors.

@@ -214,6 +214,10 @@ pub fn pid_namespace() -> Option<u64> {
     *OURS
 }
 
+pub fn boot_id() -> String {
+    read("sys/kernel/random", "boot_id").unwrap_or_default().trim().to_owned()
+}
+
 pub fn in_container() -> bool {
     pid_namespace() != Some(HOST_PID_NAMESPACE)
 }

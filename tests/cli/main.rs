@@ -5,6 +5,7 @@
 
 mod busy;
 mod cards;
+mod choosing;
 mod dialects;
 mod doctor;
 mod endings;

@@ -23,9 +23,12 @@ fn invariant_07_waiters_outlast_a_driver_that_fails_for_a_while() {
     host.change(|machine| machine.error = UNKNOWN_ERROR);
     host.processes_named("gpulock-driver").into_iter().for_each(|pid| _ = try_signal(pid, SIGKILL));
     holder.finish();
-    // Long enough for the first to be passed over, and the second to meet the failure too.
-    eventually("the second is in trouble", || host.status()["queue"][1]["reason"].to_string().contains("driver"));
+    eventually("the first is in trouble", || host.status()["queue"][0]["reason"].to_string().contains("driver"));
+    // Longer than a stopped waiter is waited for: it tries a few times a second.
+    let calls = host.driver_calls();
+    eventually("it tries a dozen times more", || host.driver_calls() > calls + 12);
     host.change(|machine| machine.error = 0);
+    host.run("").must_wait();
     assert_served_with_their_ids(&mut waiters, &ids);
 }
 
@@ -155,4 +158,22 @@ fn gpus_that_are_freed_together_are_taken_side_by_side() {
     eventually("all four ask the driver", || host.processes_named("gpulock-driver").len() == 4);
     host.change(|machine| machine.hang = None);
     waiters.iter_mut().for_each(Job::starts);
+}
+
+#[test]
+fn a_driver_that_is_always_slow_still_serves_its_waiter() {
+    let host = Host::new(1);
+    let mut holder = host.run("").start();
+    let mut waiter = host.enqueue(host.run(""));
+    host.change(|machine| machine.quirks = vec!["slow_lists"]);
+    holder.finish();
+    waiter.starts();
+}
+
+#[test]
+fn a_holders_lost_label_comes_back() {
+    let host = Host::new(1);
+    let job = host.run("--time-limit 1h").start();
+    host.sh("rm locks/v1/labels/*").ok();
+    eventually("its limit is known again", || host.reservation(job.pid)["until"].is_string());
 }

@@ -303,3 +303,11 @@ fn invariant_07_a_waiter_on_plain_flock_holds_nobody_up() {
     outsider.finish();
     large.starts();
 }
+
+#[test]
+fn invariant_07_a_waiter_notices_plain_flock_on_a_gpu_that_is_kept_for_it() {
+    let host = Host::new(3);
+    let (_holder, _outsider) = (host.run("").start(), host.flock("", 2));
+    let _large = host.enqueue(host.run("--gpus all"));
+    assert_eq!(host.run("printenv GPU_ASSIGNED_ID").ok(), "1");
+}

@@ -8,13 +8,16 @@
  *     driver ERROR INIT_MS HANDLE_MS
  *     gpu UUID MINOR TOTAL_MIB UNOWNED_MIB ERROR CUDA_ERROR COMPUTE_MODE MIG PARENT_ROW NAME
  *     proc ROW PID MIB KINDS      any of C (compute), G (graphics) and M (MPS client)
+ *     numa ROW NODE               optional, 0 by default
+ *     link ROW ROW LEVEL NVLINKS  optional: the PCIe level (10 to 50), and -1 for links to a switch
  *     persistence 0|1             optional, 1 by default
- *     hang query|mps|touch        optional: every process list, the MPS list alone, or making a
- *                                 context hangs for as long as this line is there
+ *     hang query|mps|touch|links  optional: every process list, the MPS list alone, making a context
+ *                                 or asking about links hangs for as long as this line is there
  *     quirk NAME                  optional, and any number of:
  *         numa_memory             the GPUs are NUMA nodes, as on GH200
  *         no_lists                no process list is supported
  *         empty_lists             every process list is empty
+ *         slow_lists              each process list takes 1.1 s
  *         no_mps_list             the list of MPS clients fails
  *         failing_v2              the _v2 memory query and process lists fail
  *         no_fabric               CUDA fails to start with error 802
@@ -56,11 +59,13 @@ typedef unsigned long long u64;
 /* Whole GPUs come first, in PCI order; MIG slices follow and name their parent's row. */
 struct gpu { char uuid[96], name[96]; int minor, total, unowned, error, cuda_error, mode, mig, parent; };
 struct proc { int row, pid, mib; char kinds[8]; };
+struct link { int a, b, level, nvlinks; };
 static __thread struct {
-    int error, init_ms, handle_ms, persistence, gpus, procs;
+    int error, init_ms, handle_ms, persistence, gpus, procs, links, numa[MAX];
     char hang[8], quirks[256];
     struct gpu gpu[MAX];
     struct proc proc[MAX];
+    struct link link[MAX];
 } host;
 
 static const char *beside_library(const char *name) {
@@ -89,9 +94,13 @@ static void read_host(void) {
     char line[512];
     FILE *file = fopen(beside_library("host"), "re");
     host.persistence = 1, host.hang[0] = host.quirks[0] = 0;
-    for (host.gpus = host.procs = 0; fgets(line, sizeof line, file);) {
+    for (host.gpus = host.procs = host.links = 0; fgets(line, sizeof line, file);) {
         struct gpu *g = &host.gpu[host.gpus];
         struct proc *p = &host.proc[host.procs];
+        struct link *l = &host.link[host.links];
+        int row, node;
+        if (sscanf(line, "numa %d %d", &row, &node) == 2) host.numa[row] = node;
+        host.links += sscanf(line, "link %d %d %d %d", &l->a, &l->b, &l->level, &l->nvlinks) == 4;
         sscanf(line, "driver %d %d %d", &host.error, &host.init_ms, &host.handle_ms);
         sscanf(line, "persistence %d", &host.persistence);
         sscanf(line, "hang %7s", host.hang);
@@ -211,6 +220,30 @@ int nvmlDeviceGetPciInfo_v3(long h, struct pci *out) {
     return OK;
 }
 
+static struct link link_between(int a, int b) {
+    hang_if_asked("links");
+    for (struct link *l = host.link; l < host.link + host.links; l++)
+        if (l->a + l->b == a + b && (l->a == a || l->a == b)) return *l;
+    return (struct link){a, b, 50, 0};
+}
+enum { NO_LINK = -1, SWITCH = 200 };
+static int far_end(int row, int nth) {
+    for (int other = 0; other < host.gpus; other++) {
+        int nvlinks = link_between(row, other).nvlinks;
+        if (nvlinks < 0) return SWITCH;
+        if ((nth -= nvlinks) < 0) return other;
+    }
+    return NO_LINK;
+}
+int nvmlDeviceGetTopologyCommonAncestor(long h, long other, unsigned *out) { DEVICE(h); return *out = link_between(row, other - 1).level, OK; }
+int nvmlDeviceGetP2PStatus(long h, long other, int kind, unsigned *out) { DEVICE(h); return *out = link_between(row, other - 1).nvlinks ? 0 : 5, OK; }
+int nvmlDeviceGetNvLinkState(long h, unsigned nth, unsigned *out) { DEVICE(h); return *out = 1, far_end(row, nth) == NO_LINK ? NOT_SUPPORTED : OK; }
+int nvmlDeviceGetNvLinkRemotePciInfo_v2(long h, unsigned nth, struct pci *out) { DEVICE(h); return *out = (struct pci){.bus = 0x10 + far_end(row, nth)}, OK; }
+int nvmlDeviceGetMemoryAffinity(long h, unsigned size, unsigned long *nodes, unsigned scope) {
+    DEVICE(h);
+    return memset(nodes, 0, size * sizeof *nodes), nodes[0] = 1UL << host.numa[row], OK;
+}
+
 static u64 used_bytes(int row) {
     u64 mib = host.gpu[row].unowned;
     for (int i = 0; i < host.procs; i++) mib += host.proc[i].row == row ? host.proc[i].mib : 0;
@@ -246,6 +279,7 @@ static int processes(long h, char kind, const char *version, unsigned *count, st
     hang_if_asked("query");
     if (kind == 'M') hang_if_asked("mps");
     if (g->mig) return NO_PERMISSION;
+    if (has_quirk("slow_lists")) pause_ms(1100);
     if (has_quirk("no_lists")) return NOT_SUPPORTED;
     if (has_quirk("empty_lists")) return *count = 0, OK;
     if (has_quirk("no_mps_list") && kind == 'M') return UNKNOWN;

@@ -75,6 +75,12 @@ impl Host {
     /// What jobs and waiters have in the lock folder.
     pub fn records(&self) -> Vec<PathBuf> {
         let parts = fs::read_dir(self.path("locks/v1")).into_iter().flatten().flatten();
-        parts.flat_map(|part| fs::read_dir(part.path())).flatten().flatten().map(|entry| entry.path()).collect()
+        parts
+            .flat_map(|part| fs::read_dir(part.path()))
+            .flatten()
+            .flatten()
+            .filter(|entry| !entry.file_name().to_string_lossy().starts_with("links."))
+            .map(|entry| entry.path())
+            .collect()
     }
 }

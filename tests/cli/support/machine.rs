@@ -28,6 +28,7 @@ pub struct Card {
     pub has_minor: bool,
     /// False on Jetson, whose UUID lacks its `GPU-`.
     pub has_prefix: bool,
+    pub numa: i32,
     pub mig: bool,
     /// For a MIG slice, its card's row.
     pub parent: Option<i32>,
@@ -44,6 +45,7 @@ impl Default for Card {
             mode: 0,
             has_minor: true,
             has_prefix: true,
+            numa: 0,
             mig: false,
             parent: None,
         }
@@ -56,10 +58,12 @@ pub struct Machine {
     pub cards: Vec<Card>,
     /// Row, pid, MiB and lists.
     pub clients: Vec<(usize, i32, i32, &'static str)>,
+    /// Two rows, their PCIe level and their NVLinks.
+    pub links: Vec<(usize, usize, i32, i32)>,
     pub error: i32,
     pub init_ms: i32,
     pub persistence_off: bool,
-    /// "query", "mps" or "touch".
+    /// "query", "mps", "touch" or "links".
     pub hang: Option<&'static str>,
     pub quirks: Vec<&'static str>,
 }
@@ -84,6 +88,10 @@ impl Machine {
             let uuid = self.uuid(row);
             let numbers = format!("{minor} {total} {unowned_mib} {error} {cuda_error} {mode} {mig} {parent}");
             file.extend([format!("gpu {uuid} {numbers} ").as_bytes(), card.name, b"\n"].concat());
+            file.extend(format!("numa {row} {}\n", card.numa).bytes());
+        }
+        for (a, b, level, nvlinks) in &self.links {
+            file.extend(format!("link {a} {b} {level} {nvlinks}\n").bytes());
         }
         for (row, pid, mib, lists) in &self.clients {
             file.extend(format!("proc {row} {pid} {mib} {lists}\n").bytes());
