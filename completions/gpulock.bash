@@ -16,11 +16,17 @@ _gpulock() {
             ",$1")
                 cmd="gpulock"
                 ;;
+            gpulock,cancel)
+                cmd="gpulock__subcmd__cancel"
+                ;;
             gpulock,completions)
                 cmd="gpulock__subcmd__completions"
                 ;;
             gpulock,doctor)
                 cmd="gpulock__subcmd__doctor"
+                ;;
+            gpulock,extend)
+                cmd="gpulock__subcmd__extend"
                 ;;
             gpulock,help)
                 cmd="gpulock__subcmd__help"
@@ -43,11 +49,23 @@ _gpulock() {
             gpulock,status)
                 cmd="gpulock__subcmd__status"
                 ;;
+            gpulock,submit)
+                cmd="gpulock__subcmd__submit"
+                ;;
+            gpulock,wait)
+                cmd="gpulock__subcmd__wait"
+                ;;
+            gpulock__subcmd__help,cancel)
+                cmd="gpulock__subcmd__help__subcmd__cancel"
+                ;;
             gpulock__subcmd__help,completions)
                 cmd="gpulock__subcmd__help__subcmd__completions"
                 ;;
             gpulock__subcmd__help,doctor)
                 cmd="gpulock__subcmd__help__subcmd__doctor"
+                ;;
+            gpulock__subcmd__help,extend)
+                cmd="gpulock__subcmd__help__subcmd__extend"
                 ;;
             gpulock__subcmd__help,help)
                 cmd="gpulock__subcmd__help__subcmd__help"
@@ -70,6 +88,12 @@ _gpulock() {
             gpulock__subcmd__help,status)
                 cmd="gpulock__subcmd__help__subcmd__status"
                 ;;
+            gpulock__subcmd__help,submit)
+                cmd="gpulock__subcmd__help__subcmd__submit"
+                ;;
+            gpulock__subcmd__help,wait)
+                cmd="gpulock__subcmd__help__subcmd__wait"
+                ;;
             *)
                 ;;
         esac
@@ -77,7 +101,7 @@ _gpulock() {
 
     case "${cmd}" in
         gpulock)
-            opts="-q -h -V --dir --simulate --quiet --help --version run hold release status history doctor setup completions help"
+            opts="-q -h -V --dir --simulate --quiet --help --version run submit wait cancel extend hold release status history doctor setup completions help"
             if [[ ${cur} == -* || ${COMP_CWORD} -eq 1 ]] ; then
                 COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
                 return 0
@@ -104,8 +128,36 @@ _gpulock() {
             COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
             return 0
             ;;
+        gpulock__subcmd__cancel)
+            opts="-q -h --mine --waiting --dir --simulate --quiet --help"
+            if [[ ${cur} == -* || ${COMP_CWORD} -eq 2 ]] ; then
+                COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
+                return 0
+            fi
+            case "${prev}" in
+                --dir)
+                    COMPREPLY=()
+                    if [[ "${BASH_VERSINFO[0]}" -ge 4 ]]; then
+                        compopt -o plusdirs
+                    fi
+                    return 0
+                    ;;
+                --simulate)
+                    COMPREPLY=("${cur}")
+                    if [[ "${BASH_VERSINFO[0]}" -ge 4 ]]; then
+                        compopt -o nospace
+                    fi
+                    return 0
+                    ;;
+                *)
+                    COMPREPLY=()
+                    ;;
+            esac
+            COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
+            return 0
+            ;;
         gpulock__subcmd__completions)
-            opts="-q -h --dir --simulate --quiet --help bash zsh fish"
+            opts="-q -h --jobs --dir --simulate --quiet --help bash zsh fish"
             if [[ ${cur} == -* || ${COMP_CWORD} -eq 2 ]] ; then
                 COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
                 return 0
@@ -160,9 +212,51 @@ _gpulock() {
             COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
             return 0
             ;;
-        gpulock__subcmd__help)
-            opts="run hold release status history doctor setup completions help"
+        gpulock__subcmd__extend)
+            opts="-q -h --dir --simulate --quiet --help"
             if [[ ${cur} == -* || ${COMP_CWORD} -eq 2 ]] ; then
+                COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
+                return 0
+            fi
+            case "${prev}" in
+                --dir)
+                    COMPREPLY=()
+                    if [[ "${BASH_VERSINFO[0]}" -ge 4 ]]; then
+                        compopt -o plusdirs
+                    fi
+                    return 0
+                    ;;
+                --simulate)
+                    COMPREPLY=("${cur}")
+                    if [[ "${BASH_VERSINFO[0]}" -ge 4 ]]; then
+                        compopt -o nospace
+                    fi
+                    return 0
+                    ;;
+                *)
+                    COMPREPLY=()
+                    ;;
+            esac
+            COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
+            return 0
+            ;;
+        gpulock__subcmd__help)
+            opts="run submit wait cancel extend hold release status history doctor setup completions help"
+            if [[ ${cur} == -* || ${COMP_CWORD} -eq 2 ]] ; then
+                COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
+                return 0
+            fi
+            case "${prev}" in
+                *)
+                    COMPREPLY=()
+                    ;;
+            esac
+            COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
+            return 0
+            ;;
+        gpulock__subcmd__help__subcmd__cancel)
+            opts=""
+            if [[ ${cur} == -* || ${COMP_CWORD} -eq 3 ]] ; then
                 COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
                 return 0
             fi
@@ -189,6 +283,20 @@ _gpulock() {
             return 0
             ;;
         gpulock__subcmd__help__subcmd__doctor)
+            opts=""
+            if [[ ${cur} == -* || ${COMP_CWORD} -eq 3 ]] ; then
+                COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
+                return 0
+            fi
+            case "${prev}" in
+                *)
+                    COMPREPLY=()
+                    ;;
+            esac
+            COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
+            return 0
+            ;;
+        gpulock__subcmd__help__subcmd__extend)
             opts=""
             if [[ ${cur} == -* || ${COMP_CWORD} -eq 3 ]] ; then
                 COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
@@ -300,6 +408,34 @@ _gpulock() {
             COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
             return 0
             ;;
+        gpulock__subcmd__help__subcmd__submit)
+            opts=""
+            if [[ ${cur} == -* || ${COMP_CWORD} -eq 3 ]] ; then
+                COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
+                return 0
+            fi
+            case "${prev}" in
+                *)
+                    COMPREPLY=()
+                    ;;
+            esac
+            COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
+            return 0
+            ;;
+        gpulock__subcmd__help__subcmd__wait)
+            opts=""
+            if [[ ${cur} == -* || ${COMP_CWORD} -eq 3 ]] ; then
+                COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
+                return 0
+            fi
+            case "${prev}" in
+                *)
+                    COMPREPLY=()
+                    ;;
+            esac
+            COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
+            return 0
+            ;;
         gpulock__subcmd__history)
             opts="-q -h --since --by --json --dir --simulate --quiet --help"
             if [[ ${cur} == -* || ${COMP_CWORD} -eq 2 ]] ; then
@@ -343,7 +479,7 @@ _gpulock() {
             return 0
             ;;
         gpulock__subcmd__hold)
-            opts="-g -d -s -w -E -q -h --pid --idle-limit --format --gpus --devices --model --min-memory --share --free-memory --nonblock --timeout --conflict-exit-code --priority --time-limit --ignore-busy --touch --uuid --note --dir --simulate --quiet --help"
+            opts="-g -d -s -w -E -q -h --pid --idle-limit --format --gpus --devices --model --min-memory --share --free-memory --nonblock --timeout --conflict-exit-code --priority --preemptible --time-limit --ignore-busy --touch --uuid --note --dir --simulate --quiet --help"
             if [[ ${cur} == -* || ${COMP_CWORD} -eq 2 ]] ; then
                 COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
                 return 0
@@ -546,7 +682,7 @@ _gpulock() {
             return 0
             ;;
         gpulock__subcmd__run)
-            opts="-g -d -s -w -E -q -h --linger --confine --gpus --devices --model --min-memory --share --free-memory --nonblock --timeout --conflict-exit-code --priority --time-limit --ignore-busy --touch --uuid --note --dir --simulate --quiet --help"
+            opts="-g -d -s -w -E -q -h --linger --confine --gpus --devices --model --min-memory --share --free-memory --nonblock --timeout --conflict-exit-code --priority --preemptible --time-limit --ignore-busy --touch --uuid --note --dir --simulate --quiet --help"
             if [[ ${cur} == -* || ${COMP_CWORD} -eq 2 ]] ; then
                 COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
                 return 0
@@ -728,7 +864,7 @@ _gpulock() {
             return 0
             ;;
         gpulock__subcmd__status)
-            opts="-q -h --format --json --watch --dir --simulate --quiet --help"
+            opts="-q -h --format --json --mine --watch --dir --simulate --quiet --help"
             if [[ ${cur} == -* || ${COMP_CWORD} -eq 2 ]] ; then
                 COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
                 return 0
@@ -736,6 +872,224 @@ _gpulock() {
             case "${prev}" in
                 --format)
                     COMPREPLY=($(compgen -W "table json prometheus" -- "${cur}"))
+                    if [[ "${BASH_VERSINFO[0]}" -ge 4 ]]; then
+                        compopt -o nospace
+                    fi
+                    return 0
+                    ;;
+                --dir)
+                    COMPREPLY=()
+                    if [[ "${BASH_VERSINFO[0]}" -ge 4 ]]; then
+                        compopt -o plusdirs
+                    fi
+                    return 0
+                    ;;
+                --simulate)
+                    COMPREPLY=("${cur}")
+                    if [[ "${BASH_VERSINFO[0]}" -ge 4 ]]; then
+                        compopt -o nospace
+                    fi
+                    return 0
+                    ;;
+                *)
+                    COMPREPLY=()
+                    ;;
+            esac
+            COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
+            return 0
+            ;;
+        gpulock__subcmd__submit)
+            opts="-g -d -s -w -E -q -h --log --retries --linger --confine --gpus --devices --model --min-memory --share --free-memory --nonblock --timeout --conflict-exit-code --priority --preemptible --time-limit --ignore-busy --touch --uuid --note --dir --simulate --quiet --help"
+            if [[ ${cur} == -* || ${COMP_CWORD} -eq 2 ]] ; then
+                COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
+                return 0
+            fi
+            case "${prev}" in
+                --log)
+                    local oldifs
+                    if [ -n "${IFS+x}" ]; then
+                        oldifs="$IFS"
+                    fi
+                    IFS=$'\n'
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    if [ -n "${oldifs+x}" ]; then
+                        IFS="$oldifs"
+                    fi
+                    if [[ "${BASH_VERSINFO[0]}" -ge 4 ]]; then
+                        compopt -o filenames
+                    fi
+                    return 0
+                    ;;
+                --retries)
+                    COMPREPLY=("${cur}")
+                    if [[ "${BASH_VERSINFO[0]}" -ge 4 ]]; then
+                        compopt -o nospace
+                    fi
+                    return 0
+                    ;;
+                --linger)
+                    COMPREPLY=("${cur}")
+                    if [[ "${BASH_VERSINFO[0]}" -ge 4 ]]; then
+                        compopt -o nospace
+                    fi
+                    return 0
+                    ;;
+                --gpus)
+                    COMPREPLY=("${cur}")
+                    if [[ "${BASH_VERSINFO[0]}" -ge 4 ]]; then
+                        compopt -o nospace
+                    fi
+                    return 0
+                    ;;
+                -g)
+                    COMPREPLY=("${cur}")
+                    if [[ "${BASH_VERSINFO[0]}" -ge 4 ]]; then
+                        compopt -o nospace
+                    fi
+                    return 0
+                    ;;
+                --devices)
+                    COMPREPLY=("${cur}")
+                    if [[ "${BASH_VERSINFO[0]}" -ge 4 ]]; then
+                        compopt -o nospace
+                    fi
+                    return 0
+                    ;;
+                -d)
+                    COMPREPLY=("${cur}")
+                    if [[ "${BASH_VERSINFO[0]}" -ge 4 ]]; then
+                        compopt -o nospace
+                    fi
+                    return 0
+                    ;;
+                --model)
+                    COMPREPLY=("${cur}")
+                    if [[ "${BASH_VERSINFO[0]}" -ge 4 ]]; then
+                        compopt -o nospace
+                    fi
+                    return 0
+                    ;;
+                --min-memory)
+                    COMPREPLY=("${cur}")
+                    if [[ "${BASH_VERSINFO[0]}" -ge 4 ]]; then
+                        compopt -o nospace
+                    fi
+                    return 0
+                    ;;
+                --share)
+                    COMPREPLY=("${cur}")
+                    if [[ "${BASH_VERSINFO[0]}" -ge 4 ]]; then
+                        compopt -o nospace
+                    fi
+                    return 0
+                    ;;
+                -s)
+                    COMPREPLY=("${cur}")
+                    if [[ "${BASH_VERSINFO[0]}" -ge 4 ]]; then
+                        compopt -o nospace
+                    fi
+                    return 0
+                    ;;
+                --free-memory)
+                    COMPREPLY=("${cur}")
+                    if [[ "${BASH_VERSINFO[0]}" -ge 4 ]]; then
+                        compopt -o nospace
+                    fi
+                    return 0
+                    ;;
+                --timeout)
+                    COMPREPLY=("${cur}")
+                    if [[ "${BASH_VERSINFO[0]}" -ge 4 ]]; then
+                        compopt -o nospace
+                    fi
+                    return 0
+                    ;;
+                -w)
+                    COMPREPLY=("${cur}")
+                    if [[ "${BASH_VERSINFO[0]}" -ge 4 ]]; then
+                        compopt -o nospace
+                    fi
+                    return 0
+                    ;;
+                --conflict-exit-code)
+                    COMPREPLY=("${cur}")
+                    if [[ "${BASH_VERSINFO[0]}" -ge 4 ]]; then
+                        compopt -o nospace
+                    fi
+                    return 0
+                    ;;
+                -E)
+                    COMPREPLY=("${cur}")
+                    if [[ "${BASH_VERSINFO[0]}" -ge 4 ]]; then
+                        compopt -o nospace
+                    fi
+                    return 0
+                    ;;
+                --priority)
+                    COMPREPLY=("${cur}")
+                    if [[ "${BASH_VERSINFO[0]}" -ge 4 ]]; then
+                        compopt -o nospace
+                    fi
+                    return 0
+                    ;;
+                --time-limit)
+                    COMPREPLY=("${cur}")
+                    if [[ "${BASH_VERSINFO[0]}" -ge 4 ]]; then
+                        compopt -o nospace
+                    fi
+                    return 0
+                    ;;
+                --touch)
+                    COMPREPLY=($(compgen -W "keep once" -- "${cur}"))
+                    if [[ "${BASH_VERSINFO[0]}" -ge 4 ]]; then
+                        compopt -o nospace
+                    fi
+                    return 0
+                    ;;
+                --note)
+                    COMPREPLY=("${cur}")
+                    if [[ "${BASH_VERSINFO[0]}" -ge 4 ]]; then
+                        compopt -o nospace
+                    fi
+                    return 0
+                    ;;
+                --dir)
+                    COMPREPLY=()
+                    if [[ "${BASH_VERSINFO[0]}" -ge 4 ]]; then
+                        compopt -o plusdirs
+                    fi
+                    return 0
+                    ;;
+                --simulate)
+                    COMPREPLY=("${cur}")
+                    if [[ "${BASH_VERSINFO[0]}" -ge 4 ]]; then
+                        compopt -o nospace
+                    fi
+                    return 0
+                    ;;
+                *)
+                    COMPREPLY=()
+                    ;;
+            esac
+            COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
+            return 0
+            ;;
+        gpulock__subcmd__wait)
+            opts="-w -q -h --mine --timeout --dir --simulate --quiet --help"
+            if [[ ${cur} == -* || ${COMP_CWORD} -eq 2 ]] ; then
+                COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
+                return 0
+            fi
+            case "${prev}" in
+                --timeout)
+                    COMPREPLY=("${cur}")
+                    if [[ "${BASH_VERSINFO[0]}" -ge 4 ]]; then
+                        compopt -o nospace
+                    fi
+                    return 0
+                    ;;
+                -w)
+                    COMPREPLY=("${cur}")
                     if [[ "${BASH_VERSINFO[0]}" -ge 4 ]]; then
                         compopt -o nospace
                     fi
@@ -773,7 +1127,7 @@ fi
 
 # Prints the index in COMP_WORDS at which the command of `gpulock run` starts, if the cursor is in it.
 _gpulock_command_start() {
-    local takes_value='^(-[qh]*[gdswE]|--(linger|gpus|devices|model|min-memory|share|free-memory|timeout|conflict-exit-code|priority|time-limit|note|dir|simulate))$'
+    local takes_value='^(-[qh]*[gdswE]|--(log|retries|linger|gpus|devices|model|min-memory|share|free-memory|timeout|conflict-exit-code|priority|time-limit|note|dir|simulate))$'
     local line=${COMP_LINE#*"${COMP_WORDS[0]}"} i word before in_run= is_value= dashes=
     for ((i = 1; i <= COMP_CWORD; i++)); do
         word=${COMP_WORDS[i]} before=${line:0:1}
@@ -788,7 +1142,7 @@ _gpulock_command_start() {
             dashes=yes
         elif [[ $word =~ $takes_value ]]; then
             is_value=yes
-        elif [[ $word == run ]]; then
+        elif [[ $word == run || $word == submit ]]; then
             in_run=yes
         elif [[ $word != -* ]]; then
             return
@@ -799,7 +1153,10 @@ _gpulock_command_start() {
 _gpulock_or_command() {
     local start previous=$3
     start=$(_gpulock_command_start)
-    if [[ ! $start ]]; then
+    if [[ ! $start && " ${COMP_WORDS[*]:1:COMP_CWORD-1} " =~ \ (wait|cancel|extend|release)\  && $2 != -* &&
+        ! $previous =~ ^(=|-w|--timeout|--format|--dir|--simulate)$ ]]; then
+        mapfile -t COMPREPLY < <(compgen -W "$("$1" completions --jobs 2>/dev/null | cut -f 1)" -- "$2")
+    elif [[ ! $start ]]; then
         [[ $previous == = ]] && previous=${COMP_WORDS[COMP_CWORD - 2]}
         _gpulock "$1" "$2" "$previous"
     elif declare -F _command_offset >/dev/null; then

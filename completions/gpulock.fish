@@ -30,6 +30,10 @@ complete -c gpulock -n "__fish_gpulock_needs_command" -s q -l quiet -d 'Say noth
 complete -c gpulock -n "__fish_gpulock_needs_command" -s h -l help -d 'Print help'
 complete -c gpulock -n "__fish_gpulock_needs_command" -s V -l version -d 'Print version'
 complete -c gpulock -n "__fish_gpulock_needs_command" -f -a "run" -d 'Reserve GPUs, then become COMMAND'
+complete -c gpulock -n "__fish_gpulock_needs_command" -f -a "submit" -d 'Queue COMMAND in the background, and print its id'
+complete -c gpulock -n "__fish_gpulock_needs_command" -f -a "wait" -d 'Wait for submitted jobs, and exit with the status of the first that failed'
+complete -c gpulock -n "__fish_gpulock_needs_command" -f -a "cancel" -d 'Take jobs out of the queue, or end them'
+complete -c gpulock -n "__fish_gpulock_needs_command" -f -a "extend" -d 'Add to a job\'s time limit'
 complete -c gpulock -n "__fish_gpulock_needs_command" -f -a "hold" -d 'Reserve GPUs for a process that already runs'
 complete -c gpulock -n "__fish_gpulock_needs_command" -f -a "release" -d 'End a hold or a lingering reservation'
 complete -c gpulock -n "__fish_gpulock_needs_command" -f -a "status" -d 'Show the GPUs, who has them, and the queue'
@@ -56,10 +60,52 @@ complete -c gpulock -n "__fish_gpulock_using_subcommand run; and not __fish_gpul
 complete -c gpulock -n "__fish_gpulock_using_subcommand run; and not __fish_gpulock_command >/dev/null" -l simulate -d 'Use N simulated GPUs and no driver [env: GPULOCK_SIMULATE]' -r -f
 complete -c gpulock -n "__fish_gpulock_using_subcommand run; and not __fish_gpulock_command >/dev/null" -l confine -d 'Close the other GPUs\' device nodes to COMMAND'
 complete -c gpulock -n "__fish_gpulock_using_subcommand run; and not __fish_gpulock_command >/dev/null" -l nonblock -d 'Exit 75 rather than wait'
+complete -c gpulock -n "__fish_gpulock_using_subcommand run; and not __fish_gpulock_command >/dev/null" -l preemptible -d 'Go last, use any idle GPU, and be ended as soon as that lets another job start'
 complete -c gpulock -n "__fish_gpulock_using_subcommand run; and not __fish_gpulock_command >/dev/null" -l ignore-busy -d 'Take a GPU despite use outside gpulock, the emptiest first'
 complete -c gpulock -n "__fish_gpulock_using_subcommand run; and not __fish_gpulock_command >/dev/null" -l uuid -d 'Put UUIDs in CUDA_VISIBLE_DEVICES'
 complete -c gpulock -n "__fish_gpulock_using_subcommand run; and not __fish_gpulock_command >/dev/null" -s q -l quiet -d 'Say nothing about waiting'
 complete -c gpulock -n "__fish_gpulock_using_subcommand run; and not __fish_gpulock_command >/dev/null" -s h -l help -d 'Print help'
+complete -c gpulock -n "__fish_gpulock_using_subcommand submit; and not __fish_gpulock_command >/dev/null" -l log -d 'Append the job\'s output to this file [default: gpulock-ID.log]' -r -F
+complete -c gpulock -n "__fish_gpulock_using_subcommand submit; and not __fish_gpulock_command >/dev/null" -l retries -d 'Queue a command that fails again, up to this many times' -r -f
+complete -c gpulock -n "__fish_gpulock_using_subcommand submit; and not __fish_gpulock_command >/dev/null" -l linger -d 'Free the GPUs once what COMMAND left running has been off them this long' -r -f
+complete -c gpulock -n "__fish_gpulock_using_subcommand submit; and not __fish_gpulock_command >/dev/null" -s g -l gpus -d 'How many GPUs: a number, or all [default: 1]' -r -f
+complete -c gpulock -n "__fish_gpulock_using_subcommand submit; and not __fish_gpulock_command >/dev/null" -s d -l devices -d 'These GPUs (0,2 or 0-3 or UUIDs); with --gpus, that many of them' -r -f
+complete -c gpulock -n "__fish_gpulock_using_subcommand submit; and not __fish_gpulock_command >/dev/null" -l model -d 'Only GPUs whose name contains TEXT, in any case' -r -f
+complete -c gpulock -n "__fish_gpulock_using_subcommand submit; and not __fish_gpulock_command >/dev/null" -l min-memory -d 'Only GPUs with this much memory in total, free or not (40G); see --free-memory' -r -f
+complete -c gpulock -n "__fish_gpulock_using_subcommand submit; and not __fish_gpulock_command >/dev/null" -s s -l share -d 'Part of each GPU: 0.25, 1/3, 25% or 10G' -r -f
+complete -c gpulock -n "__fish_gpulock_using_subcommand submit; and not __fish_gpulock_command >/dev/null" -l free-memory -d 'A share of this size on any GPU that has so much free, even beside use outside gpulock (20G)' -r -f
+complete -c gpulock -n "__fish_gpulock_using_subcommand submit; and not __fish_gpulock_command >/dev/null" -s w -l timeout -d 'Exit 75 after waiting this long (90, 10m, 1h30m)' -r -f
+complete -c gpulock -n "__fish_gpulock_using_subcommand submit; and not __fish_gpulock_command >/dev/null" -s E -l conflict-exit-code -d 'Exit with this status in place of 75' -r -f
+complete -c gpulock -n "__fish_gpulock_using_subcommand submit; and not __fish_gpulock_command >/dev/null" -l priority -d 'Higher is served first; may be negative' -r -f
+complete -c gpulock -n "__fish_gpulock_using_subcommand submit; and not __fish_gpulock_command >/dev/null" -l time-limit -d 'End the job, or the hold, after this long; a short job may then start sooner' -r -f
+complete -c gpulock -n "__fish_gpulock_using_subcommand submit; and not __fish_gpulock_command >/dev/null" -l touch -d 'Open a tiny CUDA context, so that nvidia-smi shows the GPU taken' -f -a "keep\t''
+once\t''"
+complete -c gpulock -n "__fish_gpulock_using_subcommand submit; and not __fish_gpulock_command >/dev/null" -l note -d 'A few words for status and history' -r -f
+complete -c gpulock -n "__fish_gpulock_using_subcommand submit; and not __fish_gpulock_command >/dev/null" -l dir -d 'The lock folder, which everyone must share [env: GPULOCK_DIR] [default: /run/lock/gpulock]' -r -f -a "(__fish_complete_directories)"
+complete -c gpulock -n "__fish_gpulock_using_subcommand submit; and not __fish_gpulock_command >/dev/null" -l simulate -d 'Use N simulated GPUs and no driver [env: GPULOCK_SIMULATE]' -r -f
+complete -c gpulock -n "__fish_gpulock_using_subcommand submit; and not __fish_gpulock_command >/dev/null" -l confine -d 'Close the other GPUs\' device nodes to COMMAND'
+complete -c gpulock -n "__fish_gpulock_using_subcommand submit; and not __fish_gpulock_command >/dev/null" -l nonblock -d 'Exit 75 rather than wait'
+complete -c gpulock -n "__fish_gpulock_using_subcommand submit; and not __fish_gpulock_command >/dev/null" -l preemptible -d 'Go last, use any idle GPU, and be ended as soon as that lets another job start'
+complete -c gpulock -n "__fish_gpulock_using_subcommand submit; and not __fish_gpulock_command >/dev/null" -l ignore-busy -d 'Take a GPU despite use outside gpulock, the emptiest first'
+complete -c gpulock -n "__fish_gpulock_using_subcommand submit; and not __fish_gpulock_command >/dev/null" -l uuid -d 'Put UUIDs in CUDA_VISIBLE_DEVICES'
+complete -c gpulock -n "__fish_gpulock_using_subcommand submit; and not __fish_gpulock_command >/dev/null" -s q -l quiet -d 'Say nothing about waiting'
+complete -c gpulock -n "__fish_gpulock_using_subcommand submit; and not __fish_gpulock_command >/dev/null" -s h -l help -d 'Print help'
+complete -c gpulock -n "__fish_gpulock_using_subcommand wait" -s w -l timeout -d 'Exit 75 after waiting this long' -r -f
+complete -c gpulock -n "__fish_gpulock_using_subcommand wait" -l dir -d 'The lock folder, which everyone must share [env: GPULOCK_DIR] [default: /run/lock/gpulock]' -r -f -a "(__fish_complete_directories)"
+complete -c gpulock -n "__fish_gpulock_using_subcommand wait" -l simulate -d 'Use N simulated GPUs and no driver [env: GPULOCK_SIMULATE]' -r -f
+complete -c gpulock -n "__fish_gpulock_using_subcommand wait" -l mine -d 'All your submitted jobs, and any that failed and have not been waited for'
+complete -c gpulock -n "__fish_gpulock_using_subcommand wait" -s q -l quiet -d 'Say nothing about waiting'
+complete -c gpulock -n "__fish_gpulock_using_subcommand wait" -s h -l help -d 'Print help'
+complete -c gpulock -n "__fish_gpulock_using_subcommand cancel" -l dir -d 'The lock folder, which everyone must share [env: GPULOCK_DIR] [default: /run/lock/gpulock]' -r -f -a "(__fish_complete_directories)"
+complete -c gpulock -n "__fish_gpulock_using_subcommand cancel" -l simulate -d 'Use N simulated GPUs and no driver [env: GPULOCK_SIMULATE]' -r -f
+complete -c gpulock -n "__fish_gpulock_using_subcommand cancel" -l mine -d 'All your jobs and holds'
+complete -c gpulock -n "__fish_gpulock_using_subcommand cancel" -l waiting -d 'Only those that still wait'
+complete -c gpulock -n "__fish_gpulock_using_subcommand cancel" -s q -l quiet -d 'Say nothing about waiting'
+complete -c gpulock -n "__fish_gpulock_using_subcommand cancel" -s h -l help -d 'Print help'
+complete -c gpulock -n "__fish_gpulock_using_subcommand extend" -l dir -d 'The lock folder, which everyone must share [env: GPULOCK_DIR] [default: /run/lock/gpulock]' -r -f -a "(__fish_complete_directories)"
+complete -c gpulock -n "__fish_gpulock_using_subcommand extend" -l simulate -d 'Use N simulated GPUs and no driver [env: GPULOCK_SIMULATE]' -r -f
+complete -c gpulock -n "__fish_gpulock_using_subcommand extend" -s q -l quiet -d 'Say nothing about waiting'
+complete -c gpulock -n "__fish_gpulock_using_subcommand extend" -s h -l help -d 'Print help'
 complete -c gpulock -n "__fish_gpulock_using_subcommand hold" -l pid -d 'The process to reserve for; in a shell, $$' -r -f
 complete -c gpulock -n "__fish_gpulock_using_subcommand hold" -l idle-limit -d 'End the hold once the process has been off the GPUs this long' -r -f
 complete -c gpulock -n "__fish_gpulock_using_subcommand hold" -l format -d 'How to print the variables' -r -f -a "sh\t''
@@ -82,6 +128,7 @@ complete -c gpulock -n "__fish_gpulock_using_subcommand hold" -l note -d 'A few 
 complete -c gpulock -n "__fish_gpulock_using_subcommand hold" -l dir -d 'The lock folder, which everyone must share [env: GPULOCK_DIR] [default: /run/lock/gpulock]' -r -f -a "(__fish_complete_directories)"
 complete -c gpulock -n "__fish_gpulock_using_subcommand hold" -l simulate -d 'Use N simulated GPUs and no driver [env: GPULOCK_SIMULATE]' -r -f
 complete -c gpulock -n "__fish_gpulock_using_subcommand hold" -l nonblock -d 'Exit 75 rather than wait'
+complete -c gpulock -n "__fish_gpulock_using_subcommand hold" -l preemptible -d 'Go last, use any idle GPU, and be ended as soon as that lets another job start'
 complete -c gpulock -n "__fish_gpulock_using_subcommand hold" -l ignore-busy -d 'Take a GPU despite use outside gpulock, the emptiest first'
 complete -c gpulock -n "__fish_gpulock_using_subcommand hold" -l uuid -d 'Put UUIDs in CUDA_VISIBLE_DEVICES'
 complete -c gpulock -n "__fish_gpulock_using_subcommand hold" -s q -l quiet -d 'Say nothing about waiting'
@@ -100,6 +147,7 @@ prometheus\t''"
 complete -c gpulock -n "__fish_gpulock_using_subcommand status" -l dir -d 'The lock folder, which everyone must share [env: GPULOCK_DIR] [default: /run/lock/gpulock]' -r -f -a "(__fish_complete_directories)"
 complete -c gpulock -n "__fish_gpulock_using_subcommand status" -l simulate -d 'Use N simulated GPUs and no driver [env: GPULOCK_SIMULATE]' -r -f
 complete -c gpulock -n "__fish_gpulock_using_subcommand status" -l json -d 'The same as --format json'
+complete -c gpulock -n "__fish_gpulock_using_subcommand status" -l mine -d 'Only your own jobs, each with its id'
 complete -c gpulock -n "__fish_gpulock_using_subcommand status" -l watch -d 'Redraw every second; q or Ctrl-C ends it'
 complete -c gpulock -n "__fish_gpulock_using_subcommand status" -s q -l quiet -d 'Say nothing about waiting'
 complete -c gpulock -n "__fish_gpulock_using_subcommand status" -s h -l help -d 'Print help'
@@ -123,21 +171,26 @@ complete -c gpulock -n "__fish_gpulock_using_subcommand setup" -s q -l quiet -d 
 complete -c gpulock -n "__fish_gpulock_using_subcommand setup" -s h -l help -d 'Print help'
 complete -c gpulock -n "__fish_gpulock_using_subcommand completions" -l dir -d 'The lock folder, which everyone must share [env: GPULOCK_DIR] [default: /run/lock/gpulock]' -r -f -a "(__fish_complete_directories)"
 complete -c gpulock -n "__fish_gpulock_using_subcommand completions" -l simulate -d 'Use N simulated GPUs and no driver [env: GPULOCK_SIMULATE]' -r -f
+complete -c gpulock -n "__fish_gpulock_using_subcommand completions" -l jobs -d 'Print your jobs\' ids instead, as the completions offer them'
 complete -c gpulock -n "__fish_gpulock_using_subcommand completions" -s q -l quiet -d 'Say nothing about waiting'
 complete -c gpulock -n "__fish_gpulock_using_subcommand completions" -s h -l help -d 'Print help'
-complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run hold release status history doctor setup completions help" -f -a "run" -d 'Reserve GPUs, then become COMMAND'
-complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run hold release status history doctor setup completions help" -f -a "hold" -d 'Reserve GPUs for a process that already runs'
-complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run hold release status history doctor setup completions help" -f -a "release" -d 'End a hold or a lingering reservation'
-complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run hold release status history doctor setup completions help" -f -a "status" -d 'Show the GPUs, who has them, and the queue'
-complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run hold release status history doctor setup completions help" -f -a "history" -d 'Show who had which GPU, and for how long'
-complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run hold release status history doctor setup completions help" -f -a "doctor" -d 'Check this host, and say how to fix what is wrong'
-complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run hold release status history doctor setup completions help" -f -a "setup" -d 'Make the host\'s lock and history folders (as root)'
-complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run hold release status history doctor setup completions help" -f -a "completions" -d 'Print a shell\'s completions'
-complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run hold release status history doctor setup completions help" -f -a "help" -d 'Print this message or the help of the given subcommand(s)'
+complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run submit wait cancel extend hold release status history doctor setup completions help" -f -a "run" -d 'Reserve GPUs, then become COMMAND'
+complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run submit wait cancel extend hold release status history doctor setup completions help" -f -a "submit" -d 'Queue COMMAND in the background, and print its id'
+complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run submit wait cancel extend hold release status history doctor setup completions help" -f -a "wait" -d 'Wait for submitted jobs, and exit with the status of the first that failed'
+complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run submit wait cancel extend hold release status history doctor setup completions help" -f -a "cancel" -d 'Take jobs out of the queue, or end them'
+complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run submit wait cancel extend hold release status history doctor setup completions help" -f -a "extend" -d 'Add to a job\'s time limit'
+complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run submit wait cancel extend hold release status history doctor setup completions help" -f -a "hold" -d 'Reserve GPUs for a process that already runs'
+complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run submit wait cancel extend hold release status history doctor setup completions help" -f -a "release" -d 'End a hold or a lingering reservation'
+complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run submit wait cancel extend hold release status history doctor setup completions help" -f -a "status" -d 'Show the GPUs, who has them, and the queue'
+complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run submit wait cancel extend hold release status history doctor setup completions help" -f -a "history" -d 'Show who had which GPU, and for how long'
+complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run submit wait cancel extend hold release status history doctor setup completions help" -f -a "doctor" -d 'Check this host, and say how to fix what is wrong'
+complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run submit wait cancel extend hold release status history doctor setup completions help" -f -a "setup" -d 'Make the host\'s lock and history folders (as root)'
+complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run submit wait cancel extend hold release status history doctor setup completions help" -f -a "completions" -d 'Print a shell\'s completions'
+complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run submit wait cancel extend hold release status history doctor setup completions help" -f -a "help" -d 'Print this message or the help of the given subcommand(s)'
 
 # Prints the command of `gpulock run` up to the cursor, and fails if the cursor is not in it.
 function __fish_gpulock_command
-    set -l takes_value '^(-[qh]*[gdswE]|--(linger|gpus|devices|model|min-memory|share|free-memory|timeout|conflict-exit-code|priority|time-limit|note|dir|simulate))$'
+    set -l takes_value '^(-[qh]*[gdswE]|--(log|retries|linger|gpus|devices|model|min-memory|share|free-memory|timeout|conflict-exit-code|priority|time-limit|note|dir|simulate))$'
     set -l current (commandline -ct | string collect)
     set -l words (commandline -opc | string escape --no-quoted) "$current"
     set -l in_run false
@@ -150,7 +203,7 @@ function __fish_gpulock_command
             set dashes true
         else if string match -qr -- $takes_value $words[1]
             set -e words[1]
-        else if test "$words[1]" = run
+        else if contains -- "$words[1]" run submit
             set in_run true
         else if not string match -q -- '-*' $words[1]
             break
@@ -161,4 +214,5 @@ end
 
 complete -c gpulock -n "__fish_gpulock_command >/dev/null" -f -k -a '(complete -C (__fish_gpulock_command))'
 complete -c gpulock -n "__fish_gpulock_using_subcommand completions" -a "bash zsh fish"
+complete -c gpulock -n "__fish_gpulock_using_subcommand wait cancel extend release" -a "(gpulock completions --jobs 2>/dev/null)"
 complete -c gpulock -f

@@ -7,18 +7,16 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use directories::ProjectDirs;
-use serde::{Deserialize, Serialize};
 use toml::Value;
 
 use crate::gpu::{BusyRule, Driver, Selector, Source};
+use crate::rules::{self, Rules};
 use crate::units;
 
 pub const HOST_FILE: &str = "/etc/gpulock.toml";
 /// For keys that version 0.1 lacks. It refuses to run if it finds one in the host's file.
 pub const HOST_FOLDER: &str = "/etc/gpulock.d";
 const FIRST_KEYS: [&str; 6] = ["dir", "history_dir", "exclude", "busy_memory", "ignore_processes", "driver_timeout"];
-/// The host's rules, which a user's file cannot set.
-const RULES: [&str; 2] = ["order", "short_job"];
 pub const HOST_DIR: &str = "/run/lock/gpulock";
 const LARGEST_FILE: u64 = 64 * 1024;
 
@@ -28,14 +26,6 @@ pub struct Flags {
     pub dir: Option<PathBuf>,
     pub simulate: Option<usize>,
     pub quiet: bool,
-}
-
-/// Who goes first among waiters of one priority.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Order {
-    Fair,
-    Arrival,
 }
 
 #[derive(Clone)]
@@ -48,8 +38,7 @@ pub struct Config {
     pub exclude: Vec<Selector>,
     pub busy: BusyRule,
     pub driver_timeout: Duration,
-    pub order: Order,
-    pub short_job: Duration,
+    pub rules: Rules,
     /// The files that were read.
     pub files: Vec<PathBuf>,
     /// What `doctor` should say of them.
@@ -92,8 +81,7 @@ impl Config {
             exclude: Vec::new(),
             busy: BusyRule { memory: 2_000_000_000, ignore: Vec::new() },
             driver_timeout: Duration::from_secs(60),
-            order: Order::Fair,
-            short_job: Duration::from_secs(15 * 60),
+            rules: Rules::default(),
             files: Vec::new(),
             warnings: Vec::new(),
         };
@@ -149,7 +137,7 @@ impl Config {
     fn apply(&mut self, text: &str, path: &Path, origin: Origin) -> Result<()> {
         ensure!(text.len() as u64 <= LARGEST_FILE, "the file is over 64 KiB; shorten it");
         for (key, value) in text.parse::<toml::Table>()? {
-            let is_rule = RULES.contains(&key.as_str());
+            let is_rule = rules::KEYS.contains(&key.as_str());
             if origin == Origin::HostFolder && !is_rule && !FIRST_KEYS.contains(&key.as_str()) {
                 self.warnings.push(format!("{} has the unknown key {key:?}, which is skipped", path.display()));
                 continue;
@@ -168,7 +156,7 @@ impl Config {
             "dir" if origin == Origin::User => {
                 bail!("a user's file cannot set it, as everyone must share one folder; move it to {HOST_FILE}")
             }
-            _ if origin == Origin::User && RULES.contains(&key) => {
+            _ if origin == Origin::User && rules::KEYS.contains(&key) => {
                 bail!("a user's file cannot set it, as it is a rule of the host; move it to a file in {HOST_FOLDER}")
             }
             "dir" => self.dir = Some(folder(value)?),
@@ -183,10 +171,19 @@ impl Config {
             "driver_timeout" => self.driver_timeout = units::limit(&scalar(value)?)?,
             "order" => {
                 let order = Value::from(scalar(value)?.to_lowercase()).try_into().ok();
-                self.order = order.context("write \"fair\" or \"arrival\"")?;
+                self.rules.order = order.context("write \"fair\" or \"arrival\"")?;
             }
-            "short_job" => self.short_job = units::duration(&scalar(value)?)?,
-            _ => bail!("unknown; the keys are {}, {}", FIRST_KEYS.join(", "), RULES.join(", ")),
+            "short_job" => self.rules.short_job = units::duration(&scalar(value)?)?,
+            "max_gpus_per_user" => {
+                self.rules.max_gpus_per_user =
+                    Some(scalar(value)?.parse().ok().context("give a whole number, like 2")?);
+            }
+            "max_priority" => {
+                self.rules.max_priority = Some(scalar(value)?.parse().ok().context("give a whole number, like 5")?)
+            }
+            "default_time_limit" => self.rules.default_time_limit = Some(units::limit(&scalar(value)?)?),
+            "max_time_limit" => self.rules.max_time_limit = Some(units::limit(&scalar(value)?)?),
+            _ => bail!("unknown; the keys are {}, {}", FIRST_KEYS.join(", "), rules::KEYS.join(", ")),
         }
         Ok(())
     }

@@ -21,12 +21,14 @@ pub enum Stop {
     With(u8, String),
     /// Caught only to tidy up; the process then dies of it.
     Signal(Signal),
+    /// It says this, and ends as by SIGTERM.
+    Cancelled(String),
 }
 
 impl fmt::Display for Stop {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
-            Stop::With(_, message) => f.write_str(message),
+            Stop::With(_, message) | Stop::Cancelled(message) => f.write_str(message),
             Stop::Signal(signal) => write!(f, "ended by {signal}"),
         }
     }
@@ -38,6 +40,7 @@ pub fn status_of(error: &anyhow::Error) -> u8 {
     match error.downcast_ref() {
         Some(Stop::With(status, _)) => *status,
         Some(Stop::Signal(signal)) => 128 + *signal as u8,
+        Some(Stop::Cancelled(_)) => 128 + Signal::SIGTERM as u8,
         None => FAILED,
     }
 }
@@ -45,6 +48,10 @@ pub fn status_of(error: &anyhow::Error) -> u8 {
 pub fn report(error: anyhow::Error) -> u8 {
     match error.downcast_ref() {
         Some(Stop::Signal(signal)) => sys::signals::raise(*signal),
+        Some(Stop::Cancelled(message)) => {
+            text::say(message);
+            sys::signals::raise(Signal::SIGTERM);
+        }
         Some(Stop::With(_, message)) if message.is_empty() => {}
         _ => text::say(&format!("{error:#}")),
     }

@@ -26,7 +26,7 @@ const FILE_SIZE: u64 = 8 * MIB;
 /// A user's oldest files are deleted to keep those set aside within this.
 const KEPT_SIZE: u64 = 64 * MIB;
 /// Anyone can plant an endless file in the host's folder.
-const LARGEST_READ: u64 = 256 * MIB;
+pub const LARGEST_READ: u64 = 256 * MIB;
 
 /// Written once at the grant, and again with `ended`.
 #[derive(Serialize, Deserialize)]
@@ -62,6 +62,7 @@ pub enum Outcome {
     Failed,
     TimeLimit,
     Cancelled,
+    Preempted,
 }
 
 /// One that a later version has added must not cost the whole entry.
@@ -135,7 +136,7 @@ impl History {
         Ok(first)
     }
 
-    fn append(&self, line: &str) -> Option<File> {
+    pub fn append(&self, line: &str) -> Option<File> {
         self.folders.iter().find_map(|dir| self.append_in(dir, line).ok())
     }
 
@@ -227,7 +228,7 @@ fn open_own(path: &Path) -> io::Result<(File, fs::Metadata)> {
 }
 
 /// The host's folder is open to everyone, so a name in it may be a link or a FIFO.
-fn open_plain(options: &mut fs::OpenOptions, path: &Path) -> io::Result<(File, fs::Metadata)> {
+pub fn open_plain(options: &mut fs::OpenOptions, path: &Path) -> io::Result<(File, fs::Metadata)> {
     let file = options.custom_flags((OFlag::O_NOFOLLOW | OFlag::O_NONBLOCK).bits()).open(path)?;
     let metadata = file.metadata()?;
     if metadata.is_file() { Ok((file, metadata)) } else { Err(io::ErrorKind::InvalidInput.into()) }

@@ -14,6 +14,8 @@ mod keeper;
 mod ledger;
 mod report;
 mod reserve;
+mod results;
+mod rules;
 mod schedule;
 mod shell;
 #[allow(unsafe_code)]

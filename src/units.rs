@@ -9,7 +9,7 @@ pub const MIB: u64 = 1 << 20;
 /// Shares are whole numbers of parts, so that their sums are exact.
 pub const WHOLE: u64 = 1_000_000_000;
 const SMALLEST_SHARE: u64 = WHOLE / 1000;
-const LONGEST: Duration = Duration::from_secs(3650 * 86400);
+pub const LONGEST: Duration = Duration::from_secs(3650 * 86400);
 
 pub fn duration(text: &str) -> Result<Duration> {
     // In lower case, because humantime reads `M` as months.

@@ -1,5 +1,6 @@
 //! The command line. The doc comments here are the help.
 
+mod batches;
 mod request;
 
 use std::ffi::OsString;
@@ -16,6 +17,7 @@ use crate::ledger::Id;
 use crate::report::history::Grouping;
 use crate::shell::Shell;
 use crate::units;
+pub use batches::{Cancel, Extend, JobName, Submit, Wait};
 use request::RequestArgs;
 
 /// Launch a program on a reserved GPU. With no command, show the status.
@@ -49,6 +51,14 @@ impl Cli {
 pub enum Command {
     /// Reserve GPUs, then become COMMAND
     Run(Run),
+    /// Queue COMMAND in the background, and print its id
+    Submit(Submit),
+    /// Wait for submitted jobs, and exit with the status of the first that failed
+    Wait(Wait),
+    /// Take jobs out of the queue, or end them
+    Cancel(Cancel),
+    /// Add to a job's time limit
+    Extend(Extend),
     /// Reserve GPUs for a process that already runs
     Hold(Hold),
     /// End a hold or a lingering reservation
@@ -71,8 +81,13 @@ pub enum Command {
     },
     /// Print a shell's completions
     Completions {
-        #[arg(ignore_case = true)]
-        shell: CompletionShell,
+        /// The shell that is to read them
+        #[arg(ignore_case = true, required_unless_present = "jobs")]
+        shell: Option<CompletionShell>,
+
+        /// Print your jobs' ids instead, as the completions offer them
+        #[arg(long, conflicts_with = "shell")]
+        jobs: bool,
     },
 }
 
@@ -135,6 +150,10 @@ pub struct Status {
     /// The same as --format json
     #[arg(long)]
     pub json: bool,
+
+    /// Only your own jobs, each with its id
+    #[arg(long)]
+    pub mine: bool,
 
     /// Redraw every second; q or Ctrl-C ends it
     #[arg(long)]

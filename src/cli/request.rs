@@ -56,6 +56,10 @@ pub struct RequestArgs {
           value_parser = |text: &str| text.trim().parse::<i32>().context("give a whole number, like 5 or -1"))]
     priority: i32,
 
+    /// Go last, use any idle GPU, and be ended as soon as that lets another job start
+    #[arg(long)]
+    preemptible: bool,
+
     /// End the job, or the hold, after this long; a short job may then start sooner
     #[arg(long, value_name = "DUR", value_parser = units::limit, allow_negative_numbers = true)]
     time_limit: Option<Duration>,
@@ -88,6 +92,7 @@ impl From<&RequestArgs> for Request {
             timeout: if args.nonblock { Some(Duration::ZERO) } else { args.timeout },
             refusal_status: args.conflict_exit_code.unwrap_or(exit::NO_GPU),
             priority: args.priority,
+            is_preemptible: args.preemptible,
             time_limit: args.time_limit,
             outside_use: match (args.free_memory, args.ignore_busy) {
                 (Some(_), _) => OutsideUse::Fitted,

@@ -1,11 +1,15 @@
 //! `gpulock completions`: clap's script for our own words, and a part of ours that hands the command of
-//! `run` over to that command's completions.
+//! `run` or `submit` over to that command's completions.
 
+use anyhow::Result;
 use clap::{Arg, Command, CommandFactory, ValueHint};
 use clap_complete::Shell;
 
+use super::jobs;
 use crate::cli::{Cli, CompletionShell};
-use crate::text;
+use crate::config::Config;
+use crate::ledger::Ledger;
+use crate::{sys, text};
 
 pub fn script(shell: CompletionShell) -> String {
     let mut cli = without_file_names(Cli::command());
@@ -20,14 +24,27 @@ pub fn script(shell: CompletionShell) -> String {
             .replace("\n_gpulock() {\n", &ours(include_str!("completions/wrapped.zsh"))),
         CompletionShell::Fish => {
             let mend = |line: &str| {
-                let line =
-                    line.replace("_subcommand run\"", "_subcommand run; and not __fish_gpulock_command >/dev/null\"");
+                let own_words = |name| format!("_subcommand {name}; and not __fish_gpulock_command >/dev/null\"");
+                let line = line
+                    .replace("_subcommand run\"", &own_words("run"))
+                    .replace("_subcommand submit\"", &own_words("submit"));
                 if line.contains(" -l touch ") { line.replace(" -r ", " ") } else { line }
             };
             let script: String = generate(Shell::Fish, cli).split_inclusive('\n').map(mend).collect();
             script + &ours(include_str!("completions/wrapped.fish"))
         }
     }
+}
+
+/// A line for each of the user's jobs: its id, a tab, and what it is. It does not ask the driver.
+pub fn jobs(config: &Config) -> Result<String> {
+    let mine = jobs::list(&Ledger::open(config)?)?.into_iter().filter(|job| job.owner == sys::uid());
+    let line = |job: jobs::Job| {
+        let state = if job.state == jobs::State::Waiting { "waiting" } else { "running" };
+        let what = job.label.map(|label| format!("{} {}", label.command, label.note.unwrap_or_default()));
+        format!("{}\t{state} {}\n", job.id, text::fit(&text::inert(what.unwrap_or_default().trim()), 40))
+    };
+    Ok(mine.map(line).collect())
 }
 
 fn generate(shell: Shell, mut cli: Command) -> String {
@@ -44,10 +61,10 @@ fn without_file_names(command: Command) -> Command {
         .mut_subcommands(without_file_names)
 }
 
-/// A regular expression for the options of `run` whose value is the next word: `--gpus`, `-g`, `-qg`.
+/// A regular expression for the options of `run` and `submit` whose value is the next word: `--gpus`, `-g`, `-qg`.
 fn takes_value(cli: &Command) -> String {
     let (valued, flags): (Vec<_>, Vec<_>) = cli
-        .find_subcommand("run")
+        .find_subcommand("submit")
         .into_iter()
         .flat_map(Command::get_arguments)
         .partition(|arg| arg.get_action().takes_values() && !arg.is_require_equals_set());

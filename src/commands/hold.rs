@@ -10,7 +10,7 @@ use crate::config::{Config, Flags};
 use crate::exit::{self, Stop};
 use crate::gpu::mask;
 use crate::keeper::{self, Limits};
-use crate::ledger::{JobLabel, Kind, Variables};
+use crate::ledger::{Id, JobLabel, Kind, Variables};
 use crate::reserve::{self, Applicant, Request, environment};
 use crate::shell::Shell;
 use crate::sys::process::Process;
@@ -19,7 +19,7 @@ use crate::sys::signals::{CANCELLING, Catcher};
 use crate::text;
 
 pub fn hold(flags: Flags, args: &Hold) -> Result<()> {
-    let (pid, request) = (args.pid, &Request::from(&args.request));
+    let (pid, request) = (args.pid, Request::from(&args.request));
     let process = Process::open(pid).filter(|process| !process.has_ended());
     let process = process
         .with_context(|| format!("there is no process {pid}\nGive the pid of one that runs; in a shell, $$."))?;
@@ -37,16 +37,19 @@ pub fn hold(flags: Flags, args: &Hold) -> Result<()> {
     }
 
     let config = Config::load(flags)?;
+    let request = &request.under(&config.rules)?;
     let name = procfs::stat(pid).map(|stat| stat.name).unwrap_or_default();
     let mut before = environment::present(&config);
     before.extend(before_failure);
     let applicant = Applicant {
+        id: Id::new()?,
         job: JobLabel::new(pid, &name, request.note.clone()),
         kind: Kind::Hold,
         process: &process,
-        mask: before.get(mask::NAME).cloned().flatten(),
+        mask: before.get(mask::NAME).cloned().flatten().filter(|mask| mask::limits_the_pool(mask)),
         before: before.clone(),
         before_waiting: &|| Ok(()),
+        submitted: None,
     };
     let grant = reserve::reserve(&config, request, &applicant)?;
     let (id, variables) = (grant.claim.id, environment::of(&grant, &config, request.as_uuids));

@@ -1,15 +1,20 @@
 //! One file for each subcommand.
 
+mod cancel;
 mod completions;
 mod doctor;
+mod extend;
 mod history;
 mod hold;
 mod init;
+mod jobs;
 mod release;
 mod run;
 mod saved;
 mod setup;
 mod status;
+mod submit;
+mod wait;
 mod watch;
 
 use anyhow::Result;
@@ -30,12 +35,17 @@ pub fn dispatch(parsed: Parsed) -> Result<u8> {
     match cli.command.unwrap_or(Command::Status(Status::default())) {
         Command::Run(args) => return run::run(flags, &args),
         Command::Doctor { test } => return doctor::doctor(flags, test),
+        Command::Wait(args) => return wait::wait(&Config::load(flags)?, &args),
+        Command::Submit(args) => submit::submit(flags, &args),
+        Command::Cancel(args) => cancel::cancel(&Config::load(flags)?, &args),
+        Command::Extend(args) => extend::extend(&Config::load(flags)?, &args),
         Command::Hold(args) => hold::hold(flags, &args).map_err(|error| hold::failed(args.format, error)),
         Command::Release(args) => release::release(&Config::load(flags)?, &args),
         Command::Status(args) => status::status(&Config::load(flags)?, &args),
         Command::History(args) => history::history(&Config::load(flags)?, &args),
         Command::Setup { print } => setup::setup(&Config::load_for_host(flags)?, print),
-        Command::Completions { shell } => text::print(&completions::script(shell)).map(drop),
+        Command::Completions { shell: Some(shell), .. } => text::print(&completions::script(shell)).map(drop),
+        Command::Completions { shell: None, .. } => text::print(&completions::jobs(&Config::load(flags)?)?).map(drop),
     }
     .map(|()| exit::OK)
 }

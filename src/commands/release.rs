@@ -11,13 +11,13 @@ use crate::cli::Release;
 use crate::config::{self, Config};
 use crate::job::{Census, Job};
 use crate::keeper::GRACE;
-use crate::ledger::{Cause, Id, Kind, Ledger, Order, Reservation, Stage, Variables};
+use crate::ledger::{Cause, Holder, Id, Kind, Ledger, Order, Reservation, Stage, Variables};
 use crate::reserve::environment;
 use crate::shell::Shell;
 use crate::{sys, text};
 
 /// How long a keeper gets to answer, beyond any grace for the command.
-const ANSWER: Duration = Duration::from_secs(10);
+pub const ANSWER: Duration = Duration::from_secs(10);
 
 pub fn release(config: &Config, args: &Release) -> Result<()> {
     let lines = restoring(config, args);
@@ -76,11 +76,7 @@ pub fn end(config: &Config, id: Id, force: bool) -> Result<Option<Variables>> {
     all.sort_by_key(|r| r.holder.owner != sys::uid());
     let Some(reservation) = all.iter().find(|r| r.holder.id == id) else { return Ok(None) };
     let (holder, label) = (&reservation.holder, reservation.label.as_ref());
-    let owner = sys::user_name(holder.owner);
-    ensure!(
-        [0, holder.owner].contains(&sys::uid()),
-        "reservation {id} belongs to {owner}\nAsk them, or root, to release it."
-    );
+    check_owner(id, holder.owner)?;
     if !holder.has_keeper {
         return Err(keeperless(&ledger, reservation));
     }
@@ -97,7 +93,6 @@ pub fn end(config: &Config, id: Id, force: bool) -> Result<Option<Variables>> {
         "reservation {id} has no readable label, and may be running\nEnd it with --force."
     );
 
-    let lifeline = ledger.watch(holder)?;
     ledger
         .order(holder, if force { Order::Force(Cause::Cancelled { by: Some(sys::uid()) }) } else { Order::Release })?;
     let nested = all.iter().filter(|r| r.holder.is_within(holder) && r.stage != Stage::Ending).count();
@@ -109,18 +104,36 @@ pub fn end(config: &Config, id: Id, force: bool) -> Result<Option<Variables>> {
             ));
         }
     } else {
-        let deadline = Instant::now() + ANSWER + if force { GRACE } else { Duration::ZERO };
-        ensure!(
-            lifeline.is_none_or(|lifeline| sys::fd::wait(&[lifeline.as_fd()], Some(deadline))),
-            "reservation {id} has not ended yet\nIts keeper may be stopped, or a process stuck in the driver; see `gpulock status`."
-        );
-        if let Some(left) = ledger.reservations()?.iter().find(|r| r.holder.id == id && r.holder.owner == holder.owner)
-        {
-            return Err(keeperless(&ledger, left));
-        }
+        wait_for_the_end(&ledger, holder, Instant::now() + ANSWER + if force { GRACE } else { Duration::ZERO })?;
     }
     let before = label.filter(|_| holder.owner == sys::uid()).map(|label| label.before.clone());
     Ok(Some(environment::only_ours(before.unwrap_or_default())))
+}
+
+pub fn check_owner(id: Id, owner: u32) -> Result<()> {
+    ensure!(
+        [0, owner].contains(&sys::uid()),
+        "job {id} belongs to {}\nOnly they, or root, can do that.",
+        sys::user_name(owner)
+    );
+    Ok(())
+}
+
+/// For a holder that has been told to end.
+pub fn wait_for_the_end(ledger: &Ledger, holder: &Holder, deadline: Instant) -> Result<()> {
+    while let Some(left) =
+        ledger.reservations()?.iter().find(|r| (r.holder.id, r.holder.owner) == (holder.id, holder.owner))
+    {
+        if !left.holder.has_keeper {
+            return Err(keeperless(ledger, left));
+        }
+        ensure!(
+            ledger.watch(&left.holder)?.is_none_or(|lifeline| sys::fd::wait(&[lifeline.as_fd()], Some(deadline))),
+            "reservation {} has not ended yet\nIts keeper may be stopped, or a process stuck in the driver; see `gpulock status`.",
+            holder.id
+        );
+    }
+    Ok(())
 }
 
 fn keeperless(ledger: &Ledger, reservation: &Reservation) -> anyhow::Error {

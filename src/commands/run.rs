@@ -13,7 +13,7 @@ use crate::exit::{self, Stop};
 use crate::gpu::mask;
 use crate::keeper::{self, Limits};
 use crate::ledger::{Id, JobLabel, Kind, Variables};
-use crate::reserve::{self, Applicant, Request, environment};
+use crate::reserve::{self, Applicant, Request, Submitted, environment};
 use crate::sys::process::Process;
 use crate::sys::{self, confine};
 use crate::text;
@@ -22,7 +22,12 @@ pub fn run(flags: Flags, args: &Run) -> Result<u8> {
     if let Some(status) = super::init::stay_as_pid_1()? {
         return Ok(status);
     }
-    let request = &Request::from(&args.request);
+    launch(flags, args, None)
+}
+
+/// Returns only if the command does not start.
+pub fn launch(flags: Flags, args: &Run, submitted: Option<Submitted>) -> Result<u8> {
+    let (request, id) = (Request::from(&args.request), submitted.map_or_else(Id::new, |it| Ok(it.id))?);
     let program = args.command.first().context("no command was given")?;
     let myself = Process::open(std::process::id() as i32).context("cannot watch this process; is /proc mounted?")?;
     if Path::new(program).file_name() == Some("tmux".as_ref()) && !flags.quiet && !request.wants_no_gpu() {
@@ -35,49 +40,47 @@ pub fn run(flags: Flags, args: &Run) -> Result<u8> {
         confine::rehearse()?;
     }
     let (variables, minors) = if request.wants_no_gpu() {
-        (without_gpus(request, &myself)?, Vec::new())
+        (without_gpus(id, &request, &myself)?, Vec::new())
     } else {
-        with_gpus(&Config::load(flags)?, args, request, &myself, program)?
+        let config = Config::load(flags)?;
+        let request = request.under(&config.rules)?;
+        let name = Path::new(program).file_name().unwrap_or(program).to_string_lossy();
+        let applicant = Applicant {
+            id,
+            job: JobLabel { words: Some(args.command.len()), ..JobLabel::new(myself.pid, &name, request.note.clone()) },
+            kind: Kind::Run,
+            process: &myself,
+            mask: mask::inherited(),
+            before: Variables::new(),
+            before_waiting: &|| find(program).map_err(|errno| cannot_run(program, errno)),
+            submitted,
+        };
+        with_gpus(&config, args, &request, &applicant)?
     };
     if args.confine {
         confine::to_minors(&minors)?;
     }
+    submitted.iter().for_each(|submitted| (submitted.once_granted)());
     Err(cannot_run(program, sys::start::exec(&args.command, &variables)))
 }
 
 /// Returns the command's variables, and its GPUs' minor numbers.
-fn with_gpus(
-    config: &Config,
-    args: &Run,
-    request: &Request,
-    myself: &Process,
-    program: &OsStr,
-) -> Result<(Variables, Vec<u32>)> {
-    let name = Path::new(program).file_name().unwrap_or(program).to_string_lossy();
-    let applicant = Applicant {
-        job: JobLabel::new(myself.pid, &name, request.note.clone()),
-        kind: Kind::Run,
-        process: myself,
-        mask: mask::inherited(),
-        before: Variables::new(),
-        before_waiting: &|| find(program).map_err(|errno| cannot_run(program, errno)),
-    };
+fn with_gpus(config: &Config, args: &Run, request: &Request, applicant: &Applicant) -> Result<(Variables, Vec<u32>)> {
     let real_and_confined = args.confine && !config.source.is_simulated();
     if real_and_confined {
         confine::load_cuda_module();
     }
-    let grant = reserve::reserve(config, request, &applicant)?;
+    let grant = reserve::reserve(config, request, applicant)?;
     let minors = grant.gpus.iter().filter(|_| real_and_confined).map(|gpu| gpu.minor).collect::<Option<_>>();
     let minors = minors
         .context("cannot confine the command: the driver names no device node for this GPU\nLeave out --confine.")?;
     // CUDA renumbers what confinement leaves.
     let variables = environment::of(&grant, config, request.as_uuids || real_and_confined);
-    keeper::start(config, grant, myself, Limits { time: request.time_limit, idle: Some(args.linger) })?;
+    keeper::start(config, grant, applicant.process, Limits { time: request.time_limit, idle: Some(args.linger) })?;
     Ok((variables, minors))
 }
 
-fn without_gpus(request: &Request, myself: &Process) -> Result<Variables> {
-    let id = Id::new()?;
+fn without_gpus(id: Id, request: &Request, myself: &Process) -> Result<Variables> {
     if let Some(limit) = request.time_limit {
         keeper::start_without_gpus(id, myself, limit)?;
     }

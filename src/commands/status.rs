@@ -9,18 +9,18 @@ use crate::text;
 
 pub fn status(config: &Config, args: &Status) -> Result<()> {
     let format = if args.json { StatusFormat::Json } else { args.format };
-    let render = |snapshot: &Snapshot| match format {
-        StatusFormat::Table => Ok(table::render(snapshot, Screen::of_stdout())),
-        StatusFormat::Json => text::json(snapshot),
-        StatusFormat::Prometheus => Ok(prometheus::render(snapshot)),
+    let render = |snapshot: Snapshot| match (format, &if args.mine { snapshot.mine_only() } else { snapshot }) {
+        (StatusFormat::Table, snapshot) => Ok(table::render(snapshot, Screen::of_stdout())),
+        (StatusFormat::Json, snapshot) => text::json(snapshot),
+        (StatusFormat::Prometheus, snapshot) => Ok(prometheus::render(snapshot)),
     };
     let is_table = format == StatusFormat::Table;
     if args.watch && is_table && text::can_redraw(std::io::stdout()) {
-        return super::watch::watch(config);
+        return super::watch::watch(config, args.mine);
     }
     let mut driver = config.driver();
     let between = if args.watch && is_table { "\n" } else { "" };
-    while text::print(&(render(&Snapshot::take(config, &mut driver, &mut || Ok(()))?)? + between))? && args.watch {
+    while text::print(&(render(Snapshot::take(config, &mut driver, &mut || Ok(()))?)? + between))? && args.watch {
         std::thread::sleep(super::watch::PERIOD);
     }
     Ok(())

@@ -16,7 +16,8 @@ use crate::{sys, text};
 
 pub const PERIOD: Duration = Duration::from_secs(1);
 
-pub fn watch(config: &Config) -> Result<()> {
+pub fn watch(config: &Config, mine: bool) -> Result<()> {
+    let narrow = |snapshot: Snapshot| if mine { snapshot.mine_only() } else { snapshot };
     let mut driver = config.driver();
     driver.hush();
     let signals = Catcher::new(&[&CANCELLING[..], &[Signal::SIGQUIT, Signal::SIGTSTP, Signal::SIGWINCH]].concat())?;
@@ -28,11 +29,11 @@ pub fn watch(config: &Config) -> Result<()> {
             terminal.obey()?;
             // The last frame would pass for the present.
             if asked.elapsed() >= PERIOD {
-                draw(&Snapshot::while_the_driver_hangs(config)?)?;
+                draw(&narrow(Snapshot::while_the_driver_hangs(config)?))?;
             }
             Ok(())
         })?;
-        let next = Instant::now() + PERIOD;
+        let (snapshot, next) = (narrow(snapshot), Instant::now() + PERIOD);
         loop {
             draw(&snapshot)?;
             if !terminal.wait(next) {

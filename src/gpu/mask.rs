@@ -6,8 +6,15 @@ use super::Gpu;
 
 pub const NAME: &str = "CUDA_VISIBLE_DEVICES";
 
+/// Shows CUDA no GPU, so that a shell has none until it reserves one. To gpulock it is no mask.
+pub const HIDDEN: &str = "use-gpulock";
+
 pub fn inherited() -> Option<String> {
-    std::env::var_os(NAME).map(|mask| mask.to_string_lossy().into_owned())
+    std::env::var_os(NAME).map(|mask| mask.to_string_lossy().into_owned()).filter(|mask| limits_the_pool(mask))
+}
+
+pub fn limits_the_pool(mask: &str) -> bool {
+    !mask.trim().eq_ignore_ascii_case(HIDDEN)
 }
 
 /// The GPUs that a mask shows, in its order. It ends at its first entry that names nothing.

@@ -25,7 +25,7 @@ pub const ID: &str = "GPULOCK_ID";
 pub const PARENTS: &str = "GPULOCK_PARENTS";
 
 /// gpulock's own processes inherit a job's variables, and are no part of it. The last four are version 0.1's.
-const HELPERS: [&str; 8] = ["keeper", "anchor", "driver", "touch", "idle", "sentry", "timer", "confine"];
+const HELPERS: [&str; 9] = ["keeper", "anchor", "driver", "touch", "submit", "idle", "sentry", "timer", "confine"];
 /// Programs that have a daemon start the work.
 const CONTAINER_CLIENTS: [&str; 6] = ["docker", "docker-compose", "nvidia-docker", "podman", "nerdctl", "ctr"];
 

@@ -54,7 +54,7 @@ impl Ending {
         // Where /proc is missing or another namespace's, the command is all that can be reached.
         let unlisted = Some(command).filter(|_| !sys::procfs::is_ours() && !command.has_ended());
         if self.told.is_none() && (!targets.is_empty() || !command.has_ended()) {
-            let words = format!("ending job {}: {}", tracker.job.id, describe(self.cause));
+            let words = format!("ending job {}: {}", tracker.job.id, self.cause);
             match targets.iter().find_map(|process| process.open()) {
                 Some(oldest) if command.has_ended() => tell(&oldest, &words),
                 _ => tell(command, &words),
@@ -74,14 +74,6 @@ impl Ending {
         self.told = Some(targets.clone());
         let next = targets.last().map(|last| last.open()).or(unlisted.map(|command| Process::open(command.pid)));
         Progress { waiting_for: next.map(|next| (next, until)), told: targets }
-    }
-}
-
-pub fn describe(cause: Cause) -> String {
-    match cause {
-        Cause::TimeLimit => "it has reached its time limit".to_owned(),
-        Cause::Cancelled { by: Some(uid) } => format!("cancelled by {}", sys::user_name(uid)),
-        Cause::Cancelled { by: None } => "cancelled by its owner or root".to_owned(),
     }
 }
 

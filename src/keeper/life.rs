@@ -12,8 +12,8 @@ use crate::config::Config;
 use crate::gpu::{Detail, Driver};
 use crate::history::Outcome;
 use crate::job::{Census, Job, Tracker};
-use crate::ledger::{Cause, Claim, HEARTBEAT, Kind, Ledger, Order};
-use crate::reserve::Grant;
+use crate::ledger::{Cause, Claim, HEARTBEAT, Kind, Ledger, Note, Order};
+use crate::reserve::{Grant, observe};
 use crate::sys::fd::{self, earliest};
 use crate::sys::process::{Process, ProcessId};
 
@@ -54,6 +54,8 @@ pub struct Keeper<'a> {
     cause: Option<Cause>,
     started: Instant,
     next_beat: Instant,
+    /// When a preemptible job next sees whether it is in the way.
+    next_plan: Option<Instant>,
 }
 
 impl<'a> Keeper<'a> {
@@ -71,6 +73,7 @@ impl<'a> Keeper<'a> {
         claim.label.keeper_pid = Some(std::process::id() as i32);
         let (cause, next_beat) = (None, started + beat_after(Duration::ZERO));
         Keeper {
+            next_plan: claim.label.is_preemptible.then(Instant::now),
             config,
             ledger,
             claim,
@@ -155,9 +158,11 @@ impl<'a> Keeper<'a> {
 
     fn end(&mut self, cause: Cause) -> State {
         self.cause.get_or_insert(cause);
+        self.ledger.tell_submission(self.claim.id, Note::Ended(cause));
+        self.claim.relabel(|label| label.is_leaving = true);
         self.claim.close_to_nested_runs(&self.ledger);
         if self.is_hold() {
-            ending::tell(self.process, &format!("hold {} has ended: {}", self.claim.id, ending::describe(cause)));
+            ending::tell(self.process, &format!("hold {} has ended: {}", self.claim.id, cause));
             if cause != Cause::TimeLimit {
                 self.end_nested(cause);
             }
@@ -223,6 +228,7 @@ impl<'a> Keeper<'a> {
         let outcome = match (self.cause, status) {
             (Some(Cause::TimeLimit), _) => Some(Outcome::TimeLimit),
             (Some(Cause::Cancelled { .. }), _) => Some(Outcome::Cancelled),
+            (Some(Cause::Preempted { .. }), _) => Some(Outcome::Preempted),
             (None, Some(status)) => Some(if status == 0 { Outcome::Ok } else { Outcome::Failed }),
             // A hold that was given back.
             (None, None) => (!self.process.has_ended()).then_some(Outcome::Ok),
@@ -234,15 +240,25 @@ impl<'a> Keeper<'a> {
         self.record.finish();
     }
 
-    /// The state that an order or the time limit calls for, if any.
+    /// The state that an order, the time limit or a waiter calls for, if any.
     fn interruption(&mut self, can_be_released: bool) -> Option<State> {
+        if let Some(deadline) = self.deadline.as_mut().filter(|_| self.cause.is_none()) {
+            *deadline += self.claim.new_extension().unwrap_or_default();
+        }
         let has_expired = self.deadline.take_if(|deadline| Instant::now() >= *deadline).is_some();
         match self.claim.new_order() {
             Some(Order::Force(cause)) => Some(State::Ending(cause)),
             _ if has_expired && self.cause.is_none() => Some(State::Ending(Cause::TimeLimit)),
             Some(Order::Release) if can_be_released => Some(State::Closing),
-            _ => None,
+            _ => self.preempting_user().map(|by| State::Ending(Cause::Preempted { by })),
         }
+    }
+
+    /// Anyone can ring, so we make the plan for ourselves. Version 0.1 does not ring, so we also look unasked.
+    fn preempting_user(&mut self) -> Option<u32> {
+        self.next_plan.take_if(|at| Instant::now() >= *at).filter(|_| self.cause.is_none())?;
+        self.next_plan = Some(Instant::now() + HEARTBEAT);
+        observe::preempting_user(&self.ledger, self.claim.id).ok()?
     }
 
     /// None once the job is wholly gone. The list is empty if only processes that we cannot see have its lifeline.
@@ -280,8 +296,11 @@ impl<'a> Keeper<'a> {
     /// Sleeps until something happens, and does the chores that every state shares.
     fn sleep(&mut self, on: &[BorrowedFd], until: Option<Instant>) {
         let fds: Vec<_> = on.iter().copied().chain([self.claim.bell()]).chain(self.helpers.fds()).collect();
-        fd::wait(&fds, earliest([until, Some(self.next_beat), self.helpers.next_start()]));
-        self.claim.empty_bell();
+        let next_plan = self.next_plan.filter(|_| self.cause.is_none());
+        fd::wait(&fds, earliest([until, next_plan, Some(self.next_beat), self.helpers.next_start()]));
+        if self.claim.empty_bell() {
+            self.next_plan = self.next_plan.map(|_| Instant::now());
+        }
         self.helpers.tend(&self.ledger, &mut self.claim, self.process);
         if Instant::now() >= self.next_beat {
             self.next_beat = Instant::now() + beat_after(self.started.elapsed());

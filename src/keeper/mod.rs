@@ -37,8 +37,8 @@ pub fn start(config: &Config, mut grant: Grant, process: &Process, limits: Limit
     let deadline = limits.time.map(|limit| Instant::now() + limit);
     let (id, kind) = (grant.claim.id, grant.claim.label.kind);
     let tracker = Tracker::new(id, kind, grant.claim.label.job.process(), grant.claim.job_lifeline_id());
+    grant.claim.start_time_limit(limits.time);
     let label = &mut grant.claim.label;
-    label.start_time_limit(limits.time);
     label.touch_pids = grant.touches.iter().map(|touch| touch.helper.pid).collect();
     label.since_ticks = Some(tracker.since_ticks());
     if kind == Kind::Run {
@@ -77,11 +77,16 @@ pub fn start_without_gpus(id: Id, process: &Process, limit: Duration) -> Result<
             has_time = oldest.open().is_none_or(|oldest| oldest.ends_by(Some(deadline)));
         }
         if !has_time {
-            let mut ending = ending::Ending::new(Cause::TimeLimit, Vec::new());
-            while let Some((next, until)) = ending.press(&mut tracker, process, Vec::new).waiting_for {
-                next.map(|next| next.ends_by(Some(until)));
-            }
+            end_without_gpus(&mut tracker, process, Cause::TimeLimit);
         }
     };
     fork::detach(NAME, fork::Keep::of(process.fd()), keep).map(drop)
+}
+
+/// Returns once the job has gone.
+pub fn end_without_gpus(tracker: &mut Tracker, process: &Process, cause: Cause) {
+    let mut ending = ending::Ending::new(cause, Vec::new());
+    while let Some((next, until)) = ending.press(tracker, process, Vec::new).waiting_for {
+        next.map(|next| next.ends_by(Some(until)));
+    }
 }

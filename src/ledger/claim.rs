@@ -3,13 +3,14 @@
 use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::MetadataExt;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use nix::fcntl::OFlag;
 
 use super::lockfile::{try_lock, unlock};
 use super::names::{self, ClaimName};
-use super::orders::{Inbox, Order};
+use super::orders::{self, Inbox, Order};
 use super::{Holder, Id, Ledger, LockMode, Portion, ReservationLabel, label, taken, unusable};
 use crate::gpu::Uuid;
 use crate::sys::procfs::{self, FileId};
@@ -177,8 +178,23 @@ impl Claim {
         self.job_watch.metadata().ok().map(|metadata| procfs::file_id(&metadata))
     }
 
-    pub fn empty_bell(&mut self) {
-        self.inbox.read(&self.keeper_end);
+    /// Returns whether it had been rung.
+    pub fn empty_bell(&mut self) -> bool {
+        self.inbox.read(&self.keeper_end)
+    }
+
+    pub fn start_time_limit(&mut self, limit: Option<Duration>) {
+        self.label.start_time_limit(limit);
+        let _ = limit.map(|_| orders::set_deadline(&self.keeper_end, Duration::ZERO));
+    }
+
+    /// How much time has been added since the last call.
+    pub fn new_extension(&mut self) -> Option<Duration> {
+        let (old, new) = (self.label.until_uptime?, orders::deadline(&self.keeper_end)?);
+        let more = new.checked_sub(old).filter(|more| !more.is_zero())?;
+        let until = self.label.until.and_then(|until| until.checked_add(more).ok());
+        self.relabel(|label| (label.until, label.until_uptime) = (until, Some(new)));
+        Some(more)
     }
 
     /// An order to end by force is returned only once.

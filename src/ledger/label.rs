@@ -13,8 +13,8 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::{Id, Ledger};
-use crate::config::Order;
 use crate::gpu::Uuid;
+use crate::rules::Order;
 use crate::sys::process::ProcessId;
 use crate::sys::{self, procfs};
 use crate::units::WHOLE;
@@ -36,13 +36,23 @@ pub struct JobLabel {
     pub command: String,
     pub note: Option<String>,
     pub queued: Timestamp,
+    /// How many words the command has. They end a waiter's own command line, where `status` reads them.
+    pub words: Option<usize>,
 }
 
 impl JobLabel {
     pub fn new(pid: i32, program: &str, note: Option<String>) -> JobLabel {
         let command = program.chars().take(100).collect();
         let pid_started = ProcessId::of(pid).map(|process| process.started);
-        JobLabel { pid, pid_namespace: procfs::pid_namespace(), pid_started, command, note, queued: Timestamp::now() }
+        JobLabel {
+            pid,
+            pid_namespace: procfs::pid_namespace(),
+            pid_started,
+            command,
+            note,
+            queued: Timestamp::now(),
+            words: None,
+        }
     }
 
     /// Its pid, unless that is a number from another container.
@@ -85,6 +95,14 @@ pub struct ReservationLabel {
     pub kept_by: Vec<i32>,
     /// Whether it took its GPUs despite outside use. Version 0.1 does not say.
     pub accepts_outsiders: Option<bool>,
+    #[serde(default)]
+    pub is_preemptible: bool,
+    /// It has been told to end.
+    #[serde(default)]
+    pub is_leaving: bool,
+    /// Some of the waiters that it was let in ahead of, because of its time limit.
+    #[serde(default)]
+    pub ahead_of: Vec<Id>,
     /// What a hold changed, as it was before.
     pub before: Variables,
 }
@@ -114,6 +132,9 @@ pub struct Terms {
     pub asked_by: Vec<Id>,
     pub order: Order,
     pub short_job: Duration,
+    pub max_parts: Option<u64>,
+    /// For a preemptible job. Its ticket's name has the lowest, so that version 0.1 does not wait behind it.
+    pub priority_if_preemptible: Option<i32>,
 }
 
 /// What a waiter has learnt while waiting. Times are uptime.
@@ -183,6 +204,10 @@ pub struct TicketLabel {
 }
 
 impl TicketLabel {
+    pub fn priority_if_preemptible(&self) -> Option<i32> {
+        self.terms.as_ref()?.priority_if_preemptible
+    }
+
     /// How much it wants of one of its GPUs, by index. None for all there is.
     pub fn parts(&self, at: usize) -> Option<u64> {
         let stated = self.terms.as_ref().and_then(|terms| terms.parts.get(at).copied());

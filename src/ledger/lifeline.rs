@@ -32,6 +32,8 @@ impl Folder {
         let unborn = format!("{UNBORN}{name}");
         let publish = || {
             let file = self.make_lifeline(&unborn, OFlag::O_RDWR)?;
+            // Its access time carries messages, which reading must not overwrite.
+            let _ = fcntl(&file, FcntlArg::F_SETFL(OFlag::O_NONBLOCK | OFlag::O_NOATIME));
             self.rename(&unborn, name).map(|()| file)
         };
         // Before it is open it looks like a leftover, and may be swept away.

@@ -13,6 +13,7 @@ pub mod names;
 mod orders;
 mod queue;
 mod reservations;
+mod submissions;
 mod wiring;
 
 use std::os::fd::BorrowedFd;
@@ -31,19 +32,21 @@ pub use names::{Place, fingerprint};
 pub use orders::{Cause, Order};
 pub use queue::{HEARTBEAT, OwnTicket, STALE, Ticket};
 pub use reservations::{DRIVER_STEP, Reservation, SHORT_STEP, Stage};
+pub use submissions::{Note, OwnSubmission};
 
 use crate::config::{Config, HOST_DIR};
 use crate::sys;
 use folder::{Folder, STICKY};
 
 /// Labels take space, so anyone may sweep a dead user's away. None of the guarantees depends on one.
-const PARTS: [(&str, u32); 3] = [("held", STICKY), ("queue", STICKY), ("labels", 0o777)];
+const PARTS: [(&str, u32); 4] = [("held", STICKY), ("queue", STICKY), ("submitted", STICKY), ("labels", 0o777)];
 
 pub struct Ledger {
     root: Folder,
     format: Folder,
     held: Folder,
     queue: Folder,
+    submitted: Folder,
     labels: Folder,
 }
 
@@ -94,8 +97,8 @@ impl Ledger {
             bail!("{} belongs to another user\nName a folder of your own with --dir.", path.display());
         }
         let format = root.child(&names::format(config.source.is_simulated()), STICKY, create)?;
-        let [held, queue, labels] = PARTS.map(|(part, mode)| format.child(part, mode, create));
-        Ok(Ledger { root, format, held: held?, queue: queue?, labels: labels? })
+        let [held, queue, submitted, labels] = PARTS.map(|(part, mode)| format.child(part, mode, create));
+        Ok(Ledger { root, format, held: held?, queue: queue?, submitted: submitted?, labels: labels? })
     }
 
     /// Gives the folders to root: a folder's owner can delete everyone's files in it.
@@ -113,8 +116,8 @@ impl Ledger {
         self.all().into_iter().filter_map(|folder| folder.fd().ok()).collect()
     }
 
-    fn all(&self) -> [&Folder; 5] {
-        [&self.root, &self.format, &self.held, &self.queue, &self.labels]
+    fn all(&self) -> [&Folder; 6] {
+        [&self.root, &self.format, &self.held, &self.queue, &self.submitted, &self.labels]
     }
 }
 

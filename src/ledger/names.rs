@@ -67,6 +67,15 @@ pub fn links(gpus: &[Uuid]) -> String {
     format!("links.{:x}", fingerprint(&gpus))
 }
 
+pub fn submission(id: Id, status: Option<u8>) -> String {
+    status.map_or(id.to_string(), |status| format!("{id}.{status}"))
+}
+
+pub fn parse_submission(name: &str) -> Option<(Id, Option<u8>)> {
+    let mut fields = name.split('.');
+    Some((Id::from_name(fields.next()?)?, fields.next().map(str::parse).transpose().ok()?))
+}
+
 pub fn served(user: u32) -> String {
     format!("served.{user}")
 }

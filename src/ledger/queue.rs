@@ -4,7 +4,6 @@
 //! stamps, which only the owner can set.
 
 use std::fs::{File, Metadata};
-use std::io::{Read, Write};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::MetadataExt;
 use std::rc::Rc;
@@ -12,13 +11,16 @@ use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::Result;
 use nix::errno::Errno;
-use nix::fcntl::{FcntlArg, OFlag, fcntl};
+use nix::fcntl::OFlag;
+use nix::sys::signal::Signal;
 use nix::sys::stat::futimens;
 use nix::sys::time::TimeSpec;
 
 use super::lifeline::Probe;
-use super::{Id, Ledger, Place, TicketLabel, names, unusable};
-use crate::sys;
+use super::orders::{self, Inbox};
+use super::{Cause, Id, Ledger, Order, Place, TicketLabel, names, unusable};
+use crate::sys::process::Process;
+use crate::sys::{self, procfs};
 
 /// How often a waiter shows that it is awake.
 pub const HEARTBEAT: Duration = Duration::from_secs(2);
@@ -42,8 +44,21 @@ impl Ticket {
 
     /// Makes its waiter look at the folder again.
     pub fn ring(&self) {
-        // If the pipe is full, it has a wake-up coming already.
-        let _ = (&self.lifeline).write(b"!");
+        orders::ring(&self.lifeline);
+    }
+
+    /// From now on others pass it over, even if it is stopped and cannot leave.
+    pub fn cancel(&self, cause: Cause) -> Result<()> {
+        orders::send(&self.lifeline, Order::Force(cause))?;
+        if !self.place.plans() {
+            // Version 0.1 takes no orders. Its process is the one that keeps this very ticket alive.
+            let ticket = procfs::file_id(&self.lifeline.metadata()?);
+            let has_it = |pid: &i32| procfs::files_open_for_reading(*pid, &self.place.id.to_string()).contains(&ticket);
+            let owners = procfs::pids().into_iter().filter(|pid| procfs::owner(*pid) == Some(self.owner));
+            let found = owners.filter(has_it).filter_map(Process::open).find(|process| has_it(&process.pid));
+            found.iter().for_each(|process| process.signal(Signal::SIGTERM));
+        }
+        Ok(())
     }
 }
 
@@ -87,10 +102,11 @@ impl Ledger {
         Ok(ours)
     }
 
-    /// None if that waiter has gone. What a dead one left is removed, as far as we may.
+    /// None if that waiter has gone, or is cancelled. What a dead one left is removed, as far as we may.
     pub fn ticket(&self, place: &Place) -> Result<Option<Ticket>> {
         let name = place.text();
         match self.queue.probe(&name)? {
+            Probe::Alive(_, metadata) if orders::is_forced(&metadata) => {}
             Probe::Alive(lifeline, metadata) => {
                 let is_awake = fresh_until(place, &metadata).is_some();
                 return Ok(Some(Ticket { place: place.clone(), owner: metadata.uid(), lifeline, is_awake }));
@@ -139,34 +155,29 @@ pub struct OwnTicket {
     lifeline: File,
     /// With its state when we wrote it.
     label: Option<(File, Metadata)>,
+    inbox: Inbox,
     pub next_beat: Instant,
 }
 
 impl OwnTicket {
     pub fn new(ledger: &Rc<Ledger>, place: &Place, label: &TicketLabel) -> Result<OwnTicket> {
-        let lifeline = OwnTicket::make_lifeline(ledger, place)?;
+        let lifeline = ledger.queue.publish_lifeline(&place.text())?;
         let mut ticket = OwnTicket {
             ledger: ledger.clone(),
             place: place.clone(),
             lifeline,
             label: None,
+            inbox: Inbox::default(),
             next_beat: Instant::now(),
         };
         ticket.beat();
         ticket.relabel(label).map(|()| ticket)
     }
 
-    fn make_lifeline(ledger: &Ledger, place: &Place) -> Result<File> {
-        let lifeline = ledger.queue.publish_lifeline(&place.text())?;
-        // Or reading a ring would overwrite the heartbeat.
-        let _ = fcntl(&lifeline, FcntlArg::F_SETFL(OFlag::O_NONBLOCK | OFlag::O_NOATIME));
-        Ok(lifeline)
-    }
-
     /// Follows a change in what is wanted, and puts back whatever has been deleted or damaged.
     pub fn renew(&mut self, ledger: &Rc<Ledger>, place: &Place, label: &TicketLabel) -> Result<()> {
         if ledger.queue.rename(&self.place.text(), &place.text()).is_err() || !self.has_name() {
-            self.lifeline = OwnTicket::make_lifeline(ledger, place)?;
+            self.lifeline = ledger.queue.publish_lifeline(&place.text())?;
         }
         (self.ledger, self.place) = (ledger.clone(), place.clone());
         self.beat();
@@ -197,8 +208,12 @@ impl OwnTicket {
         self.lifeline.as_fd()
     }
 
-    pub fn was_rung(&self) -> bool {
-        (&self.lifeline).read(&mut [0; 4096]).is_ok()
+    pub fn was_rung(&mut self) -> bool {
+        self.inbox.read(&self.lifeline)
+    }
+
+    pub fn cancellation(&mut self) -> Option<Cause> {
+        self.inbox.cancellation(&self.lifeline)
     }
 
     /// If this fails, the older label stands.

@@ -1,10 +1,11 @@
 //! Holders with their labels, and how far along each one is.
 
+use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
-use super::{Holder, Kind, Ledger, ReservationLabel, names};
+use super::{Holder, Id, Kind, Ledger, ReservationLabel, names};
 use crate::sys;
 use crate::sys::process::ProcessId;
 
@@ -44,6 +45,17 @@ pub struct Reservation {
 }
 
 impl Reservation {
+    /// Only its keeper can end it, so without that it is like any other.
+    pub fn is_preemptible(&self) -> bool {
+        self.holder.has_keeper && self.label.as_ref().is_some_and(|label| label.is_preemptible)
+    }
+
+    /// The parts that it adds towards a user's max_gpus_per_user.
+    pub fn counted_for(&self, user: u32) -> u64 {
+        let counts = self.holder.owner == user && self.holder.parent.is_none() && !self.is_preemptible();
+        self.holder.claims.values().filter(|_| counts).map(|portion| portion.parts).sum()
+    }
+
     pub fn touch_pids(&self) -> &[i32] {
         self.label.as_ref().filter(|label| label.job.local_pid().is_some()).map_or(&[], |label| &label.touch_pids)
     }
@@ -64,6 +76,25 @@ impl Ledger {
             }
         }
         Ok(all)
+    }
+
+    /// Sleeps until no waiter and no holder has this id, and returns true; or until the deadline.
+    pub fn wait_for_release(&self, id: Id, deadline: Option<Instant>) -> Result<bool> {
+        loop {
+            let place = self.all_places()?.into_iter().find(|place| place.id == id);
+            let ticket = place.map(|place| self.ticket(&place)).transpose()?.flatten();
+            let holder = self.holders()?.into_iter().find(|holder| holder.id == id);
+            let claim = holder.as_ref().map(|holder| self.watch(holder)).transpose()?.flatten();
+            let fds: Vec<_> = ticket.iter().map(AsFd::as_fd).chain(claim.iter().map(AsFd::as_fd)).collect();
+            // A claim that is withdrawn wakes nobody.
+            let next_look = sys::fd::earliest([deadline, Some(Instant::now() + DRIVER_STEP * 4)]);
+            if holder.is_none() && ticket.is_none() {
+                return Ok(true);
+            }
+            if !fds.is_empty() && !sys::fd::wait(&fds, next_look) && next_look == deadline {
+                return Ok(false);
+            }
+        }
     }
 
     /// As `reservations`, after a short wait for those in passing stages.

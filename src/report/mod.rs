@@ -9,6 +9,7 @@ mod survey;
 pub mod table;
 #[cfg(test)]
 mod tests;
+mod waiters;
 
 pub use grid::Screen;
 pub use snapshot::Snapshot;

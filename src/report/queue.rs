@@ -14,7 +14,7 @@ use crate::reserve::lookout;
 use crate::reserve::observe::{Entry, Observation, Plan};
 use crate::reserve::reason::{kept_for, reason};
 use crate::schedule::{self, Verdict};
-use crate::sys;
+use crate::sys::{self, procfs};
 
 pub fn entries(ledger: &Ledger) -> Result<Vec<Entry>> {
     ledger.all_places()?.iter().filter_map(|place| Entry::read(ledger, place).transpose()).collect()
@@ -50,7 +50,7 @@ impl Host<'_> {
             for at in order(&mut seen) {
                 let starts = starts.get(&at).copied().flatten();
                 let starts = starts.and_then(|start| clock.checked_add(start.saturating_sub(seen.now)).ok());
-                waiters.extend(row(&seen.entries[at], reason(&seen, &plan, at, self.gpus), starts));
+                waiters.extend(row(&seen.entries[at], waiters.len() + 1, reason(&seen, &plan, at, self.gpus), starts));
             }
         }
         waiters
@@ -96,9 +96,15 @@ fn note_kept(rows: &mut [snapshot::Gpu], seen: &Observation, plan: &Plan) {
 }
 
 /// None while its label is missing.
-fn row(entry: &Entry, reason: String, starts: Option<Timestamp>) -> Option<snapshot::Waiter> {
+fn row(entry: &Entry, place: usize, reason: String, starts: Option<Timestamp>) -> Option<snapshot::Waiter> {
     let label = entry.label.clone()?;
+    // Arguments are read live, as ps would, and never stored.
+    let process = label.job.process().filter(|it| it.is_alive() && procfs::owner(it.pid) == Some(entry.owner));
+    let words = process.zip(label.job.words).and_then(|(it, words)| procfs::last_arguments(it.pid, words));
     Some(snapshot::Waiter {
+        place,
+        command_line: words.map(|words| words.join(" ").chars().take(500).collect()),
+        preemptible: label.priority_if_preemptible().is_some(),
         id: entry.place.id,
         user: sys::user_name(entry.owner),
         pid: label.job.pid,
@@ -106,7 +112,7 @@ fn row(entry: &Entry, reason: String, starts: Option<Timestamp>) -> Option<snaps
         note: label.job.note,
         count: label.want.count,
         share: label.share,
-        priority: entry.place.priority.0,
+        priority: entry.priority(),
         since: label.job.queued,
         gpus: label.want.gpus,
         parent: entry.place.parent,

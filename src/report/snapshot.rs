@@ -16,6 +16,18 @@ pub struct Snapshot {
     pub queue: Vec<Waiter>,
     #[serde(skip)]
     pub now: Timestamp,
+    #[serde(skip)]
+    pub is_mine_only: bool,
+}
+
+impl Snapshot {
+    /// Leaves out the reservations and waiters of other users.
+    pub fn mine_only(mut self) -> Snapshot {
+        let me = crate::sys::user_name(crate::sys::uid());
+        self.reservations.retain(|reservation| reservation.user == me);
+        self.queue.retain(|waiter| waiter.user == me);
+        Snapshot { is_mine_only: true, ..self }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
@@ -95,6 +107,7 @@ pub struct Reservation {
     pub parent: Option<Id>,
     /// The processes that keep it lingering.
     pub kept_by: Vec<Lingerer>,
+    pub preemptible: bool,
     #[serde(skip)]
     pub is_hold: bool,
     #[serde(skip)]
@@ -128,4 +141,10 @@ pub struct Waiter {
     pub reason: String,
     /// If every job runs to its time limit.
     pub starts: Option<Timestamp>,
+    pub preemptible: bool,
+    /// Counted from 1.
+    #[serde(skip)]
+    pub place: usize,
+    #[serde(skip)]
+    pub command_line: Option<String>,
 }

@@ -71,6 +71,7 @@ impl Snapshot {
             reservations: holdings.iter().map(|holding| reservation_row(holding, &gpus, &census, || &pids)).collect(),
             queue,
             now: Timestamp::now(),
+            is_mine_only: false,
         })
     }
 }
@@ -176,6 +177,7 @@ fn reservation_row<'a>(
         } else {
             Vec::new()
         },
+        preemptible: reservation.is_preemptible(),
         is_hold: label.is_some_and(|label| label.kind == Kind::Hold),
         lost_keeper: !holder.has_keeper,
         command_line: running.and_then(command_line),

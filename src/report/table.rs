@@ -5,13 +5,13 @@ use std::collections::BTreeSet;
 use jiff::Timestamp;
 
 use super::grid::{self, Cell, Ink, Row, Screen};
-use super::snapshot::{Gpu, Process, Reservation, ReservationState, Snapshot, State, Waiter};
+use super::snapshot::{Gpu, Process, Reservation, ReservationState, Snapshot, State};
 use crate::gpu::Uuid;
 use crate::ledger::Id;
 use crate::{text, units};
 
 /// From this many columns on, nothing is shortened to make room.
-const WIDE: usize = 110;
+pub(super) const WIDE: usize = 110;
 const HEADINGS: [&str; 10] = ["GPU", "NAME", ">MEMORY", ">UTIL", "STATE", "USER", ">PID", ">FOR", ">LEFT", "COMMAND"];
 
 pub fn render(snapshot: &Snapshot, screen: Screen) -> String {
@@ -29,25 +29,19 @@ pub fn render(snapshot: &Snapshot, screen: Screen) -> String {
         title.map(|name| screen.paragraph(0, &Cell::new(format!("{} × {name}", snapshot.gpus.len())).ink(Ink::Dim))),
     );
 
-    let mut rows: Vec<_> = snapshot.gpus.iter().flat_map(|gpu| table.gpu_rows(gpu, title.is_none())).collect();
+    let is_shown = |gpu: &&Gpu| !snapshot.is_mine_only || !table.on(gpu.uuid.as_ref(), None).is_empty();
+    let mut rows: Vec<_> =
+        snapshot.gpus.iter().filter(is_shown).flat_map(|gpu| table.gpu_rows(gpu, title.is_none())).collect();
     rows.extend(table.rows_out_of_sight());
     if !rows.is_empty() {
         out += &grid::render(&HEADINGS, &rows, screen);
     }
+    if snapshot.is_mine_only && snapshot.reservations.is_empty() && snapshot.queue.is_empty() {
+        out += "You have no job running or waiting.\n";
+    }
     if !snapshot.queue.is_empty() {
-        let mut rows = Vec::new();
-        for (ahead, waiter) in snapshot.queue.iter().enumerate() {
-            let mut row = table.waiter_row(ahead + 1, waiter);
-            // A sweep's waiters all wait for the same reason, which is given once.
-            let is_new = snapshot.queue[..ahead].last().is_none_or(|last| last.reason != waiter.reason);
-            row.warnings.extend(
-                is_new.then(|| Cell::new(&waiter.reason).ink(if waiter.stopped { Ink::Yellow } else { Ink::Dim })),
-            );
-            rows.push(row);
-        }
         out += "\n";
-        out +=
-            &grid::render(&["WAITING", "USER", ">PID", "WANTS", ">PRIO", ">FOR", ">STARTS", "COMMAND"], &rows, screen);
+        out += &super::waiters::render(snapshot, screen);
     }
     out
 }
@@ -80,7 +74,7 @@ impl Table<'_> {
             }
             _ => {
                 let mut first = Row::from(lead);
-                if gpu.state == State::Shared {
+                if gpu.state == State::Shared && !self.snapshot.is_mine_only {
                     let taken: f64 = holders.iter().filter_map(|holder| holder.share).sum();
                     first.asides.push(Cell::new(format!("{} taken", units::show_share(taken))).ink(Ink::Dim));
                 }
@@ -139,7 +133,9 @@ impl Table<'_> {
 
         let unused = gpu.and_then(|gpu| self.find(gpu)).is_some_and(|gpu| gpu.unused_by.contains(&holder.id));
         let marks = [
-            holder.is_hold.then(|| format!("hold {}", holder.id)),
+            (holder.is_hold || self.snapshot.is_mine_only)
+                .then(|| format!("{} {}", if holder.is_hold { "hold" } else { "id" }, holder.id)),
+            holder.preemptible.then(|| "preemptible".to_owned()),
             unused.then(|| "not using it".to_owned()),
             holder.lost_keeper.then(|| "keeper gone".to_owned()),
         ];
@@ -169,40 +165,6 @@ impl Table<'_> {
             command,
         ]);
         Row { cells, asides: vec![Cell::new("(no reservation)").ink(Ink::Yellow)], warnings: Vec::new() }
-    }
-
-    fn waiter_row(&self, place: usize, waiter: &Waiter) -> Row {
-        let usable = self.snapshot.gpus.iter().filter(|gpu| gpu.state != State::Unavailable);
-        let (wanted, unwanted): (Vec<_>, Vec<_>) =
-            usable.partition(|gpu| gpu.uuid.as_ref().is_some_and(|uuid| waiter.gpus.contains(uuid)));
-        let ids = text::join(wanted.iter().map(|gpu| &gpu.id), ",");
-        let gpus = match waiter.count {
-            count if unwanted.is_empty() || wanted.is_empty() => text::count(count, "GPU"),
-            count if count == wanted.len() => format!("GPU {ids}"),
-            count => format!("{count} of {ids}"),
-        };
-        let wants = waiter.share.map_or(gpus.clone(), |share| format!("{} of {gpus}", units::show_share(share)));
-        let priority = if self.snapshot.queue.iter().all(|other| other.priority == 0) {
-            Cell::default()
-        } else {
-            Cell::new(waiter.priority)
-        };
-        let mut row = Row::from(vec![
-            Cell::new(place),
-            self.user(Some(&waiter.user)),
-            Cell::new(waiter.pid),
-            Cell::new(wants).at_most(if self.wide { 40 } else { 20 }),
-            priority,
-            Cell::new(span(waiter.since, self.snapshot.now)),
-            waiter
-                .starts
-                .map(|starts| Cell::new(format!("in {}", span(self.snapshot.now, starts))))
-                .unwrap_or_default(),
-            Cell::new(&waiter.command),
-        ]);
-        row.asides.extend(waiter.parent.map(|_| Cell::new("(nested)").ink(Ink::Dim)));
-        row.asides.extend(note(&waiter.note));
-        row
     }
 
     fn user(&self, name: Option<&String>) -> Cell {

@@ -65,6 +65,7 @@ fn reservation(pid: i32, user: &str, cards: &[usize], line: &str) -> Reservation
         until: None,
         parent: None,
         kept_by: Vec::new(),
+        preemptible: false,
         is_hold: false,
         lost_keeper: false,
         command_line: Some(line.into()),
@@ -87,11 +88,14 @@ fn waiter(pid: i32, user: &str, count: usize, cards: std::ops::Range<usize>) -> 
         stopped: false,
         reason: "GPU 3 is held by user2 (jupyter, pid 43000)".into(),
         starts: None,
+        preemptible: false,
+        place: pid as usize % 100,
+        command_line: None,
     }
 }
 
 fn host(gpus: Vec<Gpu>, reservations: Vec<Reservation>, queue: Vec<Waiter>) -> Snapshot {
-    Snapshot { version: 1, driver_error: None, gpus, reservations, queue, now: minutes_ago(0) }
+    Snapshot { version: 1, driver_error: None, gpus, reservations, queue, now: minutes_ago(0), is_mine_only: false }
 }
 
 fn busy_host() -> Snapshot {
@@ -190,6 +194,20 @@ fn tables() {
     assert_snapshot!("idle", table::render(&host(vec![gpu(0, State::Free, 0, vec![])], vec![], vec![]), plain(80)));
     let driver_error = Some("cannot use the NVIDIA driver: NVIDIA driver is not loaded".into());
     assert_snapshot!("no_driver", table::render(&Snapshot { driver_error, gpus: vec![], ..busy_host() }, plain(80)));
+}
+
+#[test]
+fn sweeps_are_folded_unless_they_are_ours() {
+    let run = |at: i32| Waiter {
+        command_line: Some(format!("python train.py --seed {at}")),
+        ..waiter(60001 + at, ["user1", "user2"][(at % 2 == 1 && at < 4) as usize], 1, 0..8)
+    };
+    let sweep = || Snapshot {
+        queue: (0..9).map(run).collect(),
+        ..host(vec![gpu(0, State::Reserved, 0, vec![])], vec![], vec![])
+    };
+    assert_snapshot!("sweep", table::render(&sweep(), plain(80)));
+    assert_snapshot!("sweep_mine", table::render(&Snapshot { is_mine_only: true, ..sweep() }, plain(80)));
 }
 
 #[test]

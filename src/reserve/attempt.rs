@@ -12,8 +12,8 @@ use super::observe::{Observation, Plan};
 use super::scope::Scope;
 use super::spot::Spot;
 use crate::gpu::Uuid;
-use crate::ledger::{Bid, Claim, Claimed, LockMode, Place, Portion, ReservationLabel, SHORT_STEP};
-use crate::schedule::{Choice, Outside, Verdict, Wait};
+use crate::ledger::{Bid, Claim, Claimed, Id, LockMode, Place, Portion, ReservationLabel, SHORT_STEP};
+use crate::schedule::{self, Choice, Outside, Verdict, Wait};
 
 /// An answer this old, as after Ctrl-Z, no longer shows that a GPU is clear.
 const MAX_READING_AGE: Duration = Duration::from_secs(1);
@@ -59,8 +59,9 @@ pub fn attempt(
     withdrawn: &mut Withdrawn,
     mut on_plan: impl FnMut(&Observation, &Plan) -> Result<()>,
 ) -> Result<Attempt> {
-    let observe =
-        |places: &[Place], spot: &Spot| Observation::read(&scope.ledger, scope.parent.as_ref(), places, &spot.entry());
+    let observe = |places: &[Place], spot: &Spot| {
+        Observation::read(&scope.ledger, scope.parent.as_ref(), places, Some(&spot.entry()))
+    };
     let mut seen = observe(places, spot)?;
     lookout.begin(scope, &seen);
     loop {
@@ -108,11 +109,17 @@ pub fn attempt(
             }
         };
         let bids = chosen.iter().map(bid).collect();
-        match scope.ledger.claim(spot.place.id, scope.parent.as_ref(), bids, label(spot))? {
-            Claimed::Won(claim) if lookout.age_of_answers(claim.bids.iter().map(|bid| &bid.gpu)) < MAX_READING_AGE => {
-                return Ok(Attempt::Won(claim));
+        match scope.ledger.claim(spot.place.id, scope.parent.as_ref(), bids, label(spot, passed(&plan, me, &chosen)))? {
+            Claimed::Won(claim) => {
+                let is_fresh = lookout.age_of_answers(claim.bids.iter().map(|bid| &bid.gpu)) < MAX_READING_AGE;
+                // `cancel` marks us and then looks for our claim, so one of us sees the other.
+                let may_keep = spot.check().and_then(|()| Ok(is_fresh && is_within_cap(scope)?));
+                if let Ok(true) = may_keep {
+                    return Ok(Attempt::Won(claim));
+                }
+                withdrawn.add(claim.release(&scope.ledger));
+                may_keep?;
             }
-            Claimed::Won(claim) => withdrawn.add(claim.release(&scope.ledger)),
             Claimed::Crowded(lifeline) => {
                 withdrawn.add(lifeline);
                 if scope.parent.as_ref().is_some_and(|parent| !parent.has_keeper) {
@@ -166,7 +173,24 @@ fn worth_asking<'a>(
     }
 }
 
-fn label(spot: &Spot) -> ReservationLabel {
+/// The waiters that we go ahead of, on GPUs that they keep.
+fn passed(plan: &Plan, me: usize, chosen: &[Choice]) -> Vec<Id> {
+    let wants_ours =
+        |at: &usize| plan.world.waiters[*at].choices.iter().any(|it| chosen.iter().any(|ours| ours.gpu == it.gpu));
+    let is_held_up = |at: &usize| matches!(&plan.verdicts[*at], Verdict::Wait(wait) if !wait.is_over_cap);
+    let may_pass = plan.world.waiters[me].time_limit.is_some() && !plan.world.waiters[me].is_preemptible;
+    let order = if may_pass { schedule::serving_order(&plan.world) } else { Vec::new() };
+    let ahead = order.into_iter().take_while(|at| *at != me).filter(is_held_up).filter(wants_ours);
+    ahead.take(32).map(|at| plan.world.waiters[at].id).collect()
+}
+
+/// Looks again with our claim published. Of two requests that race for a user's last GPU, at least one sees the other.
+fn is_within_cap(scope: &Scope) -> Result<bool> {
+    let Some(most) = scope.max_parts else { return Ok(true) };
+    Ok(scope.ledger.reservations()?.iter().map(|r| r.counted_for(crate::sys::uid())).sum::<u64>() <= most)
+}
+
+fn label(spot: &Spot, ahead_of: Vec<Id>) -> ReservationLabel {
     let applicant = spot.applicant;
     let mut label = ReservationLabel {
         job: applicant.job.clone(),
@@ -181,6 +205,9 @@ fn label(spot: &Spot) -> ReservationLabel {
         waits_for_kept_by: false,
         kept_by: Vec::new(),
         accepts_outsiders: Some(spot.request.outside_use != OutsideUse::Avoided),
+        is_preemptible: spot.request.is_preemptible,
+        is_leaving: false,
+        ahead_of,
         before: applicant.before.clone(),
     };
     label.start_time_limit(spot.request.time_limit);

@@ -17,7 +17,7 @@ use std::rc::Rc;
 
 use anyhow::Result;
 
-pub use request::{Applicant, Count, OutsideUse, Request, TouchMode};
+pub use request::{Applicant, Count, OutsideUse, Request, Submitted, TouchMode};
 
 use crate::config::Config;
 use crate::gpu::touch::{self, Touch};
@@ -42,7 +42,7 @@ pub struct Grant {
 }
 
 pub fn reserve(config: &Config, request: &Request, applicant: &Applicant) -> Result<Grant> {
-    let spot = Spot::new(request, applicant)?;
+    let spot = Spot::new(request, applicant);
     let mut driver = config.driver();
     let mut inventory = driver.inventory(&mut || Ok(()))?;
     let mut scope = Scope::new(config.clone(), request, applicant, &inventory)?;

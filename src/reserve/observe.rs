@@ -7,9 +7,9 @@ use std::time::Duration;
 use anyhow::Result;
 use jiff::Timestamp;
 
-use crate::config::Order;
 use crate::gpu::{Links, MAX_GPUS, Uuid};
 use crate::ledger::{self, Excess, Holder, Id, Ledger, Obstacle, Place, Report, Reservation, Stage, TicketLabel};
+use crate::rules::Order;
 use crate::schedule::{self, Choice, Outside, Verdict, World};
 use crate::sys;
 use crate::units::WHOLE;
@@ -53,41 +53,38 @@ pub struct Plan {
 
 impl Observation {
     /// Reads as much as deciding takes. `places` must have been listed first, so that a waiter that is served
-    /// meanwhile is seen twice and not missed. Our own entry is taken from memory.
-    pub fn read(ledger: &Ledger, parent: Option<&Holder>, places: &[Place], me: &Entry) -> Result<Observation> {
+    /// meanwhile is seen twice and not missed. Our own entry, if we have one, is taken from memory.
+    pub fn read(ledger: &Ledger, parent: Option<&Holder>, places: &[Place], me: Option<&Entry>) -> Result<Observation> {
         let mut reservations = ledger.reservations()?;
         let (mut entries, mut has_lost_one, mut is_in_sight) = (Vec::new(), false, true);
         // Of waiters that want the same, only as many as could start matter, and one more.
-        let mut quotas: HashMap<(i32, u64), usize> = HashMap::new();
-        let others = places.iter().filter(|place| place.id != me.place.id);
-        let (ahead, behind): (Vec<_>, Vec<_>) = others.partition(|place| **place < me.place);
-        for place in ahead.into_iter().chain([&me.place]).chain(behind) {
+        let mut quotas: BTreeMap<(i32, u64), usize> = BTreeMap::new();
+        let is_me = |place: &Place| me.filter(|me| me.place.id == place.id);
+        let (ahead, behind) = places.split_at(places.partition_point(|place| me.is_some_and(|me| *place < me.place)));
+        let [ahead, behind] = [ahead, behind].map(|places| places.iter().filter(move |place| is_me(place).is_none()));
+        for place in ahead.chain(me.map(|me| &me.place)).chain(behind) {
             let kind = (place.priority.0, place.shape);
             let is_needed = quotas.get(&kind) != Some(&0);
-            let entry = if place.id == me.place.id {
-                is_in_sight = is_needed;
-                me.clone()
-            } else if !is_needed {
-                continue;
-            } else if let Some(entry) = Entry::read(ledger, place)? {
-                entry
-            } else {
-                has_lost_one = true;
-                continue;
+            let entry = match is_me(place) {
+                Some(me) => Some(me.clone()).inspect(|_| is_in_sight = is_needed),
+                None if is_needed => Entry::read(ledger, place)?,
+                None => continue,
             };
-            if let Some(label) = entry.label.as_ref().filter(|_| entry.is_awake && is_needed) {
+            has_lost_one |= entry.is_none();
+            if let Some(label) = entry.as_ref().filter(|it| it.is_awake && is_needed).and_then(|it| it.label.as_ref()) {
                 *quotas.entry(kind).or_insert_with(|| could_start(label, parent, &reservations) + 1) -= 1;
             }
-            entries.push(entry);
+            entries.extend(entry);
         }
         if has_lost_one {
             reservations = ledger.reservations()?;
         }
-        let mut observation = Observation::of(ledger, parent, entries, reservations);
-        if !observation.entries.iter().any(|entry| entry.place.id == me.place.id) {
-            observation.entries.push(me.clone());
-        }
-        Ok(Observation { is_in_sight, ..observation })
+        // We have no claim now, so one with our id is a forgery or a leftover.
+        reservations
+            .iter_mut()
+            .filter(|r| me.is_some_and(|me| me.place.id == r.holder.id))
+            .for_each(|r| r.holder.id = Id::from_bits(0));
+        Ok(Observation { is_in_sight, ..Observation::of(ledger, parent, entries, reservations) })
     }
 
     /// `entries` must have been read before `reservations`.
@@ -165,8 +162,14 @@ impl Observation {
     }
 
     /// The GPUs that a waiter has no hope of for now.
-    pub fn lastingly_blocked(&self, label: &TicketLabel) -> Vec<Uuid> {
-        label.want.gpus.iter().filter(|gpu| self.outside(label, gpu) == Outside::Lasting).cloned().collect()
+    pub fn lastingly_blocked(&self, label: &TicketLabel, wait: &schedule::Wait) -> Vec<Uuid> {
+        label
+            .want
+            .gpus
+            .iter()
+            .filter(|gpu| wait.is_over_cap || self.outside(label, gpu) == Outside::Lasting)
+            .cloned()
+            .collect()
     }
 
     fn outside(&self, label: &TicketLabel, gpu: &Uuid) -> Outside {
@@ -225,6 +228,9 @@ impl Observation {
             id: holder.id,
             owner: holder.owner,
             parts: holder.claims.iter().map(|(gpu, portion)| (gpus.of(gpu), portion.parts)).collect(),
+            since: label.and_then(|label| label.since_ticks).unwrap_or(u64::MAX),
+            is_preemptible: reservation.is_preemptible(),
+            is_leaving: reservation.stage == Stage::Ending || label.is_some_and(|label| label.is_leaving),
             until: if reservation.stage == Stage::Ending { Some(self.now) } else { until },
         }
     }
@@ -247,7 +253,9 @@ impl Observation {
         Some(schedule::Waiter {
             id: place.id,
             owner: entry.owner,
-            priority: place.priority.0,
+            priority: entry.priority(),
+            is_preemptible: label.and_then(TicketLabel::priority_if_preemptible).is_some(),
+            max_parts: terms.and_then(|terms| terms.max_parts),
             arrival: Duration::from_nanos(place.arrival),
             count: label.map_or(choices.len(), |label| label.want.count).max(1),
             choices,
@@ -292,6 +300,10 @@ impl Observation {
 }
 
 impl Entry {
+    pub fn priority(&self) -> i32 {
+        self.label.as_ref().and_then(TicketLabel::priority_if_preemptible).unwrap_or(self.place.priority.0)
+    }
+
     pub fn read(ledger: &Ledger, place: &Place) -> Result<Option<Entry>> {
         let entry = |ticket: ledger::Ticket| Entry {
             label: ledger.ticket_label(&ticket),
@@ -301,6 +313,16 @@ impl Entry {
         };
         Ok(ledger.ticket(place)?.map(entry))
     }
+}
+
+/// The user for whose job a preemptible holder is to end now, if any.
+pub fn preempting_user(ledger: &Ledger, id: Id) -> Result<Option<u32>> {
+    let holders = ledger.holders()?;
+    let parent_id = holders.iter().find(|holder| holder.id == id).and_then(|holder| holder.parent);
+    let parent = holders.iter().find(|holder| Some(holder.id) == parent_id);
+    let plan = Observation::read(ledger, parent, &ledger.places(parent_id)?, None)?.plan();
+    let ends_it = |verdict: &Verdict| matches!(verdict, Verdict::Wait(wait) if wait.preempts.iter().any(|at| plan.world.holders[*at].id == id));
+    Ok(plan.verdicts.iter().position(ends_it).map(|at| plan.world.waiters[at].owner))
 }
 
 impl Plan {
@@ -314,9 +336,10 @@ fn key(report: &Report, rule: u64) -> (Uuid, Option<u64>) {
     (report.gpu.clone(), report.obstacle.depends_on_rule().then_some(rule))
 }
 
-/// At most how many waiters like this one could start, once the holders that are about to go have gone.
+/// At most how many waiters like this one could start, once the holders that are about to go, or can be made to, have gone.
 fn could_start(label: &TicketLabel, parent: Option<&Holder>, reservations: &[Reservation]) -> usize {
-    let staying = || reservations.iter().filter(|r| r.stage.patience().is_zero()).map(|r| &r.holder);
+    let staying =
+        || reservations.iter().filter(|r| r.stage.patience().is_zero() && !r.is_preemptible()).map(|r| &r.holder);
     let fitting = label.want.gpus.iter().enumerate().map(|(at, gpu)| {
         let room = WHOLE.saturating_sub(ledger::taken(staying(), parent.map(|parent| parent.id), gpu));
         label.parts(at).map_or(1, |parts| room / parts).min(room)

@@ -17,6 +17,12 @@ pub fn reason(seen: &Observation, plan: &Plan, at: usize, gpus: &[Gpu]) -> Strin
     let verdict = plan.entries.binary_search(&at).ok().map(|at| &plan.verdicts[at]);
     let (label, wait) = match (&entry.label, verdict) {
         (Some(label), _) if label.watch.has_driver_trouble => return DRIVER_TROUBLE.to_owned(),
+        (Some(label), Some(Verdict::Wait(wait))) if wait.is_over_cap => {
+            let most = label.terms.as_ref().and_then(|terms| terms.max_parts).unwrap_or(0) / units::WHOLE;
+            return format!(
+                "its user would have more than max_gpus_per_user, which is {most}; --preemptible jobs do not count"
+            );
+        }
         (Some(label), Some(Verdict::Wait(wait))) => (label, wait),
         (_, Some(_)) => return "it is about to start".to_owned(),
         (_, None) => return "it is stopped, so others pass it".to_owned(),
@@ -45,7 +51,11 @@ pub fn reason(seen: &Observation, plan: &Plan, at: usize, gpus: &[Gpu]) -> Strin
     parts.extend((more > 0).then(|| format!("{more} more in `gpulock status`")));
     if let Some((_, first)) = wait.kept_for.first() {
         let its = name(&mut wait.kept_for.iter().filter(|(_, other)| other == first).map(|(gpu, _)| &plan.gpus[*gpu]));
-        parts.push(format!("{its} is {}{}", kept_for(&seen.entries[plan.entries[*first]]), hint(wait)));
+        parts.push(format!(
+            "{its} is {}{}",
+            kept_for(&seen.entries[plan.entries[*first]]),
+            hint(wait, label.terms.as_ref().map_or(Duration::ZERO, |terms| terms.short_job))
+        ));
     }
     if parts.is_empty() { "the waiters ahead of it are taking the GPUs".to_owned() } else { parts.join("; ") }
 }
@@ -60,11 +70,18 @@ pub fn kept_for(entry: &Entry) -> String {
     }
 }
 
-fn hint(wait: &Wait) -> String {
-    let limit = wait.would_start_with.filter(|limit| *limit >= Duration::from_secs(1));
-    limit
-        .map(|it| format!("; with --time-limit {} or less it would start now", units::show_duration(it)))
-        .unwrap_or_default()
+fn hint(wait: &Wait, short_job: Duration) -> String {
+    // A gap that ends at a set time shrinks while the advice is being typed.
+    let lasting = |window: Duration| {
+        if window == short_job { window } else { window - (window / 3).min(Duration::from_secs(30)) }
+    };
+    match wait.would_start_with.map(lasting) {
+        None => String::new(),
+        Some(limit) if limit < Duration::from_secs(1) => "; it would start now with --preemptible".to_owned(),
+        Some(limit) => {
+            format!("; it would start now with --time-limit {} or less, or --preemptible", units::show_duration(limit))
+        }
+    }
 }
 
 fn describe_holder(reservation: &Reservation) -> String {
@@ -72,6 +89,10 @@ fn describe_holder(reservation: &Reservation) -> String {
     let Some(label) = &reservation.label else { return user };
     let command = text::fit(&text::inert(&label.job.command), 30);
     match reservation.stage {
+        _ if label.is_leaving => format!("{user} ({command}, pid {}, which has been told to end)", label.job.pid),
+        _ if label.is_preemptible => {
+            format!("{user} ({command}, pid {}, which gives way to a job that waits)", label.job.pid)
+        }
         Stage::Lingering => {
             format!("{user} (lingering after {command}, pid {}; id {})", label.job.pid, reservation.holder.id)
         }

@@ -5,7 +5,8 @@ use std::time::Duration;
 use anyhow::Result;
 
 use crate::gpu::Selector;
-use crate::ledger::{JobLabel, Kind, Variables};
+use crate::ledger::{Id, JobLabel, Kind, Variables};
+use crate::rules::Rules;
 use crate::sys::process::Process;
 use crate::units::Share;
 
@@ -21,6 +22,7 @@ pub struct Request {
     /// The exit status for giving up.
     pub refusal_status: u8,
     pub priority: i32,
+    pub is_preemptible: bool,
     pub time_limit: Option<Duration>,
     pub outside_use: OutsideUse,
     pub touch: Option<TouchMode>,
@@ -54,12 +56,19 @@ pub enum TouchMode {
 }
 
 impl Request {
+    /// With the host's default time limit. Fails if it is past one of the host's bounds.
+    pub fn under(self, rules: &Rules) -> Result<Request> {
+        rules.check_priority(self.priority)?;
+        Ok(Request { time_limit: rules.time_limit(self.time_limit)?, ..self })
+    }
+
     pub fn wants_no_gpu(&self) -> bool {
         self.count == Count::Exactly(0)
     }
 }
 
 pub struct Applicant<'a> {
+    pub id: Id,
     pub job: JobLabel,
     pub kind: Kind,
     /// The process that the reservation is for.
@@ -69,4 +78,15 @@ pub struct Applicant<'a> {
     pub before: Variables,
     /// Run once it is clear that there will be a wait, to fail before it and not after.
     pub before_waiting: &'a dyn Fn() -> Result<()>,
+    pub submitted: Option<Submitted<'a>>,
+}
+
+/// How a submitted job keeps in touch with `submit`.
+#[derive(Clone, Copy)]
+pub struct Submitted<'a> {
+    pub id: Id,
+    pub is_cancelled: &'a dyn Fn() -> bool,
+    /// It has its place, and nothing is left that would be refused at once.
+    pub once_queued: &'a dyn Fn(),
+    pub once_granted: &'a dyn Fn(),
 }

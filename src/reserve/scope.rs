@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::rc::Rc;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, ensure};
 
 use super::pool::Pool;
 use super::{Applicant, Request, environment};
@@ -11,7 +11,8 @@ use crate::config::Config;
 use crate::gpu::{Gpu, Inventory, mask};
 use crate::job::windows;
 use crate::ledger::{Holder, Id, Ledger};
-use crate::sys;
+use crate::units::WHOLE;
+use crate::{sys, text};
 
 pub struct Scope {
     /// As they were read when this was made.
@@ -20,6 +21,8 @@ pub struct Scope {
     pub parent: Option<Holder>,
     pub pool: Pool,
     pub gpus: Vec<Gpu>,
+    /// The most that this user may hold, with this request.
+    pub max_parts: Option<u64>,
     /// A remark on the mask, for messages. It is usually empty.
     pub mask_hint: String,
     /// Keeps the parent alive meanwhile.
@@ -56,7 +59,19 @@ impl Scope {
         }
         let pool = Pool::resolve(request, &inventory, mask, parent.as_ref());
         let pool = pool.map_err(|error| anyhow!("{error}\n{}", mask_hint.trim_start_matches("; ")))?;
-        Ok(Scope { settings, ledger: Rc::new(ledger), parent, pool, gpus: inventory.gpus, mask_hint, _joined })
+        // A nested run divides what is counted already.
+        let max_gpus = settings.rules.max_gpus().filter(|_| parent.is_none() && !request.is_preemptible);
+        max_gpus.map_or(Ok(()), |most| check_size(&ledger, &ids, &pool, most))?;
+        Ok(Scope {
+            max_parts: max_gpus.map(|most| u64::from(most) * WHOLE),
+            settings,
+            ledger: Rc::new(ledger),
+            parent,
+            pool,
+            gpus: inventory.gpus,
+            mask_hint,
+            _joined,
+        })
     }
 
     pub fn parent_id(&self) -> Option<Id> {
@@ -66,8 +81,8 @@ impl Scope {
     /// The settings as they are now, if they have changed for a waiter. A file that is broken changes nothing.
     pub fn changed_settings(&self) -> Option<Config> {
         let (old, new) = (&self.settings, Config::load(self.settings.flags.clone()).ok()?);
-        let has_changed = (&old.exclude, old.order, old.short_job) != (&new.exclude, new.order, new.short_job);
-        has_changed.then(|| Config { exclude: new.exclude, order: new.order, short_job: new.short_job, ..old.clone() })
+        let has_changed = (&old.exclude, old.rules) != (&new.exclude, new.rules);
+        has_changed.then(|| Config { exclude: new.exclude, rules: new.rules, ..old.clone() })
     }
 
     pub fn is_outdated(&self) -> bool {
@@ -75,6 +90,21 @@ impl Scope {
             || self.parent_id().is_some_and(|parent| !self.ledger.takes_nested_runs(parent))
             || self.changed_settings().is_some()
     }
+}
+
+/// A request that the cap would keep waiting for good is refused. So is one that would wait for the job that makes it.
+fn check_size(ledger: &Ledger, ids: &[Id], pool: &Pool, max_gpus: u32) -> Result<()> {
+    let all = if ids.is_empty() { Vec::new() } else { ledger.reservations()? };
+    let asking = all.iter().filter(|r| ids.contains(&r.holder.id));
+    let held: u64 = asking.map(|r| r.counted_for(sys::uid())).sum();
+    let largest = pool.candidates.iter().map(|candidate| candidate.portion.parts).max().unwrap_or(0);
+    ensure!(
+        held + largest * pool.count as u64 <= u64::from(max_gpus) * WHOLE,
+        "cannot ever reserve {}{}: this host's max_gpus_per_user is {max_gpus}\nAsk for fewer, or add --preemptible.",
+        text::count(pool.count, "GPU"),
+        if held > 0 { " beside this job's own" } else { "" }
+    );
+    Ok(())
 }
 
 /// The reservation that this job is nested in (guarantee 10), and a descriptor of its lifeline.

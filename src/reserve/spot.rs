@@ -11,7 +11,7 @@ use super::scope::Scope;
 use super::{Applicant, Request, environment};
 use crate::exit::Stop;
 use crate::gpu::Uuid;
-use crate::ledger::{Id, Kind, OwnTicket, Place, Terms, TicketLabel, Want, Watch};
+use crate::ledger::{Cause, Kind, OwnTicket, Place, Terms, TicketLabel, Want, Watch};
 use crate::sys;
 use crate::sys::fd::{self, earliest};
 use crate::sys::signals::{CANCELLING, Catcher};
@@ -28,17 +28,18 @@ pub struct Spot<'a> {
 
 impl<'a> Spot<'a> {
     /// It wants nothing until `describe` is called.
-    pub fn new(request: &'a Request, applicant: &'a Applicant) -> Result<Spot<'a>> {
-        let (priority, arrival) = (Reverse(request.priority), sys::uptime().as_nanos() as u64);
+    pub fn new(request: &'a Request, applicant: &'a Applicant) -> Spot<'a> {
+        let priority = if request.is_preemptible { i32::MIN } else { request.priority };
+        let (priority, arrival) = (Reverse(priority), sys::uptime().as_nanos() as u64);
         let (want, watch) = Default::default();
-        Ok(Spot {
+        Spot {
             request,
             applicant,
-            place: Place { priority, arrival, id: Id::new()?, parent: None, shape: 0, rest: String::new() },
+            place: Place { priority, arrival, id: applicant.id, parent: None, shape: 0, rest: String::new() },
             label: TicketLabel { job: applicant.job.clone(), want, share: None, terms: None, watch },
             deadline: request.timeout.map(|timeout| Instant::now() + timeout),
             queued: None,
-        })
+        }
     }
 
     /// Says all that the planner needs to know of us. If we wait already, we keep our id and our place.
@@ -51,8 +52,10 @@ impl<'a> Spot<'a> {
             is_in_order: !self.request.devices.is_empty(),
             time_limit: self.request.time_limit,
             asked_by: environment::inherited_ids(),
-            order: scope.settings.order,
-            short_job: scope.settings.short_job,
+            order: scope.settings.rules.order,
+            short_job: scope.settings.rules.short_job,
+            max_parts: scope.max_parts,
+            priority_if_preemptible: self.request.is_preemptible.then_some(self.request.priority),
         };
         (self.place.parent, self.place.shape) = (scope.parent_id(), Place::shape_of(&(sys::uid(), &want, &terms)));
         (self.label.want, self.label.terms, self.label.share) = (want, Some(terms), pool.share());
@@ -79,8 +82,8 @@ impl<'a> Spot<'a> {
         self.queued.as_ref().is_none_or(|(ticket, _)| ticket.is_intact())
     }
 
-    pub fn was_rung(&self) -> bool {
-        self.queued.as_ref().is_some_and(|(ticket, _)| ticket.was_rung())
+    pub fn was_rung(&mut self) -> bool {
+        self.queued.as_mut().is_some_and(|(ticket, _)| ticket.was_rung())
     }
 
     pub fn join(&mut self, scope: &Scope) -> Result<()> {
@@ -111,7 +114,12 @@ impl<'a> Spot<'a> {
     }
 
     /// Fails if there is no point in waiting on.
-    pub fn check(&self) -> Result<()> {
+    pub fn check(&mut self) -> Result<()> {
+        let as_submitted =
+            || self.applicant.submitted.filter(|it| (it.is_cancelled)()).map(|_| Cause::Cancelled { by: None });
+        if let Some(cause) = self.queued.as_mut().and_then(|(ticket, _)| ticket.cancellation()).or_else(as_submitted) {
+            bail!(Stop::Cancelled(format!("job {} has left the queue: {cause}", self.place.id)));
+        }
         if let Some(signal) = self.queued.as_ref().and_then(|(_, signals)| signals.caught()) {
             bail!(Stop::Signal(signal));
         }
@@ -136,7 +144,7 @@ impl<'a> Spot<'a> {
     }
 
     /// Sleeps with no heartbeat, and heeds only signals.
-    pub fn pause(&self, time: Duration) -> Result<()> {
+    pub fn pause(&mut self, time: Duration) -> Result<()> {
         let signals = self.queued.as_ref().map(|(_, signals)| signals.as_fd());
         fd::wait(signals.as_slice(), Some(Instant::now() + time));
         self.check()

@@ -89,7 +89,7 @@ impl<'a> Wait<'a> {
             };
             let view = match attempt(scope, &places, &mut self.spot, &mut self.lookout, &mut self.withdrawn, ring)? {
                 Attempt::Won(claim) => {
-                    scope.parent.is_none().then(|| ledger.note_served());
+                    (scope.parent.is_none() && !self.spot.request.is_preemptible).then(|| ledger.note_served());
                     self.spot.leave();
                     // It must learn of the new holder. If we were the planner, our leaving wakes the next.
                     let _ = (!is_planner).then(|| ring_planner(scope, &places));
@@ -141,7 +141,7 @@ impl<'a> Wait<'a> {
         let is_polling = !reports.is_empty();
         let kept_since = self.spot.label.watch.kept_since.or(keeps.then_some(view.seen.now));
         let watch = Watch { reports, kept_since, minds_kept_gpus: keeps, has_driver_trouble: false };
-        let mut is_news = self.spot.publish(watch, view.seen.lastingly_blocked(&self.spot.label));
+        let mut is_news = self.spot.publish(watch, view.seen.lastingly_blocked(&self.spot.label, &view.wait));
         if !self.spot.is_queued() {
             self.spot.join(scope)?;
             is_news = true;
@@ -151,6 +151,7 @@ impl<'a> Wait<'a> {
                 touch::rehearse(scope.settings.driver_timeout)?;
             }
             self.notice.announce(scope, &self.spot, view, length)?;
+            self.spot.applicant.submitted.iter().for_each(|submitted| (submitted.once_queued)());
         }
         let next_look = match () {
             () if has_new_lock => Some(self.after_a_pause(Duration::from_millis(1), HITCH)),
@@ -246,11 +247,20 @@ fn ring_planner(scope: &Scope, places: &[Place]) -> Result<()> {
 fn ring_due(scope: &Scope, seen: &Observation, plan: &Plan, rung: &mut HashSet<Id>) -> Result<()> {
     let has_old_waiter = seen.entries.iter().any(|entry| entry.is_awake && !entry.place.plans());
     for (entry, verdict) in plan.entries.iter().map(|at| &seen.entries[*at]).zip(&plan.verdicts) {
+        if let Verdict::Wait(wait) = verdict {
+            let to_end = wait
+                .preempts
+                .iter()
+                .map(|at| &plan.world.holders[*at])
+                .filter(|it| !it.is_leaving && rung.insert(it.id));
+            let to_end = to_end.filter_map(|it| seen.reservations.iter().find(|r| r.holder.id == it.id));
+            to_end.into_iter().try_for_each(|r| scope.ledger.ring_keeper(&r.holder))?;
+        }
         let is_due = match (verdict, &entry.label) {
             (Verdict::Wait(wait), Some(label)) => {
                 (!wait.keeps.is_empty() && !label.watch.minds_kept_gpus)
                     // Version 0.1 would wait behind it for GPUs that it has no hope of.
-                    || (has_old_waiter && label.want.busy != seen.lastingly_blocked(label))
+                    || (has_old_waiter && label.want.busy != seen.lastingly_blocked(label, wait))
             }
             _ => true,
         };

@@ -12,6 +12,7 @@ pub fn starts(world: &World) -> Vec<Option<Duration>> {
     let mut waiting: Vec<_> = (0..starts.len()).collect();
     while !waiting.is_empty() {
         let before = waiting.len();
+        let mut preempted = Vec::new();
         for (at, verdict) in plan(&world).iter().enumerate().rev() {
             match verdict {
                 Verdict::Take(chosen) => {
@@ -22,12 +23,13 @@ pub fn starts(world: &World) -> Vec<Option<Duration>> {
                 Verdict::Wait(wait) if !wait.keeps.is_empty() => {
                     _ = world.waiters[at].kept_since.get_or_insert(world.now)
                 }
-                Verdict::Wait(_) => {}
+                Verdict::Wait(wait) => preempted.extend(wait.preempts.iter().map(|at| world.holders[*at].id)),
             }
         }
+        world.holders.retain(|holder| !preempted.contains(&holder.id));
         match world.holders.iter().filter_map(|holder| holder.until).min() {
             // A grant changes the order, which may let another go.
-            _ if waiting.len() < before => {}
+            _ if waiting.len() < before || !preempted.is_empty() => {}
             Some(next_end) => {
                 world.now = next_end.max(world.now.saturating_add(Duration::from_nanos(1)));
                 world.holders.retain(|holder| holder.until.is_none_or(|until| until > next_end));

@@ -3,8 +3,10 @@
 
 mod choose;
 mod estimate;
+mod gpu;
 mod order;
 mod plan;
+mod preempt;
 #[cfg(test)]
 mod tests;
 mod world;

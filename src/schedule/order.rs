@@ -1,10 +1,10 @@
-//! Whose turn it is: rules 1, 2, 3 and 6.
+//! Whose turn it is: rules 1, 2, 3 and 6. Preemptible jobs go after all others, and by the same rules.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
-use super::World;
+use super::{Waiter, World};
 
 /// Gives the waiters' indices in turn. The order depends on who has been served on the way.
 pub struct Turns<'a> {
@@ -18,6 +18,7 @@ pub struct Turns<'a> {
     protected: Vec<(Duration, usize)>,
     held: BTreeMap<u32, u64>,
     served: BTreeMap<u32, Duration>,
+    counts_preemptible: bool,
     clock: Duration,
 }
 
@@ -26,15 +27,31 @@ impl Turns<'_> {
         let mut later: Vec<_> = (0..world.waiters.len()).collect();
         later.sort_by_key(|at| {
             let waiter = &world.waiters[*at];
-            (waiter.priority, Reverse((waiter.arrival, waiter.id)))
+            (class(waiter), Reverse((waiter.arrival, waiter.id)))
         });
         let mut held = BTreeMap::new();
-        for holder in &world.holders {
-            *held.entry(holder.owner).or_default() += holder.parts.iter().map(|(_, parts)| parts).sum::<u64>();
+        for holder in world.holders.iter().filter(|holder| !holder.is_preemptible) {
+            *held.entry(holder.owner).or_default() += holder.amount();
         }
         let by_arrival = world.waiters.iter().any(|waiter| waiter.wants_arrival_order);
-        let (lines, protected) = Default::default();
-        Turns { world, by_arrival, later, lines, protected, held, served: world.served.clone(), clock: world.now }
+        let (lines, protected, counts_preemptible) = Default::default();
+        Turns {
+            world,
+            counts_preemptible,
+            by_arrival,
+            later,
+            lines,
+            protected,
+            held,
+            served: world.served.clone(),
+            clock: world.now,
+        }
+    }
+
+    /// Whether serving this waiter would take its user past max_gpus_per_user.
+    pub fn is_over_cap(&self, waiter: &Waiter) -> bool {
+        let held = || self.held.get(&waiter.owner).copied().unwrap_or(0);
+        waiter.max_parts.is_some_and(|most| held().saturating_add(waiter.amount()) > most)
     }
 
     pub fn note_served(&mut self, user: u32, parts: u64) {
@@ -45,8 +62,13 @@ impl Turns<'_> {
 
     fn begin_next_priority(&mut self) -> Option<()> {
         let waiters = &self.world.waiters;
-        let priority = waiters[*self.later.last()?].priority;
-        while let Some(at) = self.later.pop_if(|at| waiters[*at].priority == priority) {
+        let first = &waiters[*self.later.last()?];
+        // A preemptible job takes nothing from others, so it counts only among its like.
+        if first.is_preemptible && !std::mem::replace(&mut self.counts_preemptible, true) {
+            let holders = self.world.holders.iter().filter(|holder| holder.is_preemptible);
+            holders.for_each(|holder| *self.held.entry(holder.owner).or_default() += holder.amount());
+        }
+        while let Some(at) = self.later.pop_if(|at| class(&waiters[*at]) == class(first)) {
             self.lines.entry(waiters[at].owner).or_default().push_back(at);
             self.protected.extend(waiters[at].kept_since.map(|since| (since, at)));
         }
@@ -73,6 +95,10 @@ impl Turns<'_> {
             _ => user,
         }
     }
+}
+
+fn class(waiter: &Waiter) -> (bool, i32) {
+    (!waiter.is_preemptible, waiter.priority)
 }
 
 impl Iterator for Turns<'_> {

@@ -85,6 +85,8 @@ impl Day {
                     choices: task.pool.iter().map(choice).collect(),
                     count: task.count,
                     is_in_order: false,
+                    is_preemptible: false,
+                    max_parts: None,
                     time_limit: task.limit.map(seconds),
                     kept_since: None,
                     asked_by: task.asked_by.map(id).into_iter().collect(),

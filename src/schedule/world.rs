@@ -28,6 +28,17 @@ pub struct Holder {
     pub parts: Vec<(usize, u64)>,
     /// When its time limit ends it.
     pub until: Option<Duration>,
+    /// Tells only which of two is older.
+    pub since: u64,
+    pub is_preemptible: bool,
+    /// It has been told to end.
+    pub is_leaving: bool,
+}
+
+impl Holder {
+    pub fn amount(&self) -> u64 {
+        self.parts.iter().map(|(_, parts)| parts).sum()
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -46,9 +57,22 @@ pub struct Waiter {
     pub kept_since: Option<Duration>,
     /// The jobs that it comes from, if it asks for a further GPU.
     pub asked_by: Vec<Id>,
-    /// These two are the host's settings, as this waiter read them.
+    pub is_preemptible: bool,
+    /// These three are the host's settings, as this waiter read them.
     pub wants_arrival_order: bool,
     pub short_job: Duration,
+    pub max_parts: Option<u64>,
+}
+
+impl Waiter {
+    pub fn is_asked_by(&self, holder: &Holder) -> bool {
+        self.owner == holder.owner && self.asked_by.contains(&holder.id)
+    }
+
+    /// The most that it would take.
+    pub fn amount(&self) -> u64 {
+        self.choices.iter().map(|choice| choice.parts).max().unwrap_or(0).saturating_mul(self.count as u64)
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -83,12 +107,15 @@ impl World {
     /// Makes a holder of a waiter that is given these choices. The caller takes it out of the queue.
     pub(super) fn grant(&mut self, waiter: usize, taken: &[Choice]) {
         let waiter = &self.waiters[waiter];
-        self.served.insert(waiter.owner, self.now);
+        self.served.extend((!waiter.is_preemptible).then_some((waiter.owner, self.now)));
         self.holders.push(Holder {
             id: waiter.id,
             owner: waiter.owner,
             parts: taken.iter().map(|choice| (choice.gpu, choice.parts)).collect(),
             until: waiter.time_limit.map(|limit| self.now.saturating_add(limit)),
+            since: u64::MAX,
+            is_preemptible: waiter.is_preemptible,
+            is_leaving: false,
         });
     }
 }

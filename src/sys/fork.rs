@@ -32,9 +32,18 @@ pub fn fork() -> nix::Result<Option<Pid>> {
 }
 
 /// Ends the process without the destructors of what it inherited, or a driver's exit handlers.
-fn vanish() -> ! {
+pub fn exit(status: u8) -> ! {
     // SAFETY: _exit has no preconditions.
-    unsafe { libc::_exit(0) }
+    unsafe { libc::_exit(status.into()) }
+}
+
+/// Waits for a child, and returns its status as a shell gives it.
+pub fn reap(child: Pid) -> Result<u8> {
+    // Not through nix, which has no name for a real-time signal.
+    let child = rustix::process::Pid::from_raw(child.as_raw());
+    let (_, status) =
+        rustix::process::waitpid(child, rustix::process::WaitOptions::empty())?.context("lost track of the job")?;
+    Ok(super::process::shell_status(status.as_raw()))
 }
 
 /// Runs `work` in a child, and returns the text that it gives: none, if it was killed.
@@ -44,7 +53,7 @@ pub fn in_child(work: impl FnOnce(BorrowedFd) -> String) -> Result<String> {
     let Some(child) = fork().context(CANNOT_FORK)? else {
         let text = work(writer.as_fd());
         let _ = writer.write_all(text.as_bytes());
-        vanish()
+        exit(0)
     };
     drop(writer);
     // This fails where SIGCHLD is ignored, but only once the child has gone.
@@ -77,7 +86,7 @@ pub fn detach(name: &CStr, keep: Keep, work: impl FnOnce()) -> Result<i32> {
     let pid = in_child(|reply| {
         // This much is done before the caller goes on, however late the new process is scheduled.
         let _ = (nix::unistd::setsid(), nix::unistd::chdir("/"), prctl::set_name(name));
-        start::replace_command_line(name);
+        start::set_command_line(name.to_bytes());
         let mut with_reply = [&keep.0[..], &[reply.as_raw_fd()]].concat();
         with_reply.sort_unstable();
         // SAFETY: neither this process nor its child returns to the owners of the other descriptors.
@@ -87,7 +96,7 @@ pub fn detach(name: &CStr, keep: Keep, work: impl FnOnce()) -> Result<i32> {
             Ok(None) => {
                 let _ = nix::unistd::close(reply.as_raw_fd());
                 work();
-                vanish()
+                exit(0)
             }
             Err(_) => String::new(),
         }
@@ -132,12 +141,12 @@ impl Helper {
                 // A driver's code gets an ordinary thread, with a guarded stack of the usual size.
                 let worker = std::thread::Builder::new().stack_size(8 << 20).spawn_scoped(scope, || {
                     work(&theirs);
-                    vanish()
+                    exit(0)
                 });
                 // With no events asked for, poll reports only the hang-up.
                 let mut hang_up = [PollFd::new(theirs.0.as_fd(), PollFlags::empty())];
                 while worker.is_ok() && poll(&mut hang_up, PollTimeout::NONE).is_err() {}
-                vanish()
+                exit(0)
             })
         })?;
         Ok(Helper { pid, line: Line(ours) })

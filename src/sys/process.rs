@@ -114,7 +114,7 @@ impl Process {
             info
         };
         let status = if info.mask & u64::from(libc::PIDFD_INFO_EXIT) != 0 { info.exit_code } else { as_zombie? };
-        Some(if libc::WIFSIGNALED(status) { 128 + libc::WTERMSIG(status) } else { libc::WEXITSTATUS(status) } as u8)
+        Some(shell_status(status))
     }
 
     /// Its standard error, for writing.
@@ -128,4 +128,9 @@ impl Process {
             file.ok().filter(|_| !self.has_ended())
         })
     }
+}
+
+pub(super) fn shell_status(wait_status: i32) -> u8 {
+    (if libc::WIFSIGNALED(wait_status) { 128 + libc::WTERMSIG(wait_status) } else { libc::WEXITSTATUS(wait_status) })
+        as u8
 }

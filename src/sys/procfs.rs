@@ -173,6 +173,16 @@ pub fn command_line(pid: i32) -> Option<Vec<String>> {
     Some(words)
 }
 
+/// The last few arguments, as for a wrapper's command.
+pub fn last_arguments(pid: i32, count: usize) -> Option<Vec<String>> {
+    let line = read(pid, "cmdline")?;
+    let words: Vec<_> = line.split_terminator('\0').map(str::to_owned).collect();
+    let mut words = words.get(words.len().checked_sub(count)?..)?.to_vec();
+    let program = words.first_mut()?;
+    *program = file_name(program).to_owned();
+    Some(words)
+}
+
 pub fn file_name(path: &str) -> &str {
     path.rsplit('/').next().unwrap_or(path)
 }

@@ -3,7 +3,7 @@
 //! Rust's own start-up would forget whether SIGPIPE was ignored, and reopen closed standard streams for good.
 
 use std::collections::BTreeMap;
-use std::ffi::{CStr, CString, OsString};
+use std::ffi::{CString, OsString};
 use std::os::fd::{AsRawFd, IntoRawFd};
 use std::os::unix::ffi::OsStringExt;
 use std::sync::OnceLock;
@@ -41,8 +41,13 @@ pub fn prepare(arguments: Arguments) {
     }
 }
 
-/// Changes what ps and `pkill -f` see. The program's arguments are lost.
-pub(super) fn replace_command_line(name: &CStr) {
+/// The arguments as the kernel keeps them, each followed by a zero.
+pub fn command_line() -> Vec<u8> {
+    std::env::args_os().flat_map(|word| word.into_vec().into_iter().chain([0])).collect()
+}
+
+/// Changes what ps and `pkill -f` see, as far as the original's length allows. The program's arguments are lost.
+pub fn set_command_line(text: &[u8]) {
     let start = COMMAND_LINE.load(Ordering::Relaxed);
     // Where the kernel put them. Under `ld.so PROGRAM`, argv starts further on.
     let Some(area) = procfs::stat_of_self().map(|stat| stat.arguments).filter(|area| area.contains(&start.addr()))
@@ -51,9 +56,9 @@ pub(super) fn replace_command_line(name: &CStr) {
     };
     // SAFETY: this is the rest of the arguments' area, on our own stack. Nothing borrows it, as std copies from it.
     let area = unsafe { std::slice::from_raw_parts_mut(start.cast::<u8>(), area.end - start.addr()) };
-    let length = name.count_bytes().min(area.len() - 1);
+    let length = text.len().min(area.len() - 1);
     area.fill(0);
-    area[..length].copy_from_slice(&name.to_bytes()[..length]);
+    area[..length].copy_from_slice(&text[..length]);
 }
 
 /// Becomes the command, with some variables set or removed. Returns only on failure.

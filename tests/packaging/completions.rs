@@ -32,6 +32,10 @@ const OWN_WORDS: &[Case] = &[
     ("status --format prom", "etheus"),
     ("status --format=prom", "etheus"),
     ("completions fi", "sh"),
+    ("cancel --waiting abc", "def012345"),
+    ("wait abc", "def012345"),
+    ("cancel --mi", "ne"),
+    ("submit --log data", "set.txt"),
     // A value is neither a file nor the command.
     ("run --gpus data", ""),
     ("run --note trainer", ""),
@@ -41,6 +45,7 @@ const OWN_WORDS: &[Case] = &[
 const COMMAND_NAMES_AND_FILES: &[Case] = &[
     ("run trainer", "-on-path"),
     ("run -- trainer", "-on-path"),
+    ("submit --retries 2 trainer", "-on-path"),
     ("run --touch trainer", "-on-path"),
     ("run -g 2 trainer-on-path data", "set.txt"),
     ("run -- trainer-on-path --gpus data", "set.txt"),
@@ -62,6 +67,8 @@ const COMMAND_ARGUMENTS: &[Case] = &[
     ("run -- gpulock run -s 0.5 git checko", "ut"),
 ];
 
+const GPULOCK: &str =
+    r#"if [ "$2" = --jobs ]; then printf 'abcdef012345\twaiting\n'; else printf '%s ' "$@" >words; fi"#;
 const PROMPT: &str = "ready>";
 
 /// Starts `shell` on a terminal, types a line, Tab and Enter, and returns the words that gpulock got.
@@ -74,7 +81,7 @@ fn after_tab(shell: &[&str], rc: (&str, &str), typed: &str) -> String {
     }
     fs::write(home.join(rc.0), rc.1).unwrap();
     fs::write(home.join("dataset.txt"), "").unwrap();
-    for (name, script) in [("trainer-on-path", ""), ("gpulock", "printf '%s ' \"$@\" >words")] {
+    for (name, script) in [("trainer-on-path", ""), ("gpulock", GPULOCK)] {
         fs::write(bin.join(name), format!("#!/bin/sh\n{script}\n")).unwrap();
         fs::set_permissions(bin.join(name), fs::Permissions::from_mode(0o755)).unwrap();
     }

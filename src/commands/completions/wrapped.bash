@@ -16,7 +16,7 @@ _gpulock_command_start() {
             dashes=yes
         elif [[ $word =~ $takes_value ]]; then
             is_value=yes
-        elif [[ $word == run ]]; then
+        elif [[ $word == run || $word == submit ]]; then
             in_run=yes
         elif [[ $word != -* ]]; then
             return
@@ -27,7 +27,10 @@ _gpulock_command_start() {
 _gpulock_or_command() {
     local start previous=$3
     start=$(_gpulock_command_start)
-    if [[ ! $start ]]; then
+    if [[ ! $start && " ${COMP_WORDS[*]:1:COMP_CWORD-1} " =~ \ (wait|cancel|extend|release)\  && $2 != -* &&
+        ! $previous =~ ^(=|-w|--timeout|--format|--dir|--simulate)$ ]]; then
+        mapfile -t COMPREPLY < <(compgen -W "$("$1" completions --jobs 2>/dev/null | cut -f 1)" -- "$2")
+    elif [[ ! $start ]]; then
         [[ $previous == = ]] && previous=${COMP_WORDS[COMP_CWORD - 2]}
         _gpulock "$1" "$2" "$previous"
     elif declare -F _command_offset >/dev/null; then

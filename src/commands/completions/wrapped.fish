@@ -14,7 +14,7 @@ function __fish_gpulock_command
             set dashes true
         else if string match -qr -- $takes_value $words[1]
             set -e words[1]
-        else if test "$words[1]" = run
+        else if contains -- "$words[1]" run submit
             set in_run true
         else if not string match -q -- '-*' $words[1]
             break
@@ -25,4 +25,5 @@ end
 
 complete -c gpulock -n "__fish_gpulock_command >/dev/null" -f -k -a '(complete -C (__fish_gpulock_command))'
 complete -c gpulock -n "__fish_gpulock_using_subcommand completions" -a "bash zsh fish"
+complete -c gpulock -n "__fish_gpulock_using_subcommand wait cancel extend release" -a "(gpulock completions --jobs 2>/dev/null)"
 complete -c gpulock -f

@@ -14,8 +14,13 @@ _gpulock() {
             dashes=yes
         elif [[ $word =~ $takes_value ]]; then
             ((i++))
-        elif [[ $word == run ]]; then
+        elif [[ $word == (run|submit) ]]; then
             in_run=yes
+        elif [[ $word == (wait|cancel|extend|release) && $i -lt $CURRENT && $PREFIX != -* &&
+            $words[CURRENT-1] != (-w|--timeout|--format|--dir|--simulate) ]]; then
+            local -a mine=(${${(f)"$($words[1] completions --jobs 2>/dev/null)"}/$'\t'/:})
+            _describe job mine
+            return
         elif [[ $word != -* ]]; then
             break
         fi

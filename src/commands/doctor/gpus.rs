@@ -31,7 +31,7 @@ pub fn cards(config: &Config, inventory: &Inventory) -> Finding {
 
 pub fn visible(inventory: &Inventory, usage: &[(&Gpu, Usage)]) -> Result<Finding> {
     let Some(value) = mask::inherited() else {
-        return Ok(Finding::Ok(format!("{} is not set, so every GPU is in the pool", mask::NAME)));
+        return Ok(Finding::Ok(format!("{} does not limit the pool, so every GPU is in it", mask::NAME)));
     };
     let shown = mask::visible(&value, &inventory.gpus)?;
     let summary = format!("{}={value:?} makes the pool {}", mask::NAME, ids(shown.iter().copied()));

@@ -1,5 +1,6 @@
 //! What `doctor` finds in the settings, the folders and the system around them.
 
+use std::collections::BTreeMap;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
@@ -132,6 +133,36 @@ pub fn init() -> Result<Finding> {
          Start the container with an init, as `docker run --init` does.",
         procfs::stat(reaper).map(|stat| stat.name).unwrap_or_default()
     )))
+}
+
+pub fn logout() -> Finding {
+    // Weakest first. A drop-in takes the place of one with its name further up.
+    let places = ["/usr/lib/systemd", "/run/systemd", "/etc/systemd"].map(Path::new);
+    let drop_ins = places.iter().flat_map(|dir| std::fs::read_dir(dir.join("logind.conf.d"))).flatten().flatten();
+    let drop_ins: BTreeMap<_, _> = drop_ins.map(|entry| (entry.file_name(), entry.path())).collect();
+    let main = places.iter().rev().map(|dir| dir.join("logind.conf")).find(|path| path.exists());
+    let files = main.into_iter().chain(drop_ins.into_values().filter(|path| path.extension() == Some("conf".as_ref())));
+    let text = text::join(files.flat_map(std::fs::read_to_string), "\n");
+    let last = |key: &str| {
+        let pairs = text.lines().filter_map(|line| line.split_once('='));
+        pairs.rev().find(|(name, _)| name.trim() == key).map(|(_, value)| value.trim().to_owned())
+    };
+    let user = sys::user_name(sys::uid());
+    let lists_us = |users: &String| users.split_whitespace().any(|name| name == user);
+    // The main file gives this build's default as a comment.
+    let is_on = last("KillUserProcesses").or_else(|| last("#KillUserProcesses"));
+    let is_on = is_on.is_some_and(|value| ["yes", "y", "true", "t", "on", "1"].contains(&&*value.to_lowercase()));
+    let only = last("KillOnlyUsers").filter(|users| !users.is_empty());
+    // Root is spared by default, but runs this for the others' sake.
+    match only.map_or(is_on, |users| lists_us(&users)) && !last("KillExcludeUsers").as_ref().is_some_and(lists_us) {
+        false => Finding::Ok("submitted jobs outlive a logout".to_owned()),
+        true => Finding::Warn(
+            "logind kills a user's processes at logout, submitted jobs included\n\
+             Set KillUserProcesses=no in logind.conf, or run `loginctl enable-linger` once and then\n\
+             submit with: systemd-run --user --scope gpulock submit ..."
+                .to_owned(),
+        ),
+    }
 }
 
 pub fn slurm() -> Finding {

@@ -101,10 +101,12 @@ fn examine(config: &Config, report: &mut Report) -> Result<Inventory> {
         Err(error) => report.add("driver", Err(error)).map(|()| Inventory::default())?,
     };
     report.add("settings", host::settings(config, &inventory))?;
+    report.add("rules", Finding::Ok(config.rules.describe()))?;
     report.add("folder", host::folder(config, &inventory))?;
     report.add("history", host::history(config))?;
     report.add("container", host::container(config))?;
     report.add("init", host::init())?;
+    report.add("logout", host::logout())?;
     report.add("slurm", host::slurm())?;
     Ok(inventory)
 }

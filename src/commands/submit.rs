@@ -1,0 +1,172 @@
+//! `gpulock submit`: `run` in the background.
+//!
+//! One small process stays with the job. For each try it forks a child, which does just what `run` does.
+
+use std::cell::RefCell;
+use std::fs::{self, File};
+use std::io::{self, PipeWriter, Write};
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail};
+use nix::fcntl::{OFlag, open};
+use nix::sys::signal::{SigSet, Signal};
+use nix::sys::stat::Mode;
+use nix::unistd;
+
+use super::run;
+use crate::cli::Submit;
+use crate::config::{Config, Flags};
+use crate::exit::{self, Stop};
+use crate::history::History;
+use crate::job::Tracker;
+use crate::ledger::{Cause, Id, Kind, Ledger, Note, OwnSubmission};
+use crate::reserve::{Request, Submitted};
+use crate::sys::process::Process;
+use crate::sys::{fd, fork, signals, start};
+use crate::{keeper, results, text};
+
+/// Between two tries. They have the same names in the lock folder, so those of the first must be well gone.
+const PAUSE: Duration = Duration::from_millis(100);
+
+pub fn submit(flags: Flags, args: &Submit) -> Result<()> {
+    let (config, id) = (Config::load(flags)?, Id::new()?);
+    let ledger = Ledger::create(&config)?;
+    let path = args.log.clone().unwrap_or_else(|| PathBuf::from(format!("gpulock-{id}.log")));
+    let is_new = path.symlink_metadata().is_err();
+    let log = File::options().append(true).create(true).open(&path).map_err(|error| {
+        anyhow::anyhow!(
+            "cannot open the log {}: {error}\nName another with --log, or --log /dev/null for none.",
+            path.display()
+        )
+    })?;
+    start_in_background(&config, &ledger, args, id, log).inspect_err(|_| {
+        ledger.forget_submission(id, None);
+        let _ = is_new.then(|| fs::remove_file(&path));
+    })?;
+    text::print(&format!("{id}\n")).map(drop)
+}
+
+/// Returns once the job runs or has its place.
+fn start_in_background(config: &Config, ledger: &Ledger, args: &Submit, id: Id, log: File) -> Result<()> {
+    let (refusal, to_submitter) = io::pipe().context("cannot make a pipe; check `ulimit -n`")?;
+    let folder =
+        open(Path::new("."), OFlag::O_PATH | OFlag::O_CLOEXEC, Mode::empty()).context("cannot open this folder")?;
+    let (own, blocked, command_line) = (ledger.submit(id)?, SigSet::thread_get_mask()?, start::command_line());
+    let keep = fork::Keep::of(
+        [log.as_fd(), folder.as_fd(), own.as_fd(), to_submitter.as_fd()].into_iter().chain(ledger.fds()),
+    );
+    let to_submitter = RefCell::new(Some(to_submitter));
+    let job = Job { config, ledger, args, id, own, log, folder, blocked, command_line, to_submitter };
+    fork::detach(c"gpulock-submit", keep, || job.see_through())?;
+    drop(job);
+    match io::read_to_string(refusal)?.split_once('\n') {
+        Some((status, why)) => bail!(Stop::With(status.parse().unwrap_or(exit::FAILED), why.to_owned())),
+        None => Ok(()),
+    }
+}
+
+fn cause_in(notes: &[Note]) -> Option<Cause> {
+    notes.iter().find_map(|note| if let Note::Ended(cause) = note { Some(*cause) } else { None })
+}
+
+struct Job<'a> {
+    config: &'a Config,
+    ledger: &'a Ledger,
+    args: &'a Submit,
+    id: Id,
+    own: OwnSubmission,
+    log: File,
+    /// These three are what detaching takes from a process, and each try gets them back.
+    folder: OwnedFd,
+    blocked: SigSet,
+    command_line: Vec<u8>,
+    /// Closing it with nothing said means that the job is accepted.
+    to_submitter: RefCell<Option<PipeWriter>>,
+}
+
+impl Job<'_> {
+    fn see_through(&self) {
+        let _ = unistd::dup2_stderr(&self.log);
+        let ignored_children = signals::set_ignored(Signal::SIGCHLD, false);
+        let mut retries = self.args.retries;
+        let status = loop {
+            let (status, notes) =
+                self.try_once(ignored_children).unwrap_or_else(|error| (self.fail(error), Vec::new()));
+            match cause_in(&notes) {
+                _ if notes.contains(&Note::Refused) => return self.ledger.forget_submission(self.id, None),
+                Some(Cause::Preempted { .. }) if !self.own.is_cancelled() => text::say("it queues again"),
+                None if status != 0 && notes.contains(&Note::Started) && retries > 0 && !self.own.is_cancelled() => {
+                    text::say(&format!("the command failed with status {status}, and queues again ({retries} left)"));
+                    retries -= 1;
+                }
+                // One that exits 0 when it is told to end has still not finished.
+                Some(_) if status == 0 => break 128 + Signal::SIGTERM as u8,
+                _ => break status,
+            }
+            std::thread::sleep(PAUSE);
+        };
+        // A failure also stays in the lock folder until `wait` has reported it, so that `wait --mine` cannot miss it.
+        match results::write(&History::new(self.config), self.id, status) && (status == 0 || self.own.is_cancelled()) {
+            true => self.ledger.forget_submission(self.id, None),
+            false => self.ledger.leave_status(self.id, status),
+        }
+    }
+
+    /// Returns once the whole of the try has ended.
+    fn try_once(&self, ignored_children: bool) -> Result<(u8, Vec<Note>)> {
+        let request = Request::from(&self.args.run.request);
+        // A job with no GPU has no keeper to end it.
+        let mut tracker = request.wants_no_gpu().then(|| Tracker::new(self.id, Kind::Run, None, None));
+        let began = Instant::now();
+        let Some(pid) = fork::fork().context("cannot start a process; check `ulimit -u` and free memory")? else {
+            signals::set_ignored(Signal::SIGCHLD, ignored_children);
+            fork::exit(self.run().unwrap_or_else(|error| self.fail(error)))
+        };
+        self.to_submitter.take();
+
+        let (child, mut notes) = (Process::open(pid.as_raw()), Vec::new());
+        while let Some(child) = child.as_ref().filter(|child| !child.has_ended()) {
+            let next_look = child.fd().is_none().then(|| Instant::now() + Duration::from_millis(500));
+            fd::wait(&[self.own.as_fd()].into_iter().chain(child.fd()).collect::<Vec<_>>(), next_look);
+            notes.extend(self.own.notes());
+            if let Some((tracker, cause)) = tracker.as_mut().zip(cause_in(&notes)) {
+                keeper::end_without_gpus(tracker, child, cause);
+            }
+        }
+        let status = fork::reap(pid)?;
+        if tracker.is_some() && request.time_limit.is_some_and(|limit| began.elapsed() >= limit) {
+            notes.push(Note::Ended(Cause::TimeLimit));
+        }
+        self.ledger.wait_for_release(self.id, None)?;
+        notes.extend(self.own.notes());
+        Ok((status, notes))
+    }
+
+    /// In the child. It returns only if the command does not start.
+    fn run(&self) -> Result<u8> {
+        unistd::dup2_stdout(&self.log)?;
+        unistd::fchdir(&self.folder).context("cannot enter the folder that it was submitted in")?;
+        nix::sys::prctl::set_name(c"gpulock")?;
+        start::set_command_line(&self.command_line);
+        // Or a job's `kill 0` would reach us.
+        unistd::setsid()?;
+        self.blocked.thread_set_mask()?;
+        let submitted = Submitted {
+            id: self.id,
+            is_cancelled: &|| self.own.is_cancelled(),
+            once_queued: &|| drop(self.to_submitter.take()),
+            once_granted: &|| self.ledger.tell_submission(self.id, Note::Started),
+        };
+        run::launch(self.config.flags.clone(), &self.args.run, Some(submitted))
+    }
+
+    /// Tells the submitter if that still listens, and otherwise the log.
+    fn fail(&self, error: anyhow::Error) -> u8 {
+        let Some(mut submitter) = self.to_submitter.take() else { return exit::report(error) };
+        self.ledger.tell_submission(self.id, Note::Refused);
+        let _ = write!(submitter, "{}\n{error:#}", exit::status_of(&error));
+        exit::status_of(&error)
+    }
+}

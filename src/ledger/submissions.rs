@@ -1,0 +1,111 @@
+//! Submitted jobs: a lifeline for each, which lasts through all its tries. Only its owner and root can write to it.
+
+use std::fs::{File, Permissions};
+use std::io::{Read, Write};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+
+use super::lifeline::Probe;
+use super::{Cause, Id, Ledger, names};
+use crate::sys;
+
+const MODE: u32 = 0o1600;
+const CANCELLED: u32 = 0o5600;
+/// A status that nobody has waited for is dropped after this many seconds.
+const KEPT_FOR: i64 = 7 * 86400;
+
+pub struct Submission {
+    pub id: Id,
+    pub owner: u32,
+    /// Once it has ended, and until that has been reported.
+    pub status: Option<u8>,
+    /// When it was submitted, or when it ended.
+    pub changed: (i64, i64),
+}
+
+/// What a job's processes tell the one that stays with it.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub enum Note {
+    Refused,
+    Started,
+    Ended(Cause),
+}
+
+impl Ledger {
+    pub fn submit(&self, id: Id) -> Result<OwnSubmission> {
+        let lifeline = self.submitted.publish_lifeline(&names::submission(id, None))?;
+        lifeline.set_permissions(Permissions::from_mode(MODE))?;
+        Ok(OwnSubmission(lifeline))
+    }
+
+    /// Live or not, oldest first.
+    pub fn submissions(&self) -> Result<Vec<Submission>> {
+        let read = |name: &String| {
+            let ((id, status), stat) = (names::parse_submission(name)?, self.submitted.stat(name).ok()?);
+            Some(Submission { id, owner: stat.st_uid, status, changed: (stat.st_ctime, stat.st_ctime_nsec) })
+        };
+        let mut all: Vec<_> = self.submitted.entries()?.iter().filter_map(read).collect();
+        all.sort_by_key(|submission| submission.changed);
+        Ok(all)
+    }
+
+    /// A descriptor that wakes poll when the job's last try has ended. None if it has, or if it is another user's.
+    pub fn watch_submission(&self, id: Id) -> Result<Option<File>> {
+        Ok(match self.submitted.probe(&names::submission(id, None))? {
+            Probe::Alive(lifeline, _) => Some(lifeline),
+            _ => None,
+        })
+    }
+
+    /// Does nothing for a job that was not submitted.
+    pub fn tell_submission(&self, id: Id, note: Note) {
+        if let (Ok(Some(mut lifeline)), Ok(line)) = (self.watch_submission(id), serde_json::to_string(&note)) {
+            let _ = lifeline.write(format!("\n{line}\n").as_bytes());
+        }
+    }
+
+    /// No further try of it starts after this.
+    pub fn cancel_submission(&self, id: Id) -> Result<()> {
+        if let Some(lifeline) = self.watch_submission(id)? {
+            lifeline.set_permissions(Permissions::from_mode(CANCELLED))?;
+        }
+        Ok(())
+    }
+
+    /// Leaves a job's status for `wait`, in a name that takes no space.
+    pub fn leave_status(&self, id: Id, status: u8) {
+        let _ = self.submitted.rename(&names::submission(id, None), &names::submission(id, Some(status)));
+        let long_ago = jiff::Timestamp::now().as_second() - KEPT_FOR;
+        let is_old = |it: &Submission| it.owner == sys::uid() && it.status.is_some() && it.changed.0 < long_ago;
+        self.submissions().into_iter().flatten().filter(is_old).for_each(|it| self.forget_submission(it.id, it.status));
+    }
+
+    pub fn forget_submission(&self, id: Id, status: Option<u8>) {
+        self.submitted.remove(&names::submission(id, status));
+    }
+}
+
+pub struct OwnSubmission(File);
+
+impl OwnSubmission {
+    pub fn is_cancelled(&self) -> bool {
+        self.0.metadata().is_ok_and(|metadata| metadata.mode() & 0o7777 == CANCELLED)
+    }
+
+    /// Those that have come since the last call.
+    pub fn notes(&self) -> Vec<Note> {
+        let mut bytes = [0; 4096];
+        let length = (&self.0).read(&mut bytes).unwrap_or(0);
+        bytes[..length].split(|byte| *byte == b'\n').filter_map(|line| serde_json::from_slice(line).ok()).collect()
+    }
+}
+
+/// Wakes poll when a note comes.
+impl AsFd for OwnSubmission {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}

@@ -1,0 +1,74 @@
+//! The queue as a table.
+
+use std::collections::HashMap;
+
+use super::grid::{self, Cell, Ink, Row, Screen};
+use super::snapshot::{Snapshot, State, Waiter};
+use super::table::{WIDE, note, span};
+use crate::{text, units};
+
+const HEADINGS: [&str; 9] = ["WAITING", "ID", "USER", ">PID", "WANTS", ">PRIO", ">FOR", ">STARTS", "COMMAND"];
+/// Of a user with more waiters than `MAX_UNFOLDED`, only the first few have rows of their own.
+const MAX_UNFOLDED: usize = 5;
+const SHOWN_BEFORE_FOLD: usize = 3;
+
+pub fn render(snapshot: &Snapshot, screen: Screen) -> String {
+    let mut totals: HashMap<&str, usize> = HashMap::new();
+    snapshot.queue.iter().for_each(|waiter| *totals.entry(&waiter.user).or_default() += 1);
+    let (mut rows, mut seen, mut last_reason) = (Vec::new(), HashMap::new(), None);
+    for waiter in &snapshot.queue {
+        let total = totals[&*waiter.user];
+        let ahead: usize = *seen.entry(&waiter.user).and_modify(|ahead| *ahead += 1).or_insert(0);
+        let mut row = row(snapshot, waiter, screen.columns >= WIDE);
+        if snapshot.is_mine_only || total <= MAX_UNFOLDED || ahead < SHOWN_BEFORE_FOLD {
+            // A sweep's waiters all wait for the same reason, which is given once.
+            if last_reason.replace(&waiter.reason) != Some(&waiter.reason) {
+                row.warnings.push(Cell::new(&waiter.reason).ink(if waiter.stopped { Ink::Yellow } else { Ink::Dim }));
+            }
+            rows.push(row);
+        } else if ahead == SHOWN_BEFORE_FOLD {
+            row.cells.truncate(3);
+            row.cells[0] = Cell::new(format!("{}…", waiter.place));
+            row.asides = vec![Cell::new(format!("{} more waiters", total - ahead)).ink(Ink::Dim)];
+            rows.push(row);
+        }
+    }
+    grid::render(&HEADINGS, &rows, screen)
+}
+
+fn row(snapshot: &Snapshot, waiter: &Waiter, wide: bool) -> Row {
+    let has_priorities = snapshot.queue.iter().any(|other| other.priority != 0);
+    let starts = waiter.starts.map(|starts| format!("in {}", span(snapshot.now, starts)));
+    let mut row = Row::from(vec![
+        Cell::new(waiter.place),
+        if snapshot.is_mine_only { Cell::new(waiter.id) } else { Cell::default() },
+        if snapshot.is_mine_only {
+            Cell::default()
+        } else {
+            Cell::new(&waiter.user).at_most(if wide { 20 } else { 9 })
+        },
+        Cell::new(waiter.pid),
+        Cell::new(wants(snapshot, waiter)).at_most(if wide { 40 } else { 20 }),
+        if has_priorities { Cell::new(waiter.priority) } else { Cell::default() },
+        Cell::new(span(waiter.since, snapshot.now)),
+        starts.map(Cell::new).unwrap_or_default(),
+        Cell::new(waiter.command_line.as_ref().unwrap_or(&waiter.command)),
+    ]);
+    row.asides.extend(waiter.parent.map(|_| Cell::new("(nested)").ink(Ink::Dim)));
+    row.asides.extend(waiter.preemptible.then(|| Cell::new("(preemptible)").ink(Ink::Dim)));
+    row.asides.extend(note(&waiter.note));
+    row
+}
+
+fn wants(snapshot: &Snapshot, waiter: &Waiter) -> String {
+    let usable = snapshot.gpus.iter().filter(|gpu| gpu.state != State::Unavailable);
+    let (wanted, unwanted): (Vec<_>, Vec<_>) =
+        usable.partition(|gpu| gpu.uuid.as_ref().is_some_and(|uuid| waiter.gpus.contains(uuid)));
+    let ids = text::join(wanted.iter().map(|gpu| &gpu.id), ",");
+    let gpus = match waiter.count {
+        count if unwanted.is_empty() || wanted.is_empty() => text::count(count, "GPU"),
+        count if count == wanted.len() => format!("GPU {ids}"),
+        count => format!("{count} of {ids}"),
+    };
+    waiter.share.map_or(gpus.clone(), |share| format!("{} of {gpus}", units::show_share(share)))
+}

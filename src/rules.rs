@@ -1,0 +1,98 @@
+//! The host's rules. They bind people who cooperate, and the bounds do not bind root.
+
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use humantime::format_duration;
+use serde::{Deserialize, Serialize};
+
+use crate::sys;
+
+/// A user's own file cannot set these.
+pub const KEYS: [&str; 6] =
+    ["order", "short_job", "max_gpus_per_user", "max_priority", "default_time_limit", "max_time_limit"];
+
+/// Who goes first among waiters of one priority.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Order {
+    Fair,
+    Arrival,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub struct Rules {
+    pub order: Order,
+    pub short_job: Duration,
+    pub max_gpus_per_user: Option<u32>,
+    pub max_priority: Option<i32>,
+    pub default_time_limit: Option<Duration>,
+    pub max_time_limit: Option<Duration>,
+}
+
+impl Default for Rules {
+    fn default() -> Rules {
+        Rules {
+            order: Order::Fair,
+            short_job: Duration::from_secs(15 * 60),
+            max_gpus_per_user: None,
+            max_priority: None,
+            default_time_limit: None,
+            max_time_limit: None,
+        }
+    }
+}
+
+impl Rules {
+    /// Those that bind this user.
+    fn binding(&self) -> Rules {
+        if sys::uid() == 0 { Rules::default() } else { *self }
+    }
+
+    pub fn max_gpus(&self) -> Option<u32> {
+        self.binding().max_gpus_per_user
+    }
+
+    pub fn check_priority(&self, priority: i32) -> Result<()> {
+        match self.binding().max_priority.filter(|most| priority > *most) {
+            Some(most) => {
+                bail!("priority {priority} is over this host's max_priority\nGive --priority {most} or less.")
+            }
+            None => Ok(()),
+        }
+    }
+
+    pub fn check_time_limit(&self, limit: Duration) -> Result<()> {
+        match self.binding().max_time_limit.filter(|most| limit > *most) {
+            Some(most) => bail!(
+                "a time limit of {} is over this host's max_time_limit\nKeep it to {} in all.",
+                format_duration(limit),
+                format_duration(most)
+            ),
+            None => Ok(()),
+        }
+    }
+
+    /// The one that a request gets.
+    pub fn time_limit(&self, asked: Option<Duration>) -> Result<Option<Duration>> {
+        let Rules { default_time_limit, max_time_limit, .. } = self.binding();
+        match asked {
+            Some(limit) => self.check_time_limit(limit).map(|()| asked),
+            None => Ok([default_time_limit, max_time_limit].into_iter().flatten().min()),
+        }
+    }
+
+    /// As they would be written, leaving out the bounds that are not set.
+    pub fn describe(&self) -> String {
+        let time = |time: Duration| format_duration(time).to_string();
+        let values = [
+            Some(format!("{:?}", self.order).to_lowercase()),
+            Some(time(self.short_job)),
+            self.max_gpus_per_user.map(|most| most.to_string()),
+            self.max_priority.map(|most| most.to_string()),
+            self.default_time_limit.map(time),
+            self.max_time_limit.map(time),
+        ];
+        crate::text::join(KEYS.iter().zip(values).filter_map(|(key, value)| Some(format!("{key} {}", value?))), ", ")
+    }
+}
