@@ -12,6 +12,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import textwrap
 import time
 from pathlib import Path
 
@@ -35,6 +36,10 @@ def need_namespaces(*kinds):
     need("unshare", "nsenter")
     if os.geteuid() != 0 or subprocess.call(["unshare", *kinds, "--fork", "true"]) != 0:
         pytest.skip(f"needs root, and unshare {' '.join(kinds)}")
+
+
+def python(source):
+    return sys.executable, "-c", "import os, sys, gpulock, gpu_job\n" + textwrap.dedent(source)
 
 
 def eventually(look, what):
@@ -73,8 +78,8 @@ class Job:
         self.mask, self.gpu = self.env.get("CUDA_VISIBLE_DEVICES"), self.env.get("GPU_ASSIGNED_ID")
         self.uuids = self.env.get("GPULOCK_UUIDS")
 
-    def start_cuda(self):
-        print("cuda", file=self.line, flush=True)
+    def start_cuda(self, number=0):
+        print("cuda", number, file=self.line, flush=True)
         assert self.line.readline() == "started\n"
 
     def finish(self, status=0):

@@ -7,13 +7,12 @@ import shutil
 import signal
 import subprocess
 import sys
-import textwrap
 from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 from unittest import mock
 
 import pytest
-from gpu_host import PATIENCE, ROOT
+from gpu_host import PATIENCE, ROOT, eventually, python
 
 import gpulock
 
@@ -24,10 +23,6 @@ FREE = ["free"] * 4
 def on_the_host(host):
     with mock.patch.dict(os.environ, host.env, clear=True):
         yield
-
-
-def python(source):
-    return sys.executable, "-c", "import os, sys, gpulock, gpu_job\n" + textwrap.dedent(source)
 
 
 def test_reserve_sets_the_variables_and_holds_the_gpus(host):
@@ -76,6 +71,28 @@ def test_a_share_and_a_note_show_in_status(share):
         assert held.share == 0.25
         (shown,) = gpulock.status()["reservations"]
         assert [shown[key] for key in ("id", "pid", "share", "note")] == [held.id, os.getpid(), 0.25, "--two words"]
+
+
+@pytest.mark.parametrize("limit", ["time_limit", "idle_limit"])
+def test_a_limit_ends_a_blocks_reservation(host, limit):
+    script = f"with gpulock.reserve({limit}=0.2): gpu_job.work()"
+    process = host.spawn(*python(script), stderr=subprocess.PIPE)
+    job = host.job()
+    host.wait_until_free()
+    job.finish()
+    assert f"it has reached its {limit.replace('_', ' ')}" in process.communicate(timeout=PATIENCE)[1]
+    assert process.returncode == 0
+
+
+def test_free_memory_takes_a_share_of_a_gpu_that_has_the_room(host):
+    with (host.lib / "host").open("a") as driver:
+        driver.writelines(f"proc {gpu} {os.getppid()} {mib} C\n" for gpu, mib in enumerate([75000, 30000, 70000]))
+    with gpulock.reserve(free_memory="20GiB", timeout=0) as held:
+        assert (held.gpus, held.share) == (("1",), pytest.approx(20 * 1024 / 81559, abs=0.001))
+    with pytest.raises(gpulock.Timeout):
+        gpulock.claim(free_memory="60GiB", timeout=0)
+    with pytest.raises(gpulock.Error, match="--share"):
+        gpulock.claim(free_memory="1G", share=0.5)
 
 
 def test_no_gpus_hides_them_all_and_leaves_an_outer_block_held(host):
@@ -209,6 +226,7 @@ def test_a_hold_that_cannot_be_released_raises(host):
     job = host.job()
     keeper = host.status()["reservations"][0]["keeper_pid"]
     os.kill(keeper, signal.SIGKILL)
+    eventually(lambda: host.status()["reservations"][0]["keeper_pid"] is None, "the keeper has gone")
     job.finish()
     errors = process.communicate(timeout=PATIENCE)[1]
     assert f"gpulock.Error: reservation {job.env['GPULOCK_ID']} has lost its keeper" in errors
