@@ -2,9 +2,10 @@
 //!
 //! Each user appends to files of their own, so a file's owner vouches for its entries and no lock is needed.
 
-use std::collections::HashMap;
+mod read;
+
 use std::fs::{self, File};
-use std::io::{self, Read, Seek, Write};
+use std::io::{self, Seek, Write};
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
@@ -25,8 +26,6 @@ pub const VERSION: u32 = 1;
 const FILE_SIZE: u64 = 8 * MIB;
 /// A user's oldest files are deleted to keep those set aside within this.
 const KEPT_SIZE: u64 = 64 * MIB;
-/// Anyone can plant an endless file in the host's folder.
-const LARGEST_READ: u64 = 256 * MIB;
 
 /// Written once at the grant, and again with `ended`.
 #[derive(Serialize, Deserialize)]
@@ -183,39 +182,6 @@ impl History {
         }
         Ok(())
     }
-
-    /// Every entry with its user's uid, oldest first.
-    pub fn read(&self) -> Result<Vec<(u32, Entry)>> {
-        let mut entries = HashMap::new();
-        for dir in &self.folders {
-            for (owner, bytes) in self.contents(dir)? {
-                for entry in parse(&bytes) {
-                    let key = (owner, entry.id, entry.started);
-                    if entry.ended.is_some() || !entries.contains_key(&key) {
-                        entries.insert(key, entry);
-                    }
-                }
-            }
-        }
-        let mut entries: Vec<_> = entries.into_iter().map(|((owner, ..), entry)| (owner, entry)).collect();
-        entries.sort_unstable_by_key(|(_, entry)| (entry.started, entry.id));
-        Ok(entries)
-    }
-
-    fn contents(&self, dir: &Path) -> Result<impl Iterator<Item = (u32, Vec<u8>)>> {
-        let files = match self.files(dir) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound || !self.is_configured => Vec::new(),
-            files => {
-                files.with_context(|| format!("check history_dir in the settings: cannot read {}", dir.display()))?
-            }
-        };
-        Ok(files.into_iter().filter_map(|(path, _)| {
-            let (file, metadata) = open_plain(File::options().read(true), &path).ok()?;
-            let mut bytes = Vec::new();
-            file.take(LARGEST_READ).read_to_end(&mut bytes).ok()?;
-            Some((metadata.uid(), bytes))
-        }))
-    }
 }
 
 fn open_own(path: &Path) -> io::Result<(File, fs::Metadata)> {
@@ -231,43 +197,4 @@ fn open_plain(options: &mut fs::OpenOptions, path: &Path) -> io::Result<(File, f
     let file = options.custom_flags((OFlag::O_NOFOLLOW | OFlag::O_NONBLOCK).bits()).open(path)?;
     let metadata = file.metadata()?;
     if metadata.is_file() { Ok((file, metadata)) } else { Err(io::ErrorKind::InvalidInput.into()) }
-}
-
-fn parse(bytes: &[u8]) -> impl Iterator<Item = Entry> {
-    let lines = bytes.split(|byte| *byte == b'\n').filter(|line| !line.is_empty());
-    let sound =
-        |entry: &Entry| entry.version == VERSION && entry.share.is_none_or(|share| (0.0..=1.0).contains(&share));
-    lines.filter_map(|line| serde_json::from_slice(line).ok()).filter(sound)
-}
-
-#[cfg(test)]
-mod tests {
-    use proptest::prelude::*;
-    use proptest::sample::Index;
-
-    use super::*;
-
-    /// As the first release wrote it. Every later release must read this line.
-    const V1: &str = r#"{"v":1,"id":"0123456789ab","parent":null,"command":"python","note":"fold 3","gpus":["GPU-1"],"ids":["0"],"share":0.5,"queued":"2026-01-01T00:00:00Z","started":"2026-01-01T00:01:00Z","ended":"2026-01-01T02:01:00Z"}"#;
-
-    #[test]
-    fn version_1_reads_back_whole() {
-        let entries: Vec<_> = parse(V1.as_bytes()).collect();
-        assert_eq!(serde_json::to_string(&entries).unwrap(), format!("[{V1}]"));
-    }
-
-    proptest! {
-        #![proptest_config(crate::units::seeded())]
-
-        #[test]
-        fn a_fuzzed_line_spoils_no_other(edits in prop::collection::vec(any::<(Index, u8)>(), 0..4), cut in any::<Index>()) {
-            let mut damaged = V1.as_bytes()[..=cut.index(V1.len())].to_vec();
-            for (at, byte) in edits {
-                *at.get_mut(&mut damaged) = byte;
-            }
-            let file = [V1.as_bytes(), &damaged, V1.as_bytes()].join(&b'\n');
-            let intact = parse(&file).filter(|entry| serde_json::to_string(entry).unwrap() == V1).count();
-            prop_assert!(intact >= 2);
-        }
-    }
 }

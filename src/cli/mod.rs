@@ -1,5 +1,6 @@
 //! The command line. The doc comments here are the help.
 
+mod history;
 mod request;
 
 use std::ffi::OsString;
@@ -13,9 +14,9 @@ use clap::{Args, Parser, Subcommand, ValueEnum, ValueHint};
 use crate::config::Flags;
 use crate::gpu::Source;
 use crate::ledger::Id;
-use crate::report::history::Grouping;
 use crate::shell::Shell;
 use crate::units;
+pub use history::{History, HistoryFormat};
 use request::RequestArgs;
 
 /// Launch a program on a reserved GPU. With no command, show the status.
@@ -139,21 +140,6 @@ pub struct Status {
     /// Redraw every second; q or Ctrl-C ends it
     #[arg(long)]
     pub watch: bool,
-}
-
-#[derive(Args)]
-pub struct History {
-    /// Only this far back (2h, 7d)
-    #[arg(long, value_name = "DUR", value_parser = units::duration, allow_negative_numbers = true)]
-    pub since: Option<Duration>,
-
-    /// Sum the GPU-hours
-    #[arg(long, ignore_case = true)]
-    pub by: Option<Grouping>,
-
-    /// Print JSON
-    #[arg(long)]
-    pub json: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]

@@ -1,27 +1,46 @@
 //! `gpulock history`.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use jiff::Timestamp;
 use jiff::tz::TimeZone;
 
-use crate::cli;
+use crate::cli::{self, HistoryFormat};
 use crate::config::Config;
 use crate::history::History;
-use crate::ledger::Ledger;
+use crate::ledger::{Ledger, Reservation};
 use crate::report::Screen;
-use crate::report::history::Report;
+use crate::report::history::{Live, Query, Report};
 use crate::text;
 
 pub fn history(config: &Config, args: &cli::History) -> Result<()> {
+    let format = if args.json { HistoryFormat::Json } else { args.format };
+    let (from, until) = (args.since.unwrap_or(Timestamp::MIN), args.until.unwrap_or(Timestamp::MAX));
+    ensure!(
+        from < until,
+        "--since must be earlier than --until\nA date means the start of that day. For one day, give the next day as --until."
+    );
     // Only to tell a job that runs from one whose keeper was killed, so a broken lock folder is no obstacle.
-    let live = Ledger::open(config).and_then(|ledger| ledger.settled_reservations()).unwrap_or_default();
-    let live: Vec<_> = live.iter().map(|reservation| reservation.holder.id).collect();
-    let entries = History::new(config).read()?;
-    let report = Report::new(entries, &live, Timestamp::now(), args.since);
-    let shown = match (args.json, args.by) {
-        (true, by) => text::json(&report.json(by))?,
-        (false, Some(by)) => report.bars(by, Screen::of_stdout()),
-        (false, None) => report.list(&TimeZone::system(), Screen::of_stdout()),
+    let reservations = Ledger::open(config).and_then(|ledger| ledger.settled_reservations()).unwrap_or_default();
+    let query = Query { from, until, by: args.by, lists_jobs: args.by.is_none() || format == HistoryFormat::Json };
+    let mut report = Report::new(query, reservations.iter().map(live).collect(), Timestamp::now());
+
+    // A job that still runs may have its only line in an old file.
+    let written_since = |owner: u32| {
+        let starts = reservations.iter().map(live).filter(|live| live.owner == owner).map(|live| live.since);
+        args.user.is_none_or(|user| user == owner).then(|| starts.fold(from, Timestamp::min))
+    };
+    History::new(config).scan(written_since, |owner, entry| report.add(owner, entry))?;
+
+    let shown = match (format, args.by) {
+        (HistoryFormat::Json, _) => text::json(&report.json())?,
+        (HistoryFormat::Csv, _) => report.csv()?,
+        (HistoryFormat::Table, Some(by)) => report.bars(by, Screen::of_stdout()),
+        (HistoryFormat::Table, None) => report.list(&TimeZone::system(), Screen::of_stdout()),
     };
     text::print(&shown).map(drop)
+}
+
+fn live(reservation: &Reservation) -> Live {
+    let since = reservation.label.as_ref().map_or(Timestamp::MIN, |label| label.since);
+    Live { owner: reservation.holder.owner, id: reservation.holder.id, since }
 }

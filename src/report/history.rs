@@ -1,7 +1,8 @@
-//! The history as a list, as sums, or as JSON.
+//! The history as a list, as sums, as JSON or as CSV. Sums are made as the entries come, so they keep none.
+
+mod csv;
 
 use std::collections::BTreeMap;
-use std::time::Duration;
 
 use clap::ValueEnum;
 use jiff::Timestamp;
@@ -21,10 +22,30 @@ pub enum Grouping {
     Gpu,
 }
 
+/// What is asked for.
+pub struct Query {
+    pub from: Timestamp,
+    pub until: Timestamp,
+    pub by: Option<Grouping>,
+    /// Whether the jobs themselves are to be shown.
+    pub lists_jobs: bool,
+}
+
+/// A reservation that exists now.
+pub struct Live {
+    pub owner: u32,
+    pub id: Id,
+    /// An entry with this id that started earlier is an earlier try.
+    pub since: Timestamp,
+}
+
 pub struct Report {
-    jobs: Vec<Job>,
-    from: Timestamp,
+    query: Query,
+    live: Vec<Live>,
     now: Timestamp,
+    jobs: Vec<Job>,
+    totals: BTreeMap<String, Total>,
+    unknown_ends: usize,
 }
 
 /// An entry as `history --json` gives it.
@@ -50,65 +71,86 @@ struct Job {
     ids: Vec<String>,
 }
 
-#[derive(Default, Serialize)]
+#[derive(Clone, Default, Serialize)]
 struct Total {
     /// The user's name, or the GPU's UUID.
     key: String,
     jobs: usize,
     gpu_hours: f64,
+    /// The GPU's id, as the latest job saw it, and when that job started.
     #[serde(skip)]
     id: String,
+    #[serde(skip)]
+    id_from: Timestamp,
 }
 
 #[derive(Serialize)]
 pub struct Json<'a> {
     version: u32,
-    entries: &'a [Job],
+    entries: Vec<&'a Job>,
     #[serde(skip_serializing_if = "Option::is_none")]
     totals: Option<Vec<Total>>,
 }
 
 impl Report {
-    /// Keeps the jobs that had a GPU at any time in the last `since`.
-    pub fn new(entries: Vec<(u32, Entry)>, live: &[Id], now: Timestamp, since: Option<Duration>) -> Report {
-        let from = since.and_then(|since| now.checked_sub(since).ok()).unwrap_or(Timestamp::MIN);
-        let job = |(uid, entry): (u32, Entry)| {
-            let Entry { id, parent, command, note, gpus, ids, share, queued, started, ended, .. } = entry;
-            let running = ended.is_none() && live.contains(&id);
-            Job {
-                id,
-                user: sys::user_name(uid),
-                command,
-                note,
-                gpus,
-                share,
-                queued,
-                started,
-                ended,
-                parent,
-                running,
-                priority: entry.priority,
-                outcome: entry.outcome,
-                exit_status: entry.exit_status,
-                last_seen: entry.last_seen.filter(|_| ended.is_none() && !running),
-                ids,
-            }
-        };
-        let jobs = entries
-            .into_iter()
-            .map(job)
-            .filter(|job| job.running || job.ended.or(job.last_seen).unwrap_or(job.started) >= from)
-            .collect();
-        Report { jobs, from, now }
+    pub fn new(query: Query, live: Vec<Live>, now: Timestamp) -> Report {
+        Report { query, live, now, jobs: Vec::new(), totals: BTreeMap::new(), unknown_ends: 0 }
     }
 
-    pub fn json(&self, by: Option<Grouping>) -> Json<'_> {
-        Json { version: 1, entries: &self.jobs, totals: by.map(|by| self.totals(by)) }
+    /// Counts the job if it had a GPU at any time in the period.
+    pub fn add(&mut self, uid: u32, entry: Entry) {
+        let Entry { id, parent, command, note, gpus, ids, share, queued, started, ended, .. } = entry;
+        let is_this = |live: &Live| live.id == id && live.owner == uid && live.since <= started;
+        let running = ended.is_none() && self.live.iter().any(is_this);
+        let job = Job {
+            id,
+            user: sys::user_name(uid),
+            command,
+            note,
+            gpus,
+            share,
+            queued,
+            started,
+            ended,
+            parent,
+            running,
+            priority: entry.priority,
+            outcome: entry.outcome,
+            exit_status: entry.exit_status,
+            last_seen: entry.last_seen.filter(|_| ended.is_none() && !running),
+            ids,
+        };
+        if self.end(&job).unwrap_or(started) < self.query.from || started >= self.query.until {
+            return;
+        }
+        if let Some(by) = self.query.by.filter(|_| parent.is_none()) {
+            self.sum(&job, by);
+        }
+        if self.query.lists_jobs {
+            self.jobs.push(job);
+        }
+    }
+
+    fn oldest_first(&self) -> Vec<&Job> {
+        let mut jobs: Vec<_> = self.jobs.iter().collect();
+        jobs.sort_unstable_by_key(|job| (job.started, job.id));
+        jobs
+    }
+
+    pub fn json(&self) -> Json<'_> {
+        Json { version: 1, entries: self.oldest_first(), totals: self.query.by.map(|by| self.totals(by)) }
     }
 
     /// If its keeper was killed, this is when it was last seen, which version 0.1 did not record.
     fn end(&self, job: &Job) -> Option<Timestamp> {
         job.ended.or(job.running.then_some(self.now)).or(job.last_seen)
+    }
+
+    /// On each of its GPUs, within the period. A nested run's time is its parent's, and is not counted again.
+    fn hours(&self, job: &Job) -> Option<f64> {
+        let held = self.end(job)?.min(self.query.until).duration_since(job.started.max(self.query.from));
+        let fraction = if job.parent.is_some() { 0.0 } else { job.share.unwrap_or(1.0) };
+        Some(held.as_secs_f64().max(0.0) / 3600.0 * fraction)
     }
 
     pub fn list(&self, zone: &TimeZone, screen: Screen) -> String {
@@ -128,29 +170,31 @@ impl Report {
             row.asides.extend(note(&job.note));
             row
         };
-        let rows: Vec<_> = self.jobs.iter().map(row).collect();
+        let rows: Vec<_> = self.oldest_first().into_iter().map(row).collect();
         render(&["STARTED", "USER", "GPUS", ">WAITED", ">HELD", "COMMAND"], &rows, screen)
     }
 
-    /// A nested run's time is its parent's, and is not counted again.
-    fn totals(&self, by: Grouping) -> Vec<Total> {
-        let mut totals: BTreeMap<String, Total> = BTreeMap::new();
-        for job in self.jobs.iter().filter(|job| job.parent.is_none()) {
-            let seconds =
-                self.end(job).map_or(0.0, |end| end.duration_since(job.started.max(self.from)).as_secs_f64().max(0.0));
-            let hours = seconds / 3600.0 * job.share.unwrap_or(1.0);
-            let mut add = |key: String, id: &str, hours: f64| {
-                let total = totals.entry(key).or_default();
+    fn sum(&mut self, job: &Job, by: Grouping) {
+        let hours = self.hours(job);
+        self.unknown_ends += usize::from(hours.is_none());
+        let mut add = |key: String, id: &str, gpus: usize| {
+            let total = self.totals.entry(key).or_default();
+            if job.started >= total.id_from {
                 id.clone_into(&mut total.id);
-                total.jobs += 1;
-                total.gpu_hours += hours;
-            };
-            match by {
-                Grouping::User => add(job.user.clone(), "", hours * job.gpus.len() as f64),
-                Grouping::Gpu => job.gpus.iter().zip(&job.ids).for_each(|(gpu, id)| add(gpu.to_string(), id, hours)),
+                total.id_from = job.started;
             }
+            total.jobs += 1;
+            total.gpu_hours += hours.unwrap_or(0.0) * gpus as f64;
+        };
+        match by {
+            Grouping::User => add(job.user.clone(), "", job.gpus.len()),
+            Grouping::Gpu => job.gpus.iter().zip(&job.ids).for_each(|(gpu, id)| add(gpu.to_string(), id, 1)),
         }
-        let mut totals: Vec<_> = totals.into_iter().map(|(key, total)| Total { key, ..total }).collect();
+    }
+
+    fn totals(&self, by: Grouping) -> Vec<Total> {
+        let mut totals: Vec<_> =
+            self.totals.iter().map(|(key, total)| Total { key: key.clone(), ..total.clone() }).collect();
         match by {
             Grouping::User => totals.sort_by(|a, b| b.gpu_hours.total_cmp(&a.gpu_hours)),
             Grouping::Gpu => totals.sort_by_cached_key(|total| {
@@ -181,7 +225,7 @@ impl Report {
         };
         let headings = ["GPU", if by == Grouping::Gpu { "UUID" } else { "USER" }, ">JOBS", ">GPU-HOURS", ""];
         let mut out = render(&headings, &totals.iter().map(row).collect::<Vec<_>>(), screen);
-        let unknown = self.jobs.iter().filter(|job| job.parent.is_none() && self.end(job).is_none()).count();
+        let unknown = self.unknown_ends;
         if unknown > 0 {
             out += &screen.paragraph(
                 0,

@@ -1,14 +1,12 @@
 //! The whole output of each report, for made-up hosts, against the files in `snapshots/`.
 
-use std::time::Duration;
-
 use insta::assert_snapshot;
 use jiff::Timestamp;
 use jiff::tz::TimeZone;
 use serde_json::json;
 use unicode_width::UnicodeWidthStr;
 
-use super::history::{Grouping, Report};
+use super::history::{Grouping, Live, Query, Report};
 use super::snapshot::{Gpu, Lingerer, Process, Reservation, ReservationState, State, Waiter};
 use super::{Screen, Snapshot, prometheus, table};
 use crate::gpu::Uuid;
@@ -210,7 +208,7 @@ fn json_and_metrics() {
     }
 }
 
-fn history(since: Option<Duration>) -> Report {
+fn history(from: Timestamp, by: Option<Grouping>) -> Report {
     let entry = |number: i32, uid: u32, cards: &[usize], started, ended: Option<i64>, extra: serde_json::Value| {
         let (gpus, ids): (Vec<_>, Vec<_>) = cards.iter().map(|card| (uuid(*card), card.to_string())).unzip();
         let mut entry = json!({"v": 1, "id": id(number), "command": "python", "gpus": gpus, "ids": ids,
@@ -225,17 +223,21 @@ fn history(since: Option<Duration>) -> Report {
         entry(4, 61002, &[0], 200, None, json!({})),
         entry(5, 61002, &[1], 90, None, json!({})),
     ];
-    Report::new(entries, &[id(5)], minutes_ago(0), since)
+    let live = vec![Live { owner: 61002, id: id(5), since: minutes_ago(90) }];
+    let mut report = Report::new(Query { from, until: Timestamp::MAX, by, lists_jobs: true }, live, minutes_ago(0));
+    entries.into_iter().for_each(|(uid, entry)| report.add(uid, entry));
+    report
 }
 
 #[test]
 fn histories() {
-    assert_snapshot!("history_list", history(None).list(&TimeZone::UTC, plain(80)));
-    assert_snapshot!("history_by_user", history(None).bars(Grouping::User, plain(80)));
+    let by_user = history(Timestamp::MIN, Some(Grouping::User));
+    assert_snapshot!("history_list", history(Timestamp::MIN, None).list(&TimeZone::UTC, plain(80)));
+    assert_snapshot!("history_by_user", by_user.bars(Grouping::User, plain(80)));
     assert_snapshot!(
         "history_last_hour_by_gpu",
-        history(Some(Duration::from_secs(3600))).bars(Grouping::Gpu, plain(80))
+        history(minutes_ago(60), Some(Grouping::Gpu)).bars(Grouping::Gpu, plain(80))
     );
-    let json = crate::text::json(&history(None).json(Some(Grouping::User))).unwrap();
+    let json = crate::text::json(&by_user.json()).unwrap();
     assert_snapshot!("history_json", json.replace("{\"id\"", "\n{\"id\""));
 }

@@ -316,10 +316,25 @@ def history(bench: Bench) -> None:
     time.sleep(0.5)
     [file] = bench.folder.glob("simulated-v1.*")
     lines = [json.loads(line) for line in file.read_text().splitlines() if line]
-    text = "".join(json.dumps({**line, "id": f"{number:012x}"}) + "\n" for number in range(100_000) for line in lines)
-    file.write_text(text)
-    argv = [bench.gpulock, "history", "--simulate", "8", "--by", "user"]
-    bench.judge("summing 100,000 history entries", statistics.median(bench.seconds(argv) for _ in range(3)), 1, " s")
+    # A million jobs of long ago, in files of the usual size, beside the one that has just run.
+    old = {key: "2020-01-01T00:00:00Z" for key in ("queued", "started", "ended", "last_seen")}
+    lines = [{key: value and old.get(key, value) for key, value in line.items()} for line in lines]
+    job = "".join(json.dumps({**line, "id": "ID"}, separators=(",", ":")) + "\n" for line in lines)
+    for part in range(100):
+        aside = file.with_suffix(f".{part:012x}.jsonl")
+        aside.write_text("".join(job.replace('"ID"', f'"{part << 20 | number:012x}"') for number in range(10_000)))
+        os.utime(aside, (1577836800, 1577836800))
+
+    def cost(*options: str) -> tuple[float, float]:
+        start = time.perf_counter()
+        _, status, usage = os.wait4(bench.spawn([bench.gpulock, "history", "--simulate", "8", *options]).pid, 0)
+        assert status == 0, options
+        return time.perf_counter() - start, usage.ru_maxrss / 1024
+
+    (recent, _), (summing, memory) = cost("--since", "1h"), cost("--by", "user")
+    bench.judge("the last hour of a million history entries", recent, 0.5, " s")
+    bench.judge("summing a million history entries", summing, 10, " s")
+    bench.judge("memory for that sum", memory, 150, " MiB")
 
 
 def real_gpu(bench: Bench) -> None:

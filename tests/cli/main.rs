@@ -12,6 +12,7 @@ mod exclusion;
 mod fairness;
 mod format;
 mod history;
+mod history_reports;
 mod holds;
 mod jobs;
 mod keeper;
