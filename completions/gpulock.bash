@@ -22,6 +22,9 @@ _gpulock() {
             gpulock,doctor)
                 cmd="gpulock__subcmd__doctor"
                 ;;
+            gpulock,guard)
+                cmd="gpulock__subcmd__guard"
+                ;;
             gpulock,help)
                 cmd="gpulock__subcmd__help"
                 ;;
@@ -48,6 +51,9 @@ _gpulock() {
                 ;;
             gpulock__subcmd__help,doctor)
                 cmd="gpulock__subcmd__help__subcmd__doctor"
+                ;;
+            gpulock__subcmd__help,guard)
+                cmd="gpulock__subcmd__help__subcmd__guard"
                 ;;
             gpulock__subcmd__help,help)
                 cmd="gpulock__subcmd__help__subcmd__help"
@@ -77,7 +83,7 @@ _gpulock() {
 
     case "${cmd}" in
         gpulock)
-            opts="-q -h -V --dir --simulate --quiet --help --version run hold release status history doctor setup completions help"
+            opts="-q -h -V --dir --simulate --quiet --help --version run hold release status history doctor setup guard completions help"
             if [[ ${cur} == -* || ${COMP_CWORD} -eq 1 ]] ; then
                 COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
                 return 0
@@ -160,8 +166,43 @@ _gpulock() {
             COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
             return 0
             ;;
+        gpulock__subcmd__guard)
+            opts="-q -h --kill-after --dir --simulate --quiet --help"
+            if [[ ${cur} == -* || ${COMP_CWORD} -eq 2 ]] ; then
+                COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
+                return 0
+            fi
+            case "${prev}" in
+                --kill-after)
+                    COMPREPLY=("${cur}")
+                    if [[ "${BASH_VERSINFO[0]}" -ge 4 ]]; then
+                        compopt -o nospace
+                    fi
+                    return 0
+                    ;;
+                --dir)
+                    COMPREPLY=()
+                    if [[ "${BASH_VERSINFO[0]}" -ge 4 ]]; then
+                        compopt -o plusdirs
+                    fi
+                    return 0
+                    ;;
+                --simulate)
+                    COMPREPLY=("${cur}")
+                    if [[ "${BASH_VERSINFO[0]}" -ge 4 ]]; then
+                        compopt -o nospace
+                    fi
+                    return 0
+                    ;;
+                *)
+                    COMPREPLY=()
+                    ;;
+            esac
+            COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
+            return 0
+            ;;
         gpulock__subcmd__help)
-            opts="run hold release status history doctor setup completions help"
+            opts="run hold release status history doctor setup guard completions help"
             if [[ ${cur} == -* || ${COMP_CWORD} -eq 2 ]] ; then
                 COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
                 return 0
@@ -189,6 +230,20 @@ _gpulock() {
             return 0
             ;;
         gpulock__subcmd__help__subcmd__doctor)
+            opts=""
+            if [[ ${cur} == -* || ${COMP_CWORD} -eq 3 ]] ; then
+                COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
+                return 0
+            fi
+            case "${prev}" in
+                *)
+                    COMPREPLY=()
+                    ;;
+            esac
+            COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
+            return 0
+            ;;
+        gpulock__subcmd__help__subcmd__guard)
             opts=""
             if [[ ${cur} == -* || ${COMP_CWORD} -eq 3 ]] ; then
                 COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
@@ -301,7 +356,7 @@ _gpulock() {
             return 0
             ;;
         gpulock__subcmd__history)
-            opts="-q -h --since --by --json --dir --simulate --quiet --help"
+            opts="-q -h --since --until --user --by --format --json --dir --simulate --quiet --help"
             if [[ ${cur} == -* || ${COMP_CWORD} -eq 2 ]] ; then
                 COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
                 return 0
@@ -314,8 +369,29 @@ _gpulock() {
                     fi
                     return 0
                     ;;
+                --until)
+                    COMPREPLY=("${cur}")
+                    if [[ "${BASH_VERSINFO[0]}" -ge 4 ]]; then
+                        compopt -o nospace
+                    fi
+                    return 0
+                    ;;
+                --user)
+                    COMPREPLY=("${cur}")
+                    if [[ "${BASH_VERSINFO[0]}" -ge 4 ]]; then
+                        compopt -o nospace
+                    fi
+                    return 0
+                    ;;
                 --by)
                     COMPREPLY=($(compgen -W "user gpu" -- "${cur}"))
+                    if [[ "${BASH_VERSINFO[0]}" -ge 4 ]]; then
+                        compopt -o nospace
+                    fi
+                    return 0
+                    ;;
+                --format)
+                    COMPREPLY=($(compgen -W "table json csv" -- "${cur}"))
                     if [[ "${BASH_VERSINFO[0]}" -ge 4 ]]; then
                         compopt -o nospace
                     fi
@@ -686,7 +762,7 @@ _gpulock() {
             return 0
             ;;
         gpulock__subcmd__setup)
-            opts="-q -h --print --dir --simulate --quiet --help"
+            opts="-q -h --hide --guard --print --dir --simulate --quiet --help"
             if [[ ${cur} == -* || ${COMP_CWORD} -eq 2 ]] ; then
                 COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
                 return 0

@@ -36,6 +36,7 @@ complete -c gpulock -n "__fish_gpulock_needs_command" -f -a "status" -d 'Show th
 complete -c gpulock -n "__fish_gpulock_needs_command" -f -a "history" -d 'Show who had which GPU, and for how long'
 complete -c gpulock -n "__fish_gpulock_needs_command" -f -a "doctor" -d 'Check this host, and say how to fix what is wrong'
 complete -c gpulock -n "__fish_gpulock_needs_command" -f -a "setup" -d 'Make the host\'s lock and history folders (as root)'
+complete -c gpulock -n "__fish_gpulock_needs_command" -f -a "guard" -d 'Report who is on a GPU that others have reserved (as root)'
 complete -c gpulock -n "__fish_gpulock_needs_command" -f -a "completions" -d 'Print a shell\'s completions'
 complete -c gpulock -n "__fish_gpulock_needs_command" -f -a "help" -d 'Print this message or the help of the given subcommand(s)'
 complete -c gpulock -n "__fish_gpulock_using_subcommand run; and not __fish_gpulock_command >/dev/null" -l linger -d 'Free the GPUs once what COMMAND left running has been off them this long' -r -f
@@ -58,7 +59,7 @@ complete -c gpulock -n "__fish_gpulock_using_subcommand run; and not __fish_gpul
 complete -c gpulock -n "__fish_gpulock_using_subcommand run; and not __fish_gpulock_command >/dev/null" -l ignore-busy -d 'Take a GPU despite use outside gpulock'
 complete -c gpulock -n "__fish_gpulock_using_subcommand run; and not __fish_gpulock_command >/dev/null" -l uuid -d 'Put UUIDs in CUDA_VISIBLE_DEVICES'
 complete -c gpulock -n "__fish_gpulock_using_subcommand run; and not __fish_gpulock_command >/dev/null" -s q -l quiet -d 'Say nothing about waiting'
-complete -c gpulock -n "__fish_gpulock_using_subcommand run; and not __fish_gpulock_command >/dev/null" -s h -l help -d 'Print help'
+complete -c gpulock -n "__fish_gpulock_using_subcommand run; and not __fish_gpulock_command >/dev/null" -s h -l help -d 'Print help (see more with \'--help\')'
 complete -c gpulock -n "__fish_gpulock_using_subcommand hold" -l pid -d 'The process to reserve for; in a shell, $$' -r -f
 complete -c gpulock -n "__fish_gpulock_using_subcommand hold" -l idle-limit -d 'End the hold once the process has been off the GPUs this long' -r -f
 complete -c gpulock -n "__fish_gpulock_using_subcommand hold" -l format -d 'How to print the variables' -r -f -a "sh\t''
@@ -83,7 +84,7 @@ complete -c gpulock -n "__fish_gpulock_using_subcommand hold" -l nonblock -d 'Ex
 complete -c gpulock -n "__fish_gpulock_using_subcommand hold" -l ignore-busy -d 'Take a GPU despite use outside gpulock'
 complete -c gpulock -n "__fish_gpulock_using_subcommand hold" -l uuid -d 'Put UUIDs in CUDA_VISIBLE_DEVICES'
 complete -c gpulock -n "__fish_gpulock_using_subcommand hold" -s q -l quiet -d 'Say nothing about waiting'
-complete -c gpulock -n "__fish_gpulock_using_subcommand hold" -s h -l help -d 'Print help'
+complete -c gpulock -n "__fish_gpulock_using_subcommand hold" -s h -l help -d 'Print help (see more with \'--help\')'
 complete -c gpulock -n "__fish_gpulock_using_subcommand release" -l format -d 'How to print the lines that restore the variables' -r -f -a "sh\t''
 csh\t''
 fish\t''"
@@ -91,7 +92,7 @@ complete -c gpulock -n "__fish_gpulock_using_subcommand release" -l dir -d 'The 
 complete -c gpulock -n "__fish_gpulock_using_subcommand release" -l simulate -d 'Use N simulated GPUs and no driver [env: GPULOCK_SIMULATE]' -r -f
 complete -c gpulock -n "__fish_gpulock_using_subcommand release" -l force -d 'End a running command too: SIGTERM, then SIGKILL after 30 s'
 complete -c gpulock -n "__fish_gpulock_using_subcommand release" -s q -l quiet -d 'Say nothing about waiting'
-complete -c gpulock -n "__fish_gpulock_using_subcommand release" -s h -l help -d 'Print help'
+complete -c gpulock -n "__fish_gpulock_using_subcommand release" -s h -l help -d 'Print help (see more with \'--help\')'
 complete -c gpulock -n "__fish_gpulock_using_subcommand status" -l format -d 'What to print' -r -f -a "table\t''
 json\t''
 prometheus\t''"
@@ -100,38 +101,51 @@ complete -c gpulock -n "__fish_gpulock_using_subcommand status" -l simulate -d '
 complete -c gpulock -n "__fish_gpulock_using_subcommand status" -l json -d 'The same as --format json'
 complete -c gpulock -n "__fish_gpulock_using_subcommand status" -l watch -d 'Redraw every second; q or Ctrl-C ends it'
 complete -c gpulock -n "__fish_gpulock_using_subcommand status" -s q -l quiet -d 'Say nothing about waiting'
-complete -c gpulock -n "__fish_gpulock_using_subcommand status" -s h -l help -d 'Print help'
-complete -c gpulock -n "__fish_gpulock_using_subcommand history" -l since -d 'Only this far back (2h, 7d)' -r -f
+complete -c gpulock -n "__fish_gpulock_using_subcommand status" -s h -l help -d 'Print help (see more with \'--help\')'
+complete -c gpulock -n "__fish_gpulock_using_subcommand history" -l since -d 'Only from this long ago (2h, 7d), or from this date (2026-03-01)' -r -f
+complete -c gpulock -n "__fish_gpulock_using_subcommand history" -l until -d 'Only until this long ago, or until the start of this date' -r -f
+complete -c gpulock -n "__fish_gpulock_using_subcommand history" -l user -d 'Only this user\'s jobs' -r -f
 complete -c gpulock -n "__fish_gpulock_using_subcommand history" -l by -d 'Sum the GPU-hours' -r -f -a "user\t''
 gpu\t''"
+complete -c gpulock -n "__fish_gpulock_using_subcommand history" -l format -d 'What to print' -r -f -a "table\t''
+json\t''
+csv\t''"
 complete -c gpulock -n "__fish_gpulock_using_subcommand history" -l dir -d 'The lock folder, which everyone must share [env: GPULOCK_DIR] [default: /run/lock/gpulock]' -r -f -a "(__fish_complete_directories)"
 complete -c gpulock -n "__fish_gpulock_using_subcommand history" -l simulate -d 'Use N simulated GPUs and no driver [env: GPULOCK_SIMULATE]' -r -f
-complete -c gpulock -n "__fish_gpulock_using_subcommand history" -l json -d 'Print JSON'
+complete -c gpulock -n "__fish_gpulock_using_subcommand history" -l json -d 'The same as --format json'
 complete -c gpulock -n "__fish_gpulock_using_subcommand history" -s q -l quiet -d 'Say nothing about waiting'
-complete -c gpulock -n "__fish_gpulock_using_subcommand history" -s h -l help -d 'Print help'
+complete -c gpulock -n "__fish_gpulock_using_subcommand history" -s h -l help -d 'Print help (see more with \'--help\')'
 complete -c gpulock -n "__fish_gpulock_using_subcommand doctor" -l dir -d 'The lock folder, which everyone must share [env: GPULOCK_DIR] [default: /run/lock/gpulock]' -r -f -a "(__fish_complete_directories)"
 complete -c gpulock -n "__fish_gpulock_using_subcommand doctor" -l simulate -d 'Use N simulated GPUs and no driver [env: GPULOCK_SIMULATE]' -r -f
 complete -c gpulock -n "__fish_gpulock_using_subcommand doctor" -l test -d 'Also reserve each free GPU in turn, and have CUDA confirm that it is the right one'
 complete -c gpulock -n "__fish_gpulock_using_subcommand doctor" -s q -l quiet -d 'Say nothing about waiting'
-complete -c gpulock -n "__fish_gpulock_using_subcommand doctor" -s h -l help -d 'Print help'
+complete -c gpulock -n "__fish_gpulock_using_subcommand doctor" -s h -l help -d 'Print help (see more with \'--help\')'
 complete -c gpulock -n "__fish_gpulock_using_subcommand setup" -l dir -d 'The lock folder, which everyone must share [env: GPULOCK_DIR] [default: /run/lock/gpulock]' -r -f -a "(__fish_complete_directories)"
 complete -c gpulock -n "__fish_gpulock_using_subcommand setup" -l simulate -d 'Use N simulated GPUs and no driver [env: GPULOCK_SIMULATE]' -r -f
-complete -c gpulock -n "__fish_gpulock_using_subcommand setup" -l print -d 'Only show what would be done'
+complete -c gpulock -n "__fish_gpulock_using_subcommand setup" -l hide -d 'Also hide the GPUs from login shells until they reserve one'
+complete -c gpulock -n "__fish_gpulock_using_subcommand setup" -l guard -d 'Also install a systemd timer that runs guard every minute, and only warns'
+complete -c gpulock -n "__fish_gpulock_using_subcommand setup" -l print -d 'Only show what would be done; this needs no root'
 complete -c gpulock -n "__fish_gpulock_using_subcommand setup" -s q -l quiet -d 'Say nothing about waiting'
-complete -c gpulock -n "__fish_gpulock_using_subcommand setup" -s h -l help -d 'Print help'
+complete -c gpulock -n "__fish_gpulock_using_subcommand setup" -s h -l help -d 'Print help (see more with \'--help\')'
+complete -c gpulock -n "__fish_gpulock_using_subcommand guard" -l kill-after -d 'End a process that was first seen at least this long ago' -r -f
+complete -c gpulock -n "__fish_gpulock_using_subcommand guard" -l dir -d 'The lock folder, which everyone must share [env: GPULOCK_DIR] [default: /run/lock/gpulock]' -r -f -a "(__fish_complete_directories)"
+complete -c gpulock -n "__fish_gpulock_using_subcommand guard" -l simulate -d 'Use N simulated GPUs and no driver [env: GPULOCK_SIMULATE]' -r -f
+complete -c gpulock -n "__fish_gpulock_using_subcommand guard" -s q -l quiet -d 'Say nothing about waiting'
+complete -c gpulock -n "__fish_gpulock_using_subcommand guard" -s h -l help -d 'Print help (see more with \'--help\')'
 complete -c gpulock -n "__fish_gpulock_using_subcommand completions" -l dir -d 'The lock folder, which everyone must share [env: GPULOCK_DIR] [default: /run/lock/gpulock]' -r -f -a "(__fish_complete_directories)"
 complete -c gpulock -n "__fish_gpulock_using_subcommand completions" -l simulate -d 'Use N simulated GPUs and no driver [env: GPULOCK_SIMULATE]' -r -f
 complete -c gpulock -n "__fish_gpulock_using_subcommand completions" -s q -l quiet -d 'Say nothing about waiting'
-complete -c gpulock -n "__fish_gpulock_using_subcommand completions" -s h -l help -d 'Print help'
-complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run hold release status history doctor setup completions help" -f -a "run" -d 'Reserve GPUs, then become COMMAND'
-complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run hold release status history doctor setup completions help" -f -a "hold" -d 'Reserve GPUs for a process that already runs'
-complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run hold release status history doctor setup completions help" -f -a "release" -d 'End a hold or a lingering reservation'
-complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run hold release status history doctor setup completions help" -f -a "status" -d 'Show the GPUs, who has them, and the queue'
-complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run hold release status history doctor setup completions help" -f -a "history" -d 'Show who had which GPU, and for how long'
-complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run hold release status history doctor setup completions help" -f -a "doctor" -d 'Check this host, and say how to fix what is wrong'
-complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run hold release status history doctor setup completions help" -f -a "setup" -d 'Make the host\'s lock and history folders (as root)'
-complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run hold release status history doctor setup completions help" -f -a "completions" -d 'Print a shell\'s completions'
-complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run hold release status history doctor setup completions help" -f -a "help" -d 'Print this message or the help of the given subcommand(s)'
+complete -c gpulock -n "__fish_gpulock_using_subcommand completions" -s h -l help -d 'Print help (see more with \'--help\')'
+complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run hold release status history doctor setup guard completions help" -f -a "run" -d 'Reserve GPUs, then become COMMAND'
+complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run hold release status history doctor setup guard completions help" -f -a "hold" -d 'Reserve GPUs for a process that already runs'
+complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run hold release status history doctor setup guard completions help" -f -a "release" -d 'End a hold or a lingering reservation'
+complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run hold release status history doctor setup guard completions help" -f -a "status" -d 'Show the GPUs, who has them, and the queue'
+complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run hold release status history doctor setup guard completions help" -f -a "history" -d 'Show who had which GPU, and for how long'
+complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run hold release status history doctor setup guard completions help" -f -a "doctor" -d 'Check this host, and say how to fix what is wrong'
+complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run hold release status history doctor setup guard completions help" -f -a "setup" -d 'Make the host\'s lock and history folders (as root)'
+complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run hold release status history doctor setup guard completions help" -f -a "guard" -d 'Report who is on a GPU that others have reserved (as root)'
+complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run hold release status history doctor setup guard completions help" -f -a "completions" -d 'Print a shell\'s completions'
+complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run hold release status history doctor setup guard completions help" -f -a "help" -d 'Print this message or the help of the given subcommand(s)'
 
 # Prints the command of `gpulock run` up to the cursor, and fails if the cursor is not in it.
 function __fish_gpulock_command

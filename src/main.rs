@@ -8,6 +8,7 @@ mod commands;
 mod config;
 mod exit;
 mod gpu;
+mod guard;
 mod history;
 mod job;
 mod keeper;

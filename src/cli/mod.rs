@@ -49,29 +49,64 @@ impl Cli {
 #[derive(Subcommand)]
 pub enum Command {
     /// Reserve GPUs, then become COMMAND
+    ///
+    /// COMMAND has the same pid, terminal, signals and exit status. Every word from COMMAND on is the command's.
+    /// gpulock writes nothing to standard output, and is silent unless it has to wait.
+    ///
+    /// The job is COMMAND, every process of its owner that carries its GPULOCK_ID or its descriptors, and all that
+    /// descend from them. They keep the reservation after COMMAND has ended; it is then lingering. A run inside a
+    /// reservation divides that reservation. As PID 1 of a container, gpulock stays, runs COMMAND as its child, and
+    /// passes on signals and the exit status.
     Run(Run),
     /// Reserve GPUs for a process that already runs
+    ///
+    /// The hold lasts until the process ends or release is called. It prints the variables for the process to set. On
+    /// failure, the shell formats print lines that empty CUDA_VISIBLE_DEVICES and make eval fail. The shell can then
+    /// try again, on the pool that it had before.
     Hold(Hold),
     /// End a hold or a lingering reservation
+    ///
+    /// After a hold, it prints shell lines that put the variables back as they were, even if the hold has expired or
+    /// failed. Only the owner or root may release. A command that still runs needs --force.
     Release(Release),
     /// Show the GPUs, who has them, and the queue
+    ///
+    /// A GPU is free, reserved, shared, busy or unavailable. If the driver fails, the report says so and the exit
+    /// status is still 0. In JSON, what is unknown is null.
     Status(Status),
     /// Show who had which GPU, and for how long
     History(History),
     /// Check this host, and say how to fix what is wrong
     Doctor {
         /// Also reserve each free GPU in turn, and have CUDA confirm that it is the right one
+        ///
+        /// It also checks that a second request is kept out, and that the card is free afterwards. It exits 1 if a
+        /// step fails, 75 if no GPU was free, and 125 on a simulated pool.
         #[arg(long)]
         test: bool,
     },
     /// Make the host's lock and history folders (as root)
-    Setup {
-        /// Only show what would be done
-        #[arg(long)]
-        print: bool,
+    ///
+    /// It makes the lock folder, a lockfile for each GPU and the history folder, all owned by root and open to
+    /// everyone, and lists them in /etc/tmpfiles.d/gpulock.conf for the next boot. It does not disturb running jobs.
+    /// Run it again when the GPUs change.
+    Setup(Setup),
+    /// Report who is on a GPU that others have reserved (as root)
+    ///
+    /// It looks once, prints each such process, and tells its user on their terminal, once.
+    Guard {
+        /// End a process that was first seen at least this long ago
+        ///
+        /// It gets SIGTERM, and SIGKILL 30 s later. In any doubt it is only reported: for example if it is older than
+        /// the reservation, is root's, is in a container, or is beside a job that accepted outside use.
+        #[arg(long, value_name = "DUR", value_parser = units::duration, allow_negative_numbers = true)]
+        kill_after: Option<Duration>,
     },
     /// Print a shell's completions
+    ///
+    /// They also complete the command after run, and that command's arguments.
     Completions {
+        /// The shell
         #[arg(ignore_case = true)]
         shell: CompletionShell,
     },
@@ -84,6 +119,9 @@ pub struct Run {
     pub linger: Duration,
 
     /// Close the other GPUs' device nodes to COMMAND
+    ///
+    /// Its own GPUs are then named by UUID. This needs unprivileged user namespaces, not root. Where the host forbids
+    /// them, gpulock fails and does not run the command.
     #[arg(long)]
     pub confine: bool,
 
@@ -98,6 +136,8 @@ pub struct Run {
 #[derive(Args)]
 pub struct Hold {
     /// The process to reserve for; in a shell, $$
+    ///
+    /// It must be your own, unless you are root. In fish, give $fish_pid.
     #[arg(long, value_parser = pid, allow_negative_numbers = true)]
     pub pid: i32,
 
@@ -119,6 +159,8 @@ pub struct Release {
     pub id: Option<Id>,
 
     /// End a running command too: SIGTERM, then SIGKILL after 30 s
+    ///
+    /// gpulock returns once the GPUs are free.
     #[arg(long)]
     pub force: bool,
 
@@ -140,6 +182,24 @@ pub struct Status {
     /// Redraw every second; q or Ctrl-C ends it
     #[arg(long)]
     pub watch: bool,
+}
+
+#[derive(Args)]
+pub struct Setup {
+    /// Also hide the GPUs from login shells until they reserve one
+    ///
+    /// A login shell of sh, csh or fish gets CUDA_VISIBLE_DEVICES=use-gpulock, unless it has that variable already or
+    /// is in a scheduler's job.
+    #[arg(long)]
+    pub hide: bool,
+
+    /// Also install a systemd timer that runs guard every minute, and only warns
+    #[arg(long)]
+    pub guard: bool,
+
+    /// Only show what would be done; this needs no root
+    #[arg(long)]
+    pub print: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]

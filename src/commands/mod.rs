@@ -2,6 +2,7 @@
 
 mod completions;
 mod doctor;
+mod guard;
 mod history;
 mod hold;
 mod init;
@@ -34,7 +35,8 @@ pub fn dispatch(parsed: Parsed) -> Result<u8> {
         Command::Release(args) => release::release(&Config::load(flags)?, &args),
         Command::Status(args) => status::status(&Config::load(flags)?, &args),
         Command::History(args) => history::history(&Config::load(flags)?, &args),
-        Command::Setup { print } => setup::setup(&Config::load_for_host(flags)?, print),
+        Command::Setup(args) => setup::setup(&Config::load_for_host(flags)?, &args),
+        Command::Guard { kill_after } => guard::guard(&Config::load_for_host(flags)?, kill_after),
         Command::Completions { shell } => text::print(&completions::script(shell)).map(drop),
     }
     .map(|()| exit::OK)

@@ -3,6 +3,7 @@
 //! Everyone can write to the folder, so nothing in it is trusted (invariant 12).
 
 mod claim;
+mod evidence;
 mod folder;
 mod holders;
 mod id;

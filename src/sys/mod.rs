@@ -8,6 +8,7 @@ pub mod process;
 pub mod procfs;
 pub mod signals;
 pub mod start;
+pub mod terminal;
 
 use std::collections::BTreeMap;
 use std::sync::Mutex;

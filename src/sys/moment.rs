@@ -84,6 +84,10 @@ pub fn ticks_per_second() -> u64 {
     sysconf(SysconfVar::CLK_TCK).ok().flatten().map_or(100, |ticks| ticks as u64)
 }
 
+pub fn age(process: ProcessId) -> std::time::Duration {
+    std::time::Duration::from_millis(ticks_now().saturating_sub(process.started) * 1000 / ticks_per_second())
+}
+
 fn ticks_now() -> u64 {
     let since_boot = ClockId::CLOCK_BOOTTIME.now().map(std::time::Duration::from).unwrap_or_default();
     since_boot.as_millis() as u64 * ticks_per_second() / 1000

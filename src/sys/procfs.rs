@@ -24,6 +24,8 @@ pub fn file_id(metadata: &fs::Metadata) -> FileId {
 pub struct Stat {
     pub name: String,
     pub parent: i32,
+    /// The device number of its controlling terminal, or 0.
+    pub terminal: u64,
     /// Clock ticks after boot.
     pub started: u64,
     /// It is being torn down, or has been.
@@ -82,6 +84,7 @@ fn parse_stat(text: &str) -> Option<Stat> {
     Some(Stat {
         name: name.to_owned(),
         parent: field(4)?.parse().ok()?,
+        terminal: address(7) as u64,
         started: field(22)?.parse().ok()?,
         exiting: flags & PF_EXITING != 0,
         // A main thread can be a zombie while the other threads run.
@@ -187,6 +190,24 @@ pub fn files_open_for_reading(pid: i32, in_path: &str) -> Vec<FileId> {
         .filter(|link| link.metadata().is_ok_and(|link| link.mode() & 0o400 != 0))
         .filter_map(|link| fs::metadata(link.path()).ok().map(|target| file_id(&target)))
         .collect()
+}
+
+pub fn has_any_flock(pid: i32) -> bool {
+    numbers_in(&format!("/proc/{pid}/fd")).into_iter().any(|fd| is_flocked(pid, fd))
+}
+
+fn is_flocked(pid: i32, fd: i32) -> bool {
+    read(pid, &format!("fdinfo/{fd}")).is_some_and(|info| info.contains(" FLOCK "))
+}
+
+/// Whether a process has a flock on a file with this name.
+pub fn has_flock(pid: i32, name: &str, file: FileId) -> bool {
+    numbers_in(&format!("/proc/{pid}/fd")).into_iter().any(|fd| {
+        let link = format!("/proc/{pid}/fd/{fd}");
+        fs::read_link(&link).is_ok_and(|path| path.ends_with(name))
+            && is_flocked(pid, fd)
+            && fs::metadata(&link).is_ok_and(|target| file_id(&target) == file)
+    })
 }
 
 /// The descriptor that is a process's stderr. csh points its own at nothing, and keeps `original` elsewhere.

@@ -25,7 +25,7 @@ fn gpulock(args: &[&str]) -> String {
 
 #[test]
 fn the_tmpfiles_entry_makes_the_folders_that_setup_makes() {
-    let (setup, entry) = (gpulock(&["setup", "--print"]), read(".ci/deb/tmpfiles.conf"));
+    let (setup, entry) = (gpulock(&["setup", "--print"]), read("src/deb/tmpfiles.conf"));
     let folders: Vec<_> = setup.lines().filter(|line| line.starts_with("d ")).collect();
     let rules: Vec<_> = entry.lines().filter(|line| !line.starts_with('#')).collect();
     assert_eq!(rules, folders);

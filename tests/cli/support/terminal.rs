@@ -47,6 +47,11 @@ impl Terminal {
         String::from_utf8(self.shown.drain(..at + phrase.len()).collect()).unwrap()
     }
 
+    /// As a login does.
+    pub fn give_to(&self, uid: u32) {
+        std::os::unix::fs::fchown(&self.slave, Some(uid), None).unwrap();
+    }
+
     pub fn press(&mut self, keys: &str) {
         self.master.write_all(keys.as_bytes()).unwrap();
     }

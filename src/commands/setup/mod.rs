@@ -1,24 +1,27 @@
 //! `gpulock setup`: makes the host's folders. It replaces no lockfile, so running jobs keep their locks.
 
+mod extras;
+
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 
+use crate::cli::Setup;
 use crate::config::Config;
 use crate::ledger::{self, LOCKFILE_MODE, Ledger};
 use crate::{history, sys, text};
 
 const TMPFILES: &str = "/etc/tmpfiles.d/gpulock.conf";
 
-pub fn setup(config: &Config, only_print: bool) -> Result<()> {
+pub fn setup(config: &Config, args: &Setup) -> Result<()> {
     ensure!(
         !config.source.is_simulated(),
         "a simulated pool needs no setup\nLeave out --simulate and GPULOCK_SIMULATE."
     );
     ensure!(
-        only_print || sys::uid() == 0,
+        args.print || sys::uid() == 0,
         "setup needs root\nRun `sudo gpulock setup`; `gpulock setup --print` shows what it would do."
     );
     let gpus = config.driver().inventory(&mut || Ok(())).map(|inventory| inventory.uuids()).unwrap_or_else(|error| {
@@ -38,9 +41,19 @@ pub fn setup(config: &Config, only_print: bool) -> Result<()> {
         folders.map(|(path, mode)| rule('d', path, mode)).chain(lockfiles.map(|path| rule('f', path, LOCKFILE_MODE))),
         "",
     );
-    if only_print {
+    let mut files = if args.hide { extras::hide() } else { Vec::new() };
+    if args.guard {
+        let program = extras::program()?;
+        match extras::check_only_root_can_change(&program) {
+            Err(error) if args.print => text::say(&format!("setup would refuse: {error:#}")),
+            checked => checked?,
+        }
+        files.extend(extras::guard(config, &program));
+    }
+    if args.print {
+        let files = text::join(files.iter().map(|(path, text)| format!("\n# It would write {path}:\n{text}")), "");
         return text::print(&format!(
-            "# Setup would make these, and list them in {TMPFILES} for the next boot.\n{rules}"
+            "# Setup would make these, and list them in {TMPFILES} for the next boot.\n{rules}{files}"
         ))
         .map(drop);
     }
@@ -53,10 +66,14 @@ pub fn setup(config: &Config, only_print: bool) -> Result<()> {
         .with_context(|| {
             format!("the folders are ready, but will not return after a reboot: cannot write {TMPFILES}")
         })?;
-    if !config.flags.quiet {
-        text::print(&format!("# These are in place, and listed in {TMPFILES} for the next boot.\n{rules}"))?;
+    for (path, text) in &files {
+        save(Path::new(path), text).with_context(|| format!("the folders are ready, but cannot write {path}"))?;
     }
-    Ok(())
+    if !config.flags.quiet {
+        let files = text::join(files.iter().map(|(path, _)| format!("# Wrote {path}\n")), "");
+        text::print(&format!("# These are in place, and listed in {TMPFILES} for the next boot.\n{rules}{files}"))?;
+    }
+    if args.guard { extras::start_timer() } else { Ok(()) }
 }
 
 /// A setting like `history_dir = "/var/log"` must not open that folder to everyone.
@@ -84,7 +101,12 @@ fn rule(kind: char, path: PathBuf, mode: u32) -> String {
 }
 
 fn save(path: &Path, text: &str) -> std::io::Result<()> {
-    path.parent().map_or(Ok(()), fs::create_dir_all)?;
+    // Whatever root's umask, every user's shell must be able to read it.
+    let missing: Vec<_> = path.ancestors().skip(1).take_while(|folder| !folder.exists()).collect();
+    for folder in missing.into_iter().rev() {
+        fs::create_dir(folder)?;
+        fs::set_permissions(folder, fs::Permissions::from_mode(0o755))?;
+    }
     fs::write(path, text)?;
     fs::set_permissions(path, fs::Permissions::from_mode(0o644))
 }
