@@ -1,6 +1,8 @@
 //! The command line. The doc comments here are the help.
 
 mod history;
+#[cfg(test)]
+mod manual;
 mod request;
 
 use std::ffi::OsString;

@@ -1,4 +1,4 @@
-//! The man page is not generated, so these hold it to what the binary says of itself.
+//! Holds the man page's hand-written parts to what the binary does. src/cli/manual.rs generates the rest.
 
 use std::collections::BTreeSet;
 use std::process::Command;
@@ -33,45 +33,10 @@ fn terms(heading: &str) -> BTreeSet<String> {
     entries(heading).into_iter().map(|(term, _)| term).collect()
 }
 
-/// The options in a help text, as `-g, --gpus N|all`, each with its text.
-fn options(help: &str) -> Vec<(String, String)> {
-    let mut options: Vec<(String, String)> = Vec::new();
-    for line in help.lines().skip_while(|line| *line != "Options:").filter(|line| line.starts_with(' ')) {
-        if line.starts_with("  -") || line.starts_with("      --") {
-            let (term, text) = line.trim().split_once("  ").unwrap_or((line.trim(), ""));
-            options.push((term.replace(['<', '>'], ""), text.to_owned()));
-        } else if let Some((_, text)) = options.last_mut() {
-            *text += &format!(" {}", line.trim());
-        }
-    }
-    options
-}
-
 fn commands() -> Vec<String> {
     let help = gpulock(&["--help"]);
     let lines = help.lines().skip_while(|line| *line != "Commands:").skip(1).take_while(|line| !line.is_empty());
     lines.map(|line| line.split_whitespace().next().unwrap().to_owned()).collect()
-}
-
-/// The options that the page gives a command.
-fn documented(command: &str) -> Vec<(String, String)> {
-    let own = format!("gpulock {command}");
-    let mut all = entries(&own);
-    all.extend(entries("OPTIONS FOR EVERY COMMAND").into_iter().filter(|(term, _)| term != "-V, --version"));
-    if section(&own).replace('\n', " ").contains("REQUEST OPTIONS") {
-        all.extend(entries("REQUEST OPTIONS"));
-    }
-    all
-}
-
-fn names(options: Vec<(String, String)>) -> BTreeSet<String> {
-    options.into_iter().map(|(term, _)| term).collect()
-}
-
-/// The `a, b` of `[label: a, b]`.
-fn bracketed<'a>(text: &'a str, label: &str) -> Vec<&'a str> {
-    let inside = text.split_once(&format!("[{label}: ")).and_then(|(_, rest)| rest.split_once(']'));
-    inside.map_or(Vec::new(), |(values, _)| values.split(", ").collect())
 }
 
 #[test]
@@ -84,32 +49,7 @@ fn it_has_the_commands_that_the_binary_has() {
 }
 
 #[test]
-fn it_has_the_options_that_each_command_has() {
-    assert_eq!(terms("OPTIONS FOR EVERY COMMAND"), names(options(&gpulock(&["--help"]))));
-    for command in commands().iter().filter(|command| *command != "help") {
-        assert_eq!(names(documented(command)), names(options(&gpulock(&[command, "--help"]))), "gpulock {command}");
-    }
-}
-
-#[test]
-fn it_gives_each_options_choices_and_default() {
-    for command in commands().iter().filter(|command| *command != "help") {
-        let documented = documented(command);
-        for (option, help) in options(&gpulock(&[command, "--help"])) {
-            let text = documented.iter().find(|(term, _)| *term == option).map_or("", |(_, text)| text);
-            for choice in bracketed(&help, "possible values") {
-                let mut words = text.split(|c: char| !c.is_alphanumeric());
-                assert!(words.any(|word| word == choice), "{command} {option} lacks {choice}");
-            }
-            for default in bracketed(&help, "default") {
-                assert!(text.contains(&format!("Default: {default}.")), "{command} {option} defaults to {default}");
-            }
-        }
-    }
-}
-
-#[test]
-fn its_prose_and_examples_use_no_option_that_is_gone() {
+fn it_has_every_option_and_none_that_is_gone() {
     let help: String = commands().iter().map(|command| gpulock(&["help", command])).collect();
     let long_options = |text: &str| -> BTreeSet<String> {
         let words = text.split(|c: char| !c.is_alphanumeric() && c != '-');
@@ -139,7 +79,13 @@ fn it_has_the_variables_that_a_command_is_given() {
 
 #[test]
 fn it_has_this_version_and_the_usual_sections() {
-    assert!(page().lines().next().unwrap().contains(&format!("\"{}\"", gpulock(&["--version"]).trim())));
+    assert!(
+        page()
+            .lines()
+            .find(|line| line.starts_with(".TH "))
+            .unwrap()
+            .contains(&format!("\"{}\"", gpulock(&["--version"]).trim()))
+    );
     for heading in ["EXIT STATUS", "ENVIRONMENT", "FILES", "EXAMPLES", "CAVEATS"] {
         section(heading);
     }
