@@ -21,7 +21,7 @@ pub fn history(config: &Config, args: &cli::History) -> Result<()> {
     );
     // Only to tell a job that runs from one whose keeper was killed, so a broken lock folder is no obstacle.
     let reservations = Ledger::open(config).and_then(|ledger| ledger.settled_reservations()).unwrap_or_default();
-    let query = Query { from, until, by: args.by, lists_jobs: args.by.is_none() || format == HistoryFormat::Json };
+    let query = Query { from, until, by: args.by, as_json: format == HistoryFormat::Json };
     let mut report = Report::new(query, reservations.iter().map(live).collect(), Timestamp::now());
 
     // A job that still runs may have its only line in an old file.
@@ -32,7 +32,7 @@ pub fn history(config: &Config, args: &cli::History) -> Result<()> {
     History::new(config).scan(written_since, |owner, entry| report.add(owner, entry))?;
 
     let shown = match (format, args.by) {
-        (HistoryFormat::Json, _) => text::json(&report.json())?,
+        (HistoryFormat::Json, _) => return report.write_json(text::print),
         (HistoryFormat::Csv, _) => report.csv()?,
         (HistoryFormat::Table, Some(by)) => report.bars(by, Screen::of_stdout()),
         (HistoryFormat::Table, None) => report.list(&TimeZone::system(), Screen::of_stdout()),

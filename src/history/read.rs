@@ -23,7 +23,13 @@ impl History {
     #[allow(dead_code)]
     pub fn read(&self) -> Result<Vec<(u32, Entry)>> {
         let mut entries = Vec::new();
-        self.scan(|_| Some(Timestamp::MIN), |owner, entry| entries.push((owner, entry)))?;
+        self.scan(
+            |_| Some(Timestamp::MIN),
+            |owner, entry| {
+                entries.push((owner, entry));
+                Ok(())
+            },
+        )?;
         entries.sort_unstable_by_key(|(_, entry)| (entry.started, entry.id));
         Ok(entries)
     }
@@ -34,7 +40,7 @@ impl History {
     pub fn scan(
         &self,
         written_since: impl Fn(u32) -> Option<Timestamp>,
-        mut each: impl FnMut(u32, Entry),
+        mut each: impl FnMut(u32, Entry) -> Result<()>,
     ) -> Result<()> {
         for (owner, files) in self.files_by_owner()? {
             let Some(since) = written_since(owner) else { continue };
@@ -49,11 +55,11 @@ impl History {
                         begun.entry(key).or_insert(entry);
                     } else if ended.insert(key) {
                         begun.remove(&key);
-                        each(owner, entry);
+                        each(owner, entry)?;
                     }
                 }
             }
-            begun.into_values().for_each(|entry| each(owner, entry));
+            begun.into_values().try_for_each(|entry| each(owner, entry))?;
         }
         Ok(())
     }

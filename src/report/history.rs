@@ -1,9 +1,11 @@
 //! The history as a list, as sums, as JSON or as CSV. Sums are made as the entries come, so they keep none.
 
 mod csv;
+mod json;
 
 use std::collections::BTreeMap;
 
+use anyhow::Result;
 use clap::ValueEnum;
 use jiff::Timestamp;
 use jiff::tz::TimeZone;
@@ -27,8 +29,7 @@ pub struct Query {
     pub from: Timestamp,
     pub until: Timestamp,
     pub by: Option<Grouping>,
-    /// Whether the jobs themselves are to be shown.
-    pub lists_jobs: bool,
+    pub as_json: bool,
 }
 
 /// A reservation that exists now.
@@ -43,7 +44,9 @@ pub struct Report {
     query: Query,
     live: Vec<Live>,
     now: Timestamp,
+    /// Only for a list as a table or as CSV.
     jobs: Vec<Job>,
+    spool: json::Spool,
     totals: BTreeMap<String, Total>,
     unknown_ends: usize,
 }
@@ -84,21 +87,21 @@ struct Total {
     id_from: Timestamp,
 }
 
-#[derive(Serialize)]
-pub struct Json<'a> {
-    version: u32,
-    entries: Vec<&'a Job>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    totals: Option<Vec<Total>>,
-}
-
 impl Report {
     pub fn new(query: Query, live: Vec<Live>, now: Timestamp) -> Report {
-        Report { query, live, now, jobs: Vec::new(), totals: BTreeMap::new(), unknown_ends: 0 }
+        Report {
+            query,
+            live,
+            now,
+            jobs: Vec::new(),
+            spool: json::Spool::new(),
+            totals: BTreeMap::new(),
+            unknown_ends: 0,
+        }
     }
 
     /// Counts the job if it had a GPU at any time in the period.
-    pub fn add(&mut self, uid: u32, entry: Entry) {
+    pub fn add(&mut self, uid: u32, entry: Entry) -> Result<()> {
         let Entry { id, parent, command, note, gpus, ids, share, queued, started, ended, .. } = entry;
         let is_this = |live: &Live| live.id == id && live.owner == uid && live.since <= started;
         let running = ended.is_none() && self.live.iter().any(is_this);
@@ -121,24 +124,23 @@ impl Report {
             ids,
         };
         if self.end(&job).unwrap_or(started) < self.query.from || started >= self.query.until {
-            return;
+            return Ok(());
         }
         if let Some(by) = self.query.by.filter(|_| parent.is_none()) {
             self.sum(&job, by);
         }
-        if self.query.lists_jobs {
+        if self.query.as_json {
+            self.spool.push(&job)?;
+        } else if self.query.by.is_none() {
             self.jobs.push(job);
         }
+        Ok(())
     }
 
     fn oldest_first(&self) -> Vec<&Job> {
         let mut jobs: Vec<_> = self.jobs.iter().collect();
         jobs.sort_unstable_by_key(|job| (job.started, job.id));
         jobs
-    }
-
-    pub fn json(&self) -> Json<'_> {
-        Json { version: 1, entries: self.oldest_first(), totals: self.query.by.map(|by| self.totals(by)) }
     }
 
     /// If its keeper was killed, this is when it was last seen, which version 0.1 did not record.

@@ -208,7 +208,7 @@ fn json_and_metrics() {
     }
 }
 
-fn history(from: Timestamp, by: Option<Grouping>) -> Report {
+fn history(from: Timestamp, by: Option<Grouping>, as_json: bool) -> Report {
     let entry = |number: i32, uid: u32, cards: &[usize], started, ended: Option<i64>, extra: serde_json::Value| {
         let (gpus, ids): (Vec<_>, Vec<_>) = cards.iter().map(|card| (uuid(*card), card.to_string())).unzip();
         let mut entry = json!({"v": 1, "id": id(number), "command": "python", "gpus": gpus, "ids": ids,
@@ -224,20 +224,25 @@ fn history(from: Timestamp, by: Option<Grouping>) -> Report {
         entry(5, 61002, &[1], 90, None, json!({})),
     ];
     let live = vec![Live { owner: 61002, id: id(5), since: minutes_ago(90) }];
-    let mut report = Report::new(Query { from, until: Timestamp::MAX, by, lists_jobs: true }, live, minutes_ago(0));
-    entries.into_iter().for_each(|(uid, entry)| report.add(uid, entry));
+    let mut report = Report::new(Query { from, until: Timestamp::MAX, by, as_json }, live, minutes_ago(0));
+    entries.into_iter().for_each(|(uid, entry)| report.add(uid, entry).unwrap());
     report
 }
 
 #[test]
 fn histories() {
-    let by_user = history(Timestamp::MIN, Some(Grouping::User));
-    assert_snapshot!("history_list", history(Timestamp::MIN, None).list(&TimeZone::UTC, plain(80)));
+    let by_user = history(Timestamp::MIN, Some(Grouping::User), false);
+    assert_snapshot!("history_list", history(Timestamp::MIN, None, false).list(&TimeZone::UTC, plain(80)));
     assert_snapshot!("history_by_user", by_user.bars(Grouping::User, plain(80)));
     assert_snapshot!(
         "history_last_hour_by_gpu",
-        history(minutes_ago(60), Some(Grouping::Gpu)).bars(Grouping::Gpu, plain(80))
+        history(minutes_ago(60), Some(Grouping::Gpu), false).bars(Grouping::Gpu, plain(80))
     );
-    let json = crate::text::json(&by_user.json()).unwrap();
+    let mut json = String::new();
+    let print = |text: &str| {
+        json += text;
+        Ok(true)
+    };
+    history(Timestamp::MIN, Some(Grouping::User), true).write_json(print).unwrap();
     assert_snapshot!("history_json", json.replace("{\"id\"", "\n{\"id\""));
 }

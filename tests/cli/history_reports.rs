@@ -59,6 +59,17 @@ fn an_old_file_is_read_only_for_a_job_that_still_runs() {
 }
 
 #[test]
+fn json_too_long_for_memory_is_whole_and_sorted() {
+    let host = Host::new(1);
+    let note = "n".repeat(100_000);
+    let jobs = (0..400).rev().map(|id| line(id, "01T01", Some("01T02"), &note));
+    host.write("history/history-v1.0.a.jsonl", jobs.collect::<String>());
+    let ids: Vec<_> = (0..400).map(|id| format!("{id:012x}")).collect();
+    assert_eq!(column(&host.gpulock("history --json").json()["entries"], "id"), json!(ids));
+    assert_mentions(&host.gpulock("history --json").env("TMPDIR", host.path("missing")).fails(125), &["TMPDIR"]);
+}
+
+#[test]
 fn csv_has_a_header_and_no_formula() {
     let host = Host::new(1);
     assert_eq!(host.gpulock("history --format CSV --by gpu").ok().trim(), "gpu,jobs,gpu_hours");
