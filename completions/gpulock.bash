@@ -28,6 +28,9 @@ _gpulock() {
             gpulock,extend)
                 cmd="gpulock__subcmd__extend"
                 ;;
+            gpulock,guard)
+                cmd="gpulock__subcmd__guard"
+                ;;
             gpulock,help)
                 cmd="gpulock__subcmd__help"
                 ;;
@@ -67,6 +70,9 @@ _gpulock() {
             gpulock__subcmd__help,extend)
                 cmd="gpulock__subcmd__help__subcmd__extend"
                 ;;
+            gpulock__subcmd__help,guard)
+                cmd="gpulock__subcmd__help__subcmd__guard"
+                ;;
             gpulock__subcmd__help,help)
                 cmd="gpulock__subcmd__help__subcmd__help"
                 ;;
@@ -101,7 +107,7 @@ _gpulock() {
 
     case "${cmd}" in
         gpulock)
-            opts="-q -h -V --dir --simulate --quiet --help --version run submit wait cancel extend hold release status history doctor setup completions help"
+            opts="-q -h -V --dir --simulate --quiet --help --version run submit wait cancel extend hold release status history doctor setup guard completions help"
             if [[ ${cur} == -* || ${COMP_CWORD} -eq 1 ]] ; then
                 COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
                 return 0
@@ -240,8 +246,43 @@ _gpulock() {
             COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
             return 0
             ;;
+        gpulock__subcmd__guard)
+            opts="-q -h --kill-after --dir --simulate --quiet --help"
+            if [[ ${cur} == -* || ${COMP_CWORD} -eq 2 ]] ; then
+                COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
+                return 0
+            fi
+            case "${prev}" in
+                --kill-after)
+                    COMPREPLY=("${cur}")
+                    if [[ "${BASH_VERSINFO[0]}" -ge 4 ]]; then
+                        compopt -o nospace
+                    fi
+                    return 0
+                    ;;
+                --dir)
+                    COMPREPLY=()
+                    if [[ "${BASH_VERSINFO[0]}" -ge 4 ]]; then
+                        compopt -o plusdirs
+                    fi
+                    return 0
+                    ;;
+                --simulate)
+                    COMPREPLY=("${cur}")
+                    if [[ "${BASH_VERSINFO[0]}" -ge 4 ]]; then
+                        compopt -o nospace
+                    fi
+                    return 0
+                    ;;
+                *)
+                    COMPREPLY=()
+                    ;;
+            esac
+            COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
+            return 0
+            ;;
         gpulock__subcmd__help)
-            opts="run submit wait cancel extend hold release status history doctor setup completions help"
+            opts="run submit wait cancel extend hold release status history doctor setup guard completions help"
             if [[ ${cur} == -* || ${COMP_CWORD} -eq 2 ]] ; then
                 COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
                 return 0
@@ -297,6 +338,20 @@ _gpulock() {
             return 0
             ;;
         gpulock__subcmd__help__subcmd__extend)
+            opts=""
+            if [[ ${cur} == -* || ${COMP_CWORD} -eq 3 ]] ; then
+                COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
+                return 0
+            fi
+            case "${prev}" in
+                *)
+                    COMPREPLY=()
+                    ;;
+            esac
+            COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
+            return 0
+            ;;
+        gpulock__subcmd__help__subcmd__guard)
             opts=""
             if [[ ${cur} == -* || ${COMP_CWORD} -eq 3 ]] ; then
                 COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
@@ -437,7 +492,7 @@ _gpulock() {
             return 0
             ;;
         gpulock__subcmd__history)
-            opts="-q -h --since --by --json --dir --simulate --quiet --help"
+            opts="-q -h --since --until --user --by --format --json --dir --simulate --quiet --help"
             if [[ ${cur} == -* || ${COMP_CWORD} -eq 2 ]] ; then
                 COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
                 return 0
@@ -450,8 +505,29 @@ _gpulock() {
                     fi
                     return 0
                     ;;
+                --until)
+                    COMPREPLY=("${cur}")
+                    if [[ "${BASH_VERSINFO[0]}" -ge 4 ]]; then
+                        compopt -o nospace
+                    fi
+                    return 0
+                    ;;
+                --user)
+                    COMPREPLY=("${cur}")
+                    if [[ "${BASH_VERSINFO[0]}" -ge 4 ]]; then
+                        compopt -o nospace
+                    fi
+                    return 0
+                    ;;
                 --by)
                     COMPREPLY=($(compgen -W "user gpu" -- "${cur}"))
+                    if [[ "${BASH_VERSINFO[0]}" -ge 4 ]]; then
+                        compopt -o nospace
+                    fi
+                    return 0
+                    ;;
+                --format)
+                    COMPREPLY=($(compgen -W "table json csv" -- "${cur}"))
                     if [[ "${BASH_VERSINFO[0]}" -ge 4 ]]; then
                         compopt -o nospace
                     fi
@@ -836,7 +912,7 @@ _gpulock() {
             return 0
             ;;
         gpulock__subcmd__setup)
-            opts="-q -h --print --dir --simulate --quiet --help"
+            opts="-q -h --hide --guard --print --dir --simulate --quiet --help"
             if [[ ${cur} == -* || ${COMP_CWORD} -eq 2 ]] ; then
                 COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
                 return 0

@@ -16,10 +16,14 @@ const LONGEST_NOTE: usize = 500;
 #[command(next_help_heading = "Request")]
 pub struct RequestArgs {
     /// How many GPUs: a number, or all [default: 1]
+    ///
+    /// A job gets all of them at once, and the set that is best connected.
     #[arg(short, long, value_name = "N|all", value_parser = count, allow_negative_numbers = true)]
     gpus: Option<Count>,
 
     /// These GPUs (0,2 or 0-3 or UUIDs); with --gpus, that many of them
+    ///
+    /// The ids are those that status shows. They must be within CUDA_VISIBLE_DEVICES, if that is set.
     #[arg(short, long, value_name = "LIST", value_parser = |text: &str| Selector::parse_list(text).map(Devices))]
     devices: Option<Devices>,
 
@@ -61,6 +65,8 @@ pub struct RequestArgs {
     preemptible: bool,
 
     /// End the job, or the hold, after this long; a short job may then start sooner
+    ///
+    /// The time counts from the grant. The job gets SIGTERM, and SIGKILL 30 s later. A hold's process is not ended.
     #[arg(long, value_name = "DUR", value_parser = units::limit, allow_negative_numbers = true)]
     time_limit: Option<Duration>,
 
@@ -69,6 +75,8 @@ pub struct RequestArgs {
     ignore_busy: bool,
 
     /// Open a tiny CUDA context, so that nvidia-smi shows the GPU taken
+    ///
+    /// With keep, the context lasts as long as the reservation. With once, it is closed before the command starts.
     #[arg(long, value_name = "HOW", num_args = 0..=1, require_equals = true, default_missing_value = "keep", ignore_case = true)]
     touch: Option<TouchArg>,
 

@@ -21,16 +21,18 @@ pub fn script(shell: CompletionShell) -> String {
         CompletionShell::Bash => generate(Shell::Bash, cli) + &ours(include_str!("completions/wrapped.bash")),
         CompletionShell::Zsh => generate(Shell::Zsh, cli)
             .replace("'--touch=[", "'--touch=-[")
+            // An empty list of conflicts hides the option.
+            .replace("'()--", "'--")
             .replace("\n_gpulock() {\n", &ours(include_str!("completions/wrapped.zsh"))),
         CompletionShell::Fish => {
-            let mend = |line: &str| {
+            let adjust = |line: &str| {
                 let own_words = |name| format!("_subcommand {name}; and not __fish_gpulock_command >/dev/null\"");
                 let line = line
                     .replace("_subcommand run\"", &own_words("run"))
                     .replace("_subcommand submit\"", &own_words("submit"));
                 if line.contains(" -l touch ") { line.replace(" -r ", " ") } else { line }
             };
-            let script: String = generate(Shell::Fish, cli).split_inclusive('\n').map(mend).collect();
+            let script: String = generate(Shell::Fish, cli).split_inclusive('\n').map(adjust).collect();
             script + &ours(include_str!("completions/wrapped.fish"))
         }
     }

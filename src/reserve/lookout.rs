@@ -46,7 +46,7 @@ pub struct Lookout<'a> {
     pub indices_are_stable: bool,
 }
 
-/// Equal for two requests that call the same GPUs busy. `excused` is a held process that is on some GPU.
+/// Equal for two requests that call the same GPUs busy. `excused` is the process that a hold is for.
 pub fn busy_rule(config: &Config, excused: Option<i32>) -> u64 {
     ledger::fingerprint(&(config.busy.memory, &config.busy.ignore, excused))
 }
@@ -126,7 +126,7 @@ impl<'a> Lookout<'a> {
     }
 
     pub fn rule(&self, scope: &Scope) -> u64 {
-        let usual = busy_rule(self.config, self.excused.filter(|_| !self.preferred.is_empty()));
+        let usual = busy_rule(self.config, self.excused);
         match self.request.outside_use {
             _ if scope.parent.is_some() => IGNORES_USE,
             OutsideUse::Avoided => usual,

@@ -69,10 +69,7 @@ with gpulock.reserve(devices=2, set_env=False):
     assert host.job().args == ["0", 0]
 
 
-LATE_CONTEXT = pytest.mark.xfail(run=False, reason="the hold believes the other waiter, and both wait for good")
-
-
-@pytest.mark.parametrize("context", ["before it waits", pytest.param("while it waits", marks=LATE_CONTEXT)])
+@pytest.mark.parametrize("context", ["before it waits", "while it waits"])
 def test_a_waiting_thread_passes_a_waiter_that_finds_the_processs_context_busy(host, context):
     script = """
 from threading import Thread
