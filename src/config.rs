@@ -146,6 +146,9 @@ impl Config {
                 self.warnings
                     .push(format!("gpulock 0.1 cannot run while {key} is in {HOST_FILE}; move it to {HOST_FOLDER}"));
             }
+            if origin == Origin::HostFolder && key == "exclude" {
+                self.warnings.push(format!("gpulock 0.1 does not see {key} in {HOST_FOLDER}; move it to {HOST_FILE}"));
+            }
             self.set(&key, &value, origin).with_context(|| format!("key {key:?}"))?;
         }
         Ok(())
@@ -155,6 +158,9 @@ impl Config {
         match key {
             "dir" if origin == Origin::User => {
                 bail!("a user's file cannot set it, as everyone must share one folder; move it to {HOST_FILE}")
+            }
+            "dir" if origin == Origin::HostFolder => {
+                bail!("gpulock 0.1 would not see it here, and so hand out the GPUs again; move it to {HOST_FILE}")
             }
             _ if origin == Origin::User && rules::KEYS.contains(&key) => {
                 bail!("a user's file cannot set it, as it is a rule of the host; move it to a file in {HOST_FOLDER}")

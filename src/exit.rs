@@ -13,6 +13,8 @@ pub const UNHEALTHY: u8 = 1;
 pub const NO_GPU: u8 = 75;
 pub const FAILED: u8 = 125;
 pub const NOT_EXECUTABLE: u8 = 126;
+/// As a shell gives it for SIGTERM.
+pub const TERMINATED: u8 = 143;
 pub const NOT_FOUND: u8 = 127;
 
 /// An error that does not end in [`FAILED`].

@@ -73,13 +73,12 @@ impl Rules {
         }
     }
 
-    /// The one that a request gets.
-    pub fn time_limit(&self, asked: Option<Duration>) -> Result<Option<Duration>> {
+    /// The one that a request gets. `nested_after` is how long the reservation around it has had the GPUs.
+    /// That one has had the default, and the maximum counts from its grant, so that nesting gains no time.
+    pub fn time_limit(&self, asked: Option<Duration>, nested_after: Option<Duration>) -> Option<Duration> {
         let Rules { default_time_limit, max_time_limit, .. } = self.binding();
-        match asked {
-            Some(limit) => self.check_time_limit(limit).map(|()| asked),
-            None => Ok([default_time_limit, max_time_limit].into_iter().flatten().min()),
-        }
+        let most = max_time_limit.map(|most| most.saturating_sub(nested_after.unwrap_or_default()));
+        [asked.or(default_time_limit.filter(|_| nested_after.is_none())), most].into_iter().flatten().min()
     }
 
     /// As they would be written, leaving out the bounds that are not set.

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::os::fd::AsFd;
 use std::time::Instant;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 use super::jobs::{self, State};
 use super::release;
@@ -20,7 +20,7 @@ pub fn cancel(config: &Config, args: &Cancel) -> Result<()> {
     // Every name is checked before anything is changed.
     let named = args.jobs.iter().map(|name| jobs::find(&all, *name)).collect::<Result<Vec<_>>>()?;
     let mine = all.iter().filter(|job| args.mine && job.owner == sys::uid());
-    let chosen = named.into_iter().flatten().chain(mine).filter(|job| !args.waiting || job.state == State::Waiting);
+    let chosen = named.into_iter().flatten().chain(mine).filter(|job| !args.waiting || job.state != State::Running);
     let ids: BTreeSet<(Id, u32)> = chosen.map(|job| (job.id, job.owner)).collect();
     let cause = Cause::Cancelled { by: Some(sys::uid()) };
 
@@ -48,7 +48,10 @@ pub fn cancel(config: &Config, args: &Cancel) -> Result<()> {
 
     let deadline = Instant::now() + GRACE + release::ANSWER;
     for id in rest {
-        ledger.watch_submission(id)?.map(|lifeline| sys::fd::wait(&[lifeline.as_fd()], Some(deadline)));
+        ensure!(
+            ledger.watch_submission(id)?.is_none_or(|lifeline| sys::fd::wait(&[lifeline.as_fd()], Some(deadline))),
+            "job {id} has not ended yet\nIts gpulock-submit process may be stopped; see ps(1)."
+        );
     }
     let ended: Vec<_> = running.iter().map(|r| release::wait_for_the_end(&ledger, &r.holder, deadline)).collect();
     ended.into_iter().collect()

@@ -52,7 +52,9 @@ pub fn extend(config: &Config, args: &Extend) -> Result<()> {
     // The limit began a moment after the grant.
     let total = Duration::from_secs((so_far + more).as_secs());
     ensure!(total <= units::LONGEST, "that would make the limit too long; the most is 3650d");
-    config.rules.check_time_limit(total)?;
+    let in_all = ledger.time_since_outermost_grant(&reservation.holder) + (until + more).saturating_sub(sys::uptime());
+    let is_nested = reservation.holder.parent.is_some();
+    config.rules.check_time_limit(if is_nested { Duration::from_secs(in_all.as_secs()) } else { total })?;
     check_delays_nobody(config, &ledger, &reservation, until + more, total)?;
 
     request.send(until + more)?;

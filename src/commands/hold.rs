@@ -9,7 +9,7 @@ use crate::cli::{Hold, HoldFormat};
 use crate::config::{Config, Flags};
 use crate::exit::{self, Stop};
 use crate::gpu::mask;
-use crate::keeper::{self, Limits};
+use crate::keeper;
 use crate::ledger::{Id, JobLabel, Kind, Variables};
 use crate::reserve::{self, Applicant, Request, environment};
 use crate::shell::Shell;
@@ -37,7 +37,6 @@ pub fn hold(flags: Flags, args: &Hold) -> Result<()> {
     }
 
     let config = Config::load(flags)?;
-    let request = &request.under(&config.rules)?;
     let name = procfs::stat(pid).map(|stat| stat.name).unwrap_or_default();
     let mut before = environment::present(&config);
     before.extend(before_failure);
@@ -51,12 +50,12 @@ pub fn hold(flags: Flags, args: &Hold) -> Result<()> {
         before_waiting: &|| Ok(()),
         submitted: None,
     };
-    let grant = reserve::reserve(&config, request, &applicant)?;
+    let grant = reserve::reserve(&config, &request, &applicant)?;
     let (id, variables) = (grant.claim.id, environment::of(&grant, &config, request.as_uuids));
     saved.add_hold(id, before);
     // From here on the hold outlives us, and one that nobody was told of would be a GPU stuck reserved.
     let signals = Catcher::new(&CANCELLING)?;
-    keeper::start(&config, grant, &process, Limits { time: request.time_limit, idle: args.idle_limit })?;
+    keeper::start(&config, grant, &process, args.idle_limit)?;
     let told = signals
         .caught()
         .map_or_else(|| print(args.format, variables, saved), |signal| Err(Stop::Signal(signal).into()));

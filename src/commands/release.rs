@@ -93,6 +93,9 @@ pub fn end(config: &Config, id: Id, force: bool) -> Result<Option<Variables>> {
         "reservation {id} has no readable label, and may be running\nEnd it with --force."
     );
 
+    if force {
+        ledger.cancel_submission(id)?;
+    }
     ledger
         .order(holder, if force { Order::Force(Cause::Cancelled { by: Some(sys::uid()) }) } else { Order::Release })?;
     let nested = all.iter().filter(|r| r.holder.is_within(holder) && r.stage != Stage::Ending).count();

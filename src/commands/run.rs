@@ -11,7 +11,7 @@ use crate::cli::Run;
 use crate::config::{Config, Flags};
 use crate::exit::{self, Stop};
 use crate::gpu::mask;
-use crate::keeper::{self, Limits};
+use crate::keeper;
 use crate::ledger::{Id, JobLabel, Kind, Variables};
 use crate::reserve::{self, Applicant, Request, Submitted, environment};
 use crate::sys::process::Process;
@@ -43,7 +43,6 @@ pub fn launch(flags: Flags, args: &Run, submitted: Option<Submitted>) -> Result<
         (without_gpus(id, &request, &myself)?, Vec::new())
     } else {
         let config = Config::load(flags)?;
-        let request = request.under(&config.rules)?;
         let name = Path::new(program).file_name().unwrap_or(program).to_string_lossy();
         let applicant = Applicant {
             id,
@@ -76,7 +75,7 @@ fn with_gpus(config: &Config, args: &Run, request: &Request, applicant: &Applica
         .context("cannot confine the command: the driver names no device node for this GPU\nLeave out --confine.")?;
     // CUDA renumbers what confinement leaves.
     let variables = environment::of(&grant, config, request.as_uuids || real_and_confined);
-    keeper::start(config, grant, applicant.process, Limits { time: request.time_limit, idle: Some(args.linger) })?;
+    keeper::start(config, grant, applicant.process, Some(args.linger))?;
     Ok((variables, minors))
 }
 

@@ -22,8 +22,8 @@ use crate::exit::{self, Stop};
 use crate::history::History;
 use crate::job::Tracker;
 use crate::ledger::{Cause, Id, Kind, Ledger, Note, OwnSubmission};
-use crate::reserve::{Request, Submitted};
-use crate::sys::process::Process;
+use crate::reserve::{Request, Submitted, environment};
+use crate::sys::process::{Process, ProcessId};
 use crate::sys::{fd, fork, signals, start};
 use crate::{keeper, results, text};
 
@@ -45,7 +45,24 @@ pub fn submit(flags: Flags, args: &Submit) -> Result<()> {
         ledger.forget_submission(id, None);
         let _ = is_new.then(|| fs::remove_file(&path));
     })?;
+    let _ = warn_if_nested(&config, &ledger, id);
     text::print(&format!("{id}\n")).map(drop)
+}
+
+/// A job that submits its successor does not expect that to end with it.
+fn warn_if_nested(config: &Config, ledger: &Ledger, id: Id) -> Result<()> {
+    let outer = environment::inherited_ids();
+    if !config.flags.quiet
+        && !outer.is_empty()
+        && let Some(job) = ledger.holders()?.iter().find(|holder| outer.contains(&holder.id))
+    {
+        text::say(&format!(
+            "job {id} is part of job {}, and ends if that is ended\n\
+             To queue one by itself: env -u GPULOCK_ID -u GPULOCK_PARENTS -u CUDA_VISIBLE_DEVICES gpulock submit",
+            job.id
+        ));
+    }
+    Ok(())
 }
 
 /// Returns once the job runs or has its place.
@@ -90,22 +107,27 @@ impl Job<'_> {
     fn see_through(&self) {
         let _ = unistd::dup2_stderr(&self.log);
         let ignored_children = signals::set_ignored(Signal::SIGCHLD, false);
-        let mut retries = self.args.retries;
+        let (mut retries, is_preemptible) = (self.args.retries, Request::from(&self.args.run.request).is_preemptible);
         let status = loop {
             let (status, notes) =
                 self.try_once(ignored_children).unwrap_or_else(|error| (self.fail(error), Vec::new()));
             match cause_in(&notes) {
                 _ if notes.contains(&Note::Refused) => return self.ledger.forget_submission(self.id, None),
-                Some(Cause::Preempted { .. }) if !self.own.is_cancelled() => text::say("it queues again"),
+                Some(Cause::Preempted { .. }) if is_preemptible && !self.own.is_cancelled() => {
+                    text::say("it queues again")
+                }
                 None if status != 0 && notes.contains(&Note::Started) && retries > 0 && !self.own.is_cancelled() => {
                     text::say(&format!("the command failed with status {status}, and queues again ({retries} left)"));
                     retries -= 1;
                 }
                 // One that exits 0 when it is told to end has still not finished.
-                Some(_) if status == 0 => break 128 + Signal::SIGTERM as u8,
+                Some(_) if status == 0 => break exit::TERMINATED,
                 _ => break status,
             }
             std::thread::sleep(PAUSE);
+            if self.own.is_cancelled() {
+                break exit::TERMINATED;
+            }
         };
         // A failure also stays in the lock folder until `wait` has reported it, so that `wait --mine` cannot miss it.
         match results::write(&History::new(self.config), self.id, status) && (status == 0 || self.own.is_cancelled()) {
@@ -125,6 +147,7 @@ impl Job<'_> {
             fork::exit(self.run().unwrap_or_else(|error| self.fail(error)))
         };
         self.to_submitter.take();
+        tracker.iter_mut().for_each(|tracker| tracker.note_command(ProcessId::of(pid.as_raw())));
 
         let (child, mut notes) = (Process::open(pid.as_raw()), Vec::new());
         while let Some(child) = child.as_ref().filter(|child| !child.has_ended()) {

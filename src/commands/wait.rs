@@ -9,7 +9,7 @@ use anyhow::{Result, bail, ensure};
 use crate::cli::Wait;
 use crate::config::Config;
 use crate::exit::{self, Stop};
-use crate::history::History;
+use crate::history::{History, Outcome};
 use crate::ledger::{Id, Ledger};
 use crate::reserve::environment;
 use crate::{results, sys, text};
@@ -73,15 +73,30 @@ fn report(ledger: &Ledger, history: &History, ids: &[Id], quiet: bool) -> Result
     let mut failures = Vec::new();
     for id in ids {
         let left = left.iter().find(|submission| submission.id == *id);
-        let last_try = || entries.iter().rfind(|(_, entry)| entry.id == *id)?.1.exit_status;
-        match left.and_then(|left| left.status).or(results.get(id).copied()).or_else(last_try) {
+        let last_try = || {
+            let (_, entry) = entries.iter().rfind(|(_, entry)| entry.id == *id)?;
+            // One that exits 0 when it is told to end has still not finished.
+            entry
+                .exit_status
+                .map(|status| if status == 0 && entry.outcome != Some(Outcome::Ok) { exit::TERMINATED } else { status })
+        };
+        let status = left.and_then(|left| left.status).or(results.get(id).copied()).or_else(last_try);
+        match status {
             Some(0) => {}
             Some(status) => failures.push((status, format!("job {id} failed with status {status}"))),
+            None if sys::uid() == 0 => failures.push((
+                exit::FAILED,
+                format!("job {id} has gone with no status: it was killed outright, or only its owner's history has it"),
+            )),
             None => failures
                 .push((exit::FAILED, format!("job {id} has gone with no status, as when it is killed outright"))),
         }
         // Where the history cannot be written, a success has no other record.
         if let Some(left) = left.filter(|left| left.owner == sys::uid() && left.status != Some(0)) {
+            // For the next `wait`, as the process that should have written this was killed.
+            if !results.contains_key(id) {
+                results::write(history, *id, status.unwrap_or(exit::FAILED));
+            }
             ledger.forget_submission(*id, left.status);
         }
     }

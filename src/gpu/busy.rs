@@ -1,4 +1,4 @@
-//! What counts as use of a GPU (invariant 11).
+//! What counts as use of a GPU (guarantee 11).
 
 use super::{Client, Usage};
 use crate::sys::procfs;

@@ -100,13 +100,16 @@ impl ReservedGpu<'_> {
         let (owner, process) =
             process.and_then(|it| Some((it.owner()?, it))).ok_or("the process cannot be identified from here")?;
         let is_outside = |job: &Job| job.membership(self.census, client.pid) == Membership::Outside;
+        // Root's job can start processes as anyone.
+        let is_named = |id| process.job_ids().is_none_or(|ids| ids.contains(&id));
+        let may_be_from_root = |r: &Reservation| r.holder.owner == 0 && is_named(r.holder.id);
         if !self.config.busy.counts(client) {
             Err("it is a display program, the MPS server, or in ignore_processes")
         } else if process.is_in_container() {
             Err("it is in a container, which a job may have started")
         } else if owner == 0 {
             Err("it is root's")
-        } else if self.jobs.iter().any(|(r, job)| r.holder.owner == owner || !is_outside(job)) {
+        } else if self.jobs.iter().any(|(r, job)| r.holder.owner == owner || !is_outside(job) || may_be_from_root(r)) {
             // As when a server of theirs does the job's work.
             Err("it may be working for a job there")
         } else if self.ledger.lets_a_user_remove_files() && self.shows_a_reservation(client.pid, owner) {

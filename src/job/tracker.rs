@@ -36,6 +36,11 @@ impl Tracker {
         Tracker { job, start, followed: start }
     }
 
+    /// For a command that was started after this was made.
+    pub fn note_command(&mut self, command: Option<ProcessId>) {
+        self.job.known.extend(command);
+    }
+
     pub fn since_ticks(&self) -> u64 {
         self.start.ticks
     }

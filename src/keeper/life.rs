@@ -158,7 +158,10 @@ impl<'a> Keeper<'a> {
 
     fn end(&mut self, cause: Cause) -> State {
         self.cause.get_or_insert(cause);
-        self.ledger.tell_submission(self.claim.id, Note::Ended(cause));
+        // A command that has finished keeps its status, and does not run again for the sake of what it left behind.
+        if !self.process.has_ended() {
+            self.ledger.tell_submission(self.claim.id, Note::Ended(cause));
+        }
         self.claim.relabel(|label| label.is_leaving = true);
         self.claim.close_to_nested_runs(&self.ledger);
         if self.is_hold() {

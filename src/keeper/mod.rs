@@ -25,19 +25,13 @@ use helpers::Helpers;
 
 const NAME: &std::ffi::CStr = c"gpulock-keeper";
 
-#[derive(Clone, Copy)]
-pub struct Limits {
-    pub time: Option<Duration>,
-    /// How long the GPUs may go unused: during a hold, or after a command's end.
-    pub idle: Option<Duration>,
-}
-
 /// Hands the grant to a new keeper. A run's descriptors are also left open for its command.
-pub fn start(config: &Config, mut grant: Grant, process: &Process, limits: Limits) -> Result<()> {
-    let deadline = limits.time.map(|limit| Instant::now() + limit);
+/// `idle_limit` is how long the GPUs may go unused: during a hold, or after a command's end.
+pub fn start(config: &Config, mut grant: Grant, process: &Process, idle_limit: Option<Duration>) -> Result<()> {
+    let deadline = grant.time_limit.map(|limit| Instant::now() + limit);
     let (id, kind) = (grant.claim.id, grant.claim.label.kind);
     let tracker = Tracker::new(id, kind, grant.claim.label.job.process(), grant.claim.job_lifeline_id());
-    grant.claim.start_time_limit(limits.time);
+    grant.claim.start_time_limit(grant.time_limit);
     let label = &mut grant.claim.label;
     label.touch_pids = grant.touches.iter().map(|touch| touch.helper.pid).collect();
     label.since_ticks = Some(tracker.since_ticks());
@@ -53,7 +47,7 @@ pub fn start(config: &Config, mut grant: Grant, process: &Process, limits: Limit
     let mut owned = Some((grant, helpers));
     let started = fork::detach(NAME, keep, || {
         if let Some((grant, helpers)) = owned.take() {
-            life::Keeper::new(config, grant, process, tracker, helpers, limits.idle, deadline).keep();
+            life::Keeper::new(config, grant, process, tracker, helpers, idle_limit, deadline).keep();
         }
     });
     match (owned, started) {

@@ -56,7 +56,7 @@ pub struct Claim {
 }
 
 impl Ledger {
-    /// Takes every GPU or none, and never blocks (invariant 5).
+    /// Takes every GPU or none, and never blocks (guarantee 5).
     pub fn claim(&self, id: Id, parent: Option<&Holder>, bids: Vec<Bid>, label: ReservationLabel) -> Result<Claimed> {
         label.check_size()?;
         let outer = parent.map(Holder::lineage).unwrap_or_default();

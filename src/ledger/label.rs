@@ -185,6 +185,9 @@ pub struct Excess {
     /// By those shares, so it ends with them.
     pub overuse: u64,
     pub other: u64,
+    /// How much of `overuse` ends with the preemptible ones.
+    #[serde(default)]
+    pub yielding: u64,
 }
 
 impl Excess {

@@ -1,4 +1,4 @@
-//! One lockfile for each GPU. Its flock is the truth (invariant 1).
+//! One lockfile for each GPU. Its flock is the truth (guarantee 1).
 
 use std::fs::File;
 use std::os::unix::fs::MetadataExt;

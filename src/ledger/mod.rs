@@ -1,6 +1,6 @@
 //! The lock folder, and the only code that takes locks. docs/protocol.md gives its format.
 //!
-//! Everyone can write to the folder, so nothing in it is trusted (invariant 12).
+//! Everyone can write to the folder, so nothing in it is trusted (guarantee 12).
 
 mod claim;
 mod evidence;

@@ -27,7 +27,7 @@ pub enum Stage {
 
 impl Stage {
     /// How long it is worth waiting for this stage to pass. Without that wait, a GPU would seem
-    /// taken for a moment after its command has ended (invariant 3).
+    /// taken for a moment after its command has ended (guarantee 3).
     pub fn patience(self) -> Duration {
         match self {
             Stage::Unsettled => SHORT_STEP,
@@ -62,6 +62,13 @@ impl Reservation {
 }
 
 impl Ledger {
+    /// How long a holder's GPUs have been had, by itself or by those that it is nested in.
+    pub fn time_since_outermost_grant(&self, holder: &Holder) -> Duration {
+        let label = |id: &Id| self.read_label::<ReservationLabel>(&names::reservation_label(*id), holder.owner);
+        let since = holder.lineage().iter().find_map(label).map(|label| label.since);
+        since.and_then(|since| jiff::Timestamp::now().duration_since(since).try_into().ok()).unwrap_or_default()
+    }
+
     pub fn reservations(&self) -> Result<Vec<Reservation>> {
         self.with_labels(self.holders()?)
     }

@@ -166,7 +166,7 @@ fn worth_asking<'a>(
             (0..plan.verdicts.len()).flat_map(taken_by).filter(could_matter).chain(taken_by(me)).collect()
         }
         // To say why we wait, and to keep no GPU idle in vain.
-        Verdict::Wait(wait) if !spot.is_queued() || !wait.keeps.is_empty() => {
+        Verdict::Wait(wait) if !spot.is_queued() || !wait.keeps.is_empty() || !wait.preempts.is_empty() => {
             spot.label.want.gpus.iter().filter(could_matter).collect()
         }
         Verdict::Wait(_) => Vec::new(),
@@ -210,6 +210,6 @@ fn label(spot: &Spot, ahead_of: Vec<Id>) -> ReservationLabel {
         ahead_of,
         before: applicant.before.clone(),
     };
-    label.start_time_limit(spot.request.time_limit);
+    label.start_time_limit(spot.label.terms.as_ref().and_then(|terms| terms.time_limit));
     label
 }

@@ -115,8 +115,11 @@ impl<'a> Lookout<'a> {
 
     /// Whether the driver could tell us anything that matters of a GPU in our pool, other than that it works.
     pub fn could_matter(&self, scope: &Scope, seen: &Observation, gpu: &Uuid) -> bool {
-        let has_room = |it: &Candidate| seen.taken(gpu) + it.portion.parts <= it.capacity;
-        scope.parent.is_none() && scope.pool.find(gpu).is_some_and(has_room)
+        // A share needs to know even of a full GPU, or it might keep it, or have jobs on it ended, in vain.
+        let has_no_whole_job = || seen.holders_of(gpu).all(|r| r.is_preemptible() || r.holder.claims[gpu].shared);
+        let matters =
+            |it: &Candidate| if it.portion.shared { has_no_whole_job() } else { seen.can_be_busy(gpu, false) };
+        scope.parent.is_none() && scope.pool.find(gpu).is_some_and(matters)
     }
 
     /// Whether the best GPUs can be told only by asking about them all.
@@ -152,7 +155,7 @@ impl<'a> Lookout<'a> {
             let Some(candidate) = scope.pool.find(gpu) else { return false };
             let taken = seen.taken(gpu);
             match report.obstacle {
-                Obstacle::Busy => taken == 0,
+                Obstacle::Busy => seen.can_be_busy(gpu, candidate.portion.shared),
                 Obstacle::Full | Obstacle::Failing => true,
                 Obstacle::Locked => {
                     let has_room = taken + candidate.portion.parts <= candidate.capacity;
@@ -221,8 +224,8 @@ impl<'a> Lookout<'a> {
         lasting_from: Duration,
     ) -> Option<Report> {
         let (gpu, rule, taken) = (&it.uuid, &self.config.busy, seen.taken(&it.uuid));
-        // A GPU that has shares is in use by them.
-        let busy = (taken == 0).then(|| rule.reason(usage, |client| Some(client.pid) == self.excused)).flatten();
+        let find_use = || memory::busy_without_jobs(&scope.ledger, seen, gpu, usage, rule, self.excused);
+        let busy = seen.can_be_busy(gpu, it.portion.shared).then(find_use).flatten();
         if let Some(why) = busy.as_ref().filter(|_| self.avoids_use(scope)) {
             return Some(busy_report(gpu, why, lasting_from));
         }
@@ -260,7 +263,7 @@ impl<'a> Lookout<'a> {
         })
     }
 
-    /// A waiter bears with a driver that fails for less than `driver_timeout`, and keeps its turn meanwhile.
+    /// A waiter waits out a driver that fails for less than `driver_timeout`, and keeps its turn meanwhile.
     /// While a call hangs it gives no heartbeat, so if the trouble is its own, the others soon pass it.
     fn read_patiently(&mut self, gpus: &[Uuid], spot: &mut Spot) -> Result<Option<Reading>> {
         if !spot.is_queued() {

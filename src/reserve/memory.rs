@@ -3,7 +3,7 @@
 use super::observe::Observation;
 use crate::gpu::{BusyRule, Usage, Uuid};
 use crate::job::{Census, Job};
-use crate::ledger::{Excess, Ledger};
+use crate::ledger::{Excess, Ledger, Reservation};
 use crate::units::WHOLE;
 
 /// Each share counts as the more of its size and its use. Use that cannot be traced to a share is counted
@@ -18,7 +18,7 @@ pub fn excess(
 ) -> Excess {
     let as_parts =
         |bytes: u64| (u128::from(bytes) * u128::from(WHOLE) / u128::from(total.max(1))).min(WHOLE.into()) as u64;
-    let (census, mut overuse) = (Census::default(), 0);
+    let (census, mut overuse, mut yielding) = (Census::default(), 0, 0);
     let (own, mut untraced): (Vec<_>, Vec<_>) = usage.processes.iter().partition(|client| Some(client.pid) == excused);
     let mut traced: u64 = own.iter().filter_map(|client| client.memory).sum();
     for reservation in &seen.reservations {
@@ -28,8 +28,30 @@ pub fn excess(
             untraced.extract_if(.., |it| reservation.touch_pids().contains(&it.pid) || job.includes(&census, it.pid));
         let bytes: u64 = its.filter_map(|client| client.memory).sum();
         traced += bytes;
-        overuse += as_parts(bytes).saturating_sub(portion.parts);
+        let beyond = as_parts(bytes).saturating_sub(portion.parts);
+        overuse += beyond;
+        yielding += if reservation.is_preemptible() { beyond } else { 0 };
     }
     let other = usage.live_memory().or(usage.memory).unwrap_or(0).saturating_sub(traced);
-    Excess { overuse, other: if other > rule.memory { as_parts(other) } else { 0 } }
+    let other = if other > rule.memory { as_parts(other) } else { 0 };
+    // Where the driver does not say whose it is, this much may be the shares' own, and end with them.
+    let is_unclear = usage.may_hide_processes || usage.processes.iter().any(|client| client.memory.is_none());
+    let maybe_theirs = if is_unclear { other.min(seen.taken(gpu)) } else { 0 };
+    yielding += if seen.holders_of(gpu).all(Reservation::is_preemptible) { maybe_theirs } else { 0 };
+    Excess { overuse: overuse + maybe_theirs, other: other - maybe_theirs, yielding }
+}
+
+/// Why a GPU would be busy once its jobs had ended, if it would.
+pub fn busy_without_jobs(
+    ledger: &Ledger,
+    seen: &Observation,
+    gpu: &Uuid,
+    usage: &Usage,
+    rule: &BusyRule,
+    excused: Option<i32>,
+) -> Option<String> {
+    let census = Census::default();
+    let jobs: Vec<_> = seen.holders_of(gpu).map(|it| (it.touch_pids(), Job::of(ledger, it, &census))).collect();
+    let is_a_jobs = |pid: i32| jobs.iter().any(|(touches, job)| touches.contains(&pid) || job.includes(&census, pid));
+    rule.reason(usage, |client| Some(client.pid) == excused || is_a_jobs(client.pid))
 }

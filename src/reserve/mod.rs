@@ -14,6 +14,7 @@ mod spot;
 mod wait;
 
 use std::rc::Rc;
+use std::time::Duration;
 
 use anyhow::Result;
 
@@ -37,11 +38,13 @@ pub struct Grant {
     /// The reservations that it is nested in, outermost first.
     pub ancestors: Vec<Id>,
     pub priority: i32,
+    pub time_limit: Option<Duration>,
     pub indices_are_stable: bool,
     pub touches: Vec<Touch>,
 }
 
 pub fn reserve(config: &Config, request: &Request, applicant: &Applicant) -> Result<Grant> {
+    request.check(&config.rules)?;
     let spot = Spot::new(request, applicant);
     let mut driver = config.driver();
     let mut inventory = driver.inventory(&mut || Ok(()))?;
@@ -59,6 +62,7 @@ pub fn reserve(config: &Config, request: &Request, applicant: &Applicant) -> Res
                     let ancestors = scope.parent.as_ref().map(Holder::lineage).unwrap_or_default();
                     let (priority, indices_are_stable) = (request.priority, wait.lookout.indices_are_stable);
                     return Ok(Grant {
+                        time_limit: scope.time_limit(request),
                         ledger: scope.ledger,
                         claim,
                         gpus,

@@ -138,6 +138,18 @@ impl Observation {
         self.reservations.iter().filter_map(|r| r.holder.claims.get(gpu)).map(|portion| portion.parts).sum()
     }
 
+    pub fn holders_of<'a>(&'a self, gpu: &'a Uuid) -> impl Iterator<Item = &'a Reservation> {
+        self.reservations.iter().filter(|r| r.holder.claims.contains_key(gpu))
+    }
+
+    /// A GPU that has jobs is in use by them. But if they are preemptible and may be beside outsiders, a request for
+    /// the whole of it must know, or it would end them for nothing.
+    pub fn can_be_busy(&self, gpu: &Uuid, is_for_share: bool) -> bool {
+        let accepts_outsiders = |r: &Reservation| r.label.as_ref().is_some_and(|it| it.accepts_outsiders == Some(true));
+        let would_yield = || self.holders_of(gpu).all(Reservation::is_preemptible);
+        self.taken(gpu) == 0 || (!is_for_share && would_yield() && self.holders_of(gpu).any(accepts_outsiders))
+    }
+
     /// What keeps a waiter off a GPU, apart from reservations.
     pub fn obstacle(&self, label: &TicketLabel, gpu: &Uuid) -> Option<&Report> {
         let find = |rule| (!self.obstacles.is_empty()).then(|| self.obstacles.get(&(gpu.clone(), rule))).flatten();
@@ -146,8 +158,7 @@ impl Observation {
                 let parts = label.want.gpus.iter().position(|other| other == gpu).and_then(|at| label.parts(at));
                 parts.is_some_and(|parts| self.taken(gpu) + parts + report.excess.total() > WHOLE)
             }
-            // A GPU that has shares is in use by them.
-            _ => self.taken(gpu) == 0,
+            _ => self.can_be_busy(gpu, label.share.is_some()),
         };
         find(None).or_else(|| find(Some(label.want.rule)).filter(applies))
     }
@@ -287,8 +298,16 @@ impl Observation {
         let is_preferred = label.terms.as_ref().is_some_and(|terms| terms.preferred.contains(uuid));
         let loads = self.loads.as_ref().filter(|(id, _)| *id == entry.place.id);
         let load = loads.and_then(|(_, loads)| loads.get(uuid).copied()).unwrap_or(0);
-        let (parts, excess) = (label.parts(at).unwrap_or(self.capacity(uuid)), self.excess(label, uuid).total());
-        Choice { gpu, parts, excess, outside, load, is_preferred }
+        let (parts, excess) = (label.parts(at).unwrap_or(self.capacity(uuid)), self.excess(label, uuid));
+        Choice {
+            gpu,
+            parts,
+            excess: excess.total(),
+            yielding: excess.yielding.min(excess.total()),
+            outside,
+            load,
+            is_preferred,
+        }
     }
 
     /// In version 0.1, the first waiter of each shape says what is in the way of them all.

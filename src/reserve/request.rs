@@ -56,10 +56,10 @@ pub enum TouchMode {
 }
 
 impl Request {
-    /// With the host's default time limit. Fails if it is past one of the host's bounds.
-    pub fn under(self, rules: &Rules) -> Result<Request> {
+    /// Fails if it is past one of the host's bounds.
+    pub fn check(&self, rules: &Rules) -> Result<()> {
         rules.check_priority(self.priority)?;
-        Ok(Request { time_limit: rules.time_limit(self.time_limit)?, ..self })
+        self.time_limit.map_or(Ok(()), |limit| rules.check_time_limit(limit))
     }
 
     pub fn wants_no_gpu(&self) -> bool {

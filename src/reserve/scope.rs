@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::rc::Rc;
+use std::time::Duration;
 
 use anyhow::{Result, anyhow, ensure};
 
@@ -72,6 +73,11 @@ impl Scope {
             mask_hint,
             _joined,
         })
+    }
+
+    pub fn time_limit(&self, request: &Request) -> Option<Duration> {
+        let nested_after = self.parent.as_ref().map(|parent| self.ledger.time_since_outermost_grant(parent));
+        self.settings.rules.time_limit(request.time_limit, nested_after)
     }
 
     pub fn parent_id(&self) -> Option<Id> {

@@ -50,7 +50,7 @@ impl<'a> Spot<'a> {
             parts: pool.candidates.iter().filter(|_| is_share).map(|candidate| candidate.portion.parts).collect(),
             preferred: preferred.to_vec(),
             is_in_order: !self.request.devices.is_empty(),
-            time_limit: self.request.time_limit,
+            time_limit: scope.time_limit(self.request),
             asked_by: environment::inherited_ids(),
             order: scope.settings.rules.order,
             short_job: scope.settings.rules.short_job,

@@ -102,7 +102,8 @@ impl Planner<'_> {
     /// Sets the best of these aside for a waiter, if they are enough.
     fn give(&mut self, waiter: &Waiter, open: &[Choice]) -> Option<Vec<Choice>> {
         let links = if waiter.is_in_order { &[] } else { &self.world.links[..] };
-        let chosen = choose(open, waiter.count, |gpu| self.gpus[gpu].taken, links)?;
+        let taken = |gpu: usize| if waiter.is_in_order { 0 } else { self.gpus[gpu].taken };
+        let chosen = choose(open, waiter.count, taken, links)?;
         let until = waiter.time_limit.map_or(NEVER, |limit| self.world.now.saturating_add(limit));
         chosen.iter().for_each(|choice| self.gpus[choice.gpu].give(choice.parts, until));
         self.turns.note_served(waiter.owner, chosen.iter().map(|choice| choice.parts).sum());

@@ -17,8 +17,14 @@ pub fn victims(
     let with_room = |ended: &[usize]| {
         let freed =
             |gpu: usize| ended.iter().flat_map(|at| &holders[*at].parts).filter(move |(other, _)| *other == gpu);
-        let fits =
-            |it: &&Choice| room(it.gpu) + freed(it.gpu).map(|(_, parts)| *parts as i64).sum::<i64>() >= it.parts as i64;
+        let is_cleared = |gpu: usize| {
+            let is_there = |at: &usize| holders[*at].is_preemptible && holders[*at].parts.iter().any(|it| it.0 == gpu);
+            (0..holders.len()).filter(is_there).all(|at| ended.contains(&at))
+        };
+        let fits = |it: &&Choice| {
+            let overuse = if it.yielding > 0 && is_cleared(it.gpu) { it.yielding } else { 0 };
+            room(it.gpu) + (freed(it.gpu).map(|(_, parts)| parts).sum::<u64>() + overuse) as i64 >= it.parts as i64
+        };
         choices.iter().filter(fits).copied().collect::<Vec<_>>()
     };
     if with_room(candidates).len() < count {

@@ -50,7 +50,7 @@ pub struct Waiter {
     /// It wants `count` of these, at least one, and likes the first ones best.
     pub choices: Vec<Choice>,
     pub count: usize,
-    /// Its user gave the order, so the links have no say.
+    /// Its user gave the order, so nothing else has a say.
     pub is_in_order: bool,
     pub time_limit: Option<Duration>,
     /// When an idle GPU was first kept for it.
@@ -81,6 +81,8 @@ pub struct Choice {
     pub parts: u64,
     /// Memory that is in use beyond the reservations, and so is no room for this waiter.
     pub excess: u64,
+    /// How much of that ends with the GPU's preemptible jobs.
+    pub yielding: u64,
     pub outside: Outside,
     /// Less is better.
     pub load: u64,
@@ -90,7 +92,7 @@ pub struct Choice {
 
 impl Choice {
     pub fn plain(gpu: usize, parts: u64) -> Choice {
-        Choice { gpu, parts, excess: 0, outside: Outside::Clear, load: 0, is_preferred: false }
+        Choice { gpu, parts, excess: 0, yielding: 0, outside: Outside::Clear, load: 0, is_preferred: false }
     }
 }
 

@@ -22,6 +22,13 @@ pub fn settings(config: &Config, inventory: &Inventory) -> Finding {
         .exclude
         .iter()
         .find(|selector| !inventory.gpus.is_empty() && !inventory.gpus.iter().any(|gpu| selector.matches(gpu)));
+    let of_the_host = config.files.iter().filter(|file| file.starts_with("/etc")).map(PathBuf::as_path);
+    let is_private = |path: &&Path| path.metadata().is_ok_and(|metadata| metadata.mode() & 0o004 == 0);
+    if let Some(path) = of_the_host.chain([Path::new(config::HOST_FOLDER)]).find(is_private).map(Path::display) {
+        return Finding::Fail(format!(
+            "other users cannot read {path}, so gpulock fails for them\nRun: chmod a+rX {path}"
+        ));
+    }
     match idle {
         Some(selector) => {
             Finding::Warn(format!("exclude names {selector}, which is no GPU here\nCorrect it in {files}."))

@@ -6,7 +6,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::config::Config;
+use crate::config::{self, Config};
 use crate::text;
 
 const TIMER: &str = "gpulock-guard.timer";
@@ -26,8 +26,11 @@ pub fn hide() -> Files {
 }
 
 pub fn guard(config: &Config, program: &Path) -> Files {
-    // The service has none of our variables and options.
-    let dir = config.dir.iter().flat_map(|dir| ["--dir".to_owned(), word(dir).replace('$', "$$")]);
+    // The service has none of our variables and options, but follows the host's settings.
+    let is_our_own = config.flags.dir.is_some()
+        || ["GPULOCK_DIR", "GPULOCK_CONFIG"].into_iter().any(|name| config::variable(name).is_some());
+    let dir =
+        config.dir.iter().filter(|_| is_our_own).flat_map(|dir| ["--dir".to_owned(), word(dir).replace('$', "$$")]);
     let command = text::join([word(program), "guard".to_owned()].into_iter().chain(dir), " ");
     vec![
         ("/etc/systemd/system/gpulock-guard.service", include_str!("guard.service").replace("@COMMAND@", &command)),
