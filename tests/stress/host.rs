@@ -9,6 +9,8 @@ use std::process::{Command, Stdio};
 use tempfile::TempDir;
 
 pub const GPUS: usize = 4;
+/// `wait` reads the whole history, so a long run would grow ever slower with only one.
+const JOBS_PER_HISTORY: u64 = 250;
 
 pub struct Host {
     root: TempDir,
@@ -26,8 +28,7 @@ impl Host {
         let gpus = (0..GPUS)
             .map(|gpu| format!("gpu GPU-{gpu:08}-0000-0000-0000-000000000000 {gpu} 81559 0 0 0 0 0 -1 Stand-in\n"));
         fs::write(host.path("host"), format!("driver 0 0 0\n{}", gpus.collect::<String>())).unwrap();
-        fs::write(host.path("config.toml"), format!("history_dir = {:?}\n", host.path(""))).unwrap();
-        for name in ["marks", "judged", "overlaps", "calls", "errors"] {
+        for name in ["marks", "judged", "waited", "overlaps", "calls", "errors"] {
             File::create(host.path(name)).unwrap();
         }
         fs::read_dir(host.path("")).unwrap().for_each(|entry| open_to_all(entry.unwrap().path(), 0o777));
@@ -59,13 +60,29 @@ impl Host {
         self.path(name).metadata().unwrap().len()
     }
 
+    pub fn errors(&self) -> String {
+        fs::read_to_string(self.path("errors")).unwrap()
+    }
+
+    /// A file that names the present history folder.
+    fn settings(&self) -> PathBuf {
+        let history = self.path(&format!("history-{}", self.tally("judged") / JOBS_PER_HISTORY));
+        let file = history.with_extension("toml");
+        if fs::create_dir(&history).is_ok() {
+            fs::write(&file, format!("history_dir = {history:?}\n")).unwrap();
+            fs::set_permissions(&history, Permissions::from_mode(0o1777)).unwrap();
+            fs::set_permissions(&file, Permissions::from_mode(0o644)).unwrap();
+        }
+        file
+    }
+
     pub fn command(&self, line: &str, user: Option<u32>) -> Command {
         let mut words = line.split_whitespace();
         let mut command = Command::new(self.path(words.next().unwrap()));
         command.args(words).current_dir(self.path("")).stdin(Stdio::null()).env_clear();
         command.stderr(File::options().append(true).open(self.path("errors")).unwrap());
         command.env("PATH", format!("{}:/usr/bin:/bin", self.path("").display())).env("LD_LIBRARY_PATH", self.path(""));
-        command.env("GPULOCK_DIR", self.path("locks")).env("GPULOCK_CONFIG", self.path("config.toml"));
+        command.env("GPULOCK_DIR", self.path("locks")).env("GPULOCK_CONFIG", self.settings());
         if let Some(user) = user {
             command.uid(user).gid(user);
         }

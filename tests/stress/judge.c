@@ -3,6 +3,7 @@
  *
  *   judge run                  as the command of `gpulock run`
  *   judge hold REQUEST...      reserves for itself with `gpulock hold`
+ *   judge submit REQUEST...    submits `judge run`, and waits for it with `gpulock wait`
  *   judge nest                 as a command that starts nested runs
  *   judge launch               as a command that leaves the work to a worker with no descriptors
  *
@@ -56,6 +57,19 @@ static void hold(char **request) {
     if (pclose(out) != 0) exit(0);
 }
 
+static void submit(char **request) {
+    char line[512], id[32];
+    int length = snprintf(line, sizeof line, "exec gpulock submit -q --log errors");
+    while (*request) length += snprintf(line + length, sizeof line - length, " %s", *request++);
+    snprintf(line + length, sizeof line - length, " judge run");
+    FILE *out = popen(line, "r");
+    int has_id = fscanf(out, "%31s", id) == 1, status;
+    if (pclose(out) != 0 || !has_id) exit(0);
+    if (fork() == 0) execlp("gpulock", "gpulock", "wait", "-q", id, NULL), abort();
+    if (wait(&status) > 0 && status == 0) tally("waited");
+    exit(0);
+}
+
 static void nest(void) {
     for (int i = 0; i < 3; i++) {
         if (fork() != 0) continue;
@@ -83,6 +97,7 @@ static void launch(void) {
 
 int main(int argc, char **argv) {
     if (!strcmp(argv[1], "hold")) hold(argv + 2);
+    if (!strcmp(argv[1], "submit")) submit(argv + 2);
     if (!strcmp(argv[1], "launch")) launch();
     work();
     if (!strcmp(argv[1], "nest")) nest();

@@ -1,4 +1,4 @@
-//! Mixed requests under a hail of signals, watched by an independent judge (judge.c).
+//! Mixed requests under a hail of signals and cancels, watched by an independent judge (judge.c).
 //!
 //! STRESS_JOBS and STRESS_SEED ask for a longer or another run. The seed fixes the requests, and the
 //! sequence of signals; which process each one hits depends on the scheduler.
@@ -7,6 +7,7 @@ mod host;
 
 use std::collections::{BTreeMap, HashSet};
 use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
@@ -55,23 +56,54 @@ fn setting(name: &str, default: u64) -> u64 {
     std::env::var(name).map_or(default, |value| value.parse().expect(name))
 }
 
+/// How often each thing that the storm must cover has really happened.
+fn events(host: &Host) -> [(&'static str, u64); 5] {
+    let errors = host.errors();
+    let said =
+        |phrases: &[&str]| errors.lines().filter(|line| phrases.iter().all(|it| line.contains(it))).count() as u64;
+    [
+        ("submitted and waited for", host.tally("waited")),
+        ("cancelled while waiting", said(&["has left the queue: cancelled"])),
+        ("cancelled while running", said(&["ending job", "cancelled by"])),
+        ("preempted", said(&["ending job", "preempted for"])),
+        ("queued again after that", said(&["it queues again"])),
+    ]
+}
+
 fn assert_sound(users: &[Option<u32>]) {
     let _alone = alone();
     let (host, jobs) = (Host::new(), setting("STRESS_JOBS", 500));
     let mut storm = Storm::new(&host, users);
+    // A short run can miss an event by chance, so it goes on for a while until it has seen each.
+    let has_seen_all = || events(&host).iter().all(|(_, count)| *count > 0) || host.tally("judged") >= jobs + 10_000;
     // This returns only once every process that it led to has ended.
-    storm.blow(|| host.tally("judged") >= jobs || host.tally("overlaps") > 0);
+    storm.blow(|| host.tally("judged") >= jobs && has_seen_all() || host.tally("overlaps") > 0);
     println!(
-        "{} jobs judged, at most {} records at once; signals: {:?}",
+        "{} jobs judged, at most {} records at once; events: {:?}; signals: {:?}",
         host.tally("judged"),
         storm.most_records,
+        events(&host),
         storm.sent
     );
 
     assert_eq!(host.tally("overlaps"), 0, "two jobs were on one GPU");
-    // A hold's process can be killed at any point, and some limits pass.
-    let expected = ["there is no process", "so nothing is held", "has reached its time limit"];
-    let errors = fs::read_to_string(host.path("errors")).unwrap();
+    for (event, count) in events(&host) {
+        assert!(count > 0, "no job was {event}");
+    }
+    let expected = [
+        // A hold's process can be killed at any point.
+        "there is no process",
+        "so nothing is held",
+        // Jobs are ended on purpose.
+        "has reached its time limit",
+        "cancelled by",
+        "preempted for",
+        "queues again",
+        // A cancel can come too late, or after the keeper was killed.
+        "it may have ended already",
+        "has lost its keeper",
+    ];
+    let errors = host.errors();
     let is_remedy = |line: &str| line.starts_with(' ');
     assert_eq!(
         errors.lines().find(|line| !is_remedy(line) && !expected.iter().any(|known| line.contains(known))),
@@ -79,6 +111,9 @@ fn assert_sound(users: &[Option<u32>]) {
     );
     assert!(storm.most_records < 40 * AT_ONCE, "{} records piled up", storm.most_records);
     for user in users {
+        // A failure stays in the lock folder until it has been waited for.
+        let wait = || host.command("gpulock wait -q --mine", *user).status().unwrap();
+        assert!(wait().success() || wait().success(), "a failure was reported twice");
         assert!(
             host.command("gpulock run --nonblock --gpus all true", *user).status().unwrap().success(),
             "a GPU is stuck"
@@ -122,14 +157,19 @@ impl<'a> Storm<'a> {
 
     fn blow(&mut self, is_enough: impl Fn() -> bool) {
         let mut progress = (0, Instant::now());
+        let mut enough = false;
         loop {
-            let enough = is_enough();
+            enough = enough || is_enough();
             while !enough && self.started.len() < AT_ONCE {
                 self.start();
             }
             std::thread::sleep(Duration::from_micros(self.faults.u64(..12_000)));
             if !enough {
-                self.strike();
+                match self.faults.u32(..400) {
+                    0 => self.collect_failures(),
+                    1..30 => self.cancel(),
+                    _ => self.strike(),
+                }
             }
             for (pid, _) in self.stopped.extract_if(.., |(_, until)| Instant::now() >= *until) {
                 let _ = kill(pid, Signal::SIGCONT);
@@ -158,13 +198,17 @@ impl<'a> Storm<'a> {
         // Limits that never pass, but that let jobs fill gaps; and one that ends its job.
         let limit =
             ["", "", "--time-limit 10m", "--time-limit 1h", "--time-limit 2h", "--time-limit 5ms"][rng.usize(..6)];
-        let kind = rng.u8(..10);
-        // A hold's limit leaves its process on the GPU, by design.
-        let manner = format!("{manner} {}", if kind < 2 { limit.replace("5ms", "1m") } else { limit.to_owned() });
+        let kind = rng.u8(..12);
+        // A hold that is preempted leaves its process on the GPU, by design.
+        let preemptible = if kind >= 2 && rng.u8(..if kind == 5 { 2 } else { 12 }) == 0 { "--preemptible" } else { "" };
+        // So does a hold's limit.
+        let manner =
+            format!("{manner} {preemptible} {}", if kind < 2 { limit.replace("5ms", "1m") } else { limit.to_owned() });
         let line = match kind {
             0 | 1 => format!("judge hold {amount} {place} {manner}"),
             2 => format!("gpulock run -q {amount} {place} {manner} judge nest"),
             3 | 4 => format!("gpulock run -q {amount} {place} {manner} judge launch"),
+            5 => format!("judge submit {amount} {place} {manner} --retries {}", rng.u8(..2)),
             _ => format!("gpulock run -q {amount} {place} {manner} judge run"),
         };
         let mut command = self.host.command(&line, self.users[rng.usize(..self.users.len())]);
@@ -172,13 +216,43 @@ impl<'a> Storm<'a> {
         if self.lock_is_broken && rng.bool() {
             command.env("GPULOCK_DIR", self.host.path("other-locks"));
         }
-        let pid = command.env("WORK_MICROS", rng.u32(..15_000).to_string()).spawn().unwrap().id();
+        // Long enough to be caught running.
+        let micros = rng.u32(..if preemptible.is_empty() { 15_000 } else { 60_000 });
+        let pid = command.env("WORK_MICROS", micros.to_string()).spawn().unwrap().id();
         self.started.insert(Pid::from_raw(pid as i32));
+    }
+
+    /// Cancels a waiter or a running job, as its owner. Never a hold, whose process would stay on the GPU.
+    fn cancel(&mut self) {
+        let (target, choice) = (["gpulock", "judge"][self.faults.usize(..2)], self.faults.usize(..));
+        let is_job = |pid: &Pid| {
+            let line = fs::read_to_string(format!("/proc/{pid}/cmdline")).unwrap_or_default();
+            ["judge\0run\0", "judge\0nest\0", "judge\0launch\0"].iter().any(|command| line.ends_with(command))
+        };
+        let jobs: Vec<_> = descendants().into_iter().filter(|(pid, name)| name == target && is_job(pid)).collect();
+        let Some((pid, _)) = jobs.get(choice % jobs.len().max(1)) else { return };
+        let Ok(process) = fs::metadata(format!("/proc/{pid}")) else { return };
+        let owner = self.users.iter().flatten().copied().find(|user| *user == process.uid());
+        self.launch(&format!("gpulock cancel {pid}"), owner);
+    }
+
+    /// Collects the failures whose own `wait` was killed, or they would pile up.
+    fn collect_failures(&mut self) {
+        let user = self.users[self.faults.usize(..self.users.len())];
+        self.launch("gpulock wait -q --mine", user);
+    }
+
+    #[expect(clippy::zombie_processes, reason = "`reap` collects it")]
+    fn launch(&self, line: &str, user: Option<u32>) {
+        self.host.command(line, user).spawn().unwrap();
     }
 
     fn strike(&mut self) {
         let signal = [Signal::SIGKILL, Signal::SIGTERM, Signal::SIGSTOP][self.faults.usize(..3)];
-        let target = ["gpulock", "judge", "gpulock-keeper"][self.faults.usize(..3)];
+        let target = match self.faults.usize(..16) {
+            0 => "gpulock-submit",
+            other => ["gpulock", "judge", "gpulock-keeper"][other % 3],
+        };
         // Now and then, long enough for a waiter to be passed over.
         let pause = Duration::from_millis(if self.faults.u32(..1000) == 0 { 5000 } else { self.faults.u64(..20) });
         let choice = self.faults.usize(..);
@@ -207,11 +281,13 @@ impl<'a> Storm<'a> {
             };
             self.started.retain(|pid| Some(*pid) != status.pid());
             self.stopped.retain(|(pid, _)| Some(*pid) != status.pid());
+            // `wait` passes on a job's death by SIGKILL or SIGTERM as 137 or 143.
             let by_design = matches!(
                 status,
-                WaitStatus::Exited(_, 0 | 9 | 75 | 125) | WaitStatus::Signaled(_, Signal::SIGKILL | Signal::SIGTERM, _)
+                WaitStatus::Exited(_, 0 | 9 | 75 | 125 | 137 | 143)
+                    | WaitStatus::Signaled(_, Signal::SIGKILL | Signal::SIGTERM, _)
             );
-            assert!(by_design, "{status:?}: {}", fs::read_to_string(self.host.path("errors")).unwrap());
+            assert!(by_design, "{status:?}: {}", self.host.errors());
         }
     }
 }
