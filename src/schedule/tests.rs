@@ -1,5 +1,7 @@
 //! The planner over whole simulated days, judged by simple checks that share none of its code.
 
+mod bounds;
+
 use std::time::Duration;
 
 use proptest::prelude::*;

@@ -158,3 +158,32 @@ fn a_full_history_folder_is_a_warning() {
     let script = "mkdir history; mount -t tmpfs -o size=4k none history; cat /dev/zero >history/fill; gpulock doctor";
     assert_warns(host.call("unshare --mount sh -c").arg(script), "history", "No space");
 }
+
+#[test]
+fn the_rules_in_force_are_shown() {
+    let host = Host::new(1);
+    let rules = || finding(host.gpulock("doctor"), 0, "rules").1;
+    assert!(rules().ends_with("order fair, short_job 15m"), "{}", rules());
+    host.configure("order = 'arrival'\nmax_gpus_per_user = 2\nmax_time_limit = '3h'");
+    assert_mentions(&rules(), &["order arrival", "max_gpus_per_user 2", "max_time_limit 3h"]);
+}
+
+#[test]
+#[ignore = "needs root and mount namespaces"]
+fn it_warns_if_a_logout_would_kill_submitted_jobs() {
+    let host = Host::for_many_users(1);
+    let mut shell = host.private_machine();
+    shell.ask("gpulock setup; mkdir -p /etc/systemd/logind.conf.d");
+    for (main, drop_in, warns) in [
+        ("#KillUserProcesses=no", "", false),
+        ("#KillUserProcesses=yes", "", true),
+        ("KillUserProcesses=no", "KillUserProcesses = true", true),
+        ("KillUserProcesses=yes", "KillUserProcesses=no", false),
+        ("KillUserProcesses=yes", "KillExcludeUsers=root", false),
+    ] {
+        shell.ask(&format!("echo '{main}' >/etc/systemd/logind.conf"));
+        shell.ask(&format!("echo '{drop_in}' >/etc/systemd/logind.conf.d/zz.conf"));
+        let report = shell.ask("gpulock doctor");
+        assert_eq!(report.contains("loginctl enable-linger"), warns, "{main} {drop_in}\n{report}");
+    }
+}

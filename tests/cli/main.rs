@@ -4,12 +4,14 @@
 //! To run them too: `cargo test --test cli -- --include-ignored`.
 
 mod busy;
+mod cancel;
 mod cards;
 mod choosing;
 mod dialects;
 mod doctor;
 mod endings;
 mod exclusion;
+mod extend;
 mod fairness;
 mod format;
 mod guard;
@@ -22,16 +24,20 @@ mod launching;
 mod namespaces;
 mod nesting;
 mod outages;
+mod preemption;
 mod queue;
 mod released;
 mod requests;
 mod rollout;
+mod rules;
 mod self_test;
 mod settings;
 mod shares;
 mod status;
+mod submit;
 mod support;
 mod terminals;
 mod touch;
 mod untrusted;
 mod users;
+mod wait;

@@ -83,3 +83,20 @@ fn each_reads_the_others_history_and_sees_a_worker_that_has_no_descriptors() {
         assert!(entries[0]["ended"].is_string() && entries[1]["ended"].is_string());
     }
 }
+
+#[test]
+#[ignore = "needs a build of version 0.1"]
+fn its_waiters_and_jobs_can_be_cancelled_but_not_extended() {
+    let host = host(1);
+    let mut job = run(&host, OLD, "--time-limit 1h").start();
+    let mut waiters = [(); 2].map(|()| host.enqueue(run(&host, OLD, "")));
+    assert_mentions(&host.gpulock("extend").arg(job.id()).arg("1h").fails(125), &["gpulock 0.1"]);
+    host.gpulock("cancel").arg(waiters[0].pid.to_string()).ok();
+    waiters[0].dies_of(SIGTERM);
+    assert_eq!(host.queue(), [waiters[1].pid]);
+
+    host.gpulock("cancel --mine").ok();
+    job.dies_of(SIGTERM);
+    waiters[1].dies_of(SIGTERM);
+    assert!(!waiters[1].has_started());
+}

@@ -2,20 +2,11 @@
 
 use crate::support::*;
 
-/// A root shell whose changes to /etc, /run and /var/lib are thrown away. It starts only if every mount worked.
-fn machine(host: &Host) -> Job {
-    let script = "mkdir layers && mount -n -t tmpfs none layers && mkdir layers/etc layers/work \
-        && mount -n -t overlay overlay -o lowerdir=/etc,upperdir=$PWD/layers/etc,workdir=$PWD/layers/work /etc \
-        && mount -n -t tmpfs -o mode=755 none /run && mount -n -t tmpfs -o mode=755 none /var/lib && exec \"$@\"";
-    let call = host.call("unshare --mount --propagation private sh -c").arg(script).arg("sh");
-    call.unset("GPULOCK_DIR").unset("GPULOCK_CONFIG").start()
-}
-
 #[test]
 #[ignore = "needs root, mount namespaces, tcsh and fish"]
 fn hide_masks_login_shells_that_have_no_mask_and_are_in_no_schedulers_job() {
     let host = Host::for_many_users(1);
-    let mut shell = machine(&host);
+    let mut shell = host.private_machine();
     shell.ask("(umask 077; gpulock setup --hide)");
     host.write("show", "env | grep '^CUDA_VISIBLE_DEVICES=' | sed 's/.*=/mask=/' >shown\n");
     let mut mask = |variables: &str, login: &str| {
@@ -37,7 +28,7 @@ fn hide_masks_login_shells_that_have_no_mask_and_are_in_no_schedulers_job() {
 #[ignore = "needs root, mount namespaces and systemd"]
 fn the_guards_timer_is_valid_enabled_and_only_warns() {
     let host = Host::for_many_users(1);
-    let mut shell = machine(&host);
+    let mut shell = host.private_machine();
     shell.ask("mkdir -m 755 '/run/a 100%'; cp bin/gpulock '/run/a 100%'; '/run/a 100%/gpulock' setup --guard");
     assert_eq!(shell.ask("systemd-analyze verify /etc/systemd/system/gpulock-guard.*"), "");
     assert_eq!(shell.ask("systemctl is-enabled gpulock-guard.timer"), "enabled");
@@ -51,7 +42,7 @@ fn the_guards_timer_is_valid_enabled_and_only_warns() {
 #[ignore = "needs root and mount namespaces"]
 fn the_timer_is_refused_for_a_program_that_a_user_could_replace() {
     let host = Host::for_many_users(1);
-    let mut shell = machine(&host);
+    let mut shell = host.private_machine();
     shell.ask("chown 61001 bin");
     assert_mentions(&shell.expect(125, "gpulock setup --guard"), &["another user can change", "sudo install"]);
     assert_eq!(shell.ask("find layers/etc -name 'gpulock*'"), "");
@@ -61,7 +52,7 @@ fn the_timer_is_refused_for_a_program_that_a_user_could_replace() {
 #[ignore = "needs root, mount namespaces and systemd"]
 fn print_changes_nothing_and_purging_the_package_undoes_setup() {
     let host = Host::for_many_users(1);
-    let mut shell = machine(&host);
+    let mut shell = host.private_machine();
     let made = "find layers/etc /var/lib -name 'gpulock*'";
     assert_mentions(&shell.ask("gpulock setup --print --hide --guard"), &["profile.d", "use-gpulock", ".timer"]);
     assert_eq!(shell.ask(made), "");

@@ -195,3 +195,32 @@ fn in_tmux_watch_follows_a_resize_and_ctrl_c_brings_the_screen_back() {
     tmux("send-keys C-c").ok();
     eventually("the old screen is back", || screen().replace("^C", "").split_whitespace().eq(["before", "after"]));
 }
+
+#[test]
+fn a_sweep_is_folded_in_the_table_and_listed_in_full_by_mine() {
+    let host = Host::new(1);
+    let _holder = host.run("").start();
+    let submit = |seed| host.submit(&format!("echo seed-{seed}")).ok();
+    let shown = |options: &str| host.gpulock("status").words(options).env("COLUMNS", "200").ok();
+    let mut ids: Vec<_> = (0..5).map(submit).collect();
+    assert_eq!(shown("").matches("echo seed-").count(), 5);
+    ids.push(submit(5));
+    assert_eq!(shown("").matches("echo seed-").count(), 3);
+    assert_mentions(&shown(""), &["3 more waiters"]);
+    assert_eq!(host.queued_ids(), ids);
+    assert_mentions(&shown("--mine"), &ids.iter().map(String::as_str).collect::<Vec<_>>());
+}
+
+#[test]
+#[ignore = "needs root"]
+fn mine_leaves_out_other_users_jobs_and_keeps_the_places() {
+    let host = Host::for_many_users(2);
+    let mut jobs = [ALICE, BOB].map(|user| host.run("").user(user).start());
+    let waiters = [ALICE, BOB].map(|user| host.enqueue(host.run("").user(user)));
+    let mine = host.gpulock("status --mine --json").user(BOB).json();
+    assert_eq!(column(&mine["reservations"], "pid"), json!([jobs[1].pid]));
+    assert_eq!(column(&mine["queue"], "pid"), json!([waiters[1].pid]));
+    let table = host.gpulock("status --mine").user(BOB).ok();
+    assert_mentions(&table, &[&jobs[1].id(), &format!("\n2        {}", host.queued_ids()[1])]);
+    assert!(!table.contains(&jobs[0].id()), "{table}");
+}

@@ -141,6 +141,15 @@ impl Host {
         self.call("env").start()
     }
 
+    /// A root shell whose changes to /etc, /run and /var/lib are thrown away. It starts only if every mount worked.
+    pub fn private_machine(&self) -> Job {
+        let script = "mkdir layers && mount -n -t tmpfs none layers && mkdir layers/etc layers/work \
+            && mount -n -t overlay overlay -o lowerdir=/etc,upperdir=$PWD/layers/etc,workdir=$PWD/layers/work /etc \
+            && mount -n -t tmpfs -o mode=755 none /run && mount -n -t tmpfs -o mode=755 none /var/lib && exec \"$@\"";
+        let call = self.call("unshare --mount --propagation private sh -c").arg(script).arg("sh");
+        call.unset("GPULOCK_DIR").unset("GPULOCK_CONFIG").start()
+    }
+
     /// An idle process with this name.
     #[track_caller]
     pub fn process_named(&self, name: &str) -> Process {

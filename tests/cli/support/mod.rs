@@ -4,6 +4,7 @@ mod host;
 mod machine;
 mod process;
 mod standin;
+mod submitted;
 mod terminal;
 
 use std::path::Path;
@@ -14,6 +15,7 @@ pub use machine::*;
 pub use nix::sys::signal::Signal::{self, *};
 pub use process::{Call, Job, Process};
 pub use serde_json::{Value, json};
+pub use submitted::Submitted;
 pub use terminal::Terminal;
 
 pub const MASK: &str = "CUDA_VISIBLE_DEVICES";

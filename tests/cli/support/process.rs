@@ -52,6 +52,11 @@ impl Call {
         self
     }
 
+    /// As a user whom the host's bounds bind, whoever runs the tests.
+    pub fn not_root(self) -> Call {
+        if nix::unistd::geteuid().is_root() { self.user(super::ALICE) } else { self }
+    }
+
     /// With a job's variables but none of its descriptors, as under Python's subprocess.
     pub fn within(self, job: &mut Job) -> Call {
         self.env("GPULOCK_ID", job.id()).env(MASK, job.var(MASK))

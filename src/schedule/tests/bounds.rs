@@ -1,0 +1,201 @@
+//! Preemption and the cap on a user's GPUs, in single plans.
+
+use std::time::Duration;
+
+use proptest::prelude::*;
+
+use crate::ledger::Id;
+use crate::schedule::*;
+
+const GPUS: usize = 4;
+const WHOLE: u64 = 12;
+
+fn holder(owner: u32, gpus: &[usize], parts: u64, is_preemptible: bool) -> Holder {
+    let parts = gpus.iter().map(|gpu| (*gpu, parts)).collect();
+    Holder { id: Id::from_bits(0), owner, parts, until: None, since: 0, is_preemptible, is_leaving: false }
+}
+
+fn preemptible(gpus: &[usize]) -> Holder {
+    holder(9, gpus, WHOLE, true)
+}
+
+fn waiter(owner: u32, count: usize, parts: u64) -> Waiter {
+    Waiter {
+        id: Id::from_bits(0),
+        owner,
+        priority: 0,
+        arrival: Duration::ZERO,
+        choices: (0..GPUS).map(|gpu| Choice::plain(gpu, parts)).collect(),
+        count,
+        is_in_order: false,
+        time_limit: None,
+        kept_since: None,
+        asked_by: Vec::new(),
+        is_preemptible: false,
+        wants_arrival_order: false,
+        short_job: Duration::ZERO,
+        max_parts: None,
+    }
+}
+
+/// Both lists are oldest first.
+fn world(mut holders: Vec<Holder>, mut waiters: Vec<Waiter>) -> World {
+    for (at, holder) in (1..).zip(&mut holders) {
+        (holder.id, holder.since) = (Id::from_bits(at << 16), at);
+    }
+    for (at, waiter) in (1..).zip(&mut waiters) {
+        (waiter.id, waiter.arrival) = (Id::from_bits(at << 32), Duration::from_secs(at));
+    }
+    World { now: Duration::from_secs(100), capacities: vec![WHOLE; GPUS], holders, waiters, ..World::default() }
+}
+
+/// The holders that the plan ends.
+fn ended(world: &World) -> Vec<usize> {
+    let of = |verdict| if let Verdict::Wait(wait) = verdict { wait.preempts } else { Vec::new() };
+    let mut ended: Vec<_> = plan(world).into_iter().flat_map(of).collect();
+    ended.sort();
+    ended
+}
+
+fn served(world: &World) -> Vec<bool> {
+    plan(world).iter().map(|verdict| matches!(verdict, Verdict::Take(_))).collect()
+}
+
+/// Whether the first waiter has room once these holders have gone.
+fn fits_without(world: &World, gone: &[usize]) -> bool {
+    let staying = || (0..world.holders.len()).filter(|at| !gone.contains(at)).flat_map(|at| &world.holders[at].parts);
+    let taken = |gpu: usize| staying().filter(|(other, _)| *other == gpu).map(|(_, parts)| parts).sum::<u64>();
+    let first = &world.waiters[0];
+    first.choices.iter().filter(|it| taken(it.gpu) + it.parts <= WHOLE).count() >= first.count
+}
+
+fn any_parts() -> impl Strategy<Value = u64> {
+    prop_oneof![Just(WHOLE), 1..=WHOLE]
+}
+
+/// Those that would overbook a GPU are left out.
+fn any_holders() -> impl Strategy<Value = Vec<Holder>> {
+    let gpus = prop::sample::subsequence((0..GPUS).collect::<Vec<_>>(), 1..=2);
+    prop::collection::vec((0..3u32, gpus, any_parts(), prop::bool::weighted(0.7)), 0..14).prop_map(|wishes| {
+        let (mut taken, mut holders) = ([0; GPUS], Vec::new());
+        for (owner, gpus, parts, is_preemptible) in wishes {
+            if gpus.iter().all(|gpu| taken[*gpu] + parts <= WHOLE) {
+                gpus.iter().for_each(|gpu| taken[*gpu] += parts);
+                holders.push(holder(owner, &gpus, parts, is_preemptible));
+            }
+        }
+        holders
+    })
+}
+
+fn any_waiter() -> impl Strategy<Value = Waiter> {
+    (0..3u32, prop_oneof![Just(1), 1..=GPUS], any_parts()).prop_map(|(owner, count, parts)| waiter(owner, count, parts))
+}
+
+proptest! {
+    #![proptest_config(crate::units::seeded())]
+
+    #[test]
+    fn jobs_end_exactly_when_that_helps_and_none_could_be_spared(holders in any_holders(), waiter in any_waiter()) {
+        let world = world(holders, vec![waiter]);
+        let (ended, all) = (ended(&world), 0..world.holders.len());
+        let may_end: Vec<_> = all.filter(|at| world.holders[*at].is_preemptible).collect();
+        prop_assert!(ended.iter().all(|at| may_end.contains(at)));
+        prop_assert_eq!(fits_without(&world, &ended), fits_without(&world, &may_end));
+        prop_assert!(ended.is_empty() || fits_without(&world, &ended));
+        for spared in &ended {
+            let rest: Vec<_> = ended.iter().copied().filter(|at| at != spared).collect();
+            prop_assert!(!fits_without(&world, &rest));
+        }
+    }
+
+    /// Each keeper plans for itself, so one that plans later must not end a further job.
+    #[test]
+    fn telling_a_job_to_end_ends_no_other(holders in any_holders(), waiter in any_waiter()) {
+        let mut world = world(holders, vec![waiter]);
+        let first_plan = ended(&world);
+        first_plan.iter().for_each(|at| world.holders[*at].is_leaving = true);
+        prop_assert_eq!(ended(&world), first_plan);
+    }
+
+    #[test]
+    fn nobody_is_served_past_the_cap_and_those_past_it_change_nothing_for_the_rest(
+        holders in any_holders(),
+        mut waiters in prop::collection::vec(any_waiter(), 1..8),
+        cap in (1..=3u64).prop_map(|gpus| gpus * WHOLE),
+    ) {
+        waiters.iter_mut().for_each(|waiter| waiter.max_parts = Some(cap));
+        let world = world(holders, waiters);
+        let held = |user: u32| {
+            let counted = world.holders.iter().filter(|it| it.owner == user && !it.is_preemptible);
+            counted.flat_map(|it| &it.parts).map(|(_, parts)| parts).sum::<u64>()
+        };
+        let size = |waiter: &Waiter| waiter.choices[0].parts * waiter.count as u64;
+        let winners = |world: &World| -> Vec<Waiter> {
+            world.waiters.iter().zip(served(world)).filter(|(_, is_served)| *is_served).map(|(it, _)| it.clone()).collect()
+        };
+        for user in 0..3 {
+            let given: u64 = winners(&world).iter().filter(|it| it.owner == user).map(size).sum();
+            prop_assert!(given == 0 || held(user) + given <= cap);
+        }
+
+        // By arrival, as in fair order any request can break a tie between users.
+        let mut all = world.clone();
+        all.waiters.iter_mut().for_each(|waiter| waiter.wants_arrival_order = true);
+        let mut rest = all.clone();
+        rest.waiters.retain(|waiter| held(waiter.owner) + size(waiter) <= cap);
+        prop_assert!(winners(&all).iter().map(|it| it.id).eq(winners(&rest).iter().map(|it| it.id)));
+        prop_assert_eq!(ended(&all), ended(&rest));
+    }
+}
+
+#[test]
+fn the_youngest_end_first_and_each_waiter_has_its_own() {
+    let holders: Vec<_> = (0..GPUS).map(|gpu| preemptible(&[gpu])).collect();
+    assert_eq!(ended(&world(holders.clone(), vec![waiter(0, 1, WHOLE)])), [3]);
+    assert_eq!(ended(&world(holders, vec![waiter(0, 1, WHOLE); 2])), [2, 3]);
+}
+
+#[test]
+fn the_fewest_jobs_end_and_then_the_fewest_gpus() {
+    let holders = vec![preemptible(&[0]), preemptible(&[1, 2]), preemptible(&[3])];
+    assert_eq!(ended(&world(holders.clone(), vec![waiter(0, 2, WHOLE)])), [1]);
+    assert_eq!(ended(&world(holders, vec![waiter(0, 1, WHOLE)])), [2]);
+}
+
+#[test]
+fn what_one_job_gives_back_serves_two_waiters() {
+    let holders = vec![preemptible(&[0, 1]), preemptible(&[2, 3])];
+    assert_eq!(ended(&world(holders, vec![waiter(0, 1, WHOLE); 2])), [1]);
+}
+
+#[test]
+fn nothing_ends_for_a_waiter_that_is_preemptible_capped_kept_out_or_its_own() {
+    let changes: [fn(&mut Waiter, Id); 4] = [
+        |waiter, _| waiter.is_preemptible = true,
+        |waiter, _| waiter.max_parts = Some(WHOLE),
+        |waiter, _| waiter.choices.iter_mut().for_each(|choice| choice.outside = Outside::Lasting),
+        |waiter, job| waiter.asked_by.push(job),
+    ];
+    for (at, change) in changes.into_iter().enumerate() {
+        let mut world = world(vec![preemptible(&[0, 1, 2]), holder(9, &[3], WHOLE, false)], vec![waiter(9, 1, WHOLE)]);
+        assert_eq!(ended(&world), [0]);
+        change(&mut world.waiters[0], world.holders[0].id);
+        assert_eq!(ended(&world), [0; 0], "change {at}");
+    }
+}
+
+#[test]
+fn only_a_preemptible_waiter_takes_a_kept_gpu() {
+    let waiters =
+        vec![waiter(1, GPUS, WHOLE), waiter(1, 1, WHOLE), Waiter { is_preemptible: true, ..waiter(1, 1, WHOLE) }];
+    assert_eq!(served(&world(vec![holder(0, &[0], WHOLE, false)], waiters)), [false, false, true]);
+}
+
+#[test]
+fn the_cap_counts_what_the_same_plan_gives_and_no_preemptible_job() {
+    let capped = |parts| Waiter { max_parts: Some(2 * WHOLE), ..waiter(9, 1, parts) };
+    let world = world(vec![preemptible(&[0])], vec![capped(WHOLE), capped(6), capped(WHOLE), capped(6)]);
+    assert_eq!(served(&world), [true, true, false, true]);
+    assert!(matches!(&plan(&world)[2], Verdict::Wait(wait) if wait.is_over_cap && wait.keeps.is_empty()));
+}

@@ -1,0 +1,86 @@
+//! `--preemptible`.
+
+use crate::support::*;
+
+#[test]
+fn it_gives_way_to_an_ordinary_job_and_the_history_says_so() {
+    let host = Host::new(1);
+    let mut job = host.run("--preemptible").start();
+    let id = job.id();
+    assert_eq!(host.reservation(job.pid)["preemptible"], true);
+    host.run("--priority -5 true").ok();
+    job.dies_of(SIGTERM);
+    assert_mentions(&job.stderr(), &["preempted for a job of"]);
+    assert_eq!(host.ended(&id)["outcome"], "preempted");
+    assert_mentions(&host.gpulock("history").ok(), &["preempted"]);
+}
+
+#[test]
+fn it_keeps_its_gpu_while_it_saves_its_work() {
+    let host = Host::new(1);
+    let script = "trap 'echo saving >&2; read line; exit 0' TERM; echo ready >&2; read line";
+    let mut job = host.run("--preemptible sh -c").arg(script).spawn();
+    job.says("ready");
+    let mut waiter = host.enqueue(host.run(""));
+    job.says("saving");
+    assert_eq!(host.queue(), [waiter.pid]);
+    job.finish();
+    waiter.starts();
+}
+
+#[test]
+fn it_ends_only_once_that_lets_the_waiter_start() {
+    let host = Host::new(2);
+    let (mut job, mut holder) = (host.run("--preemptible").start(), host.run("").start());
+    let mut large = host.enqueue(host.run("--gpus 2"));
+    host.run("--devices 1 --timeout 1.2 true").fails(75);
+    job.ask("true");
+    holder.finish();
+    large.starts();
+    job.dies_of(SIGTERM);
+}
+
+#[test]
+fn no_more_end_than_are_needed_and_the_youngest_go_first() {
+    let host = Host::new(4);
+    let mut jobs = [(); 3].map(|()| host.run("--preemptible").start());
+    let _on_the_idle_gpu = host.run("").start();
+    let _preempts_one = host.run("").start();
+    jobs[2].dies_of(SIGTERM);
+    jobs[..2].iter_mut().for_each(|job| job.finish());
+}
+
+#[test]
+fn neither_nonblock_nor_another_preemptible_job_preempts() {
+    let host = Host::new(1);
+    let mut job = host.run("--preemptible").start();
+    assert_mentions(&host.run("").must_wait(), &["gives way to a job that waits"]);
+    host.run("--preemptible --priority 9 --timeout 1.2 true").fails(75);
+    job.finish();
+}
+
+#[test]
+fn it_waits_behind_all_others_but_may_use_a_kept_gpu() {
+    let host = Host::new(2);
+    let _holder = host.run("").start();
+    let large = host.enqueue(host.run("--gpus 2"));
+    host.run("").must_wait();
+    let _filler = host.run("--preemptible").start();
+    let early = host.enqueue(host.run("--preemptible --priority 9"));
+    let late = host.enqueue(host.run("--devices 0 --priority -9"));
+    assert_eq!(host.queue(), [large.pid, late.pid, early.pid]);
+}
+
+#[test]
+fn a_submitted_one_queues_again_and_uses_no_retry() {
+    let host = Host::new(1);
+    let job = host.accept(host.submit("--preemptible --retries 1"));
+    for number in 1..=2 {
+        job.starts_try(number);
+        host.run("true").ok();
+    }
+    job.starts_try(3);
+    [3, 4, 99].into_iter().for_each(|status| job.exit_with(status));
+    host.wait_for(&job).fails(4);
+    assert_eq!(job.tries(), 4);
+}

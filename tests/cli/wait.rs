@@ -1,0 +1,97 @@
+//! `gpulock wait`.
+
+use crate::support::*;
+
+#[test]
+fn it_exits_with_the_status_of_the_first_named_job_that_failed_even_long_after() {
+    let host = Host::new(1);
+    let [good, three, four] = [0, 3, 4].map(|status| host.submit("sh -c").arg(format!("exit {status}")).ok());
+    let wait = |ids: &[&String]| ids.iter().fold(host.gpulock("wait"), Call::arg);
+    assert_mentions(&wait(&[&good, &four, &three]).fails(4), &[&three, &four]);
+    host.falls_quiet();
+    wait(&[&three, &four]).fails(3);
+    assert_eq!(wait(&[&good]).ok(), "");
+}
+
+#[test]
+fn a_timeout_exits_75_and_leaves_the_jobs_alone() {
+    let host = Host::new(1);
+    let jobs = [(); 2].map(|()| host.accept(host.submit("")));
+    for (job, timeout) in jobs.iter().zip(["0", "50ms"]) {
+        assert_mentions(&host.wait_for(job).arg("--timeout").arg(timeout).fails(75), &[&job.id, "It goes on"]);
+    }
+    jobs.iter().for_each(|job| job.exit_with(0));
+    jobs.iter().for_each(|job| _ = host.wait_for(job).ok());
+}
+
+#[test]
+fn a_command_killed_with_sigkill_gives_137() {
+    let host = Host::new(1);
+    let job = host.accept(host.submit(""));
+    job.starts_try(1);
+    let mut wait = host.wait_for(&job).spawn();
+    kill(host.status()["reservations"][0]["pid"].as_i64().unwrap() as i32);
+    wait.exits(137);
+}
+
+#[test]
+fn a_job_whose_every_process_is_killed_is_a_failure_and_not_a_hang() {
+    let host = Host::new(1);
+    let jobs = [(); 2].map(|()| host.accept(host.submit("")));
+    jobs[0].starts_try(1);
+    // All are stopped first, so that none can record the end of another.
+    let processes = host.processes();
+    for signal in [SIGSTOP, SIGKILL] {
+        processes.iter().for_each(|pid| _ = try_signal(*pid, signal));
+    }
+    for job in &jobs {
+        assert_mentions(&host.wait_for(job).fails(125), &[&job.id, "no status"]);
+    }
+}
+
+#[test]
+fn it_waits_for_a_try_that_outlives_the_process_that_stays_with_it() {
+    let host = Host::new(1);
+    let job = host.accept(host.submit(""));
+    job.starts_try(1);
+    let [submitter] = host.processes_named("gpulock-submit")[..] else { panic!("one process stays with a job") };
+    kill(submitter);
+    host.wait_for(&job).words("--timeout 50ms").fails(75);
+}
+
+#[test]
+fn mine_reports_a_failure_once_even_if_it_came_before_the_wait() {
+    let host = Host::new(1);
+    host.submit("true").ok();
+    let failed = host.submit("sh -c").arg("exit 7").ok();
+    host.falls_quiet();
+    assert_mentions(&host.gpulock("wait --mine").fails(7), &[&failed]);
+    host.gpulock("wait --mine").ok();
+}
+
+#[test]
+fn mine_follows_jobs_that_jobs_submit_and_a_job_does_not_wait_for_itself() {
+    let host = Host::new(1);
+    host.submit("gpulock wait --mine").ok();
+    host.gpulock("wait --mine").ok();
+    host.submit("--gpus 0 env -u CUDA_VISIBLE_DEVICES gpulock submit sh -c").arg("exit 6").ok();
+    host.gpulock("wait --mine").fails(6);
+}
+
+#[test]
+fn an_id_that_was_not_submitted_is_refused() {
+    let host = Host::new(1);
+    let mut job = host.run("").start();
+    for id in [job.id(), "0123456789ab".to_owned()] {
+        assert_mentions(&host.gpulock("wait").arg(&id).fails(125), &["submitted no job", &id]);
+    }
+}
+
+#[test]
+#[ignore = "needs root"]
+fn nobody_waits_for_another_users_job() {
+    let host = Host::for_many_users(1);
+    let job = host.accept(host.submit("").user(ALICE));
+    host.gpulock("wait --mine").user(BOB).ok();
+    assert_mentions(&host.wait_for(&job).user(BOB).fails(125), &["belongs to 61001"]);
+}
