@@ -19,11 +19,16 @@ pub fn script(shell: CompletionShell) -> String {
     // clap's scripts take the word after --touch for its value, which can only follow an `=`.
     match shell {
         CompletionShell::Bash => generate(Shell::Bash, cli) + &ours(include_str!("completions/wrapped.bash")),
-        CompletionShell::Zsh => generate(Shell::Zsh, cli)
-            .replace("'--touch=[", "'--touch=-[")
-            // An empty list of conflicts hides the option.
-            .replace("'()--", "'--")
-            .replace("\n_gpulock() {\n", &ours(include_str!("completions/wrapped.zsh"))),
+        CompletionShell::Zsh => {
+            // An argument with no action shows its help, and that stops an option beside it from being completed.
+            let adjust = |line: &str| {
+                if line.starts_with("'-") { line.to_owned() } else { line.replace(":' \\\n", ":()' \\\n") }
+            };
+            let script: String = generate(Shell::Zsh, cli).split_inclusive('\n').map(adjust).collect();
+            script
+                .replace("'--touch=[", "'--touch=-[")
+                .replace("\n_gpulock() {\n", &ours(include_str!("completions/wrapped.zsh")))
+        }
         CompletionShell::Fish => {
             let adjust = |line: &str| {
                 let own_words = |name| format!("_subcommand {name}; and not __fish_gpulock_command >/dev/null\"");

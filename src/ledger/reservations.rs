@@ -50,6 +50,10 @@ impl Reservation {
         self.holder.has_keeper && self.label.as_ref().is_some_and(|label| label.is_preemptible)
     }
 
+    pub fn accepts_outsiders(&self) -> bool {
+        self.label.as_ref().is_some_and(|label| label.accepts_outsiders == Some(true))
+    }
+
     /// The parts that it adds towards a user's max_gpus_per_user.
     pub fn counted_for(&self, user: u32) -> u64 {
         let counts = self.holder.owner == user && self.holder.parent.is_none() && !self.is_preemptible();

@@ -35,8 +35,10 @@ pub fn excess(
     let other = usage.live_memory().or(usage.memory).unwrap_or(0).saturating_sub(traced);
     let other = if other > rule.memory { as_parts(other) } else { 0 };
     // Where the driver does not say whose it is, this much may be the shares' own, and end with them.
+    // That is not assumed of a share that may have started beside outsiders.
     let is_unclear = usage.may_hide_processes || usage.processes.iter().any(|client| client.memory.is_none());
-    let maybe_theirs = if is_unclear { other.min(seen.taken(gpu)) } else { 0 };
+    let promised = seen.holders_of(gpu).filter(|it| !it.accepts_outsiders()).map(|it| it.holder.claims[gpu].parts);
+    let maybe_theirs = if is_unclear { other.min(promised.sum()) } else { 0 };
     yielding += if seen.holders_of(gpu).all(Reservation::is_preemptible) { maybe_theirs } else { 0 };
     Excess { overuse: overuse + maybe_theirs, other: other - maybe_theirs, yielding }
 }

@@ -145,9 +145,9 @@ impl Observation {
     /// A GPU that has jobs is in use by them. But if they are preemptible and may be beside outsiders, a request for
     /// the whole of it must know, or it would end them for nothing.
     pub fn can_be_busy(&self, gpu: &Uuid, is_for_share: bool) -> bool {
-        let accepts_outsiders = |r: &Reservation| r.label.as_ref().is_some_and(|it| it.accepts_outsiders == Some(true));
         let would_yield = || self.holders_of(gpu).all(Reservation::is_preemptible);
-        self.taken(gpu) == 0 || (!is_for_share && would_yield() && self.holders_of(gpu).any(accepts_outsiders))
+        self.taken(gpu) == 0
+            || (!is_for_share && would_yield() && self.holders_of(gpu).any(Reservation::accepts_outsiders))
     }
 
     /// What keeps a waiter off a GPU, apart from reservations.

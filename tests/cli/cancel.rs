@@ -93,3 +93,12 @@ fn only_the_owner_or_root_may_cancel() {
     waiter.dies_of(SIGTERM);
     assert_mentions(&waiter.stderr(), &["cancelled by root"]);
 }
+
+#[test]
+fn a_job_with_no_gpu_and_no_variables_is_ended() {
+    let host = Host::new(1);
+    let id = host.submit("--log log --gpus 0 env -i /bin/sh -c").arg("echo $$; exec /bin/sleep 60").ok();
+    let pid = poll(|| host.read("log").trim().parse().ok()).unwrap();
+    host.gpulock("cancel").arg(id).ok();
+    assert!(!is_alive(pid));
+}

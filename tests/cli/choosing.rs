@@ -184,3 +184,18 @@ fn one_that_waits_for_an_outsiders_memory_holds_nobody_up() {
     let _large = host.enqueue(host.run("--free-memory 60G"));
     assert_eq!(host.run("--free-memory 10G").gets(), "0");
 }
+
+#[test]
+fn one_that_an_outsider_blocks_keeps_no_room_beside_a_share() {
+    let host = with_use(&[30000]);
+    let _share = host.run("--free-memory 30G").start();
+    let _large = host.enqueue(host.run("--free-memory 60G"));
+    assert_eq!(host.run("--free-memory 10G").gets(), "0");
+}
+
+#[test]
+fn a_share_follows_the_order_of_devices() {
+    let host = Host::new(2);
+    let _first = host.run("--share 0.2").start();
+    assert_eq!(["", "--gpus 1 --devices 1,0"].map(|it| host.run("--share 0.2").words(it).gets()), ["0", "1"]);
+}

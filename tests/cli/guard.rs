@@ -258,3 +258,12 @@ fn its_memory_must_be_in_a_folder_that_only_root_can_use() {
     std::os::unix::fs::symlink(host.path("history"), host.path("run/gpulock-guard")).unwrap();
     assert_mentions(&guard(&host, "2>&1 | cat"), &["only root can use"]);
 }
+
+#[test]
+#[ignore = "needs root, and the host's pid namespace"]
+fn a_worker_that_roots_job_started_as_another_user_is_spared() {
+    let host = Host::for_many_users(1);
+    let mut job = reserve(&host, 0, "");
+    let mut worker = on_gpu(&host, host.call("env").within(&mut job).user(BOB));
+    assert_spared(&host, &mut worker, "may be working for a job there");
+}

@@ -84,3 +84,65 @@ fn a_submitted_one_queues_again_and_uses_no_retry() {
     host.wait_for(&job).fails(4);
     assert_eq!(job.tries(), 4);
 }
+
+#[test]
+fn it_is_not_ended_for_a_job_that_an_outsider_would_still_block() {
+    let host = Host::with(vec![Card { unowned_mib: 30000, ..Card::default() }]);
+    let mut job = host.run("--preemptible --free-memory 40G").start();
+    for request in ["--free-memory 60G", "--gpus 1"] {
+        host.run(request).words("--timeout 2.5 true").fails(75);
+        job.ask("true");
+    }
+    host.run("--free-memory 45G true").ok();
+    job.dies_of(SIGTERM);
+}
+
+#[test]
+fn a_share_that_outgrows_its_size_still_gives_way() {
+    let host = Host::new(1);
+    let mut job = host.run("--preemptible --share 10G").start();
+    host.change(|machine| machine.clients = vec![(0, job.pid, 70000, COMPUTE)]);
+    let mut waiter = host.run("--share 40G").submit();
+    job.dies_of(SIGTERM);
+    host.clear_gpus();
+    waiter.starts();
+}
+
+#[test]
+fn a_submitted_command_that_has_finished_does_not_run_again() {
+    let host = Host::new(1);
+    let id = host.submit("--preemptible sh -c").arg("echo ran >>runs; sleep 600 & exit 0").ok();
+    eventually("it lingers", || host.status()["reservations"][0]["state"] == "lingering");
+    host.run("true").ok();
+    host.gpulock("wait").arg(id).ok();
+    assert_eq!(host.read("runs"), "ran\n");
+}
+
+#[test]
+fn an_ordinary_job_that_was_submitted_inside_it_does_not_queue_again() {
+    let host = Host::new(1);
+    let mut outer = host.run("--preemptible").start();
+    let inner = host.accept(host.submit("").within(&mut outer));
+    inner.starts_try(1);
+    host.run("true").ok();
+    host.wait_for(&inner).fails(143);
+    assert_eq!(inner.tries(), 1);
+}
+
+#[test]
+fn a_forced_release_while_it_saves_its_work_is_final() {
+    let host = Host::new(1);
+    let _gate = lifeline(host.path("gate"));
+    let script = "trap 'echo saving; read line <gate; exit 0' TERM; echo started; sleep 600 & wait";
+    let id = host.submit("--log log --preemptible sh -c").arg(script).ok();
+    eventually("it starts", || host.read("log").contains("started"));
+    let _waiter = host.run("true").spawn();
+    eventually("it is told to end", || host.read("log").contains("saving"));
+    let mut release = host.gpulock("release --force").arg(&id).spawn();
+    let mark = || host.call("stat -c %a").arg(format!("locks/v1/submitted/{id}")).ok();
+    eventually("it is marked as cancelled", || mark() == "5600");
+    host.write("gate", "\n");
+    release.exits(0);
+    host.gpulock("wait").arg(&id).fails(143);
+    assert_eq!(host.read("log").matches("started").count(), 1);
+}

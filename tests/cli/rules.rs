@@ -165,3 +165,40 @@ fn the_mask_that_hides_gpus_from_logins_is_no_mask_but_an_empty_one_stays_empty(
     shell.ask("eval \"$(gpulock release)\"");
     assert_eq!(shell.var(MASK), "use-gpulock");
 }
+
+#[test]
+fn a_nested_request_gets_no_default_limit_and_no_time_past_the_maximum() {
+    let host = host(1, "default_time_limit = '1h'");
+    let mut outer = run(&host, "--time-limit 5h").start();
+    assert_eq!(limit(&host, run(&host, "").within(&mut outer)), None);
+
+    host.configure("max_time_limit = '5h'");
+    let start = std::time::Instant::now();
+    eventually("the outer job has used some time", || start.elapsed().as_millis() > 1500);
+    let inner = run(&host, "--time-limit 5h").within(&mut outer).start();
+    let [outer, inner] = [outer.pid, inner.pid].map(|pid| host.reservation(pid));
+    let span = |row: &Value| time(&row["until"]).duration_since(time(&row["since"]));
+    assert!(span(&inner) < span(&outer), "{inner} in {outer}");
+}
+
+#[test]
+fn a_waiter_gets_a_limit_that_was_set_while_it_waited() {
+    let host = host(1, "");
+    let mut holder = run(&host, "").start();
+    let mut waiter = host.enqueue(run(&host, ""));
+    host.configure("max_time_limit = '1h'");
+    holder.finish();
+    waiter.starts();
+    assert!(host.reservation(waiter.pid)["until"].is_string());
+}
+
+#[test]
+#[ignore = "needs root and mount namespaces"]
+fn settings_that_some_users_or_versions_would_not_see_are_refused() {
+    let host = Host::for_many_users(1);
+    let mut shell = host.private_machine();
+    shell.ask("umask 022; gpulock setup; mkdir -p /etc/gpulock.d; echo 'dir = \"/run/x\"' >/etc/gpulock.d/a.toml");
+    assert_mentions(&shell.expect(125, "gpulock run true"), &["move it to /etc/gpulock.toml"]);
+    shell.ask("echo 'max_priority = 1' >/etc/gpulock.d/a.toml; chmod 600 /etc/gpulock.d/a.toml");
+    assert_mentions(&shell.expect(1, "gpulock doctor"), &["chmod a+rX /etc/gpulock.d/a.toml"]);
+}

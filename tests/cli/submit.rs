@@ -137,3 +137,10 @@ fn a_job_that_reaches_its_time_limit_is_not_tried_again() {
     host.wait_for(&job).fails(143);
     assert_eq!(job.log().matches("has reached its time limit").count(), 1);
 }
+
+#[test]
+fn inside_a_job_it_says_that_it_ends_with_that_job() {
+    let host = Host::new(1);
+    let mut outer = host.run("").start();
+    assert_mentions(&host.submit("true").within(&mut outer).exits(0).stderr(), &["is part of job", &outer.id()]);
+}
