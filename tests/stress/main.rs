@@ -99,16 +99,23 @@ fn assert_sound(users: &[Option<u32>]) {
         "cancelled by",
         "preempted for",
         "queues again",
+        // `submit` says this of a job that is signalled before it has its place.
+        "ended by SIGTERM",
         // A cancel can come too late, or after the keeper was killed.
         "it may have ended already",
         "has lost its keeper",
     ];
     let errors = host.errors();
     let is_remedy = |line: &str| line.starts_with(' ');
-    assert_eq!(
-        errors.lines().find(|line| !is_remedy(line) && !expected.iter().any(|known| line.contains(known))),
-        None
-    );
+    // A keeper or a submitter can be killed as it detaches. And a killed submitter leaves no result, so its
+    // job is unknown once `wait --mine` has reported it. Both are rare, so a flood of them is a fault.
+    let rare = ["cannot start a process", "you have submitted no job"];
+    let (rare, unexpected): (Vec<_>, Vec<_>) = errors
+        .lines()
+        .filter(|line| !is_remedy(line) && !expected.iter().any(|known| line.contains(known)))
+        .partition(|line| rare.iter().any(|known| line.contains(known)));
+    assert_eq!(unexpected, [""; 0]);
+    assert!(rare.len() as u64 <= 2 + jobs / 1000, "{rare:#?}");
     assert!(storm.most_records < 40 * AT_ONCE, "{} records piled up", storm.most_records);
     for user in users {
         // A failure stays in the lock folder until it has been waited for.
