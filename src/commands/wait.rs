@@ -46,7 +46,7 @@ pub fn wait(config: &Config, args: &Wait) -> Result<u8> {
 fn check_are_ours(ledger: &Ledger, history: &History, ids: &[Id]) -> Result<()> {
     // In this order, as a job's result is written before its name goes. The second listing has any that was renamed.
     let listed = [ledger.submissions()?, ledger.submissions()?];
-    let results = LazyCell::new(|| results::read(history));
+    let results = LazyCell::new(|| results::read(history, ids));
     for id in ids {
         match listed.iter().flatten().find(|submission| submission.id == *id) {
             Some(it) => super::release::check_owner(*id, it.owner)?,
@@ -68,7 +68,7 @@ fn ends_by(ledger: &Ledger, id: Id, deadline: Option<Instant>) -> Result<bool> {
 }
 
 fn report(ledger: &Ledger, history: &History, ids: &[Id], quiet: bool) -> Result<u8> {
-    let (left, results) = (ledger.submissions()?, results::read(history));
+    let (left, results) = (ledger.submissions()?, results::read(history, ids));
     let entries = LazyCell::new(|| history.read().unwrap_or_default());
     let mut failures = Vec::new();
     for id in ids {
