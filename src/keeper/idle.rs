@@ -9,7 +9,7 @@ use super::helpers::Pause;
 use crate::config::Config;
 use crate::gpu::{BusyRule, Detail, Driver, Usage};
 use crate::job::{self, Census, Job, Membership};
-use crate::ledger::Claim;
+use crate::ledger::{Claim, ReservationLabel};
 
 pub struct IdleWatch<'a> {
     rule: &'a BusyRule,
@@ -56,7 +56,7 @@ impl IdleWatch<'_> {
         self.pause = Pause::default();
 
         let is_due = self.unused_since.map_or(Duration::ZERO, |since| since.elapsed()) >= self.limit;
-        let is_used = self.is_used(job, &claim.label.touch_pids, &usage, is_due);
+        let is_used = self.is_used(job, &claim.label, &usage, is_due);
         self.unused_since = if is_used { None } else { self.unused_since.or(Some(Instant::now())) };
         // While the GPUs are in use, a late look only starts the count late. While not, it could miss a short task.
         let longest = Duration::from_secs(if is_used { 30 } else { 2 });
@@ -64,8 +64,16 @@ impl IdleWatch<'_> {
         is_due && !is_used
     }
 
-    fn is_used(&mut self, job: &Job, touches: &[i32], usage: &[Usage], afresh: bool) -> bool {
-        let census = Census::default();
+    fn is_used(&mut self, job: &Job, label: &ReservationLabel, usage: &[Usage], afresh: bool) -> bool {
+        let (census, touches) = (Census::default(), &label.touch_pids);
+        // Usually a process that we know of is on it, and then the others there need not be looked at.
+        let is_known = |pid| pid == label.job.pid || label.kept_by.contains(&pid);
+        let if_known = |pid| {
+            if is_known(pid) && !self.ended.contains(&pid) { job.membership(&census, pid) } else { Membership::Outside }
+        };
+        if usage.iter().any(|usage| job::may_use(self.rule, usage, touches, if_known)) {
+            return true;
+        }
         let is_stranger = |pid: &i32| {
             self.ended.contains(pid)
                 || (!afresh && self.strangers.contains(pid))
