@@ -48,7 +48,7 @@ fn running_and_waiting_jobs_outlive_the_terminal() {
     let mut terminal = Terminal::new();
     let _gate = lifeline(host.path("gate"));
     let script = "gpulock submit sh -c 'read line <gate' >ids; gpulock submit true >>ids; echo ready; exec sleep 600";
-    let mut shell = terminal.call(&host, "sh -c").arg(script).spawn();
+    let mut shell = terminal.call(&host, "env --default-signal=HUP sh -c").arg(script).spawn();
     terminal.shows("ready");
     drop(terminal);
     shell.dies_of(SIGHUP);
