@@ -37,7 +37,9 @@ class Kernel:
 
     def interrupt(self):
         self.manager.interrupt_kernel()
-        return self.client.get_shell_msg(timeout=PATIENCE)["content"]["ename"]
+        # A kernel that was slow to start has been asked several times whether it is ready.
+        replies = iter(lambda: self.client.get_shell_msg(timeout=PATIENCE), None)
+        return next(it for it in replies if it["msg_type"] == "execute_reply")["content"]["ename"]
 
     def close(self):
         self.client.stop_channels()
