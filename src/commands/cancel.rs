@@ -1,7 +1,6 @@
 //! `gpulock cancel`: takes waiters out of the queue, and has keepers end running jobs.
 
 use std::collections::BTreeSet;
-use std::os::fd::AsFd;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
@@ -49,7 +48,7 @@ pub fn cancel(config: &Config, args: &Cancel) -> Result<()> {
     let deadline = Instant::now() + GRACE + release::ANSWER;
     for id in rest {
         ensure!(
-            ledger.watch_submission(id)?.is_none_or(|lifeline| sys::fd::wait(&[lifeline.as_fd()], Some(deadline))),
+            ledger.wait_for_submission(id, Some(deadline))?,
             "job {id} has not ended yet\nIts gpulock-submit process may be stopped; see ps(1)."
         );
     }

@@ -1,7 +1,6 @@
 //! `gpulock wait`: for submitted jobs, through all their tries.
 
 use std::cell::LazyCell;
-use std::os::fd::AsFd;
 use std::time::Instant;
 
 use anyhow::{Result, bail, ensure};
@@ -60,11 +59,8 @@ fn check_are_ours(ledger: &Ledger, history: &History, ids: &[Id]) -> Result<()> 
 }
 
 fn ends_by(ledger: &Ledger, id: Id, deadline: Option<Instant>) -> Result<bool> {
-    if ledger.watch_submission(id)?.is_some_and(|lifeline| !sys::fd::wait(&[lifeline.as_fd()], deadline)) {
-        return Ok(false);
-    }
     // If the process that stays with it was killed, its last try may go on.
-    ledger.wait_for_release(id, deadline)
+    Ok(ledger.wait_for_submission(id, deadline)? && ledger.wait_for_release(id, deadline)?)
 }
 
 fn report(ledger: &Ledger, history: &History, ids: &[Id], quiet: bool) -> Result<u8> {

@@ -4,6 +4,7 @@ use std::fs::{File, Permissions};
 use std::io::{Read, Write};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::time::Instant;
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
@@ -58,6 +59,11 @@ impl Ledger {
             Probe::Alive(lifeline, _) => Some(lifeline),
             _ => None,
         })
+    }
+
+    /// Returns whether the job's last try has ended by the deadline.
+    pub fn wait_for_submission(&self, id: Id, deadline: Option<Instant>) -> Result<bool> {
+        Ok(self.watch_submission(id)?.is_none_or(|lifeline| sys::fd::wait(&[lifeline.as_fd()], deadline)))
     }
 
     /// Does nothing for a job that was not submitted.
