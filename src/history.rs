@@ -65,6 +65,12 @@ pub enum Outcome {
     Preempted,
 }
 
+impl Outcome {
+    pub fn of_status(status: u8) -> Outcome {
+        if status == 0 { Outcome::Ok } else { Outcome::Failed }
+    }
+}
+
 /// One that a later version has added must not cost the whole entry.
 fn known_outcome<'de, D: serde::Deserializer<'de>>(input: D) -> Result<Option<Outcome>, D::Error> {
     serde_json::Value::deserialize(input).map(|value| Outcome::deserialize(value).ok())
@@ -126,7 +132,7 @@ impl History {
     pub fn rehearse(&self) -> Result<&Path> {
         let takes_entry = |dir: &Path| {
             let path = dir.join(format!("{}.jsonl", self.stem()?));
-            if path.symlink_metadata().is_ok() {
+            if path.symlink_metadata().is_ok_and(|metadata| is_own(&metadata)) {
                 open_own(&path)?;
             }
             tempfile::tempfile_in(dir.ancestors().find(|dir| dir.exists()).unwrap_or(dir))?.write_all(b"\n")
@@ -146,11 +152,25 @@ impl History {
         Ok(format!("{}{}.{host}", self.prefix, sys::uid()))
     }
 
+    /// The file to append to. If someone else has taken its usual name, it has a spare one that nobody can guess.
+    fn current_file(&self, dir: &Path, stem: &str) -> io::Result<PathBuf> {
+        let usual = dir.join(format!("{stem}.jsonl"));
+        if usual.symlink_metadata().ok().is_none_or(|metadata| is_own(&metadata)) {
+            return Ok(usual);
+        }
+        let spare = format!("{stem}.spare-");
+        let is_spare = |path: &Path| path.file_name().is_some_and(|name| name.to_string_lossy().starts_with(&spare));
+        match self.files(dir)?.into_iter().find(|(path, metadata)| is_spare(path) && is_own(metadata)) {
+            Some((path, _)) => Ok(path),
+            None => Ok(dir.join(format!("{spare}{}.jsonl", Id::new().map_err(io::Error::other)?))),
+        }
+    }
+
     fn append_in(&self, dir: &Path, line: &str) -> io::Result<File> {
         let stem = self.stem()?;
-        let path = dir.join(format!("{stem}.jsonl"));
-        let (mut file, metadata) =
-            open_own(&path).or_else(|_| fs::create_dir_all(dir).and_then(|()| open_own(&path)))?;
+        let open = || self.current_file(dir, &stem).and_then(|path| Ok((open_own(&path)?, path)));
+        // The second try also finds a name that was taken since the first one looked.
+        let ((mut file, metadata), path) = open().or_else(|_| fs::create_dir_all(dir).and_then(|()| open()))?;
         if metadata.len() == 0 {
             // Whatever the umask, others can read the host's history.
             file.set_permissions(std::os::unix::fs::PermissionsExt::from_mode(0o644))?;
@@ -186,9 +206,14 @@ impl History {
     }
 }
 
+/// With a second name, it may be some other file of ours that a stranger has linked here.
+fn is_own(metadata: &fs::Metadata) -> bool {
+    metadata.is_file() && metadata.uid() == sys::uid() && metadata.nlink() == 1
+}
+
 fn open_own(path: &Path) -> io::Result<(File, fs::Metadata)> {
     let (file, metadata) = open_plain(File::options().append(true).create(true).mode(0o644), path)?;
-    if metadata.uid() != sys::uid() || metadata.nlink() > 1 {
+    if !is_own(&metadata) {
         return Err(io::Error::other(format!("{} is not this user's own file", path.display())));
     }
     Ok((file, metadata))

@@ -4,7 +4,7 @@ use std::fmt;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use clap::{Args, ValueHint};
 
 use super::Run;
@@ -64,8 +64,25 @@ pub struct Extend {
     pub job: Option<JobName>,
 
     /// How much to add (30m, 2h)
-    #[arg(value_name = "DUR", value_parser = units::limit, allow_negative_numbers = true)]
-    pub more: Duration,
+    #[arg(value_name = "DUR", value_parser = MoreTime::parse, allow_negative_numbers = true)]
+    pub more: MoreTime,
+}
+
+#[derive(Clone, Copy)]
+pub struct MoreTime {
+    pub time: Duration,
+    /// The same word as a job's name, which a bare number also is.
+    pub as_job: Option<JobName>,
+}
+
+impl MoreTime {
+    fn parse(text: &str) -> Result<MoreTime> {
+        let as_job = JobName::parse(text).ok();
+        match (units::limit(text), as_job) {
+            (Err(_), Some(JobName::Id(id))) => bail!("that is a job's id; add the duration: gpulock extend {id} 2h"),
+            (time, _) => Ok(MoreTime { time: time?, as_job }),
+        }
+    }
 }
 
 #[derive(Clone, Copy)]

@@ -4,75 +4,105 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::jobs::{self, State};
-use super::release::ANSWER;
+use super::ending::ANSWER;
+use super::jobs::{self, Job, State};
 use crate::cli::{Extend, JobName};
 use crate::config::Config;
-use crate::ledger::{Ledger, Reservation};
+use crate::ledger::{JobKey, Ledger, Reservation, TimeLimit};
 use crate::reserve::environment;
 use crate::reserve::observe::{Entry, Observation};
+use crate::sys::procfs;
 use crate::{schedule, sys, text, units};
 
 pub fn extend(config: &Config, args: &Extend) -> Result<()> {
-    let (name, more) = (args.job, args.more);
-    let own = || environment::inherited_ids().first().copied().map(JobName::Id);
-    let name = name
-        .or_else(own)
-        .context("no job is named, and GPULOCK_ID is not set\nGive one, as in: gpulock extend JOB 2h")?;
     let ledger = Ledger::open(config)?;
-    let all = jobs::list(&ledger)?;
-    let [job] = jobs::find(&all, name)?[..] else {
-        bail!("process {name} has several reservations\nGive the id of one.")
-    };
-    let id = job.id;
+    let all = jobs::list_for(&ledger, args.job.or(args.more.as_job).as_slice())?;
+    let name = args.job.map_or_else(|| own_job(&all, args), Ok)?;
+    let found = jobs::find(&all, name)?;
+    ensure!(
+        found.iter().all(|job| job.key.id == found[0].key.id),
+        "process {name} has several reservations\nGive the id of one."
+    );
+    // There are several only if root names an id that others have forged.
+    let mut results: Vec<_> = found.iter().map(|job| extend_job(config, &ledger, job, args.more.time)).collect();
+    jobs::prefer(&mut results, Result::is_ok);
+    results.into_iter().collect()
+}
+
+/// The job that we are in. A lone number could be seconds, or a job whose duration was forgotten.
+fn own_job(all: &[Job], args: &Extend) -> Result<JobName> {
+    if let Some(name) = args.more.as_job {
+        // Another user's label can name any pid, so there the kernel must agree.
+        let is_true = |job: &&Job| match name {
+            JobName::Pid(pid) => job.key.owner == sys::uid() || procfs::owner(pid) == Some(job.key.owner),
+            JobName::Id(_) => true,
+        };
+        ensure!(
+            !all.iter().filter(is_true).any(|job| job.has_name(name)),
+            "{name} names a job, and no duration is given\n\
+             Add one: gpulock extend {name} 2h. For that many seconds more for this job, write {name}s."
+        );
+    }
+    let own = environment::inherited_ids().first().copied().map(JobName::Id);
+    own.context("no job is named, and GPULOCK_ID is not set\nGive one, as in: gpulock extend JOB 2h")
+}
+
+fn extend_job(config: &Config, ledger: &Ledger, job: &Job, more: Duration) -> Result<()> {
+    let id = job.key.id;
     ensure!(
         job.state == State::Running,
         "job {id} has no GPU now, so no limit is running\nExtend it once it has started."
     );
-    let look = || {
-        let found = ledger.reservations()?.into_iter().find(|r| (r.holder.id, r.holder.owner) == (id, job.owner));
-        found.with_context(|| format!("job {id} has ended\n`gpulock history` says how."))
-    };
+    let extension = ledger.begin_extension(&look(ledger, job.key)?.holder, Instant::now() + ANSWER)?;
+    let (reservation, limit) = present_limit(ledger, job.key)?;
+    let until = limit.until + more;
 
-    // Held from reading the old limit to seeing the new one, so that two extensions add up.
-    let request = ledger.ask_for_time(&look()?.holder, Instant::now() + ANSWER)?;
-    let reservation = look()?;
-    let label = reservation.label.as_ref().filter(|label| label.until.is_some());
-    let label = label.with_context(|| format!("job {id} has no time limit\nThere is nothing to extend."))?;
-    let until = label
-        .until_uptime
-        .with_context(|| format!("job {id} was started by gpulock 0.1, which cannot extend\nLet it run out."))?;
-    ensure!(
-        sys::uptime() < until && !label.is_leaving,
-        "job {id} is being ended already\nStart it again with a longer limit."
-    );
-
-    let so_far =
-        label.until.and_then(|until| until.duration_since(label.since).try_into().ok()).unwrap_or(Duration::ZERO);
     // The limit began a moment after the grant.
-    let total = Duration::from_secs((so_far + more).as_secs());
+    let total = Duration::from_secs(until.saturating_sub(limit.since).as_secs());
     ensure!(total <= units::LONGEST, "that would make the limit too long; the most is 3650d");
-    let in_all = ledger.time_since_outermost_grant(&reservation.holder) + (until + more).saturating_sub(sys::uptime());
+    let in_all = ledger.time_since_outermost_grant(&reservation.holder) + until.saturating_sub(sys::uptime());
     let is_nested = reservation.holder.parent.is_some();
     config.rules.check_time_limit(if is_nested { Duration::from_secs(in_all.as_secs()) } else { total })?;
-    check_delays_nobody(config, &ledger, &reservation, until + more, total)?;
+    check_delays_nobody(config, ledger, &reservation, until, total)?;
 
-    request.send(until + more)?;
     let deadline = Instant::now() + ANSWER;
-    while look()?.label.is_none_or(|label| label.until_uptime < Some(until + more)) {
+    while ledger.time_limit(&look(ledger, job.key)?).is_none_or(|limit| limit.until < until) {
         ensure!(
             Instant::now() < deadline,
             "job {id}'s keeper has not answered\nIt may be stopped; see `gpulock status`."
         );
+        extension.send(until)?;
         std::thread::sleep(Duration::from_millis(2));
     }
     if !config.flags.quiet {
-        text::say(&format!(
-            "job {id} now has {} left",
-            units::show_duration((until + more).saturating_sub(sys::uptime()))
-        ));
+        text::say(&format!("job {id} now has {} left", units::show_duration(until.saturating_sub(sys::uptime()))));
     }
     Ok(())
+}
+
+fn look(ledger: &Ledger, job: JobKey) -> Result<Reservation> {
+    ledger.reservation(job)?.with_context(|| format!("job {} has ended\n`gpulock history` says how.", job.id))
+}
+
+/// Fails if there is no limit that can still be moved.
+fn present_limit(ledger: &Ledger, job: JobKey) -> Result<(Reservation, TimeLimit)> {
+    let (id, mut reservation) = (job.id, look(ledger, job)?);
+    if reservation.label.is_none() {
+        ledger.call_for_labels(&[job])?;
+        reservation = look(ledger, job)?;
+    }
+    let label = reservation.label.as_ref();
+    let Some(limit) = ledger.time_limit(&reservation) else {
+        match label.and_then(|label| label.until) {
+            Some(_) => bail!("job {id} was started by gpulock 0.1, which cannot extend\nLet it run out."),
+            None => bail!("job {id} has no time limit\nThere is nothing to extend."),
+        }
+    };
+    ensure!(
+        sys::uptime() < limit.until && !label.is_some_and(|label| label.is_leaving),
+        "job {id} is being ended already\nStart it again with a longer limit."
+    );
+    Ok((reservation, limit))
 }
 
 /// A job that was let in ahead of a request, on the strength of its limit, must keep to its word.
@@ -84,16 +114,21 @@ fn check_delays_nobody(
     total: Duration,
 ) -> Result<()> {
     let passed = job.label.as_ref().map(|label| &label.ahead_of[..]).unwrap_or_default();
-    let places = ledger.places(job.holder.parent)?;
+    let places = ledger.places(job.holder.parent_key())?;
     if !places.iter().any(|place| passed.contains(&place.id)) {
         return Ok(());
     }
     let entries = places.iter().filter_map(|place| Entry::read(ledger, place).transpose()).collect::<Result<_>>()?;
     let reservations = ledger.reservations()?;
-    let parent = reservations.iter().map(|r| r.holder.clone()).find(|holder| Some(holder.id) == job.holder.parent);
+    let parent =
+        reservations.iter().map(|r| r.holder.clone()).find(|holder| Some(holder.key()) == job.holder.parent_key());
     let mut world = Observation::of(ledger, parent.as_ref(), entries, reservations).plan().world;
     let before = schedule::starts(&world);
-    world.holders.iter_mut().filter(|holder| holder.id == job.holder.id).for_each(|holder| holder.until = Some(until));
+    world
+        .holders
+        .iter_mut()
+        .filter(|holder| holder.key() == job.holder.key())
+        .for_each(|holder| holder.until = Some(until));
     for ((waiter, before), after) in world.waiters.iter().zip(before).zip(schedule::starts(&world)) {
         // Where nobody knows when it could start, only a short job may be in its way.
         let is_delayed =

@@ -40,9 +40,10 @@ pub fn hold(flags: Flags, args: &Hold) -> Result<()> {
     let name = procfs::stat(pid).map(|stat| stat.name).unwrap_or_default();
     let mut before = environment::present(&config);
     before.extend(before_failure);
+    let id = Id::new()?;
     let applicant = Applicant {
-        id: Id::new()?,
-        job: JobLabel::new(pid, &name, request.note.clone()),
+        id,
+        job: JobLabel::new(id, pid, &name, request.note.clone()),
         kind: Kind::Hold,
         process: &process,
         mask: before.get(mask::NAME).cloned().flatten().filter(|mask| mask::limits_the_pool(mask)),
@@ -51,7 +52,7 @@ pub fn hold(flags: Flags, args: &Hold) -> Result<()> {
         submitted: None,
     };
     let grant = reserve::reserve(&config, &request, &applicant)?;
-    let (id, variables) = (grant.claim.id, environment::of(&grant, &config, request.as_uuids));
+    let variables = environment::of(&grant, &config, request.as_uuids);
     saved.add_hold(id, before);
     // From here on the hold outlives us, and one that nobody was told of would be a GPU stuck reserved.
     let signals = Catcher::new(&CANCELLING)?;
@@ -59,7 +60,7 @@ pub fn hold(flags: Flags, args: &Hold) -> Result<()> {
     let told = signals
         .caught()
         .map_or_else(|| print(args.format, variables, saved), |signal| Err(Stop::Signal(signal).into()));
-    told.inspect_err(|_| drop(super::release::end(&config, id, false)))
+    told.inspect_err(|_| drop(super::release::end(&config, id, true, false)))
 }
 
 fn shell(format: HoldFormat) -> Option<Shell> {

@@ -1,10 +1,15 @@
 //! The live jobs, as `cancel`, `extend` and the completions name them.
 
-use anyhow::{Result, ensure};
+use std::collections::HashSet;
+
+use anyhow::{Result, bail, ensure};
 
 use crate::cli::JobName;
-use crate::ledger::{Id, JobLabel, Ledger};
+use crate::job::Census;
+use crate::ledger::{JobKey, JobLabel, Ledger};
 use crate::reserve::observe::Entry;
+use crate::sys::process::ProcessId;
+use crate::sys::{self, procfs};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum State {
@@ -15,57 +20,118 @@ pub enum State {
 }
 
 pub struct Job {
-    pub id: Id,
-    pub owner: u32,
+    pub key: JobKey,
     pub state: State,
     pub label: Option<JobLabel>,
+    keeper_pid: Option<i32>,
 }
 
 pub fn list(ledger: &Ledger) -> Result<Vec<Job>> {
     // In the order of a job's life, so that one that moves on meanwhile is not missed.
     let mut waiting = Vec::new();
     for entry in ledger.all_places()?.iter().filter_map(|place| Entry::read(ledger, place).transpose()) {
-        let Entry { place, owner, label, .. } = entry?;
-        waiting.push(Job { id: place.id, owner, state: State::Waiting, label: label.map(|label| label.job) });
+        let entry = entry?;
+        let (key, label) = (entry.key(), entry.label.map(|label| label.job));
+        waiting.push(Job { key, state: State::Waiting, label, keeper_pid: None });
     }
     let running = ledger.reservations()?.into_iter().map(|r| Job {
-        id: r.holder.id,
-        owner: r.holder.owner,
+        key: r.holder.key(),
         state: State::Running,
+        keeper_pid: r.label.as_ref().and_then(|label| label.keeper_pid),
         label: r.label.map(|label| label.job),
     });
-    let mut jobs: Vec<_> = running.chain(waiting).collect();
-    for it in ledger.submissions()? {
-        if !jobs.iter().any(|job| job.id == it.id) && ledger.watch_submission(it.id)?.is_some() {
-            jobs.push(Job { id: it.id, owner: it.owner, state: State::Submitted, label: None });
+    let mut seen = HashSet::new();
+    let mut jobs: Vec<_> = running.chain(waiting).filter(|job| seen.insert(job.key)).collect();
+    for key in ledger.submissions()?.into_iter().map(|it| it.job) {
+        if ledger.watch_submission(key)?.is_some() && seen.insert(key) {
+            jobs.push(Job { key, state: State::Submitted, label: None, keeper_pid: None });
         }
     }
-    let mut seen = std::collections::HashSet::new();
-    jobs.retain(|job| seen.insert((job.id, job.owner)));
     Ok(jobs)
 }
 
-/// One job, or for a pid all that it has. They are ours, unless we are root.
+/// As `list`, for finding these. Only a label gives a pid, so those that have gone missing are called for.
+pub fn list_for(ledger: &Ledger, names: &[JobName]) -> Result<Vec<Job>> {
+    let all = list(ledger)?;
+    let is_missing = |job: &&Job| job.label.is_none() && job.state != State::Submitted;
+    let missing: Vec<_> = all.iter().filter(is_missing).map(|job| job.key).collect();
+    if missing.is_empty() || names.iter().all(|name| matches!(name, JobName::Id(_))) {
+        return Ok(all);
+    }
+    ledger.call_for_labels(&missing)?;
+    list(ledger)
+}
+
+/// One job, or for a pid all that it has. They are ours, unless we are root. Root gets every user's job of one id,
+/// because it cannot be told which of them are forged.
 pub fn find(all: &[Job], name: JobName) -> Result<Vec<&Job>> {
-    let is_named = |job: &&Job| match name {
-        JobName::Id(id) => job.id == id,
-        JobName::Pid(pid) => job.label.as_ref().is_some_and(|label| label.pid == pid),
-    };
-    let mut found: Vec<_> = all.iter().filter(is_named).collect();
+    let mut found: Vec<_> = all.iter().filter(|job| job.has_name(name)).collect();
+    if let JobName::Pid(pid) = name
+        && found.is_empty()
+        && let Some(job) = all.iter().find(|job| job.key.owner == sys::uid() && job.shows_pid(pid))
+    {
+        bail!("process {pid} is not, or is no longer, that of job {0}\nTo mean that job, give its id: {0}", job.key.id);
+    }
     ensure!(
         !found.is_empty(),
         "no job {name} waits or runs; it may have ended already\n`gpulock status --mine` shows your jobs' ids and pids."
     );
-    // Anyone can forge a namesake, and a container's pid can be the same as one of ours.
-    if found.iter().any(|job| job.owner == crate::sys::uid()) {
-        found.retain(|job| job.owner == crate::sys::uid());
+    prefer(&mut found, |job| job.key.owner == sys::uid());
+    if let JobName::Pid(pid) = name {
+        // Anyone's label can name any pid, and a container's pid can be the same as one of ours.
+        prefer(&mut found, |job| job.label.as_ref().is_some_and(|label| label.local_pid().is_some()));
+        prefer(&mut found, |job| procfs::owner(pid) == Some(job.key.owner));
+        ensure!(
+            found.iter().all(|job| job.key.owner == found[0].key.owner),
+            "{name} names the jobs of several users\nGive an id; `gpulock status --json` lists them."
+        );
     }
-    if found.iter().any(|job| job.label.as_ref().is_some_and(|label| label.local_pid().is_some())) {
-        found.retain(|job| job.label.as_ref().is_some_and(|label| label.local_pid().is_some()));
+    found.iter().try_for_each(|job| check_owner(job.key)).map(|()| found)
+}
+
+/// Keeps those that pass the test, if any does.
+pub fn prefer<T>(found: &mut Vec<T>, is_better: impl Fn(&T) -> bool) {
+    if found.iter().any(&is_better) {
+        found.retain(is_better);
     }
+}
+
+pub fn check_owner(job: JobKey) -> Result<()> {
     ensure!(
-        found.iter().all(|job| job.owner == found[0].owner),
-        "{name} names the jobs of several users\nGive an id; `gpulock status --json` lists them."
+        [0, job.owner].contains(&sys::uid()),
+        "job {} belongs to {}\nOnly they, or root, can do that.",
+        job.id,
+        sys::user_name(job.owner)
     );
-    found.iter().try_for_each(|job| super::release::check_owner(job.id, job.owner)).map(|()| found)
+    Ok(())
+}
+
+impl Job {
+    pub fn has_name(&self, name: JobName) -> bool {
+        match (name, &self.label) {
+            (JobName::Id(id), _) => self.key.id == id,
+            (JobName::Pid(pid), Some(label)) if label.local_pid() == Some(pid) => {
+                // A lingering job still goes by its command's pid, until another process gets that.
+                let is_reused = ProcessId::of(pid).is_some_and(|now| Some(now) != label.process());
+                !is_reused && (label.id.is_some() || self.has_its_files_open(pid))
+            }
+            (JobName::Pid(pid), _) => self.shows_pid(pid),
+        }
+    }
+
+    fn shows_pid(&self, pid: i32) -> bool {
+        self.label.as_ref().is_some_and(|label| label.pid == pid)
+    }
+
+    /// Whether the processes that the label names have this job's files. An older version's label does not say which
+    /// job it describes, and may have been swapped.
+    fn has_its_files_open(&self, pid: i32) -> bool {
+        let census = Census::default();
+        let descendants = || {
+            let descends = |other: &i32| census.ancestry(*other).any(|up| up.id.pid == pid);
+            procfs::pids().into_iter().filter(descends).collect::<Vec<_>>()
+        };
+        let has_them = |pid: i32| !procfs::files_open_for_reading(pid, &self.key.id.to_string()).is_empty();
+        self.keeper_pid.is_some_and(has_them) || descendants().into_iter().any(has_them)
+    }
 }

@@ -3,12 +3,14 @@
 mod cancel;
 mod completions;
 mod doctor;
+mod ending;
 mod extend;
 mod guard;
 mod history;
 mod hold;
 mod init;
 mod jobs;
+mod launchers;
 mod release;
 mod run;
 mod saved;

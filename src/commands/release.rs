@@ -1,23 +1,17 @@
-//! `gpulock release`: asks a keeper to end its reservation. It signals no process itself.
+//! `gpulock release`: has a keeper end its reservation, and gives a shell its variables back.
 
 use std::io::IsTerminal;
-use std::os::fd::AsFd;
-use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 
 use super::saved::Saved;
+use super::{ending, jobs};
 use crate::cli::Release;
 use crate::config::{self, Config};
-use crate::job::{Census, Job};
-use crate::keeper::GRACE;
-use crate::ledger::{Cause, Holder, Id, Kind, Ledger, Order, Reservation, Stage, Variables};
+use crate::ledger::{Cause, Id, JobKey, Ledger, Order, Reservation, Stage, Variables};
 use crate::reserve::environment;
 use crate::shell::Shell;
 use crate::{sys, text};
-
-/// How long a keeper gets to answer, beyond any grace for the command.
-pub const ANSWER: Duration = Duration::from_secs(10);
 
 pub fn release(config: &Config, args: &Release) -> Result<()> {
     let lines = restoring(config, args);
@@ -43,7 +37,7 @@ fn restoring(config: &Config, args: &Release) -> Result<String> {
     let has_saved = before_failure.is_some() || before_hold.is_some();
     let mut variables = match (id, before_hold, before_failure) {
         (_, None, Some(before)) if !is_hold(config, id) => before,
-        (Some(id), before_hold, _) => match (end(config, id, args.force)?, before_hold) {
+        (Some(id), before_hold, _) => match (end(config, id, before_hold.is_some(), args.force)?, before_hold) {
             (Some(from_label), before) if from_label.is_empty() => before.unwrap_or_default(),
             (Some(from_label), _) => from_label,
             (None, Some(before)) => {
@@ -64,92 +58,66 @@ fn restoring(config: &Config, args: &Release) -> Result<String> {
 }
 
 fn is_hold(config: &Config, id: Option<Id>) -> bool {
-    let all = Ledger::open(config).and_then(|ledger| ledger.reservations()).unwrap_or_default();
-    all.iter().any(|r| Some(r.holder.id) == id && r.label.as_ref().is_some_and(|label| label.kind == Kind::Hold))
+    let (Some(id), Ok(ledger)) = (id, Ledger::open(config)) else { return false };
+    ledger.reservation(JobKey::ours(id)).ok().flatten().is_some_and(|reservation| ledger.is_hold(&reservation))
 }
 
 /// Returns the variables as they were before, if it was a hold of our own. None if there is no such reservation.
-pub fn end(config: &Config, id: Id, force: bool) -> Result<Option<Variables>> {
+/// With `is_ours`, another user's reservation of that id is known to be forged.
+pub fn end(config: &Config, id: Id, is_ours: bool, force: bool) -> Result<Option<Variables>> {
     let ledger = Ledger::open(config)?;
     let mut all = ledger.settled_reservations()?;
-    // Ours first, in case someone has forged a namesake.
-    all.sort_by_key(|r| r.holder.owner != sys::uid());
-    let Some(reservation) = all.iter().find(|r| r.holder.id == id) else { return Ok(None) };
-    let (holder, label) = (&reservation.holder, reservation.label.as_ref());
-    check_owner(id, holder.owner)?;
-    if !holder.has_keeper {
-        return Err(keeperless(&ledger, reservation));
+    if let Some(lost) = all.iter().find(|r| r.holder.id == id && r.label.is_none()) {
+        ledger.call_for_labels(&[lost.holder.key()])?;
+        all = ledger.reservations()?;
     }
-    if let Some(label) = label.filter(|label| label.kind == Kind::Run && reservation.stage == Stage::Running && !force)
-    {
-        bail!(
+    // Root cannot tell which of several users' reservations with one id are forged, and so ends them all.
+    let mut found: Vec<_> = all.iter().filter(|r| r.holder.id == id).collect();
+    found.retain(|r| !is_ours || r.holder.owner == sys::uid());
+    jobs::prefer(&mut found, |r| r.holder.owner == sys::uid());
+    found.iter().try_for_each(|r| jobs::check_owner(r.holder.key()))?;
+
+    if force {
+        let keys: Vec<_> = found.iter().map(|r| r.holder.key()).collect();
+        keys.iter().try_for_each(|job| ledger.cancel_submission(*job))?;
+        ending::end(config, &ledger, &keys, Order::Force(Cause::Cancelled { by: Some(sys::uid()) }))?;
+    } else {
+        let released: Vec<_> = found.iter().map(|r| let_go(config, &ledger, r, &all)).collect();
+        released.into_iter().collect::<Result<()>>()?;
+    }
+    ledger.forget_expired(id);
+    let before = |r: &&Reservation| {
+        let label = r.label.as_ref().filter(|_| r.holder.owner == sys::uid());
+        environment::only_ours(label.map(|label| label.before.clone()).unwrap_or_default())
+    };
+    Ok(found.first().map(before))
+}
+
+/// Ends a hold or a lingering reservation, and signals no process of its job.
+fn let_go(config: &Config, ledger: &Ledger, reservation: &Reservation, all: &[Reservation]) -> Result<()> {
+    let (holder, id) = (&reservation.holder, reservation.holder.id);
+    match &reservation.label {
+        _ if ledger.is_hold(reservation) => {}
+        Some(label) if reservation.stage == Stage::Running => bail!(
             "reservation {id} is still running {} (pid {})\nLet it finish, or end it with: gpulock release --force {id}",
             text::inert(&label.job.command),
             label.job.pid
-        );
+        ),
+        Some(_) => {}
+        None => bail!("reservation {id} has no readable label, and may be running\nEnd it with --force."),
     }
-    ensure!(
-        force || label.is_some(),
-        "reservation {id} has no readable label, and may be running\nEnd it with --force."
-    );
-
-    if force {
-        ledger.cancel_submission(id)?;
-    }
-    ledger
-        .order(holder, if force { Order::Force(Cause::Cancelled { by: Some(sys::uid()) }) } else { Order::Release })?;
     let nested = all.iter().filter(|r| r.holder.is_within(holder) && r.stage != Stage::Ending).count();
-    if nested > 0 && !force {
-        if !config.flags.quiet {
-            text::say(&format!(
-                "reservation {id} lasts until its {} end; --force ends them now",
-                text::count(nested, "nested job")
-            ));
-        }
-    } else {
-        wait_for_the_end(&ledger, holder, Instant::now() + ANSWER + if force { GRACE } else { Duration::ZERO })?;
+    if nested == 0 {
+        return ending::end(config, ledger, &[holder.key()], Order::Release);
     }
-    let before = label.filter(|_| holder.owner == sys::uid()).map(|label| label.before.clone());
-    Ok(Some(environment::only_ours(before.unwrap_or_default())))
-}
-
-pub fn check_owner(id: Id, owner: u32) -> Result<()> {
+    let nested = text::count(nested, "nested job");
     ensure!(
-        [0, owner].contains(&sys::uid()),
-        "job {id} belongs to {}\nOnly they, or root, can do that.",
-        sys::user_name(owner)
+        holder.has_keeper,
+        "reservation {id} has lost its keeper, and still has {nested}\nRelease it after that, or now with --force."
     );
-    Ok(())
-}
-
-/// For a holder that has been told to end.
-pub fn wait_for_the_end(ledger: &Ledger, holder: &Holder, deadline: Instant) -> Result<()> {
-    while let Some(left) =
-        ledger.reservations()?.iter().find(|r| (r.holder.id, r.holder.owner) == (holder.id, holder.owner))
-    {
-        if !left.holder.has_keeper {
-            return Err(keeperless(ledger, left));
-        }
-        ensure!(
-            ledger.watch(&left.holder)?.is_none_or(|lifeline| sys::fd::wait(&[lifeline.as_fd()], Some(deadline))),
-            "reservation {} has not ended yet\nIts keeper may be stopped, or a process stuck in the driver; see `gpulock status`.",
-            holder.id
-        );
+    ledger.order(holder, Order::Release)?;
+    if !config.flags.quiet {
+        text::say(&format!("reservation {id} lasts until its {nested} end; --force ends them now"));
     }
     Ok(())
-}
-
-fn keeperless(ledger: &Ledger, reservation: &Reservation) -> anyhow::Error {
-    let census = Census::default();
-    let processes = Job::of(ledger, reservation, &census).processes(&census, &sys::procfs::pids());
-    let pids = text::join(processes.iter().map(|process| process.pid), " ");
-    let holders = if pids.is_empty() {
-        "processes that cannot be seen from here".to_owned()
-    } else {
-        format!("these processes: {pids}")
-    };
-    anyhow::anyhow!(
-        "reservation {} has lost its keeper, and is held by {holders}\nEnd them to free the GPUs.",
-        reservation.holder.id
-    )
 }

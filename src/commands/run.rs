@@ -16,7 +16,6 @@ use crate::ledger::{Id, JobLabel, Kind, Variables};
 use crate::reserve::{self, Applicant, Request, Submitted, environment};
 use crate::sys::process::Process;
 use crate::sys::{self, confine};
-use crate::text;
 
 pub fn run(flags: Flags, args: &Run) -> Result<u8> {
     if let Some(status) = super::init::stay_as_pid_1()? {
@@ -30,11 +29,8 @@ pub fn launch(flags: Flags, args: &Run, submitted: Option<Submitted>) -> Result<
     let (request, id) = (Request::from(&args.request), submitted.map_or_else(Id::new, |it| Ok(it.id))?);
     let program = args.command.first().context("no command was given")?;
     let myself = Process::open(std::process::id() as i32).context("cannot watch this process; is /proc mounted?")?;
-    if Path::new(program).file_name() == Some("tmux".as_ref()) && !flags.quiet && !request.wants_no_gpu() {
-        text::say(
-            "a tmux server that already runs would start the work outside this reservation\n\
-             Put gpulock inside: tmux new 'gpulock run -- COMMAND'",
-        );
+    if !flags.quiet {
+        super::launchers::warn(args);
     }
     if args.confine {
         confine::rehearse()?;
@@ -46,7 +42,10 @@ pub fn launch(flags: Flags, args: &Run, submitted: Option<Submitted>) -> Result<
         let name = Path::new(program).file_name().unwrap_or(program).to_string_lossy();
         let applicant = Applicant {
             id,
-            job: JobLabel { words: Some(args.command.len()), ..JobLabel::new(myself.pid, &name, request.note.clone()) },
+            job: JobLabel {
+                words: Some(args.command.len()),
+                ..JobLabel::new(id, myself.pid, &name, request.note.clone())
+            },
             kind: Kind::Run,
             process: &myself,
             mask: mask::inherited(),

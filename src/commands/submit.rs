@@ -6,6 +6,7 @@ use std::cell::RefCell;
 use std::fs::{self, File};
 use std::io::{self, PipeWriter, Write};
 use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
@@ -21,10 +22,10 @@ use crate::config::{Config, Flags};
 use crate::exit::{self, Stop};
 use crate::history::History;
 use crate::job::Tracker;
-use crate::ledger::{Cause, Id, Kind, Ledger, Note, OwnSubmission};
+use crate::ledger::{Cause, Id, JobKey, Kind, Ledger, Note, OwnSubmission};
 use crate::reserve::{Request, Submitted, environment};
 use crate::sys::process::{Process, ProcessId};
-use crate::sys::{fd, fork, signals, start};
+use crate::sys::{fd, fork, signals, start, systemd};
 use crate::{keeper, results, text};
 
 /// Between two tries. They have the same names in the lock folder, so those of the first must be well gone.
@@ -42,19 +43,36 @@ pub fn submit(flags: Flags, args: &Submit) -> Result<()> {
         )
     })?;
     start_in_background(&config, &ledger, args, id, log).inspect_err(|_| {
-        ledger.forget_submission(id, None);
+        ledger.withdraw_submission(id);
         let _ = is_new.then(|| fs::remove_file(&path));
     })?;
-    let _ = warn_if_nested(&config, &ledger, id);
-    text::print(&format!("{id}\n")).map(drop)
+    text::print(&format!("{id}\n"))?;
+    if !config.flags.quiet {
+        super::launchers::warn(&args.run);
+        let _ = warn_if_nested(&ledger, id);
+        warn_if_in_a_service(id);
+    }
+    Ok(())
+}
+
+/// Detaching does not take a process out of its cgroup.
+fn warn_if_in_a_service(id: Id) {
+    if let Some(service) = systemd::service_that_ends_its_processes() {
+        text::say(&format!(
+            "job {id} will be killed when the service {service} ends\n\
+             Have the service wait for it with `gpulock wait`, or use `gpulock run` there. Or move the job out:\n\
+             systemd-run --user --scope gpulock submit ...\n{}",
+            systemd::LINGER_ADVICE
+        ));
+    }
 }
 
 /// A job that submits its successor does not expect that to end with it.
-fn warn_if_nested(config: &Config, ledger: &Ledger, id: Id) -> Result<()> {
+fn warn_if_nested(ledger: &Ledger, id: Id) -> Result<()> {
     let outer = environment::inherited_ids();
-    if !config.flags.quiet
-        && !outer.is_empty()
-        && let Some(job) = ledger.holders()?.iter().find(|holder| outer.contains(&holder.id))
+    if !outer.is_empty()
+        && let Some(job) =
+            ledger.holders()?.iter().find(|holder| outer.iter().any(|id| holder.key() == JobKey::ours(*id)))
     {
         text::say(&format!(
             "job {id} is part of job {}, and ends if that is ended\n\
@@ -112,7 +130,7 @@ impl Job<'_> {
             let (status, notes) =
                 self.try_once(ignored_children).unwrap_or_else(|error| (self.fail(error), Vec::new()));
             match cause_in(&notes) {
-                _ if notes.contains(&Note::Refused) => return self.ledger.forget_submission(self.id, None),
+                _ if notes.contains(&Note::Refused) => return self.ledger.withdraw_submission(self.id),
                 Some(Cause::Preempted { .. }) if is_preemptible && !self.own.is_cancelled() => {
                     text::say("it queues again")
                 }
@@ -131,7 +149,7 @@ impl Job<'_> {
         };
         // A failure also stays in the lock folder until `wait` has reported it, so that `wait --mine` cannot miss it.
         match results::write(&History::new(self.config), self.id, status) && (status == 0 || self.own.is_cancelled()) {
-            true => self.ledger.forget_submission(self.id, None),
+            true => self.ledger.withdraw_submission(self.id),
             false => self.ledger.leave_status(self.id, status),
         }
     }
@@ -142,10 +160,13 @@ impl Job<'_> {
         // A job with no GPU has no keeper to end it.
         let mut tracker = request.wants_no_gpu().then(|| Tracker::new(self.id, Kind::Run, None, None));
         let began = Instant::now();
+        let (mut to_keeper, from_us) = UnixStream::pair().context("cannot make a socket; check `ulimit -n`")?;
         let Some(pid) = fork::fork().context("cannot start a process; check `ulimit -u` and free memory")? else {
             signals::set_ignored(Signal::SIGCHLD, ignored_children);
-            fork::exit(self.run().unwrap_or_else(|error| self.fail(error)))
+            drop(to_keeper);
+            fork::exit(self.run(&from_us).unwrap_or_else(|error| self.fail(error)))
         };
+        drop(from_us);
         self.to_submitter.take();
         tracker.iter_mut().for_each(|tracker| tracker.note_command(ProcessId::of(pid.as_raw())));
 
@@ -159,16 +180,17 @@ impl Job<'_> {
             }
         }
         let status = fork::reap(pid)?;
+        let _ = to_keeper.write_all(&[status]);
         if tracker.is_some() && request.time_limit.is_some_and(|limit| began.elapsed() >= limit) {
             notes.push(Note::Ended(Cause::TimeLimit));
         }
-        self.ledger.wait_for_release(self.id, None)?;
+        self.ledger.wait_for_release(JobKey::ours(self.id), None)?;
         notes.extend(self.own.notes());
         Ok((status, notes))
     }
 
     /// In the child. It returns only if the command does not start.
-    fn run(&self) -> Result<u8> {
+    fn run(&self, status_from_parent: &UnixStream) -> Result<u8> {
         unistd::dup2_stdout(&self.log)?;
         unistd::fchdir(&self.folder).context("cannot enter the folder that it was submitted in")?;
         nix::sys::prctl::set_name(c"gpulock")?;
@@ -178,9 +200,10 @@ impl Job<'_> {
         self.blocked.thread_set_mask()?;
         let submitted = Submitted {
             id: self.id,
+            status_from_parent,
             is_cancelled: &|| self.own.is_cancelled(),
             once_queued: &|| drop(self.to_submitter.take()),
-            once_granted: &|| self.ledger.tell_submission(self.id, Note::Started),
+            once_granted: &|| self.ledger.tell_submission(JobKey::ours(self.id), Note::Started),
         };
         run::launch(self.config.flags.clone(), &self.args.run, Some(submitted))
     }
@@ -188,7 +211,7 @@ impl Job<'_> {
     /// Tells the submitter if that still listens, and otherwise the log.
     fn fail(&self, error: anyhow::Error) -> u8 {
         let Some(mut submitter) = self.to_submitter.take() else { return exit::report(error) };
-        self.ledger.tell_submission(self.id, Note::Refused);
+        self.ledger.tell_submission(JobKey::ours(self.id), Note::Refused);
         let _ = write!(submitter, "{}\n{error:#}", exit::status_of(&error));
         exit::status_of(&error)
     }

@@ -9,7 +9,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::nvml::{self, Session};
-use super::{Detail, Inventory, Links, Reading, Source, Uuid, simulated};
+use super::{Detail, Inventory, Links, Reading, Source, Uuid, simulated, vendors};
 use crate::sys::fork::{Helper, Line};
 use crate::{sys, text};
 
@@ -75,9 +75,9 @@ impl Driver {
     }
 
     /// With a faulty bridge this has taken a minute. It is not worth that, so there may be none.
-    pub fn links(&mut self) -> Links {
+    pub fn links(&mut self) -> Option<Links> {
         let usual = std::mem::replace(&mut self.timeout, Duration::from_millis(1500));
-        let links = self.ask(&Question::Links, &mut || Ok(())).unwrap_or_default();
+        let links = self.ask(&Question::Links, &mut || Ok(())).ok();
         self.timeout = usual;
         links
     }
@@ -139,12 +139,11 @@ impl Driver {
         }
         let (helper, asked) = (self.helper.as_ref()?, *self.asked.get_or_insert_with(Instant::now));
         let answer = if helper.has_reply_by(Instant::now()) {
-            helper.line.receive::<Result<T, String>>().unwrap_or(Err("it crashed".to_owned())).map_err(|why| {
-                format!(
-                    "cannot use the NVIDIA driver: {why}\nSee whether `nvidia-smi` works here. \
-                     To try gpulock without a GPU, add --simulate N."
-                )
-            })
+            helper
+                .line
+                .receive::<Result<T, String>>()
+                .unwrap_or(Err("it crashed".to_owned()))
+                .map_err(|why| unusable(&why))
         } else if asked.elapsed() >= self.timeout {
             Err(format!(
                 "the NVIDIA driver did not answer within {}\nSee whether `nvidia-smi` hangs too. If it is only slow, \
@@ -157,6 +156,16 @@ impl Driver {
         self.asked = None;
         Some(answer.inspect_err(|_| self.rest()).map_err(|why| anyhow!(DriverError(why))))
     }
+}
+
+fn unusable(why: &str) -> String {
+    const SIMULATE: &str = "To try gpulock without a GPU, add --simulate N.";
+    if vendors::has_only_amd_cards() {
+        return format!(
+            "this host has AMD GPUs, which are not supported: gpulock works only with NVIDIA's\n{SIMULATE}"
+        );
+    }
+    format!("cannot use the NVIDIA driver: {why}\nSee whether `nvidia-smi` works here. {SIMULATE}")
 }
 
 fn order_of(inventory: &Inventory) -> Vec<Option<Uuid>> {

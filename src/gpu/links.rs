@@ -8,7 +8,8 @@ use serde::{Deserialize, Serialize};
 
 use super::Uuid;
 
-const MAX_NVLINKS: u8 = 18;
+/// NVML_NVLINK_MAX_LINKS in nvml.h.
+const MAX_NVLINKS: u8 = 36;
 
 /// Between two cards. More is closer in each.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -22,7 +23,7 @@ pub struct Link {
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Links {
     gpus: Vec<Uuid>,
-    /// A byte for each pair, so that 256 cards fit in one small file.
+    /// Two bytes for each pair, so that 256 cards fit in one small file.
     #[serde(serialize_with = "to_text", deserialize_with = "from_text")]
     pairs: Vec<u8>,
 }
@@ -41,14 +42,15 @@ impl Links {
         let indices: Vec<_> = gpus.iter().map(|gpu| self.gpus.iter().position(|known| known == *gpu)).collect();
         let link = |a: Option<usize>, b: Option<usize>| {
             let (low, high) = (a?.min(b?), a?.max(b?));
-            let byte = self.pairs.get(high * high.saturating_sub(1) / 2 + low).filter(|_| low != high)?;
-            Some(Link { nvlinks: byte / 12, pcie: byte % 12 / 2, same_numa_node: byte % 2 == 1 })
+            let pair = (high * high.saturating_sub(1) / 2 + low) * 2;
+            let &[nvlinks, rest] = self.pairs.get(pair..pair + 2).filter(|_| low != high)? else { return None };
+            Some(Link { nvlinks, pcie: rest / 2, same_numa_node: rest % 2 == 1 })
         };
         indices.iter().map(|a| indices.iter().map(|b| link(*a, *b).unwrap_or_default()).collect()).collect()
     }
 
     pub fn has_nvlinks(&self) -> bool {
-        self.pairs.iter().any(|byte| *byte >= 12)
+        self.pairs.iter().step_by(2).any(|nvlinks| *nvlinks > 0)
     }
 
     /// Any call here can hang. One that fails only makes two cards seem far apart.
@@ -83,7 +85,7 @@ impl Links {
                 Ok(TopologyLevel::Node) => 1,
                 Ok(TopologyLevel::System) | Err(_) => 0,
             };
-            pairs.push(nvlinks * 12 + pcie * 2 + u8::from(node.is_some() && node == other_node));
+            pairs.extend([nvlinks, pcie * 2 + u8::from(node.is_some() && node == other_node)]);
         }
         Links { gpus: cards.into_iter().map(|(uuid, ..)| uuid).collect(), pairs }
     }

@@ -12,6 +12,7 @@ mod nvml_calls;
 mod selector;
 mod simulated;
 pub mod touch;
+mod vendors;
 
 use std::fmt;
 

@@ -17,7 +17,7 @@ use crate::gpu::{Client, Detail, Driver, Gpu, Usage, Uuid};
 use crate::job::{Census, Job, Membership};
 use crate::ledger::{Ledger, Reservation};
 use crate::sys::process::ProcessId;
-use crate::sys::{self, moment, procfs};
+use crate::sys::{self, container, moment, procfs};
 use crate::text;
 
 /// The kernel stamps files and processes with coarse clocks.
@@ -96,6 +96,9 @@ impl ReservedGpu<'_> {
     }
 
     fn stranger(&self, client: &Client) -> Result<(ProcessId, u32), &'static str> {
+        if container::host_is_wsl() {
+            return Err("under WSL the driver's pids cannot be trusted");
+        }
         let process = self.census.get(client.pid).filter(|_| self.pids_are_ours());
         let (owner, process) =
             process.and_then(|it| Some((it.owner()?, it))).ok_or("the process cannot be identified from here")?;
@@ -107,6 +110,8 @@ impl ReservedGpu<'_> {
             Err("it is a display program, the MPS server, or in ignore_processes")
         } else if process.is_in_container() {
             Err("it is in a container, which a job may have started")
+        } else if process.in_container().is_none() {
+            Err("it cannot be told whether it is in a container")
         } else if owner == 0 {
             Err("it is root's")
         } else if self.jobs.iter().any(|(r, job)| r.holder.owner == owner || !is_outside(job) || may_be_from_root(r)) {

@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use std::rc::Rc;
 
 use crate::ledger::{Id, names};
+use crate::sys::container;
 use crate::sys::process::ProcessId;
 use crate::sys::procfs::{self, Environment, FileId, Stat, Status};
 
@@ -15,6 +16,7 @@ pub struct Facts {
     pub id: ProcessId,
     pub stat: Stat,
     status: OnceCell<Option<Status>>,
+    in_container: OnceCell<Option<bool>>,
     job_ids: OnceCell<Option<Vec<Id>>>,
     lifelines: OnceCell<Vec<FileId>>,
 }
@@ -25,8 +27,8 @@ impl Census {
         let read = || {
             let stat = procfs::stat(pid).filter(|stat| !stat.is_thread)?;
             let id = ProcessId { started: stat.started, pid };
-            let (status, job_ids, lifelines) = Default::default();
-            Some(Rc::new(Facts { id, stat, status, job_ids, lifelines }))
+            let (status, in_container, job_ids, lifelines) = Default::default();
+            Some(Rc::new(Facts { id, stat, status, in_container, job_ids, lifelines }))
         };
         self.0.borrow_mut().entry(pid).or_insert_with(read).clone()
     }
@@ -52,8 +54,13 @@ impl Facts {
         Some(self.status()?.owner)
     }
 
+    /// None if that cannot be told.
+    pub fn in_container(&self) -> Option<bool> {
+        *self.in_container.get_or_init(|| container::has(self.id.pid))
+    }
+
     pub fn is_in_container(&self) -> bool {
-        self.status().is_some_and(|status| status.in_inner_namespace)
+        self.in_container() == Some(true)
     }
 
     /// The reservations that its variables name, innermost first. None if we may not look.

@@ -58,16 +58,46 @@ impl Job {
         let command = label.filter(|_| reservation.stage == Stage::Running).and_then(|label| label.job.process());
         let left_behind = label.iter().flat_map(|label| &label.kept_by).filter_map(|pid| census.get(*pid));
         let left_behind = left_behind.filter(|facts| facts.id.started >= since && facts.owner() == Some(holder.owner));
-        let lifeline = ledger.job_lifeline(holder.id, holder.owner).ok().flatten();
+        let lifeline = ledger.job_lifeline(holder).ok().flatten().and_then(|file| file.metadata().ok());
         Job {
             id: holder.id,
             owner: holder.owner,
             known: left_behind.map(|facts| facts.id).chain(command).collect(),
             since: Moment::at(since),
-            lifeline: lifeline.map(|(_, metadata)| procfs::file_id(&metadata)),
+            lifeline: lifeline.map(|metadata| procfs::file_id(&metadata)),
             is_traceable: label.is_some(),
             has_container_client: OnceCell::new(),
         }
+    }
+
+    /// For ending a job whose keeper was killed. It takes the kernel's word for who carries the id or the lifeline,
+    /// and a label's only if that is surely this job's. In doubt, a process is left out.
+    pub fn without_keeper(ledger: &Ledger, reservation: &Reservation) -> Job {
+        let census = Census::default();
+        let mut job = Job::of(ledger, reservation, &census);
+        let all = procfs::pids().into_iter().filter_map(|pid| census.get(pid));
+        let marked: HashSet<_> = all.filter(|it| !is_helper(it) && job.marks(it)).map(|it| it.id).collect();
+        let label = reservation.label.as_ref().filter(|label| {
+            label.job.process().is_some_and(|command| label.job.id.is_some() || marked.contains(&command))
+        });
+        job.known.retain(|process| label.is_some() && procfs::owner(process.pid) == Some(job.owner));
+        job.known.extend(marked);
+        // What began in the very tick of the grant may have begun before it.
+        job.since = label.and_then(|label| label.since_ticks?.checked_add(1)).map_or_else(Moment::now, Moment::at);
+        job
+    }
+
+    pub fn knows(&self, process: ProcessId) -> bool {
+        self.known.contains(&process)
+    }
+
+    /// Whether the process keeps this hold's locks.
+    pub fn is_anchor(&self, process: &Facts) -> bool {
+        process.stat.name == "gpulock-anchor" && process.owner() == Some(self.owner) && self.has_the_lifeline(process)
+    }
+
+    pub fn has_the_lifeline(&self, process: &Facts) -> bool {
+        self.lifeline.is_some_and(|it| process.lifelines().contains(&it))
     }
 
     pub fn membership(&self, census: &Census, pid: i32) -> Membership {
@@ -103,8 +133,7 @@ impl Job {
     fn marks(&self, process: &Facts) -> bool {
         let is_owners = process.owner() == Some(self.owner);
         let has_id = || process.job_ids().is_some_and(|ids| ids.contains(&self.id));
-        let has_lifeline = || self.lifeline.is_some_and(|lifeline| process.lifelines().contains(&lifeline));
-        ((is_owners || process.is_in_container()) && has_id()) || (is_owners && has_lifeline())
+        ((is_owners || process.is_in_container()) && has_id()) || (is_owners && self.has_the_lifeline(process))
     }
 
     /// Its live processes among these pids, oldest first.

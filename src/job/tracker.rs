@@ -36,6 +36,11 @@ impl Tracker {
         Tracker { job, start, followed: start }
     }
 
+    /// For a job that began before we did.
+    pub fn of(job: Job) -> Tracker {
+        Tracker { start: job.since, followed: job.since, job }
+    }
+
     /// For a command that was started after this was made.
     pub fn note_command(&mut self, command: Option<ProcessId>) {
         self.job.known.extend(command);

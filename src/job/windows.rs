@@ -19,11 +19,16 @@ struct Window {
 }
 
 /// The pids that a forced end must spare: those of later windows, unless the window is on the job's GPUs,
-/// and of their servers. `on_gpus` is asked only if there is such a window.
-pub fn spared(job: &Job, members: &[ProcessId], on_gpus: impl FnOnce() -> Vec<i32>) -> HashSet<i32> {
+/// and of their servers. `on_gpus` is asked only if there is such a window. `is_jobs_keeper` says that we have the
+/// variables that the job began with.
+pub fn spared(
+    job: &Job,
+    members: &[ProcessId],
+    is_jobs_keeper: bool,
+    on_gpus: impl FnOnce() -> Vec<i32>,
+) -> HashSet<i32> {
     let census = Census::default();
-    // The keeper has the variables that the job began with.
-    let home = windows_in(|name| std::env::var(name).ok());
+    let home = windows_in(|name| std::env::var(name).ok().filter(|_| is_jobs_keeper));
     let is_jobs = |window: &Window| {
         !home.iter().any(|home| home.server == window.server)
             && !census

@@ -64,7 +64,7 @@ impl Helpers {
                 Role::Touch(gpu) => Touch::start(gpu).map(|touch| self.touches.push(touch)).is_ok(),
                 Role::Anchor if process.has_ended() => continue,
                 Role::Anchor => {
-                    let Some(lifeline) = ledger.join(claim.id) else { continue };
+                    let Some(lifeline) = claim.join(ledger) else { continue };
                     let fds = claim.job_fds().into_iter().chain([lifeline.as_fd()]).collect();
                     anchor(fds, process).map(|anchor| self.anchor = anchor).is_ok()
                 }

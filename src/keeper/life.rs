@@ -9,11 +9,10 @@ use super::helpers::Helpers;
 use super::idle::IdleWatch;
 use super::record::Record;
 use crate::config::Config;
-use crate::gpu::{Detail, Driver};
 use crate::history::Outcome;
-use crate::job::{Census, Job, Tracker};
-use crate::ledger::{Cause, Claim, HEARTBEAT, Kind, Ledger, Note, Order};
-use crate::reserve::{Grant, observe};
+use crate::job::Tracker;
+use crate::ledger::{Cause, Claim, HEARTBEAT, JobKey, Kind, Ledger, Note, Order};
+use crate::reserve::{Grant, preemption};
 use crate::sys::fd::{self, earliest};
 use crate::sys::process::{Process, ProcessId};
 
@@ -61,14 +60,14 @@ pub struct Keeper<'a> {
 impl<'a> Keeper<'a> {
     pub fn new(
         config: &'a Config,
-        grant: Grant,
+        mut grant: Grant,
         process: &'a Process,
         tracker: Tracker,
         helpers: Helpers,
         idle_limit: Option<Duration>,
         deadline: Option<Instant>,
     ) -> Keeper<'a> {
-        let record = Record::begin(config, &grant);
+        let record = Record::begin(config, &mut grant);
         let (ledger, mut claim, started) = (grant.ledger, grant.claim.without_job_end(), Instant::now());
         claim.label.keeper_pid = Some(std::process::id() as i32);
         let (cause, next_beat) = (None, started + beat_after(Duration::ZERO));
@@ -103,6 +102,16 @@ impl<'a> Keeper<'a> {
         }
     }
 
+    fn key(&self) -> JobKey {
+        JobKey::ours(self.claim.id)
+    }
+
+    /// Tells a hold's process, which keeps its mask.
+    fn expire(&self, why: &str) {
+        ending::tell(self.process, &format!("hold {} has ended: {why}", self.claim.id));
+        self.ledger.note_expired(self.claim.id, &self.claim.label.job, self.claim.gpus());
+    }
+
     fn is_hold(&self) -> bool {
         self.claim.label.kind == Kind::Hold
     }
@@ -116,7 +125,7 @@ impl<'a> Keeper<'a> {
                 return state;
             }
             if idle.as_mut().is_some_and(|idle| idle.has_expired(&self.tracker.job, &self.claim)) {
-                ending::tell(process, &format!("hold {} has ended: it has reached its idle limit", self.claim.id));
+                self.expire("it has reached its idle limit");
                 return State::Closing;
             }
             self.sleep_on(Some(process), idle.as_ref(), None);
@@ -160,29 +169,33 @@ impl<'a> Keeper<'a> {
         self.cause.get_or_insert(cause);
         // A command that has finished keeps its status, and does not run again for the sake of what it left behind.
         if !self.process.has_ended() {
-            self.ledger.tell_submission(self.claim.id, Note::Ended(cause));
+            self.ledger.tell_submission(self.key(), Note::Ended(cause));
         }
         self.claim.relabel(|label| label.is_leaving = true);
         self.claim.close_to_nested_runs(&self.ledger);
         if self.is_hold() {
-            ending::tell(self.process, &format!("hold {} has ended: {}", self.claim.id, cause));
+            self.expire(&cause.to_string());
             if cause != Cause::TimeLimit {
-                self.end_nested(cause);
+                ending::end_nested(&self.ledger, self.key(), cause);
             }
             return State::Closing;
         }
-        let (mut ending, mut ended) = (Ending::new(cause, self.end_nested(cause)), Vec::new());
+        let (mut ending, mut ended) =
+            (Ending::new(cause, ending::end_nested(&self.ledger, self.key(), cause)), Vec::new());
         loop {
             let (config, gpus) = (self.config, self.claim.gpus());
-            let progress = ending.press(&mut self.tracker, self.process, || pids_on(config, &gpus));
+            let progress = ending.press(&mut self.tracker, Some(self.process), || ending::pids_on(config, &gpus));
+            self.publish_out_of_reach(if ending.is_stuck() { &ending.out_of_reach } else { &[] });
             let Some((next, until)) = progress.waiting_for else {
-                // What was spared or is out of reach keeps the GPUs only while it may be on them.
+                // What was spared, or cannot be seen, keeps the GPUs only while it may be on them.
                 self.idle_limit = Some(Duration::ZERO);
                 return State::Lingering { ended };
             };
-            if !progress.told.is_empty() {
-                ended.extend(progress.told.iter().map(|process| process.pid));
-                self.publish(self.claim.label.lingering, &progress.told);
+            if !progress.found.is_empty() {
+                ended.extend(progress.found.iter().map(|process| process.pid));
+                ended.sort_unstable();
+                ended.dedup();
+                self.publish(self.claim.label.lingering, &progress.found);
             }
             if let Some(next) = next {
                 self.sleep(next.fd().as_slice(), earliest([Some(until), next.next_look()]));
@@ -190,25 +203,10 @@ impl<'a> Keeper<'a> {
         }
     }
 
-    /// Passes the order on, and returns the nested runs whose keepers will signal them.
-    fn end_nested(&self, cause: Cause) -> Vec<Job> {
-        let nested = self.ledger.holders_within(self.claim.id).unwrap_or_default();
-        let reservations = self.ledger.with_labels(nested.clone()).unwrap_or_default();
-        let runs = reservations.iter().filter(|inner| {
-            inner.holder.has_keeper && inner.label.as_ref().is_some_and(|label| label.kind == Kind::Run)
-        });
-        let census = Census::default();
-        let jobs = runs.map(|inner| Job::of(&self.ledger, inner, &census)).collect();
-        for inner in nested.iter().filter(|inner| !nested.iter().any(|up| up.has_keeper && inner.is_within(up))) {
-            let _ = self.ledger.order(inner, Order::Force(cause));
-        }
-        jobs
-    }
-
     fn close(&mut self) -> State {
         self.claim.close_to_nested_runs(&self.ledger);
         // Any one of them will do to sleep on.
-        let nested = self.ledger.holders_within(self.claim.id);
+        let nested = self.ledger.holders_within(self.key());
         let watched = match nested.and_then(|all| all.first().map(|one| self.ledger.watch(one)).transpose()) {
             Ok(None) => return State::Over,
             Ok(Some(None)) => return State::Closing,
@@ -228,13 +226,12 @@ impl<'a> Keeper<'a> {
 
     fn release(self) {
         let status = self.process.exit_status();
-        let outcome = match (self.cause, status) {
-            (Some(Cause::TimeLimit), _) => Some(Outcome::TimeLimit),
-            (Some(Cause::Cancelled { .. }), _) => Some(Outcome::Cancelled),
-            (Some(Cause::Preempted { .. }), _) => Some(Outcome::Preempted),
-            (None, Some(status)) => Some(if status == 0 { Outcome::Ok } else { Outcome::Failed }),
+        let outcome = match self.cause {
+            Some(Cause::TimeLimit) => Some(Outcome::TimeLimit),
+            Some(Cause::Cancelled { .. }) => Some(Outcome::Cancelled),
+            Some(Cause::Preempted { .. }) => Some(Outcome::Preempted),
             // A hold that was given back.
-            (None, None) => (!self.process.has_ended()).then_some(Outcome::Ok),
+            None => (status.is_none() && !self.process.has_ended()).then_some(Outcome::Ok),
         };
         // First, as Slurm may kill us while a touch is closing.
         self.record.note_end(outcome, status);
@@ -261,7 +258,7 @@ impl<'a> Keeper<'a> {
     fn preempting_user(&mut self) -> Option<u32> {
         self.next_plan.take_if(|at| Instant::now() >= *at).filter(|_| self.cause.is_none())?;
         self.next_plan = Some(Instant::now() + HEARTBEAT);
-        observe::preempting_user(&self.ledger, self.claim.id).ok()?
+        preemption::preempting_user(&self.ledger, self.key()).ok()?
     }
 
     /// None once the job is wholly gone. The list is empty if only processes that we cannot see have its lifeline.
@@ -278,6 +275,13 @@ impl<'a> Keeper<'a> {
         if (label.lingering, label.waits_for_kept_by, &label.kept_by) != (lingering, true, &pids) {
             self.claim
                 .relabel(|label| (label.lingering, label.waits_for_kept_by, label.kept_by) = (lingering, true, pids));
+        }
+    }
+
+    fn publish_out_of_reach(&mut self, processes: &[ProcessId]) {
+        let pids: Vec<_> = processes.iter().take(MAX_NAMED).map(|process| process.pid).collect();
+        if self.claim.label.out_of_reach != pids {
+            self.claim.relabel(|label| label.out_of_reach = pids);
         }
     }
 
@@ -303,12 +307,13 @@ impl<'a> Keeper<'a> {
         fd::wait(&fds, earliest([until, next_plan, Some(self.next_beat), self.helpers.next_start()]));
         if self.claim.empty_bell() {
             self.next_plan = self.next_plan.map(|_| Instant::now());
+            self.claim.repair(&self.ledger);
         }
         self.helpers.tend(&self.ledger, &mut self.claim, self.process);
         if Instant::now() >= self.next_beat {
             self.next_beat = Instant::now() + beat_after(self.started.elapsed());
             self.record.note_alive();
-            self.claim.restore_label(&self.ledger);
+            self.claim.repair(&self.ledger);
             self.tracker.follow();
         }
     }
@@ -317,11 +322,4 @@ impl<'a> Keeper<'a> {
 /// A killed keeper's job counts until its last beat, so the error is at most this.
 fn beat_after(elapsed: Duration) -> Duration {
     (elapsed / 20).clamp(Duration::from_millis(1500), Duration::from_secs(60))
-}
-
-/// Empty if the driver cannot tell in good time.
-fn pids_on(config: &Config, gpus: &[crate::gpu::Uuid]) -> Vec<i32> {
-    let mut driver = Driver::new(config.source, config.driver_timeout.min(ending::GRACE / 2), true);
-    let usage = driver.read(gpus, Detail::Full, &mut || Ok(())).map(|reading| reading.usage).unwrap_or_default();
-    usage.into_iter().flatten().flat_map(|usage| usage.processes).map(|client| client.pid).collect()
 }

@@ -8,12 +8,15 @@ mod helpers;
 mod idle;
 mod life;
 mod record;
+mod stand_in;
 
+use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 
-pub use ending::GRACE;
+pub use ending::{GRACE, who_must_end};
+pub use stand_in::StandIn;
 
 use crate::config::Config;
 use crate::job::Tracker;
@@ -42,7 +45,7 @@ pub fn start(config: &Config, mut grant: Grant, process: &Process, idle_limit: O
     let helpers = Helpers::start(std::mem::take(&mut grant.touches), &grant.claim, process)?;
 
     let keep = grant.ledger.fds().into_iter().chain(grant.claim.keeper_fds()).chain(helpers.fds()).chain(process.fd());
-    let keep = fork::Keep::of(keep);
+    let keep = fork::Keep::of(keep.chain(grant.status_from_parent.as_ref().map(AsFd::as_fd)));
     // The keeper takes these out of its copy of our memory. Ours stay.
     let mut owned = Some((grant, helpers));
     let started = fork::detach(NAME, keep, || {
@@ -80,7 +83,7 @@ pub fn start_without_gpus(id: Id, process: &Process, limit: Duration) -> Result<
 /// Returns once the job has gone.
 pub fn end_without_gpus(tracker: &mut Tracker, process: &Process, cause: Cause) {
     let mut ending = ending::Ending::new(cause, Vec::new());
-    while let Some((next, until)) = ending.press(tracker, process, Vec::new).waiting_for {
+    while let Some((next, until)) = ending.press(tracker, Some(process), Vec::new).waiting_for {
         next.map(|next| next.ends_by(Some(until)));
     }
 }

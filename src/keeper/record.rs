@@ -1,8 +1,11 @@
 //! A job's entry in the history. A thread writes it, because a home folder on a dead server must not
 //! keep a GPU reserved.
 
+use std::io::Read;
+use std::os::unix::net::UnixStream;
 use std::sync::mpsc::{self, Sender};
 use std::thread::JoinHandle;
+use std::time::Duration;
 
 use jiff::Timestamp;
 
@@ -21,7 +24,8 @@ pub struct Record {
 }
 
 impl Record {
-    pub fn begin(config: &Config, grant: &Grant) -> Record {
+    pub fn begin(config: &Config, grant: &mut Grant) -> Record {
+        let parent = grant.status_from_parent.take();
         let (history, mut entry) = (History::new(config), entry_of(grant));
         let (news, inbox) = mpsc::channel();
         let write = move || {
@@ -30,6 +34,8 @@ impl Record {
                 match news {
                     News::Alive(now) => line.iter().for_each(|line| line.set_last_seen(now)),
                     News::Ended(now, outcome, status) => {
+                        let status = status.or_else(|| ask(parent?));
+                        let outcome = outcome.or(status.map(Outcome::of_status));
                         (entry.ended, entry.outcome, entry.exit_status) = (Some(now), outcome, status);
                         return history.end(&entry);
                     }
@@ -44,6 +50,7 @@ impl Record {
         let _ = self.news.send(News::Alive(Timestamp::now()));
     }
 
+    /// Without an outcome, the status decides it.
     pub fn note_end(&self, outcome: Option<Outcome>, exit_status: Option<u8>) {
         let _ = self.news.send(News::Ended(Timestamp::now(), outcome, exit_status));
     }
@@ -52,6 +59,13 @@ impl Record {
     pub fn finish(self) {
         drop(self.writer.map(JoinHandle::join));
     }
+}
+
+/// Before Linux 6.15 only a command's parent learns its status. A submitted job's parent passes it on.
+fn ask(mut parent: UnixStream) -> Option<u8> {
+    let mut status = [0];
+    parent.set_read_timeout(Some(Duration::from_secs(10))).ok()?;
+    parent.read_exact(&mut status).ok().map(|()| status[0])
 }
 
 fn entry_of(grant: &Grant) -> Entry {

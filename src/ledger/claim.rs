@@ -6,12 +6,17 @@ use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use nix::errno::Errno;
 use nix::fcntl::OFlag;
 
 use super::lockfile::{try_lock, unlock};
 use super::names::{self, ClaimName};
-use super::orders::{self, Inbox, Order};
-use super::{Holder, Id, Ledger, LockMode, Portion, ReservationLabel, label, taken, unusable};
+use super::orders::{Inbox, Order};
+use super::ownership::under_a_free_name;
+use super::{
+    Holder, Id, JobKey, Kind, Ledger, LockMode, Portion, ReservationLabel, extension, is_out_of_room, label_file,
+    marks, taken, unusable,
+};
 use crate::gpu::Uuid;
 use crate::sys::procfs::{self, FileId};
 use crate::units::WHOLE;
@@ -45,14 +50,21 @@ pub struct Claim {
     pub id: Id,
     pub bids: Vec<Bid>,
     pub label: ReservationLabel,
-    names: Vec<String>,
+    files: Files,
     locks: Vec<File>,
+    /// None if it could not be made. That costs the description, not the GPU.
+    label_file: Option<File>,
+    inbox: Inbox,
+}
+
+/// A reservation's lifelines, and their names.
+struct Files {
+    claim_names: Vec<String>,
+    job_names: [String; 2],
     keeper_end: File,
     /// None in the keeper.
     job_end: Option<File>,
     job_watch: File,
-    label_file: File,
-    inbox: Inbox,
 }
 
 impl Ledger {
@@ -70,69 +82,75 @@ impl Ledger {
         ordered.sort_by_key(|bid| &bid.gpu);
         let mut locks = Vec::new();
         for bid in &ordered {
-            let file = match self.lockfile(outer.last().copied(), &bid.gpu) {
-                Ok(file) => file,
+            let file = match self.lockfile_within(outer.last().copied(), &bid.gpu) {
+                Ok(Some(file)) => file,
+                Ok(None) => continue,
                 // That is the fault of the whole folder, and not of this GPU.
-                Err(error) if self.root.is_read_only() => return Err(error),
+                Err(error) if is_out_of_room(&error) || self.root.is_read_only() => return Err(error),
                 Err(error) => return Ok(Claimed::Unlockable(bid.gpu.clone(), text::one_line(&error))),
             };
             if !try_lock(&file, bid.lock)? {
                 return Ok(Claimed::Locked(bid.gpu.clone()));
             }
-            locks.push(file);
+            locks.push((file, bid.portion.shared));
         }
 
-        let name = |bid: &Bid| ClaimName { ancestors: outer.clone(), id, portion: bid.portion, gpu: bid.gpu.clone() };
-        let names: Vec<_> = bids.iter().map(|bid| name(bid).text()).collect();
-        let (first, others) = names.split_first().context("no GPU to claim")?;
-        let keeper_end = self.held.publish_lifeline(first)?;
-        let failed = |errno| unusable("write in", &self.held.path_of(""), errno);
-        others.iter().try_for_each(|name| self.held.link(first, name)).map_err(failed)?;
-        let job_end = self.held.make_lifeline(&names::job(id), OFlag::O_RDONLY).map_err(failed)?;
-        let job_watch = self.held.open(&names::job(id), OFlag::O_WRONLY).map_err(failed)?;
-        let label_file = self.create_label(&names::reservation_label(id));
-        let label_file = label_file.map_err(|error| unusable("write in", &self.labels.path_of(""), error))?;
+        let files = under_a_free_name(|tag| {
+            let name = |bid: &Bid| {
+                ClaimName { ancestors: outer.clone(), id, portion: bid.portion, gpu: bid.gpu.clone(), tag }.text()
+            };
+            self.publish_claims(bids.iter().map(name).collect(), names::job(id, tag), label.kind)
+        })?;
+        let label_file = self.create_label(&names::reservation_label(id)).ok();
 
         let mut sound = true;
-        for (_, file) in ordered.iter().zip(&locks).filter(|(bid, _)| bid.portion.shared) {
+        for (file, _) in locks.iter().filter(|(_, is_shared)| *is_shared) {
             sound &= try_lock(file, LockMode::Shared)?;
         }
         // Publish, then look: of two rivals, at least one sees the other. This alone keeps shares
         // within the whole, and keeps a deleted lockfile from freeing its GPU.
         let holders = self.holders()?;
-        sound &= bids.iter().all(|bid| fits(&holders, id, &bid.gpu, bid.excess));
-        sound &= outer.last().is_none_or(|parent| self.takes_nested_runs(*parent));
+        sound &= bids.iter().all(|bid| fits(&holders, JobKey::ours(id), &bid.gpu, bid.excess));
+        sound &= parent.is_none_or(|parent| self.takes_nested_runs(parent));
 
-        let claim = Claim {
-            id,
-            bids,
-            label,
-            names,
-            locks,
-            keeper_end,
-            job_end: Some(job_end),
-            job_watch,
-            label_file,
-            inbox: Inbox::default(),
-        };
+        let locks = locks.into_iter().map(|(file, _)| file).collect();
+        let claim = Claim { id, bids, label, files, locks, label_file, inbox: Inbox::default() };
         if sound {
             claim.write_label();
             return Ok(Claimed::Won(Box::new(claim)));
         }
         Ok(Claimed::Crowded(claim.release(self)))
     }
+
+    /// Leaves no claim behind if it fails.
+    fn publish_claims(&self, claim_names: Vec<String>, job_names: [String; 2], kind: Kind) -> Result<Files> {
+        let (first, others) = claim_names.split_first().context("no GPU to claim")?;
+        let keeper_end = self.held.publish_lifeline(first)?;
+        let make_the_rest = || {
+            others.iter().try_for_each(|name| self.held.link(first, name))?;
+            let job_end = self.held.make_lifeline(&job_names[0], OFlag::O_RDONLY, marks::mode_for(kind))?;
+            let job_watch = self.held.open(&job_names[0], OFlag::O_WRONLY);
+            Ok((job_end, job_watch.inspect_err(|_| self.held.remove(&job_names[0]))?))
+        };
+        let (job_end, job_watch) = make_the_rest().map_err(|errno: Errno| {
+            claim_names.iter().for_each(|name| self.held.owned_by(sys::uid()).remove(name));
+            unusable("write in", &self.held.path_of(""), errno)
+        })?;
+        Ok(Files { claim_names, job_names, keeper_end, job_end: Some(job_end), job_watch })
+    }
 }
 
 /// Whether a holder and its peers stay within what there is of a GPU.
-fn fits(holders: &[Holder], id: Id, gpu: &Uuid, excess: u64) -> bool {
-    let find = |id| holders.iter().find(|holder| holder.id == id && holder.owner == sys::uid());
-    let Some(holder) = holders.iter().find(|holder| holder.id == id) else { return false };
-    let parent = holder.parent.and_then(find);
+fn fits(holders: &[Holder], job: JobKey, gpu: &Uuid, excess: u64) -> bool {
+    let find = |job| holders.iter().find(|holder| holder.key() == job);
+    let Some(holder) = find(job) else { return false };
+    let parent = holder.parent_key().and_then(find);
     let room = parent.and_then(|parent| parent.claims.get(gpu)).map_or(WHOLE, |portion| portion.parts);
     // Joining a parent that has no keeper can revive it just after someone else took its GPU.
-    taken(holders, holder.parent, gpu) + excess <= room
+    taken(holders, holder.parent_key(), gpu) + excess <= room
         && parent.is_none_or(|parent| {
-            parent.has_keeper || (parent.ancestors.len() < holder.ancestors.len() && fits(holders, parent.id, gpu, 0))
+            parent.has_keeper
+                || (parent.ancestors.len() < holder.ancestors.len() && fits(holders, parent.key(), gpu, 0))
         })
 }
 
@@ -147,59 +165,67 @@ impl Claim {
 
     /// What the job holds: enough to keep the GPUs without a keeper.
     pub fn job_fds(&self) -> Vec<BorrowedFd<'_>> {
-        self.locks.iter().chain(&self.job_end).map(AsFd::as_fd).collect()
+        self.locks.iter().chain(&self.files.job_end).map(AsFd::as_fd).collect()
     }
 
     pub fn keeper_fds(&self) -> Vec<BorrowedFd<'_>> {
-        self.locks.iter().chain([&self.keeper_end, &self.job_watch, &self.label_file]).map(AsFd::as_fd).collect()
+        let lifelines = [&self.files.keeper_end, &self.files.job_watch];
+        self.locks.iter().chain(lifelines).chain(&self.label_file).map(AsFd::as_fd).collect()
     }
 
     /// For the keeper, in which the job's descriptor is closed already.
     pub fn without_job_end(mut self) -> Claim {
-        std::mem::forget(self.job_end.take());
+        std::mem::forget(self.files.job_end.take());
         self
     }
 
     /// Wakes poll when an order may have come.
     pub fn bell(&self) -> BorrowedFd<'_> {
-        self.keeper_end.as_fd()
+        self.files.keeper_end.as_fd()
     }
 
     /// Wakes poll once no process holds the job's lifeline.
     pub fn job_watch(&self) -> BorrowedFd<'_> {
-        self.job_watch.as_fd()
+        self.files.job_watch.as_fd()
     }
 
     pub fn job_has_gone(&self) -> bool {
-        sys::fd::is_ready(&self.job_watch)
+        sys::fd::is_ready(&self.files.job_watch)
     }
 
     pub fn job_lifeline_id(&self) -> Option<FileId> {
-        self.job_watch.metadata().ok().map(|metadata| procfs::file_id(&metadata))
+        self.files.job_watch.metadata().ok().map(|metadata| procfs::file_id(&metadata))
     }
 
     /// Returns whether it had been rung.
     pub fn empty_bell(&mut self) -> bool {
-        self.inbox.read(&self.keeper_end)
+        self.inbox.read(&self.files.keeper_end)
     }
 
     pub fn start_time_limit(&mut self, limit: Option<Duration>) {
         self.label.start_time_limit(limit);
-        let _ = limit.map(|_| orders::set_deadline(&self.keeper_end, Duration::ZERO));
+        self.mark_time_limit();
+    }
+
+    fn mark_time_limit(&self) {
+        if let Some(limit) = self.label.time_limit() {
+            marks::set_time_limit(&self.files.job_watch, limit);
+        }
     }
 
     /// How much time has been added since the last call.
     pub fn new_extension(&mut self) -> Option<Duration> {
-        let (old, new) = (self.label.until_uptime?, orders::deadline(&self.keeper_end)?);
+        let (old, new) = (self.label.until_uptime?, extension::requested_end(&self.files.keeper_end)?);
         let more = new.checked_sub(old).filter(|more| !more.is_zero())?;
         let until = self.label.until.and_then(|until| until.checked_add(more).ok());
         self.relabel(|label| (label.until, label.until_uptime) = (until, Some(new)));
+        self.mark_time_limit();
         Some(more)
     }
 
     /// An order to end by force is returned only once.
     pub fn new_order(&mut self) -> Option<Order> {
-        self.inbox.new_order(&self.keeper_end)
+        self.inbox.new_order(&self.files.keeper_end, &self.files.job_watch)
     }
 
     pub fn relabel(&mut self, change: impl FnOnce(&mut ReservationLabel)) {
@@ -207,27 +233,39 @@ impl Claim {
         self.write_label();
     }
 
-    /// Without its label, others would take the job for one with no time limit.
-    pub fn restore_label(&mut self, ledger: &Ledger) {
-        if self.label_file.metadata().is_ok_and(|metadata| metadata.nlink() == 0)
-            && let Ok(file) = ledger.create_label(&names::reservation_label(self.id))
-        {
-            self.label_file = file;
-            self.write_label();
+    /// Puts back what others have removed, swapped or touched, and what there was no room for.
+    pub fn repair(&mut self, ledger: &Ledger) {
+        self.mark_time_limit();
+        let name = names::reservation_label(self.id);
+        let ours = self.label_file.as_ref().and_then(|file| file.metadata().ok()).filter(|it| it.len() > 0);
+        if ours.is_some_and(|ours| ledger.labels.stat(&name).is_ok_and(|named| named.st_ino == ours.ino())) {
+            return;
         }
+        // Or the old one could be moved back once it is outdated.
+        if let Some(old) = self.label_file.take() {
+            let _ = old.set_len(0);
+        }
+        self.label_file = ledger.create_label(&name).ok();
+        self.write_label();
     }
 
     fn write_label(&self) {
-        // A full disk costs the description, not the GPU.
-        let _ = label::append(&self.label_file, &self.label);
+        if let Some(file) = &self.label_file {
+            let _ = label_file::append(file, &self.label);
+        }
+    }
+
+    /// A further descriptor of the job's lifeline. None once it takes no more nested runs.
+    pub fn join(&self, ledger: &Ledger) -> Option<File> {
+        ledger.held.owned_by(sys::uid()).open(&self.files.job_names[0], OFlag::O_RDONLY)
     }
 
     /// Admits no more nested runs. A nested run publishes its claim and then looks for this name, so
     /// one of the two sides always sees the other.
     pub fn close_to_nested_runs(&self, ledger: &Ledger) {
-        let name = names::job(self.id);
-        if ledger.held.rename(&name, &names::closed_job(self.id)).is_err() {
-            ledger.held.remove(&name);
+        let [open, closed] = &self.files.job_names;
+        if ledger.held.owned_by(sys::uid()).stat(open).is_some() && ledger.held.rename(open, closed).is_err() {
+            ledger.held.remove(open);
         }
     }
 
@@ -236,10 +274,9 @@ impl Claim {
     pub fn release(self, ledger: &Ledger) -> File {
         self.locks.iter().for_each(unlock);
         ledger.labels.remove(&names::reservation_label(self.id));
-        ledger.held.remove(&names::job(self.id));
-        ledger.held.remove(&names::closed_job(self.id));
+        self.files.job_names.iter().for_each(|name| ledger.held.remove(name));
         self.bids.iter().for_each(|bid| ledger.held.remove(&names::nested_lockfile(self.id, &bid.gpu)));
-        self.names.iter().for_each(|name| ledger.held.remove(name));
-        self.keeper_end
+        self.files.claim_names.iter().for_each(|name| ledger.held.remove(name));
+        self.files.keeper_end
     }
 }

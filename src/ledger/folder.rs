@@ -13,7 +13,7 @@ use nix::sys::stat::{self, Mode};
 use nix::sys::statvfs::{FsFlags, fstatvfs};
 use nix::unistd::{self, UnlinkatFlags};
 
-use super::unusable;
+use super::{Id, names, unusable};
 use crate::sys;
 
 /// Everyone can add to it, and remove only their own.
@@ -169,10 +169,15 @@ impl Folder {
         let _ = self.fd().and_then(|fd| unistd::unlinkat(fd, name, UnlinkatFlags::NoRemoveDir));
     }
 
-    /// The check keeps a forged entry from getting its namesake's files removed.
-    pub fn remove_if_owned(&self, name: &str, owner: u32) {
-        if self.stat(name).is_ok_and(|stat| stat.st_uid == owner) {
-            self.remove(name);
+    /// Frees a name, whatever has it. A folder that cannot be emptied is moved aside.
+    pub fn clear_away(&self, name: &str) {
+        let Ok(fd) = self.fd() else { return };
+        let remove = |flag| unistd::unlinkat(fd, name, flag).is_ok();
+        if !remove(UnlinkatFlags::NoRemoveDir)
+            && !remove(UnlinkatFlags::RemoveDir)
+            && let Ok(tag) = Id::new()
+        {
+            let _ = self.rename(name, &names::stray(tag));
         }
     }
 }

@@ -4,7 +4,7 @@
 //! `ID.job`, and the claim counts while either one is alive.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs::{File, Metadata};
+use std::fs::File;
 use std::os::unix::fs::MetadataExt;
 
 use anyhow::Result;
@@ -12,7 +12,7 @@ use nix::fcntl::OFlag;
 
 use super::lifeline::Probe;
 use super::names::{self, ClaimName};
-use super::{Id, Ledger};
+use super::{Id, JobKey, Ledger};
 use crate::gpu::Uuid;
 use crate::units::WHOLE;
 
@@ -36,9 +36,22 @@ pub struct Holder {
     pub has_keeper: bool,
     /// One of its claims.
     pub(super) name: String,
+    pub(super) tag: Option<Id>,
 }
 
 impl Holder {
+    pub fn key(&self) -> JobKey {
+        JobKey { id: self.id, owner: self.owner }
+    }
+
+    pub fn parent_key(&self) -> Option<JobKey> {
+        self.parent.map(|id| JobKey { id, owner: self.owner })
+    }
+
+    pub(super) fn job_names(&self) -> [String; 2] {
+        names::job(self.id, self.tag)
+    }
+
     pub fn lineage(&self) -> Vec<Id> {
         [&self.ancestors[..], &[self.id]].concat()
     }
@@ -61,8 +74,8 @@ impl Portion {
 }
 
 /// The parts of a GPU that are claimed directly under a parent, or at the top.
-pub fn taken<'a>(holders: impl IntoIterator<Item = &'a Holder>, parent: Option<Id>, gpu: &Uuid) -> u64 {
-    let peers = holders.into_iter().filter(|holder| holder.parent == parent);
+pub fn taken<'a>(holders: impl IntoIterator<Item = &'a Holder>, parent: Option<JobKey>, gpu: &Uuid) -> u64 {
+    let peers = holders.into_iter().filter(|holder| holder.parent_key() == parent);
     peers.filter_map(|holder| holder.claims.get(gpu)).map(|portion| portion.parts).sum()
 }
 
@@ -84,7 +97,7 @@ impl Ledger {
             }
         }
         for name in &seen {
-            if names::parent_of_lockfile(name).is_some_and(|id| !found.keys().any(|(live, _)| *live == id)) {
+            if names::parent_of_lockfile(name).is_some_and(|id| !found.keys().any(|live: &JobKey| live.id == id)) {
                 self.held.remove(name);
             }
         }
@@ -93,71 +106,69 @@ impl Ledger {
                 .ancestors
                 .iter()
                 .copied()
-                .rfind(|id| *id != holder.id && found.contains_key(&(*id, holder.owner)));
+                .rfind(|id| *id != holder.id && found.contains_key(&JobKey { id: *id, owner: holder.owner }));
             Holder { parent, ..holder.clone() }
         };
         Ok(found.values().map(with_parent).collect())
     }
 
-    /// The holders nested in one of ours, at any depth.
-    pub fn holders_within(&self, id: Id) -> Result<Vec<Holder>> {
+    /// The holders nested in a job, at any depth.
+    pub fn holders_within(&self, job: JobKey) -> Result<Vec<Holder>> {
         // Most reservations have none, and this is on the way to every hand-off.
-        let in_lineage = format!("{id}-");
+        let in_lineage = format!("{}-", job.id);
         if !self.held.names()?.iter().any(|name| name.contains(&in_lineage)) {
             return Ok(Vec::new());
         }
         let mut holders = self.holders()?;
-        holders.retain(|holder| holder.ancestors.contains(&id) && holder.owner == crate::sys::uid());
+        holders.retain(|holder| holder.ancestors.contains(&job.id) && holder.owner == job.owner);
         Ok(holders)
     }
 
     /// Adds the name to `found` if it is a live claim. Returns false for a claim that is not.
-    fn examine(&self, name: String, found: &mut BTreeMap<(Id, u32), Holder>) -> Result<bool> {
-        let Some(ClaimName { ancestors, id, portion, gpu }) = ClaimName::parse(&name) else { return Ok(true) };
+    fn examine(&self, name: String, found: &mut BTreeMap<JobKey, Holder>) -> Result<bool> {
+        let Some(ClaimName { ancestors, id, portion, gpu, tag }) = ClaimName::parse(&name) else { return Ok(true) };
         let (owner, has_keeper) = match self.held.probe(&name)? {
             Probe::Alive(_, metadata) => (metadata.uid(), true),
-            Probe::Dead(owner) if self.job_lifeline(id, owner)?.is_some() => (owner, false),
-            Probe::Dead(owner) => {
-                self.labels.remove_if_owned(&names::reservation_label(id), owner);
-                self.held.remove_if_owned(&names::job(id), owner);
-                self.held.remove_if_owned(&names::closed_job(id), owner);
-                self.held.remove(&name);
-                return Ok(false);
-            }
+            Probe::Dead(owner) => (owner, false),
             Probe::Missing => return Ok(false),
         };
-        let new = || Holder { id, ancestors, parent: None, owner, claims: BTreeMap::new(), has_keeper, name };
-        found.entry((id, owner)).or_insert_with(new).claims.insert(gpu, portion);
+        let holder = Holder { id, ancestors, parent: None, owner, claims: BTreeMap::new(), has_keeper, name, tag };
+        if !has_keeper && self.job_lifeline(&holder)?.is_none() {
+            self.labels.owned_by(owner).remove(&names::reservation_label(id));
+            holder.job_names().iter().chain([&holder.name]).for_each(|name| self.held.owned_by(owner).remove(name));
+            return Ok(false);
+        }
+        found.entry(holder.key()).or_insert(holder).claims.insert(gpu, portion);
         Ok(true)
     }
 
     /// Some while any process of the job still has its end.
-    pub fn job_lifeline(&self, id: Id, owner: u32) -> Result<Option<(File, Metadata)>> {
+    pub fn job_lifeline(&self, holder: &Holder) -> Result<Option<File>> {
         // In the order in which it has these names, so that a renaming cannot hide it.
-        for name in [names::job(id), names::closed_job(id)] {
-            if let Probe::Alive(file, metadata) = self.held.probe(&name)?
-                && metadata.uid() == owner
-            {
-                return Ok(Some((file, metadata)));
-            }
-        }
-        Ok(None)
+        let held = self.held.owned_by(holder.owner);
+        holder.job_names().iter().find_map(|name| held.lifeline(name).transpose()).transpose()
+    }
+
+    pub(super) fn keeper_of(&self, holder: &Holder) -> Result<Option<File>> {
+        self.held.owned_by(holder.owner).lifeline(&holder.name)
     }
 
     /// A descriptor that wakes poll when the holder goes or loses its keeper. None if it has gone.
     pub fn watch(&self, holder: &Holder) -> Result<Option<File>> {
-        match self.held.probe(&holder.name)? {
-            Probe::Alive(file, _) => Ok(Some(file)),
-            _ => Ok(self.job_lifeline(holder.id, holder.owner)?.map(|(file, _)| file)),
+        match self.keeper_of(holder)? {
+            None => self.job_lifeline(holder),
+            keeper => Ok(keeper),
         }
     }
 
     /// Counts this process among a reservation's job until the file is closed. None once it takes no more nested runs.
-    pub fn join(&self, id: Id) -> Option<File> {
-        self.held.open(&names::job(id), OFlag::O_RDONLY).ok().filter(|_| self.takes_nested_runs(id))
+    pub fn join(&self, holder: &Holder) -> Option<File> {
+        let [open, _] = holder.job_names();
+        self.held.owned_by(holder.owner).open(&open, OFlag::O_RDONLY).filter(|_| self.takes_nested_runs(holder))
     }
 
-    pub fn takes_nested_runs(&self, id: Id) -> bool {
-        self.held.stat(&names::job(id)).is_ok_and(|stat| stat.st_uid == crate::sys::uid())
+    pub fn takes_nested_runs(&self, holder: &Holder) -> bool {
+        let [open, _] = holder.job_names();
+        self.held.owned_by(holder.owner).stat(&open).is_some()
     }
 }

@@ -1,33 +1,29 @@
 //! Labels say who holds or wants a GPU. Only the order of service depends on them, never exclusion.
 
 use std::collections::BTreeMap;
-use std::fs::File;
-use std::io::{Read, Write};
-use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use jiff::Timestamp;
-use nix::fcntl::OFlag;
-use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::{Id, Ledger};
+use super::{Id, TimeLimit};
 use crate::gpu::Uuid;
 use crate::rules::Order;
 use crate::sys::process::ProcessId;
 use crate::sys::{self, procfs};
 use crate::units::WHOLE;
 
-const LARGEST_FILE: usize = 128 * 1024;
 /// Version 0.1 reads no label past 64 KiB, which is four of these.
-const LARGEST_RESERVATION_LINE: usize = 16 * 1024;
+pub(super) const LARGEST_RESERVATION_LINE: usize = 16 * 1024;
 
 /// Environment variables to set, or with None to remove.
 pub type Variables = BTreeMap<String, Option<String>>;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct JobLabel {
+    /// The job that this describes, as anyone can rename a label. Versions before 0.3 do not say.
+    pub id: Option<Id>,
     pub pid: i32,
     pub pid_namespace: Option<u64>,
     /// When the process started, in clock ticks. It tells the process from a later one with its pid.
@@ -41,10 +37,11 @@ pub struct JobLabel {
 }
 
 impl JobLabel {
-    pub fn new(pid: i32, program: &str, note: Option<String>) -> JobLabel {
+    pub fn new(id: Id, pid: i32, program: &str, note: Option<String>) -> JobLabel {
         let command = program.chars().take(100).collect();
         let pid_started = ProcessId::of(pid).map(|process| process.started);
         JobLabel {
+            id: Some(id),
             pid,
             pid_namespace: procfs::pid_namespace(),
             pid_started,
@@ -53,6 +50,10 @@ impl JobLabel {
             queued: Timestamp::now(),
             words: None,
         }
+    }
+
+    pub(super) fn may_describe(&self, id: Id) -> bool {
+        self.id.is_none_or(|named| named == id)
     }
 
     /// Its pid, unless that is a number from another container.
@@ -100,6 +101,9 @@ pub struct ReservationLabel {
     /// It has been told to end.
     #[serde(default)]
     pub is_leaving: bool,
+    /// Some of the processes that its keeper may not signal, once the job has no others.
+    #[serde(default)]
+    pub out_of_reach: Vec<i32>,
     /// Some of the waiters that it was let in ahead of, because of its time limit.
     #[serde(default)]
     pub ahead_of: Vec<Id>,
@@ -148,6 +152,8 @@ pub struct Watch {
     /// It knows that GPUs are kept for it now, and looks at them on each heartbeat.
     pub minds_kept_gpus: bool,
     pub has_driver_trouble: bool,
+    /// When it last made sure that preemptible jobs are all that is in its way.
+    pub ready_to_preempt: Option<Duration>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -218,28 +224,16 @@ impl TicketLabel {
     }
 }
 
-impl Ledger {
-    pub(super) fn create_label(&self, name: &str) -> std::io::Result<File> {
-        Ok(self.labels.create(name, OFlag::O_WRONLY | OFlag::O_APPEND, 0o1644)?)
-    }
-
-    /// None if it is missing, damaged, too large, or another user's.
-    pub(super) fn read_label<T: DeserializeOwned>(&self, name: &str, owner: u32) -> Option<T> {
-        let file = self.labels.open(name, OFlag::O_RDONLY).ok()?;
-        let metadata = file.metadata().ok()?;
-        if !metadata.is_file() || metadata.uid() != owner || metadata.len() > LARGEST_FILE as u64 {
-            return None;
-        }
-        let mut bytes = Vec::with_capacity(metadata.len() as usize + 1);
-        file.take(LARGEST_FILE as u64).read_to_end(&mut bytes).ok()?;
-        parse(&bytes)
-    }
-}
-
 impl ReservationLabel {
     pub fn start_time_limit(&mut self, limit: Option<Duration>) {
         self.until = limit.and_then(|limit| Timestamp::now().checked_add(limit).ok());
         self.until_uptime = limit.map(|limit| sys::uptime() + limit);
+    }
+
+    pub(super) fn time_limit(&self) -> Option<TimeLimit> {
+        let until = self.until_uptime?;
+        let length = self.until?.duration_since(self.since).try_into().unwrap_or_default();
+        Some(TimeLimit { since: until.saturating_sub(length), until })
     }
 
     pub(super) fn check_size(&self) -> Result<()> {
@@ -249,48 +243,5 @@ impl ReservationLabel {
             "the present values of gpulock's variables are over 12 KiB, too long to restore later\nUnset them first."
         );
         Ok(())
-    }
-}
-
-/// A label changes by growing a line, so a reader never sees half of a change. One that has grown long starts again.
-pub(super) fn append(mut file: &File, label: &impl Serialize) -> std::io::Result<()> {
-    if file.metadata()?.len() > 2 * LARGEST_RESERVATION_LINE as u64 {
-        file.set_len(0)?;
-    }
-    file.write_all((serde_json::to_string(label)? + "\n").as_bytes())
-}
-
-fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Option<T> {
-    bytes.rsplit(|byte| *byte == b'\n').take(4).find_map(|line| serde_json::from_slice(line).ok())
-}
-
-#[cfg(test)]
-mod tests {
-    use proptest::prelude::*;
-    use proptest::sample::Index;
-
-    use super::*;
-
-    const LINE: &str = r#"{"job":{"pid":7,"pid_namespace":1,"command":"sh","note":null,"queued":"2026-01-01T00:00:00Z"},"want":{"gpus":["GPU-1"],"count":1,"rule":0,"busy":[]},"share":0.5}"#;
-
-    proptest! {
-        #![proptest_config(crate::units::seeded())]
-
-        #[test]
-        fn a_torn_line_leaves_the_one_before_it(cut in 0..LINE.len()) {
-            let label: TicketLabel = parse(format!("{LINE}\n{}", &LINE.replace('7', "8")[..cut]).as_bytes()).unwrap();
-            prop_assert_eq!(label.job.pid, 7);
-        }
-
-        #[test]
-        fn a_fuzzed_label_never_names_a_path(edits in prop::collection::vec(any::<(Index, u8)>(), 1..4)) {
-            let mut bytes = LINE.as_bytes().to_vec();
-            for (at, byte) in edits {
-                *at.get_mut(&mut bytes) = byte;
-            }
-            for gpu in parse::<TicketLabel>(&bytes).into_iter().flat_map(|label| label.want.gpus) {
-                prop_assert!(!gpu.file_stem().contains(['/', '.', '\0']));
-            }
-        }
     }
 }

@@ -13,7 +13,7 @@ use nix::fcntl::{FcntlArg, OFlag, fcntl};
 
 use super::folder::Folder;
 use super::names::UNBORN;
-use super::unusable;
+use super::{Id, unusable};
 
 /// Only the owner can read it, and so keep it alive. The sticky bit keeps systemd-tmpfiles from ageing it out.
 pub const MODE: u32 = 0o1622;
@@ -29,20 +29,20 @@ pub enum Probe {
 impl Folder {
     /// Makes a lifeline that is alive from the moment that it has its name.
     pub fn publish_lifeline(&self, name: &str) -> Result<File> {
-        let unborn = format!("{UNBORN}{name}");
+        let unborn = format!("{UNBORN}{}", Id::new()?);
         let publish = || {
-            let file = self.make_lifeline(&unborn, OFlag::O_RDWR)?;
+            let file = self.make_lifeline(&unborn, OFlag::O_RDWR, MODE)?;
             // Its access time carries messages, which reading must not overwrite.
             let _ = fcntl(&file, FcntlArg::F_SETFL(OFlag::O_NONBLOCK | OFlag::O_NOATIME));
-            self.rename(&unborn, name).map(|()| file)
+            self.rename(&unborn, name).map(|()| file).inspect_err(|_| self.remove(&unborn))
         };
         // Before it is open it looks like a leftover, and may be swept away.
         let outcome = (0..100).map(|_| publish()).find(|result| !matches!(result, Err(Errno::ENOENT)));
         outcome.unwrap_or(Err(Errno::ENOENT)).map_err(|errno| unusable("write in", &self.path_of(""), errno))
     }
 
-    pub fn make_lifeline(&self, name: &str, access: OFlag) -> nix::Result<File> {
-        self.make_fifo(name, MODE)?;
+    pub fn make_lifeline(&self, name: &str, access: OFlag, mode: u32) -> nix::Result<File> {
+        self.make_fifo(name, mode)?;
         let file = self.open(name, access)?;
         // Each pipe counts 16 pages against its user's quota, and 1,000 waiters would use that up.
         let _ = fcntl(&file, FcntlArg::F_SETPIPE_SZ(1));

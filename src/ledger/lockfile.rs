@@ -64,22 +64,29 @@ impl Ledger {
         }
     }
 
-    /// Nested runs compete for lockfiles of their own, as their parent has the real ones.
-    pub(super) fn lockfile(&self, parent: Option<Id>, gpu: &Uuid) -> Result<File> {
-        match parent {
-            None => open_or_create(&self.root, &names::lockfile(gpu)),
-            Some(parent) => open_or_create(&self.held, &names::nested_lockfile(parent, gpu)),
-        }
+    fn lockfile(&self, gpu: &Uuid) -> Result<File> {
+        open_or_create(&self.root, &names::lockfile(gpu))
+    }
+
+    /// The file to lock for a GPU. Nested runs have lockfiles of their own, as their parent has the real ones.
+    ///
+    /// None for a nested run if another user could lock that file. The claims alone then keep such runs apart.
+    pub(super) fn lockfile_within(&self, parent: Option<Id>, gpu: &Uuid) -> Result<Option<File>> {
+        let Some(parent) = parent else { return self.lockfile(gpu).map(Some) };
+        let name = names::nested_lockfile(parent, gpu);
+        let _ = self.held.create(&name, OFlag::O_RDONLY, 0o1600);
+        let is_private = |file: &File| file.metadata().is_ok_and(|metadata| metadata.mode() & 0o077 == 0);
+        Ok(self.held.owned_by(crate::sys::uid()).open(&name, OFlag::O_RDONLY).filter(is_private))
     }
 
     /// Makes nothing: one that is missing is made on first use.
     pub fn check_lockfile(&self, gpu: &Uuid) -> Result<()> {
-        self.root.stat(&names::lockfile(gpu)).map_or(Ok(()), |_| self.lockfile(None, gpu).map(drop))
+        self.root.stat(&names::lockfile(gpu)).map_or(Ok(()), |_| self.lockfile(gpu).map(drop))
     }
 
     /// Keeps the file, and so its lock.
     pub fn give_lockfile_to_root(&self, gpu: &Uuid) -> Result<()> {
-        let (file, path) = (self.lockfile(None, gpu)?, self.root.path_of(&names::lockfile(gpu)));
+        let (file, path) = (self.lockfile(gpu)?, self.root.path_of(&names::lockfile(gpu)));
         if file.metadata()?.nlink() > 1 {
             bail!("{} is a hard link to another file\nRemove it, then try again.", path.display());
         }
@@ -88,7 +95,8 @@ impl Ledger {
 
     /// Tries the lock, and gives it straight back. For a waiter that would take it if it were free.
     pub fn is_locked(&self, parent: Option<Id>, gpu: &Uuid, mode: LockMode) -> bool {
-        self.lockfile(parent, gpu).and_then(|file| try_lock(&file, mode)).is_ok_and(|was_free| !was_free)
+        let file = self.lockfile_within(parent, gpu).ok().flatten();
+        file.is_some_and(|file| try_lock(&file, mode).is_ok_and(|was_free| !was_free))
     }
 
     /// Those of the GPUs whose lockfile is locked, each with the pid that took it, where known.

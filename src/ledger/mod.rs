@@ -4,14 +4,20 @@
 
 mod claim;
 mod evidence;
+mod expired;
+mod extension;
 mod folder;
 mod holders;
 mod id;
 mod label;
+mod label_file;
 mod lifeline;
 mod lockfile;
+mod marks;
 pub mod names;
 mod orders;
+mod own_ticket;
+mod ownership;
 mod queue;
 mod reservations;
 mod submissions;
@@ -29,9 +35,12 @@ pub use label::{
     Excess, JobLabel, Kind, Obstacle, Report, ReservationLabel, Terms, TicketLabel, Variables, Want, Watch,
 };
 pub use lockfile::{LOCKFILE_MODE, LockMode};
+pub use marks::TimeLimit;
 pub use names::{Place, fingerprint};
 pub use orders::{Cause, Order};
-pub use queue::{HEARTBEAT, OwnTicket, STALE, Ticket};
+pub use own_ticket::OwnTicket;
+pub use ownership::JobKey;
+pub use queue::{HEARTBEAT, STALE, Ticket};
 pub use reservations::{DRIVER_STEP, Reservation, SHORT_STEP, Stage};
 pub use submissions::{Note, OwnSubmission};
 
@@ -133,13 +142,29 @@ const REMEDIES: &str =
 pub fn unusable(action: &str, path: &Path, error: impl Into<std::io::Error>) -> anyhow::Error {
     use nix::errno::Errno;
     let error: std::io::Error = error.into();
+    let cause = format!("cannot {action} {}: {error}", path.display());
     let remedy = match error.raw_os_error().map(Errno::from_raw) {
-        Some(Errno::ENOSPC | Errno::EDQUOT) => "Free some space on that filesystem.",
+        Some(Errno::ENOSPC | Errno::EDQUOT) => return OutOfRoom(cause).into(),
         Some(Errno::EMFILE | Errno::ENFILE) => "Raise `ulimit -n`.",
         Some(Errno::EROFS) => {
             "Make it writable here: in a container, mount it without `:ro`; in a systemd unit, list it in ReadWritePaths."
         }
         _ => REMEDIES,
     };
-    anyhow!("cannot {action} {}: {error}\n{remedy}", path.display())
+    anyhow!("{cause}\n{remedy}")
+}
+
+#[derive(Debug)]
+struct OutOfRoom(String);
+
+impl std::fmt::Display for OutOfRoom {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(f, "{}\nFree some space on that filesystem.", self.0)
+    }
+}
+
+impl std::error::Error for OutOfRoom {}
+
+pub fn is_out_of_room(error: &anyhow::Error) -> bool {
+    error.is::<OutOfRoom>()
 }

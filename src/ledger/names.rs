@@ -10,6 +10,7 @@ use serde::Serialize;
 
 use super::{Id, Portion};
 use crate::gpu::Uuid;
+use crate::sys::process::ProcessId;
 use crate::text;
 use crate::units::WHOLE;
 
@@ -19,6 +20,8 @@ const FORMAT: &str = "v1";
 pub const UNBORN: &str = "new.";
 /// In the name of a job's lifeline.
 pub const JOB: &str = ".job";
+/// After the name of a ticket that has no label, for lack of room.
+pub const BARE: &str = ".bare";
 
 pub fn format(is_simulated: bool) -> String {
     format!("{FORMAT}{}", if is_simulated { "-simulated" } else { "" })
@@ -40,13 +43,25 @@ pub fn parent_of_lockfile(name: &str) -> Option<Id> {
     Id::from_name(name.strip_suffix(".lock")?.split('.').next()?)
 }
 
-pub fn job(id: Id) -> String {
-    format!("{id}{JOB}")
+/// For the time that one `extend` takes. It ends as a nested lockfile's name does, so every version sweeps it away.
+pub fn extension(id: Id, tag: Id) -> String {
+    format!("{id}.extend.{tag}.lock")
 }
 
-/// The job's lifeline once the reservation admits no more nested runs.
-pub fn closed_job(id: Id) -> String {
-    format!("{id}{JOB}.closed")
+pub fn is_extension(name: &str, id: Id) -> bool {
+    name.starts_with(&format!("{id}.extend."))
+}
+
+/// The field that is added to a name which someone else has taken.
+pub fn tag_field(tag: Option<Id>) -> String {
+    tag.map(|tag| format!(".{tag}")).unwrap_or_default()
+}
+
+/// The job's lifeline, and its name once the reservation admits no more nested runs.
+pub fn job(id: Id, tag: Option<Id>) -> [String; 2] {
+    let open = format!("{id}{JOB}{}", tag_field(tag));
+    let closed = format!("{open}.closed");
+    [open, closed]
 }
 
 pub fn reservation_label(id: Id) -> String {
@@ -62,9 +77,14 @@ pub fn draft_label(id: Id) -> String {
     format!("{id}.next")
 }
 
-/// Under cgroups each job sees other cards, so each set of them has its own.
+/// What had taken a label's name, and could not be removed.
+pub fn stray(tag: Id) -> String {
+    format!("stray.{tag}")
+}
+
+/// Under cgroups each job sees other cards, so each set of them has its own. Version 0.2 has a file without the `.2`.
 pub fn links(gpus: &[Uuid]) -> String {
-    format!("links.{:x}", fingerprint(&gpus))
+    format!("links.{:x}.2", fingerprint(&gpus))
 }
 
 pub fn submission(id: Id, status: Option<u8>) -> String {
@@ -80,6 +100,25 @@ pub fn served(user: u32) -> String {
     format!("served.{user}")
 }
 
+/// One GPU of a hold that has expired, and the process that it was for.
+pub struct ExpiredName {
+    pub id: Id,
+    pub process: ProcessId,
+    pub gpu: Uuid,
+}
+
+impl ExpiredName {
+    pub fn text(&self) -> String {
+        format!("expired.{}.{}.{}.{}", self.id, self.process.pid, self.process.started, self.gpu.file_stem())
+    }
+
+    pub fn parse(name: &str) -> Option<ExpiredName> {
+        let ["expired", id, pid, started, gpu] = name.split('.').collect::<Vec<_>>()[..] else { return None };
+        let process = ProcessId { pid: pid.parse().ok()?, started: started.parse().ok()? };
+        Some(ExpiredName { id: Id::from_name(id)?, process, gpu: Uuid::from_file_stem(gpu)? })
+    }
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct ClaimName {
     /// Outermost first.
@@ -87,13 +126,15 @@ pub struct ClaimName {
     pub id: Id,
     pub portion: Portion,
     pub gpu: Uuid,
+    /// Only if someone else had taken one of the reservation's names.
+    pub tag: Option<Id>,
 }
 
 impl ClaimName {
     pub fn text(&self) -> String {
         let lineage = text::join(self.ancestors.iter().chain([&self.id]), "-");
         let kind = if self.portion.shared { 's' } else { 'x' };
-        format!("{lineage}.{kind}{}.{}", self.portion.parts, self.gpu.file_stem())
+        format!("{lineage}.{kind}{}.{}{}", self.portion.parts, self.gpu.file_stem(), tag_field(self.tag))
     }
 
     /// A name that has a GPU in it, but is not understood, claims the whole of that GPU.
@@ -105,7 +146,13 @@ impl ClaimName {
             let gpu = name.split('.').filter_map(Uuid::from_file_stem).find(Uuid::is_plausible)?;
             let id = name.split('.').next()?.rsplit('-').find_map(Id::from_name);
             let id = id.unwrap_or_else(|| Id::from_bits(fingerprint(&name)));
-            Some(ClaimName { ancestors: Vec::new(), id, portion: Portion { parts: WHOLE, shared: false }, gpu })
+            Some(ClaimName {
+                ancestors: Vec::new(),
+                id,
+                portion: Portion { parts: WHOLE, shared: false },
+                gpu,
+                tag: None,
+            })
         })
     }
 
@@ -114,9 +161,11 @@ impl ClaimName {
         let mut ancestors: Vec<_> = fields.next()?.split('-').map(Id::from_name).collect::<Option<_>>()?;
         let (portion, gpu) = (fields.next()?, Uuid::from_file_stem(fields.next()?)?);
         let parts = portion.strip_prefix(['s', 'x'])?.parse().ok().filter(|parts| (1..=WHOLE).contains(parts))?;
-        let is_last_or_sure = fields.next().is_none() || gpu.is_plausible();
+        let next = fields.next();
+        let is_last_or_sure = next.is_none() || gpu.is_plausible();
         let id = ancestors.pop().filter(|_| is_last_or_sure)?;
-        Some(ClaimName { ancestors, id, portion: Portion { parts, shared: portion.starts_with('s') }, gpu })
+        let portion = Portion { parts, shared: portion.starts_with('s') };
+        Some(ClaimName { ancestors, id, portion, gpu, tag: next.and_then(Id::from_name) })
     }
 }
 
@@ -131,7 +180,7 @@ pub struct Place {
     pub parent: Option<Id>,
     /// Equal for two waiters of one user that want the same.
     pub shape: u64,
-    /// Fields from a later version, with their dots.
+    /// Any further fields, with their dots.
     pub rest: String,
 }
 
@@ -146,6 +195,11 @@ impl Place {
     /// False for a waiter of version 0.1, which neither plans for others nor can be rung.
     pub fn plans(&self) -> bool {
         self.shape >> 40 == PLANS
+    }
+
+    /// True for a waiter that cannot write its label, and so has to look after itself.
+    pub fn is_bare(&self) -> bool {
+        self.rest.starts_with(BARE)
     }
 
     pub(super) fn text(&self) -> String {
@@ -188,12 +242,13 @@ mod tests {
 
     fn claims() -> impl Strategy<Value = ClaimName> {
         let gpu = "(GPU-|MIG-|)[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}|MIG-GPU-[0-9a-f]{8}/[0-9]/[0-9]";
-        (prop::collection::vec(ids(), 0..3), ids(), 1..=WHOLE, any::<bool>(), gpu).prop_map(
-            |(ancestors, id, parts, shared, gpu)| ClaimName {
+        (prop::collection::vec(ids(), 0..3), ids(), 1..=WHOLE, any::<bool>(), gpu, prop::option::of(ids())).prop_map(
+            |(ancestors, id, parts, shared, gpu, tag)| ClaimName {
                 ancestors,
                 id,
                 portion: Portion { parts, shared },
                 gpu: gpu.try_into().unwrap(),
+                tag,
             },
         )
     }

@@ -1,21 +1,17 @@
 //! What others ask of a keeper or a waiter.
 //!
 //! An order travels as the mode of the keeper's lifeline, which the kernel lets only the owner and root
-//! set. Its cause travels as a line written to the lifeline. Anyone can write one, so that only picks the words.
-//! A later deadline travels as the lifeline's access time, which is as safe as its mode.
+//! set. Its cause travels as a line written to the lifeline. Anyone can write one, so that only picks the words,
+//! and `marks` has the rest.
 
 use std::fs::{File, Metadata, Permissions};
 use std::io::{Read, Write};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
-use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
-use nix::sys::time::TimeSpec;
+use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
-use super::lifeline::Probe;
-use super::lockfile::try_lock;
-use super::{Holder, Ledger, LockMode};
+use super::{Holder, Ledger, marks};
 
 /// The values are odd ones, so that no `chmod -R` gives an order by accident.
 const RELEASE: u32 = 0o5622;
@@ -35,12 +31,22 @@ pub enum Cause {
     Preempted { by: u32 },
 }
 
+impl Cause {
+    pub(super) const UNKNOWN_USER: u32 = u32::MAX;
+
+    /// A cancel, by the user that this claim names if it is a cancel too.
+    pub(super) fn cancelled(claimed: Option<Cause>) -> Cause {
+        claimed.filter(|cause| matches!(cause, Cause::Cancelled { .. })).unwrap_or(Cause::Cancelled { by: None })
+    }
+}
+
 impl std::fmt::Display for Cause {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
         match *self {
             Cause::TimeLimit => f.write_str("it has reached its time limit"),
             Cause::Cancelled { by: Some(uid) } => write!(f, "cancelled by {}", crate::sys::user_name(uid)),
             Cause::Cancelled { by: None } => f.write_str("cancelled by its owner or root"),
+            Cause::Preempted { by: Cause::UNKNOWN_USER } => f.write_str("preempted for another job"),
             Cause::Preempted { by } => write!(f, "preempted for a job of {}", crate::sys::user_name(by)),
         }
     }
@@ -73,53 +79,16 @@ pub(super) fn is_forced(lifeline: &Metadata) -> bool {
 impl Ledger {
     /// Tells a holder's keeper to end it. Does nothing if it has no keeper.
     pub fn order(&self, holder: &Holder, order: Order) -> Result<()> {
+        if let Order::Force(cause) = order {
+            self.mark_cause(holder, cause);
+        }
         self.keeper_of(holder)?.map_or(Ok(()), |lifeline| send(&lifeline, order))
     }
 
-    /// Has a preemptible job's keeper see whether it is in someone's way.
+    /// Has a keeper put its label back, and see whether a preemptible job is in someone's way.
     pub fn ring_keeper(&self, holder: &Holder) -> Result<()> {
         self.keeper_of(holder).map(|lifeline| lifeline.iter().for_each(ring))
     }
-
-    /// Waits for any other extension of this holder to finish.
-    pub fn ask_for_time(&self, holder: &Holder, deadline: Instant) -> Result<TimeRequest> {
-        let id = holder.id;
-        let lifeline = self.keeper_of(holder)?;
-        let lifeline = lifeline.with_context(|| {
-            format!("job {id} has lost its keeper, and with it its limit\nThere is nothing to extend.")
-        })?;
-        while !try_lock(&lifeline, LockMode::Exclusive)? {
-            ensure!(Instant::now() < deadline, "another extension of job {id} has not finished\nTry again.");
-            std::thread::sleep(Duration::from_millis(2));
-        }
-        Ok(TimeRequest(lifeline))
-    }
-
-    fn keeper_of(&self, holder: &Holder) -> Result<Option<File>> {
-        Ok(match self.held.probe(&holder.name)? {
-            Probe::Alive(lifeline, _) => Some(lifeline),
-            _ => None,
-        })
-    }
-}
-
-pub struct TimeRequest(File);
-
-impl TimeRequest {
-    /// The new end, as uptime.
-    pub fn send(&self, until: Duration) -> Result<()> {
-        set_deadline(&self.0, until).map(|()| ring(&self.0)).context("cannot reach the job")
-    }
-}
-
-pub(super) fn set_deadline(lifeline: &File, until: Duration) -> nix::Result<()> {
-    nix::sys::stat::futimens(lifeline, &until.into(), &TimeSpec::UTIME_OMIT)
-}
-
-/// None for a time of day, which is what `touch` would leave.
-pub(super) fn deadline(lifeline: &File) -> Option<Duration> {
-    let until = lifeline.metadata().ok()?.accessed().ok()?.duration_since(std::time::UNIX_EPOCH).ok()?;
-    (until <= crate::sys::uptime() + crate::units::LONGEST).then_some(until)
 }
 
 /// The receiving end.
@@ -143,10 +112,10 @@ impl Inbox {
     /// For a waiter, which leaves the order in place so that others pass it over.
     pub fn cancellation(&mut self, lifeline: &File) -> Option<Cause> {
         is_forced(&lifeline.metadata().ok()?).then(|| self.read(lifeline))?;
-        Some(self.cause.unwrap_or(Cause::Cancelled { by: None }))
+        Some(Cause::cancelled(self.cause))
     }
 
-    pub fn new_order(&mut self, lifeline: &File) -> Option<Order> {
+    pub fn new_order(&mut self, lifeline: &File, job: &File) -> Option<Order> {
         match mode(&lifeline.metadata().ok()?) {
             RELEASE => Some(Order::Release),
             FORCE => {
@@ -154,7 +123,7 @@ impl Inbox {
                 lifeline.set_permissions(Permissions::from_mode(super::lifeline::MODE)).ok()?;
                 // The cause was written before the mode was set.
                 self.read(lifeline);
-                Some(Order::Force(self.cause.unwrap_or(Cause::Cancelled { by: None })))
+                Some(Order::Force(marks::true_cause(job, self.cause)))
             }
             _ => None,
         }

@@ -6,19 +6,17 @@
 use std::fs::{File, Metadata};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::MetadataExt;
-use std::rc::Rc;
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::Result;
-use nix::errno::Errno;
 use nix::fcntl::OFlag;
 use nix::sys::signal::Signal;
 use nix::sys::stat::futimens;
 use nix::sys::time::TimeSpec;
 
 use super::lifeline::Probe;
-use super::orders::{self, Inbox};
-use super::{Cause, Id, Ledger, Order, Place, TicketLabel, names, unusable};
+use super::marks::as_uptime;
+use super::{Cause, JobKey, Ledger, Order, Place, names, orders};
 use crate::sys::process::Process;
 use crate::sys::{self, procfs};
 
@@ -37,6 +35,10 @@ pub struct Ticket {
 }
 
 impl Ticket {
+    pub fn key(&self) -> JobKey {
+        JobKey { id: self.place.id, owner: self.owner }
+    }
+
     /// When it will be stale unless it is refreshed. None if it is stale now.
     pub fn fresh_until(&self) -> Option<Instant> {
         fresh_until(&self.place, &self.lifeline.metadata().ok()?)
@@ -71,10 +73,6 @@ fn fresh_until(place: &Place, lifeline: &Metadata) -> Option<Instant> {
     Some(Instant::now() + STALE.checked_sub(age)?)
 }
 
-fn as_uptime(seconds: i64, nanos: i64) -> Option<Duration> {
-    Some(Duration::new(seconds.try_into().ok()?, nanos.try_into().ok()?))
-}
-
 impl AsFd for Ticket {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.lifeline.as_fd()
@@ -90,8 +88,12 @@ impl Ledger {
     }
 
     /// Those of one queue: the host's, or that of the runs nested in a reservation.
-    pub fn places(&self, parent: Option<Id>) -> Result<Vec<Place>> {
-        let (ours, others): (Vec<_>, Vec<_>) = self.all_places()?.into_iter().partition(|place| place.parent == parent);
+    pub fn places(&self, parent: Option<JobKey>) -> Result<Vec<Place>> {
+        let is_in_it = |place: &Place| match parent {
+            None => place.parent.is_none(),
+            Some(job) => place.parent == Some(job.id) && self.queue.owned_by(job.owner).stat(&place.text()).is_some(),
+        };
+        let (ours, others): (Vec<_>, Vec<_>) = self.all_places()?.into_iter().partition(is_in_it);
         // A queue whose waiters are all dead has nobody of its own to sweep it.
         let mut has_waiter = Vec::new();
         for place in others {
@@ -112,8 +114,8 @@ impl Ledger {
                 return Ok(Some(Ticket { place: place.clone(), owner: metadata.uid(), lifeline, is_awake }));
             }
             Probe::Dead(owner) => {
-                self.labels.remove_if_owned(&names::draft_label(place.id), owner);
-                self.labels.remove_if_owned(&names::ticket_label(place.id), owner);
+                self.labels.owned_by(owner).remove(&names::draft_label(place.id));
+                self.labels.owned_by(owner).remove(&names::ticket_label(place.id));
                 self.queue.remove(&name);
             }
             Probe::Missing => {}
@@ -127,12 +129,18 @@ impl Ledger {
         tickets.find(|ticket| !ticket.as_ref().is_ok_and(|ticket| !ticket.is_awake)).transpose()
     }
 
-    pub fn ticket_label(&self, ticket: &Ticket) -> Option<TicketLabel> {
-        self.read_label(&names::ticket_label(ticket.place.id), ticket.owner)
+    /// A job's live ticket, if it has one.
+    pub fn ticket_of(&self, job: JobKey) -> Result<Option<Ticket>> {
+        for place in self.all_places()?.iter().filter(|place| place.id == job.id) {
+            if let Some(ticket) = self.ticket(place)?.filter(|ticket| ticket.owner == job.owner) {
+                return Ok(Some(ticket));
+            }
+        }
+        Ok(None)
     }
 
     pub fn last_served(&self, user: u32) -> Option<Duration> {
-        let stat = self.format.stat(&names::served(user)).ok().filter(|stat| stat.st_uid == user)?;
+        let stat = self.format.owned_by(user).stat(&names::served(user))?;
         // A later time is from before a reboot.
         as_uptime(stat.st_mtime, stat.st_mtime_nsec).filter(|time| *time <= sys::uptime())
     }
@@ -140,107 +148,10 @@ impl Ledger {
     /// A failure costs only this user's place in the order.
     pub fn note_served(&self) {
         let name = names::served(sys::uid());
-        let file =
-            self.format.open(&name, OFlag::O_RDONLY).or_else(|_| self.format.create(&name, OFlag::O_RDONLY, 0o1644));
-        if let Some(file) = file.ok().filter(|file| file.metadata().is_ok_and(|it| it.is_file() && it.nlink() == 1)) {
+        let file = self.format.owned_by(sys::uid()).open(&name, OFlag::O_RDONLY);
+        let file = file.or_else(|| self.format.create(&name, OFlag::O_RDONLY, 0o1644).ok());
+        if let Some(file) = file.filter(|file| file.metadata().is_ok_and(|it| it.is_file() && it.nlink() == 1)) {
             let _ = futimens(&file, &TimeSpec::UTIME_NOW, &sys::uptime().into());
         }
-    }
-}
-
-/// Our own ticket. Dropping it only tidies: a killed waiter's ticket is dead all the same.
-pub struct OwnTicket {
-    ledger: Rc<Ledger>,
-    place: Place,
-    lifeline: File,
-    /// With its state when we wrote it.
-    label: Option<(File, Metadata)>,
-    inbox: Inbox,
-    pub next_beat: Instant,
-}
-
-impl OwnTicket {
-    pub fn new(ledger: &Rc<Ledger>, place: &Place, label: &TicketLabel) -> Result<OwnTicket> {
-        let lifeline = ledger.queue.publish_lifeline(&place.text())?;
-        let mut ticket = OwnTicket {
-            ledger: ledger.clone(),
-            place: place.clone(),
-            lifeline,
-            label: None,
-            inbox: Inbox::default(),
-            next_beat: Instant::now(),
-        };
-        ticket.beat();
-        ticket.relabel(label).map(|()| ticket)
-    }
-
-    /// Follows a change in what is wanted, and puts back whatever has been deleted or damaged.
-    pub fn renew(&mut self, ledger: &Rc<Ledger>, place: &Place, label: &TicketLabel) -> Result<()> {
-        if ledger.queue.rename(&self.place.text(), &place.text()).is_err() || !self.has_name() {
-            self.lifeline = ledger.queue.publish_lifeline(&place.text())?;
-        }
-        (self.ledger, self.place) = (ledger.clone(), place.clone());
-        self.beat();
-        self.relabel(label)
-    }
-
-    fn has_name(&self) -> bool {
-        self.lifeline.metadata().is_ok_and(|metadata| metadata.nlink() > 0)
-    }
-
-    pub fn is_intact(&self) -> bool {
-        let state = |metadata: &Metadata| (metadata.nlink(), metadata.len(), metadata.ctime(), metadata.ctime_nsec());
-        let is_unchanged =
-            |(file, then): &(File, Metadata)| file.metadata().is_ok_and(|now| state(&now) == state(then));
-        self.has_name() && self.label.as_ref().is_some_and(is_unchanged)
-    }
-
-    pub fn beat(&mut self) {
-        let now = sys::uptime();
-        // On the half second, because waking many waiters together costs far less than waking each alone.
-        self.next_beat = Instant::now() + HEARTBEAT - Duration::from_nanos(u64::from(now.subsec_nanos() % 500_000_000));
-        // Version 0.1 reads the second of these.
-        let _ = futimens(&self.lifeline, &now.into(), &TimeSpec::UTIME_NOW);
-    }
-
-    /// Wakes poll when someone rings.
-    pub fn bell(&self) -> BorrowedFd<'_> {
-        self.lifeline.as_fd()
-    }
-
-    pub fn was_rung(&mut self) -> bool {
-        self.inbox.read(&self.lifeline)
-    }
-
-    pub fn cancellation(&mut self) -> Option<Cause> {
-        self.inbox.cancellation(&self.lifeline)
-    }
-
-    /// If this fails, the older label stands.
-    pub fn relabel(&mut self, label: &TicketLabel) -> Result<()> {
-        let (labels, draft) = (&self.ledger.labels, names::draft_label(self.place.id));
-        let write = || {
-            labels.remove(&draft);
-            let file = self.ledger.create_label(&draft)?;
-            super::label::append(&file, label)?;
-            labels.rename(&draft, &names::ticket_label(self.place.id))?;
-            file.metadata().map(|metadata| (file, metadata))
-        };
-        let mut written = write();
-        if written.as_ref().is_err_and(|error| error.raw_os_error() == Some(Errno::ENOSPC as i32)) {
-            // Dead waiters' labels may have the space.
-            self.ledger.all_places()?.iter().try_for_each(|place| self.ledger.ticket(place).map(drop))?;
-            written = write();
-        }
-        let written = written.inspect_err(|_| labels.remove(&draft));
-        self.label = Some(written.map_err(|error| unusable("write in", &labels.path_of(""), error))?);
-        Ok(())
-    }
-}
-
-impl Drop for OwnTicket {
-    fn drop(&mut self) {
-        self.ledger.labels.remove(&names::ticket_label(self.place.id));
-        self.ledger.queue.remove(&self.place.text());
     }
 }

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
-use super::{Holder, Id, Kind, Ledger, ReservationLabel, names};
+use super::{Holder, Id, JobKey, Kind, Ledger, ReservationLabel, Ticket};
 use crate::sys;
 use crate::sys::process::ProcessId;
 
@@ -60,6 +60,12 @@ impl Reservation {
         self.holder.claims.values().filter(|_| counts).map(|portion| portion.parts).sum()
     }
 
+    /// The processes that keep it from ending, because its keeper may not signal them.
+    pub fn out_of_reach(&self) -> &[i32] {
+        let label = self.label.as_ref().filter(|label| self.holder.has_keeper && label.job.local_pid().is_some());
+        label.map_or(&[], |label| &label.out_of_reach)
+    }
+
     pub fn touch_pids(&self) -> &[i32] {
         self.label.as_ref().filter(|label| label.job.local_pid().is_some()).map_or(&[], |label| &label.touch_pids)
     }
@@ -68,13 +74,42 @@ impl Reservation {
 impl Ledger {
     /// How long a holder's GPUs have been had, by itself or by those that it is nested in.
     pub fn time_since_outermost_grant(&self, holder: &Holder) -> Duration {
-        let label = |id: &Id| self.read_label::<ReservationLabel>(&names::reservation_label(*id), holder.owner);
+        let label = |id: &Id| self.reservation_label(JobKey { id: *id, owner: holder.owner });
         let since = holder.lineage().iter().find_map(label).map(|label| label.since);
         since.and_then(|since| jiff::Timestamp::now().duration_since(since).try_into().ok()).unwrap_or_default()
     }
 
     pub fn reservations(&self) -> Result<Vec<Reservation>> {
         self.with_labels(self.holders()?)
+    }
+
+    pub fn reservation(&self, job: JobKey) -> Result<Option<Reservation>> {
+        Ok(self.reservations()?.into_iter().find(|r| r.holder.key() == job))
+    }
+
+    pub fn is_hold(&self, reservation: &Reservation) -> bool {
+        match &reservation.label {
+            Some(label) => label.kind == Kind::Hold,
+            None => self.is_marked_as_hold(&reservation.holder),
+        }
+    }
+
+    /// Has these jobs put their labels back, and waits a moment for that.
+    pub fn call_for_labels(&self, jobs: &[JobKey]) -> Result<()> {
+        for holder in self.holders()?.iter().filter(|holder| jobs.contains(&holder.key())) {
+            self.ring_keeper(holder)?;
+        }
+        for place in self.all_places()?.iter().filter(|place| !place.is_bare()) {
+            if jobs.iter().any(|job| job.id == place.id) {
+                self.ticket(place)?.iter().for_each(Ticket::ring);
+            }
+        }
+        let has_one = |job: &JobKey| self.reservation_label(*job).is_some() || self.ticket_label(*job).is_some();
+        let deadline = Instant::now() + SHORT_STEP * 5;
+        while !jobs.iter().all(has_one) && Instant::now() < deadline {
+            std::thread::sleep(SHORT_STEP / 10);
+        }
+        Ok(())
     }
 
     pub fn with_labels(&self, holders: Vec<Holder>) -> Result<Vec<Reservation>> {
@@ -89,12 +124,11 @@ impl Ledger {
         Ok(all)
     }
 
-    /// Sleeps until no waiter and no holder has this id, and returns true; or until the deadline.
-    pub fn wait_for_release(&self, id: Id, deadline: Option<Instant>) -> Result<bool> {
+    /// Sleeps until the job is neither a waiter nor a holder, and returns true; or until the deadline.
+    pub fn wait_for_release(&self, job: JobKey, deadline: Option<Instant>) -> Result<bool> {
         loop {
-            let place = self.all_places()?.into_iter().find(|place| place.id == id);
-            let ticket = place.map(|place| self.ticket(&place)).transpose()?.flatten();
-            let holder = self.holders()?.into_iter().find(|holder| holder.id == id);
+            let ticket = self.ticket_of(job)?;
+            let holder = self.holders()?.into_iter().find(|holder| holder.key() == job);
             let claim = holder.as_ref().map(|holder| self.watch(holder)).transpose()?.flatten();
             let fds: Vec<_> = ticket.iter().map(AsFd::as_fd).chain(claim.iter().map(AsFd::as_fd)).collect();
             // A claim that is withdrawn wakes nobody.
@@ -122,7 +156,7 @@ impl Ledger {
     }
 
     fn with_label(&self, holder: Holder) -> Result<Reservation> {
-        let label: Option<ReservationLabel> = self.read_label(&names::reservation_label(holder.id), holder.owner);
+        let label = self.reservation_label(holder.key());
         let Some(known) = &label else { return Ok(Reservation { holder, label, stage: Stage::Unsettled }) };
         let command_lives = if known.lingering && (holder.has_keeper || known.kind == Kind::Run) {
             Some(false)
@@ -132,7 +166,7 @@ impl Ledger {
         let is_alive =
             |pid: &i32| known.job.local_pid().is_none() || ProcessId::of(*pid).is_some_and(ProcessId::is_alive);
         let has_survivors = || known.waits_for_kept_by && known.kept_by.iter().take(100).any(is_alive);
-        let job_lives = || self.job_lifeline(holder.id, holder.owner).map(|lifeline| lifeline.is_some());
+        let job_lives = || self.job_lifeline(&holder).map(|lifeline| lifeline.is_some());
         // Until its keeper says otherwise, what a command left behind is expected to follow it in a moment.
         let has_settled = known.lingering || known.waits_for_kept_by || !holder.has_keeper;
         let stage = match command_lives {

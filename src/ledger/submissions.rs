@@ -9,8 +9,8 @@ use std::time::Instant;
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
-use super::lifeline::Probe;
-use super::{Cause, Id, Ledger, names};
+use super::ownership::under_a_free_name;
+use super::{Cause, Id, JobKey, Ledger, names};
 use crate::sys;
 
 const MODE: u32 = 0o1600;
@@ -19,8 +19,8 @@ const CANCELLED: u32 = 0o5600;
 const KEPT_FOR: i64 = 7 * 86400;
 
 pub struct Submission {
-    pub id: Id,
-    pub owner: u32,
+    pub job: JobKey,
+    name: String,
     /// Once it has ended, and until that has been reported.
     pub status: Option<u8>,
     /// When it was submitted, or when it ended.
@@ -46,36 +46,34 @@ impl Ledger {
     pub fn submissions(&self) -> Result<Vec<Submission>> {
         let read = |name: &String| {
             let ((id, status), stat) = (names::parse_submission(name)?, self.submitted.stat(name).ok()?);
-            Some(Submission { id, owner: stat.st_uid, status, changed: (stat.st_ctime, stat.st_ctime_nsec) })
+            let job = JobKey { id, owner: stat.st_uid };
+            Some(Submission { job, name: name.clone(), status, changed: (stat.st_ctime, stat.st_ctime_nsec) })
         };
         let mut all: Vec<_> = self.submitted.entries()?.iter().filter_map(read).collect();
         all.sort_by_key(|submission| submission.changed);
         Ok(all)
     }
 
-    /// A descriptor that wakes poll when the job's last try has ended. None if it has, or if it is another user's.
-    pub fn watch_submission(&self, id: Id) -> Result<Option<File>> {
-        Ok(match self.submitted.probe(&names::submission(id, None))? {
-            Probe::Alive(lifeline, _) => Some(lifeline),
-            _ => None,
-        })
+    /// A descriptor that wakes poll when the job's last try has ended. None if it has, or if we may not look.
+    pub fn watch_submission(&self, job: JobKey) -> Result<Option<File>> {
+        self.submitted.owned_by(job.owner).lifeline(&names::submission(job.id, None))
     }
 
     /// Returns whether the job's last try has ended by the deadline.
-    pub fn wait_for_submission(&self, id: Id, deadline: Option<Instant>) -> Result<bool> {
-        Ok(self.watch_submission(id)?.is_none_or(|lifeline| sys::fd::wait(&[lifeline.as_fd()], deadline)))
+    pub fn wait_for_submission(&self, job: JobKey, deadline: Option<Instant>) -> Result<bool> {
+        Ok(self.watch_submission(job)?.is_none_or(|lifeline| sys::fd::wait(&[lifeline.as_fd()], deadline)))
     }
 
     /// Does nothing for a job that was not submitted.
-    pub fn tell_submission(&self, id: Id, note: Note) {
-        if let (Ok(Some(mut lifeline)), Ok(line)) = (self.watch_submission(id), serde_json::to_string(&note)) {
+    pub fn tell_submission(&self, job: JobKey, note: Note) {
+        if let (Ok(Some(mut lifeline)), Ok(line)) = (self.watch_submission(job), serde_json::to_string(&note)) {
             let _ = lifeline.write(format!("\n{line}\n").as_bytes());
         }
     }
 
     /// No further try of it starts after this.
-    pub fn cancel_submission(&self, id: Id) -> Result<()> {
-        if let Some(lifeline) = self.watch_submission(id)? {
+    pub fn cancel_submission(&self, job: JobKey) -> Result<()> {
+        if let Some(lifeline) = self.watch_submission(job)? {
             lifeline.set_permissions(Permissions::from_mode(CANCELLED))?;
         }
         Ok(())
@@ -83,14 +81,23 @@ impl Ledger {
 
     /// Leaves a job's status for `wait`, in a name that takes no space.
     pub fn leave_status(&self, id: Id, status: u8) {
-        let _ = self.submitted.rename(&names::submission(id, None), &names::submission(id, Some(status)));
+        let _ = under_a_free_name(|tag| {
+            let name = names::submission(id, Some(status)) + &names::tag_field(tag);
+            Ok(self.submitted.rename(&names::submission(id, None), &name)?)
+        });
         let long_ago = jiff::Timestamp::now().as_second() - KEPT_FOR;
-        let is_old = |it: &Submission| it.owner == sys::uid() && it.status.is_some() && it.changed.0 < long_ago;
-        self.submissions().into_iter().flatten().filter(is_old).for_each(|it| self.forget_submission(it.id, it.status));
+        let is_old = |it: &Submission| it.status.is_some() && it.changed.0 < long_ago;
+        self.submissions().into_iter().flatten().filter(is_old).for_each(|it| self.forget_submission(&it));
     }
 
-    pub fn forget_submission(&self, id: Id, status: Option<u8>) {
-        self.submitted.remove(&names::submission(id, status));
+    /// Removes the lifeline of a job of our own that leaves no status.
+    pub fn withdraw_submission(&self, id: Id) {
+        self.submitted.remove(&names::submission(id, None));
+    }
+
+    /// Does nothing for another user's.
+    pub fn forget_submission(&self, submission: &Submission) {
+        self.submitted.owned_by(sys::uid()).remove(&submission.name);
     }
 }
 

@@ -1,51 +1,53 @@
 //! What is remembered of the links between GPUs. Anyone can forge it, and it decides only a preference.
 
-use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
 
-use nix::fcntl::OFlag;
 use serde::{Deserialize, Serialize};
 
-use super::{Id, Ledger, label, names};
+use super::{Id, Ledger, label_file, names};
 use crate::gpu::{Links, Uuid};
 use crate::sys::{self, procfs};
 
-/// One who began to ask this long ago, and left no answer, was killed.
-const GIVEN_UP: Duration = Duration::from_secs(10);
+/// After a question that got no answer, the next comes this much later. The pause doubles, up to about an hour.
+const FIRST_PAUSE: Duration = Duration::from_secs(30);
+const MOST_DOUBLINGS: u32 = 7;
 
 #[derive(Serialize, Deserialize)]
 struct Memo {
     boot: String,
     /// As uptime.
     asked: Duration,
-    /// None while the driver is being asked.
+    /// How many earlier questions got no answer.
+    failures: u32,
+    /// None while the driver is being asked, and if it did not answer.
     links: Option<Links>,
 }
 
-impl Ledger {
-    /// The links among the GPUs that are visible here. `ask` is called once a boot for each such set of GPUs,
-    /// and others go without an answer until it has returned.
-    pub fn links(&self, gpus: &[Uuid], ask: impl FnOnce() -> Links) -> Links {
-        let (name, boot) = (names::links(gpus), procfs::boot_id());
-        let owner = self.labels.open(&name, OFlag::O_RDONLY).ok().and_then(|file| Some(file.metadata().ok()?.uid()));
-        let is_valid =
-            |memo: &Memo| memo.boot == boot && (memo.links.is_some() || sys::uptime().abs_diff(memo.asked) < GIVEN_UP);
-        if let Some(memo) = owner.and_then(|owner| self.read_label(&name, owner)).filter(is_valid) {
-            return memo.links.unwrap_or_default();
-        }
-        let mut memo = Memo { boot, asked: sys::uptime(), links: None };
-        // If nothing can be remembered, every launch would pay for the asking.
-        let Some(file) = self.replace_memo(&name, &memo) else { return Links::default() };
-        memo.links = Some(ask());
-        let _ = label::append(&file, &memo);
-        memo.links.unwrap_or_default()
+impl Memo {
+    fn is_due_again(&self) -> bool {
+        let pause = FIRST_PAUSE * 2u32.pow(self.failures.min(MOST_DOUBLINGS));
+        self.links.is_none() && sys::uptime().abs_diff(self.asked) >= pause
     }
+}
 
-    fn replace_memo(&self, name: &str, memo: &Memo) -> Option<std::fs::File> {
-        let draft = names::draft_label(Id::new().ok()?);
-        let file = self.create_label(&draft).ok()?;
-        let is_in_place = label::append(&file, memo).is_ok() && self.labels.rename(&draft, name).is_ok();
-        self.labels.remove(&draft);
-        is_in_place.then_some(file)
+impl Ledger {
+    /// The links among the GPUs that are visible here. One answer from `ask` serves that set of GPUs until a reboot.
+    /// Until there is one, no link is known.
+    pub fn links(&self, gpus: &[Uuid], ask: impl FnOnce() -> Option<Links>) -> Links {
+        let (name, boot) = (names::links(gpus), procfs::boot_id());
+        let memo = self.labels.stat(&name).ok().and_then(|stat| self.read_label::<Memo>(&name, stat.st_uid));
+        let failures = match memo.filter(|memo| memo.boot == boot) {
+            Some(memo) if memo.is_due_again() => memo.failures.saturating_add(1),
+            Some(memo) => return memo.links.unwrap_or_default(),
+            None => 0,
+        };
+        let mut memo = Memo { boot, asked: sys::uptime(), failures, links: None };
+        // If nothing can be remembered, every launch would pay for the asking.
+        let Some(file) = Id::new().ok().and_then(|draft| self.replace_label(&name, draft, &memo).ok()) else {
+            return Links::default();
+        };
+        memo.links = ask();
+        let _ = label_file::append(&file, &memo);
+        memo.links.unwrap_or_default()
     }
 }

@@ -246,7 +246,10 @@ fn ending(job: &Job) -> Option<String> {
         (Some(Outcome::Cancelled), _) => Some("cancelled".to_owned()),
         (Some(Outcome::Preempted), _) => Some("preempted".to_owned()),
         (Some(Outcome::Failed), Some(status)) => Some(format!("exit {status}")),
-        _ => job.last_seen.map(|_| "keeper killed".to_owned()),
+        (Some(Outcome::Failed), None) => Some("failed".to_owned()),
+        (Some(Outcome::Ok), _) => None,
+        (None, _) if job.last_seen.is_some() => Some("keeper killed".to_owned()),
+        (None, _) => (!job.running).then(|| "outcome unknown".to_owned()),
     }
 }
 

@@ -9,7 +9,7 @@ use jiff::Timestamp;
 use super::snapshot::{self, State};
 use crate::config::Config;
 use crate::gpu::{Gpu, Uuid};
-use crate::ledger::{Ledger, Reservation};
+use crate::ledger::{JobKey, JobLabel, Ledger, Reservation};
 use crate::reserve::lookout;
 use crate::reserve::observe::{Entry, Observation, Plan};
 use crate::reserve::reason::{kept_for, reason};
@@ -34,15 +34,16 @@ impl Host<'_> {
     /// The host's own waiters in serving order, and then the nested ones. Also says of each free GPU whom it is kept for.
     pub fn waiters(&self, entries: &[Entry], rows: &mut [snapshot::Gpu]) -> Vec<snapshot::Waiter> {
         let mut waiters = Vec::new();
-        for parent_id in entries.iter().map(|entry| entry.place.parent).collect::<BTreeSet<_>>() {
-            let parent = self.reservations.iter().map(|r| &r.holder).find(|holder| Some(holder.id) == parent_id);
-            let queue = entries.iter().filter(|entry| entry.place.parent == parent_id).cloned().collect();
+        let parent_of = |entry: &Entry| entry.place.parent.map(|id| JobKey { id, owner: entry.owner });
+        for parent_key in entries.iter().map(parent_of).collect::<BTreeSet<_>>() {
+            let parent = self.reservations.iter().map(|r| &r.holder).find(|holder| Some(holder.key()) == parent_key);
+            let queue = entries.iter().filter(|entry| parent_of(entry) == parent_key).cloned().collect();
             let mut seen = Observation::of(self.ledger, parent, queue, self.reservations.to_vec());
-            if parent_id.is_none() {
+            if parent_key.is_none() {
                 self.correct(&mut seen, rows);
             }
             let plan = seen.plan();
-            if parent_id.is_none() {
+            if parent_key.is_none() {
                 note_kept(rows, &seen, &plan);
             }
             let starts: BTreeMap<_, _> = plan.entries.iter().zip(schedule::starts(&plan.world)).collect();
@@ -79,7 +80,8 @@ fn order(seen: &mut Observation) -> Vec<usize> {
     let awake: Vec<_> = seen.entries.iter_mut().map(|entry| std::mem::replace(&mut entry.is_awake, true)).collect();
     let plan = seen.plan();
     seen.entries.iter_mut().zip(awake).for_each(|(entry, is_awake)| entry.is_awake = is_awake);
-    schedule::serving_order(&plan.world).into_iter().map(|at| plan.entries[at]).collect()
+    let unplanned = (0..seen.entries.len()).filter(|at| plan.entries.binary_search(at).is_err());
+    schedule::serving_order(&plan.world).into_iter().map(|at| plan.entries[at]).chain(unplanned).collect()
 }
 
 fn note_kept(rows: &mut [snapshot::Gpu], seen: &Observation, plan: &Plan) {
@@ -95,26 +97,35 @@ fn note_kept(rows: &mut [snapshot::Gpu], seen: &Observation, plan: &Plan) {
     }
 }
 
-/// None while its label is missing.
+/// None for the moment in which its label is missing. One that has no room for a label is shown without.
 fn row(entry: &Entry, place: usize, reason: String, starts: Option<Timestamp>) -> Option<snapshot::Waiter> {
-    let label = entry.label.clone()?;
+    let (label, job) = (entry.label.as_ref(), entry.label.as_ref().map(|label| &label.job));
+    let since = match job {
+        Some(job) => job.queued,
+        None if entry.place.is_bare() => Timestamp::now()
+            .checked_sub(sys::uptime().saturating_sub(Duration::from_nanos(entry.place.arrival)))
+            .ok()?,
+        None => return None,
+    };
     // Arguments are read live, as ps would, and never stored.
-    let process = label.job.process().filter(|it| it.is_alive() && procfs::owner(it.pid) == Some(entry.owner));
-    let words = process.zip(label.job.words).and_then(|(it, words)| procfs::last_arguments(it.pid, words));
+    let process =
+        job.and_then(JobLabel::process).filter(|it| it.is_alive() && procfs::owner(it.pid) == Some(entry.owner));
+    let words =
+        process.zip(job.and_then(|job| job.words)).and_then(|(it, words)| procfs::last_arguments(it.pid, words));
     Some(snapshot::Waiter {
         place,
         command_line: words.map(|words| words.join(" ").chars().take(500).collect()),
-        preemptible: label.priority_if_preemptible().is_some(),
+        preemptible: label.is_some_and(|label| label.priority_if_preemptible().is_some()),
         id: entry.place.id,
         user: sys::user_name(entry.owner),
-        pid: label.job.pid,
-        command: label.job.command,
-        note: label.job.note,
-        count: label.want.count,
-        share: label.share,
+        pid: job.map(|job| job.pid),
+        command: job.map(|job| job.command.clone()),
+        note: job.and_then(|job| job.note.clone()),
+        count: label.map(|label| label.want.count),
+        share: label.and_then(|label| label.share),
         priority: entry.priority(),
-        since: label.job.queued,
-        gpus: label.want.gpus,
+        since,
+        gpus: label.map(|label| label.want.gpus.clone()).unwrap_or_default(),
         parent: entry.place.parent,
         stopped: !entry.is_awake,
         reason,

@@ -67,9 +67,9 @@ pub struct Gpu {
     pub memory_used_mib: Option<u64>,
     pub utilization: Option<u32>,
     pub processes: Vec<Process>,
-    /// The reservations that are known not to be using it.
+    /// The reservations that are known not to be using it, each with its user.
     #[serde(skip)]
-    pub unused_by: Vec<Id>,
+    pub unused_by: Vec<(Id, String)>,
 }
 
 #[derive(Serialize)]
@@ -108,6 +108,8 @@ pub struct Reservation {
     /// The processes that keep it lingering.
     pub kept_by: Vec<Lingerer>,
     pub preemptible: bool,
+    /// It was told to end, and only these are left. Their own user, or root, must end them.
+    pub out_of_reach: Vec<OutOfReach>,
     #[serde(skip)]
     pub is_hold: bool,
     #[serde(skip)]
@@ -123,13 +125,20 @@ pub struct Lingerer {
 }
 
 #[derive(Serialize)]
+pub struct OutOfReach {
+    pub pid: i32,
+    pub user: String,
+}
+
+/// What is optional here is unknown while the lock folder has no room for its label.
+#[derive(Serialize)]
 pub struct Waiter {
     pub id: Id,
     pub user: String,
-    pub pid: i32,
-    pub command: String,
+    pub pid: Option<i32>,
+    pub command: Option<String>,
     pub note: Option<String>,
-    pub count: usize,
+    pub count: Option<usize>,
     pub share: Option<f64>,
     pub priority: i32,
     pub since: Timestamp,

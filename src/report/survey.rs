@@ -6,7 +6,7 @@ use anyhow::{Result, anyhow};
 use jiff::Timestamp;
 
 use super::queue;
-use super::snapshot::{self, Lingerer, ReservationState, Snapshot, State};
+use super::snapshot::{self, Lingerer, OutOfReach, ReservationState, Snapshot, State};
 use crate::config::Config;
 use crate::exit::Stop;
 use crate::gpu::{Client, Detail, Driver, Gpu, Meanwhile, Usage, Uuid};
@@ -140,7 +140,12 @@ fn gpu_row(
         memory_used_mib: usage.memory.map(|bytes| bytes / MIB),
         utilization: usage.utilization,
         processes: usage.processes.iter().map(process).collect(),
-        unused_by: here.iter().filter(|_| observable).filter(is_unused).map(|(r, _)| r.holder.id).collect(),
+        unused_by: here
+            .iter()
+            .filter(|_| observable)
+            .filter(is_unused)
+            .map(|(r, _)| (r.holder.id, sys::user_name(r.holder.owner)))
+            .collect(),
     }
 }
 
@@ -153,6 +158,7 @@ fn reservation_row<'a>(
     let (holder, label) = (&reservation.holder, reservation.label.as_ref());
     let lingering = matches!(reservation.stage, Stage::Lingering | Stage::Ending);
     let lingerer = |it: ProcessId| Some(Lingerer { pid: it.pid, command: census.get(it.pid)?.stat.name.clone() });
+    let out_of_reach = |pid: &i32| Some(OutOfReach { pid: *pid, user: sys::user_name(procfs::owner(*pid)?) });
     let mut held: Vec<Uuid> = holder.claims.keys().cloned().collect();
     held.sort_by_key(|uuid| gpus.iter().position(|gpu| gpu.uuid.as_ref() == Some(uuid)));
     let running = label
@@ -178,6 +184,7 @@ fn reservation_row<'a>(
             Vec::new()
         },
         preemptible: reservation.is_preemptible(),
+        out_of_reach: reservation.out_of_reach().iter().take(100).filter_map(out_of_reach).collect(),
         is_hold: label.is_some_and(|label| label.kind == Kind::Hold),
         lost_keeper: !holder.has_keeper,
         command_line: running.and_then(command_line),

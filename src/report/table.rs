@@ -118,8 +118,9 @@ impl Table<'_> {
     /// A reservation's row, and those of the runs nested in it.
     fn family_rows(&self, lead: Vec<Cell>, holder: &Reservation, gpu: Option<&Uuid>, depth: usize) -> Vec<Row> {
         let mut rows = vec![self.holder_row(lead, holder, gpu)];
-        // Forged records could name each other as parents.
-        for inner in self.on(gpu, Some(holder.id)).into_iter().filter(|inner| inner.id != holder.id && depth < 12) {
+        // Forged records could name each other as parents, or copy an id.
+        let is_inner = |inner: &&Reservation| inner.id != holder.id && inner.user == holder.user && depth < 12;
+        for inner in self.on(gpu, Some(holder.id)).into_iter().filter(is_inner) {
             rows.extend(self.family_rows(branch(inner, depth), inner, gpu, depth + 1));
         }
         rows
@@ -131,7 +132,9 @@ impl Table<'_> {
         let age = Cell::known(holder.since.map(|since| span(since, self.snapshot.now)));
         cells.extend([self.user(Some(&holder.user)), Cell::known(holder.pid), age, left, command]);
 
-        let unused = gpu.and_then(|gpu| self.find(gpu)).is_some_and(|gpu| gpu.unused_by.contains(&holder.id));
+        let unused = gpu
+            .and_then(|gpu| self.find(gpu))
+            .is_some_and(|gpu| gpu.unused_by.contains(&(holder.id, holder.user.clone())));
         let marks = [
             (holder.is_hold || self.snapshot.is_mine_only)
                 .then(|| format!("{} {}", if holder.is_hold { "hold" } else { "id" }, holder.id)),
@@ -151,6 +154,11 @@ impl Table<'_> {
                 text::join(holder.kept_by.iter().take(3).map(|by| format!("{} (pid {})", by.command, by.pid)), ", ");
             let by = if keepers.is_empty() { String::new() } else { format!(", kept by {keepers}") };
             row.warnings.push(Cell::new(format!("lingering{by}; id {}", holder.id)).ink(Ink::Yellow));
+        }
+        for process in holder.out_of_reach.iter().take(3) {
+            let who = if process.user == "root" { "root".to_owned() } else { format!("{} or root", process.user) };
+            let words = format!("! told to end, but pid {} is another user's: {who} must end it", process.pid);
+            row.warnings.push(Cell::new(words).ink(Ink::Red));
         }
         row
     }

@@ -64,6 +64,7 @@ fn reservation(pid: i32, user: &str, cards: &[usize], line: &str) -> Reservation
         parent: None,
         kept_by: Vec::new(),
         preemptible: false,
+        out_of_reach: Vec::new(),
         is_hold: false,
         lost_keeper: false,
         command_line: Some(line.into()),
@@ -74,10 +75,10 @@ fn waiter(pid: i32, user: &str, count: usize, cards: std::ops::Range<usize>) -> 
     Waiter {
         id: id(pid),
         user: user.into(),
-        pid,
-        command: "python".into(),
+        pid: Some(pid),
+        command: Some("python".into()),
         note: None,
-        count,
+        count: Some(count),
         share: None,
         priority: 0,
         since: minutes_ago(3),
@@ -101,7 +102,7 @@ fn busy_host() -> Snapshot {
     let gpus = vec![
         gpu(0, State::Reserved, 62000, vec![own]),
         gpu(1, State::Reserved, 40700, vec![outsider(50901, "user3")]),
-        Gpu { unused_by: vec![id(42000)], ..gpu(2, State::Reserved, 0, vec![]) },
+        Gpu { unused_by: vec![(id(42000), "user2".into())], ..gpu(2, State::Reserved, 0, vec![]) },
         gpu(3, State::Shared, 30000, vec![]),
         gpu(4, State::Reserved, 9000, vec![]),
         Gpu {

@@ -47,12 +47,12 @@ fn row(snapshot: &Snapshot, waiter: &Waiter, wide: bool) -> Row {
         } else {
             Cell::new(&waiter.user).at_most(if wide { 20 } else { 9 })
         },
-        Cell::new(waiter.pid),
-        Cell::new(wants(snapshot, waiter)).at_most(if wide { 40 } else { 20 }),
+        Cell::known(waiter.pid),
+        Cell::known(wants(snapshot, waiter)).at_most(if wide { 40 } else { 20 }),
         if has_priorities { Cell::new(waiter.priority) } else { Cell::default() },
         Cell::new(span(waiter.since, snapshot.now)),
         starts.map(Cell::new).unwrap_or_default(),
-        Cell::new(waiter.command_line.as_ref().unwrap_or(&waiter.command)),
+        Cell::known(waiter.command_line.as_ref().or(waiter.command.as_ref())),
     ]);
     row.asides.extend(waiter.parent.map(|_| Cell::new("(nested)").ink(Ink::Dim)));
     row.asides.extend(waiter.preemptible.then(|| Cell::new("(preemptible)").ink(Ink::Dim)));
@@ -60,15 +60,15 @@ fn row(snapshot: &Snapshot, waiter: &Waiter, wide: bool) -> Row {
     row
 }
 
-fn wants(snapshot: &Snapshot, waiter: &Waiter) -> String {
+fn wants(snapshot: &Snapshot, waiter: &Waiter) -> Option<String> {
     let usable = snapshot.gpus.iter().filter(|gpu| gpu.state != State::Unavailable);
     let (wanted, unwanted): (Vec<_>, Vec<_>) =
         usable.partition(|gpu| gpu.uuid.as_ref().is_some_and(|uuid| waiter.gpus.contains(uuid)));
     let ids = text::join(wanted.iter().map(|gpu| &gpu.id), ",");
-    let gpus = match waiter.count {
+    let gpus = match waiter.count? {
         count if unwanted.is_empty() || wanted.is_empty() => text::count(count, "GPU"),
         count if count == wanted.len() => format!("GPU {ids}"),
         count => format!("{count} of {ids}"),
     };
-    waiter.share.map_or(gpus.clone(), |share| format!("{} of {gpus}", units::show_share(share)))
+    Some(waiter.share.map_or(gpus.clone(), |share| format!("{} of {gpus}", units::show_share(share))))
 }

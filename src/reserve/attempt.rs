@@ -12,8 +12,9 @@ use super::observe::{Observation, Plan};
 use super::scope::Scope;
 use super::spot::Spot;
 use crate::gpu::Uuid;
-use crate::ledger::{Bid, Claim, Claimed, Id, LockMode, Place, Portion, ReservationLabel, SHORT_STEP};
+use crate::ledger::{Bid, Claim, Claimed, Id, JobKey, LockMode, Place, Portion, ReservationLabel, SHORT_STEP};
 use crate::schedule::{self, Choice, Outside, Verdict, Wait};
+use crate::text;
 
 /// An answer this old, as after Ctrl-Z, no longer shows that a GPU is clear.
 const MAX_READING_AGE: Duration = Duration::from_secs(1);
@@ -68,7 +69,7 @@ pub fn attempt(
         lookout.correct(scope, &mut seen, spot.place.id);
         let plan = seen.plan();
         on_plan(&seen, &plan)?;
-        let me = plan.find(spot.place.id).context("lost our own place in the queue")?;
+        let me = plan.find(JobKey::ours(spot.place.id)).context("lost our own place in the queue")?;
 
         // The driver is asked before any lock is taken, so that a hang costs others nothing.
         let unasked = lookout.unasked(worth_asking(scope, &seen, &plan, me, spot, lookout).into_iter());
@@ -81,7 +82,7 @@ pub fn attempt(
                 return Ok(Attempt::Faulty(gpu, why));
             }
             if asked.elapsed() >= SHORT_STEP {
-                seen = observe(&scope.ledger.places(scope.parent_id())?, spot)?;
+                seen = observe(&scope.places()?, spot)?;
             }
             continue;
         }
@@ -89,8 +90,18 @@ pub fn attempt(
         let chosen = match plan.verdicts[me].clone() {
             Verdict::Take(chosen) => chosen,
             Verdict::Wait(wait) => {
-                let idle = wait.keeps.iter().map(|gpu| &plan.gpus[*gpu]).filter(|gpu| seen.taken(gpu) == 0);
-                if spot.is_queued() && lookout.find_locks(scope, idle) {
+                // No GPU is to be kept idle, and no job ended, for the sake of one that we could not lock.
+                let mut idle: Vec<_> = match wait.preempts.is_empty() {
+                    true => wait.keeps.iter().map(|gpu| &plan.gpus[*gpu]).collect(),
+                    false => spot.label.want.gpus.iter().collect(),
+                };
+                idle.retain(|gpu| spot.is_queued() && seen.taken(gpu) == 0);
+                for gpu in idle.iter().filter(|_| !wait.preempts.is_empty()) {
+                    if let Err(error) = scope.ledger.check_lockfile(gpu) {
+                        return Ok(Attempt::Faulty((*gpu).clone(), text::one_line(&error)));
+                    }
+                }
+                if lookout.find_locks(scope, idle.into_iter()) {
                     continue;
                 }
                 return Ok(Attempt::Blocked(Box::new(View { seen, me: plan.entries[me], plan, wait })));
@@ -207,6 +218,7 @@ fn label(spot: &Spot, ahead_of: Vec<Id>) -> ReservationLabel {
         accepts_outsiders: Some(spot.request.outside_use != OutsideUse::Avoided),
         is_preemptible: spot.request.is_preemptible,
         is_leaving: false,
+        out_of_reach: Vec::new(),
         ahead_of,
         before: applicant.before.clone(),
     };

@@ -7,12 +7,14 @@ mod memory;
 mod notice;
 pub mod observe;
 mod pool;
+pub mod preemption;
 pub mod reason;
 mod request;
 mod scope;
 mod spot;
 mod wait;
 
+use std::os::unix::net::UnixStream;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -41,6 +43,8 @@ pub struct Grant {
     pub time_limit: Option<Duration>,
     pub indices_are_stable: bool,
     pub touches: Vec<Touch>,
+    /// Only for a submitted job.
+    pub status_from_parent: Option<UnixStream>,
 }
 
 pub fn reserve(config: &Config, request: &Request, applicant: &Applicant) -> Result<Grant> {
@@ -52,7 +56,6 @@ pub fn reserve(config: &Config, request: &Request, applicant: &Applicant) -> Res
     let lookout = Lookout::new(config, request, applicant, driver, scope.pool.uuids())?;
     let mut wait = Wait::new(spot, lookout, Notice::new(config.flags.quiet));
     loop {
-        wait.spot.describe(&scope, wait.lookout.rule(&scope), &wait.lookout.preferred)?;
         let faults = match wait.run(&scope)? {
             Outcome::Won(claim) => {
                 let gpus: Vec<_> = claim.bids.iter().filter_map(|bid| inventory.find(&bid.gpu)).cloned().collect();
@@ -70,6 +73,7 @@ pub fn reserve(config: &Config, request: &Request, applicant: &Applicant) -> Res
                         priority,
                         indices_are_stable,
                         touches,
+                        status_from_parent: applicant.submitted.and_then(|it| it.status_from_parent.try_clone().ok()),
                     });
                 }
                 wait.withdrawn.add(claim.release(&scope.ledger));

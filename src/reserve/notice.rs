@@ -20,6 +20,7 @@ pub struct Notice {
     quiet: bool,
     since: Instant,
     announced: bool,
+    told_of_no_room: bool,
     /// The live line is wanted: we have announced the wait, on a terminal.
     live: bool,
     drawn: bool,
@@ -29,7 +30,15 @@ pub struct Notice {
 
 impl Notice {
     pub fn new(quiet: bool) -> Notice {
-        Notice { quiet, since: Instant::now(), announced: false, live: false, drawn: false, ahead: None }
+        Notice {
+            quiet,
+            since: Instant::now(),
+            announced: false,
+            told_of_no_room: false,
+            live: false,
+            drawn: false,
+            ahead: None,
+        }
     }
 
     pub fn has_announced(&self) -> bool {
@@ -44,6 +53,13 @@ impl Notice {
             self.live = text::can_redraw(io::stderr());
         }
         Ok(())
+    }
+
+    /// For a lock folder that has no room even for a name.
+    pub fn announce_no_room(&mut self, error: &anyhow::Error) {
+        if !std::mem::replace(&mut self.told_of_no_room, true) && !self.quiet {
+            text::say(&format!("waiting for room in the lock folder: {error}"));
+        }
     }
 
     pub fn refusal(&self, scope: &Scope, spot: &Spot, view: &View, length: usize) -> Result<String> {
@@ -111,7 +127,7 @@ fn explain(scope: &Scope, spot: &Spot, view: &View, length: usize) -> Result<Str
 
 fn count_ahead(scope: &Scope, spot: &Spot) -> Result<usize> {
     let (ledger, me) = (&scope.ledger, spot.place.id);
-    let places = ledger.places(scope.parent_id())?;
+    let places = scope.places()?;
     let others =
         places.iter().filter(|place| place.id != me).filter_map(|place| Entry::read(ledger, place).transpose());
     let entries = others.chain([Ok(spot.entry())]).collect::<Result<_>>()?;

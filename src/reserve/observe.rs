@@ -8,7 +8,9 @@ use anyhow::Result;
 use jiff::Timestamp;
 
 use crate::gpu::{Links, MAX_GPUS, Uuid};
-use crate::ledger::{self, Excess, Holder, Id, Ledger, Obstacle, Place, Report, Reservation, Stage, TicketLabel};
+use crate::ledger::{
+    self, Excess, Holder, Id, JobKey, Ledger, Obstacle, Place, Report, Reservation, Stage, TicketLabel,
+};
 use crate::rules::Order;
 use crate::schedule::{self, Choice, Outside, Verdict, World};
 use crate::sys;
@@ -35,6 +37,8 @@ pub struct Observation {
     served: BTreeMap<u32, Duration>,
     /// What is in the way outside gpulock: under one rule for busy, or under None for everyone.
     obstacles: HashMap<(Uuid, Option<u64>), Report>,
+    /// The GPUs that are still in the mask of a process whose hold has expired.
+    after_expired_hold: Vec<Uuid>,
     /// False if others would not have read our own label.
     pub is_in_sight: bool,
     pub links: Option<Rc<Links>>,
@@ -74,6 +78,10 @@ impl Observation {
             if let Some(label) = entry.as_ref().filter(|it| it.is_awake && is_needed).and_then(|it| it.label.as_ref()) {
                 *quotas.entry(kind).or_insert_with(|| could_start(label, parent, &reservations) + 1) -= 1;
             }
+            // Of those that have no room for a label, only the first of each kind is ever rung.
+            if entry.as_ref().is_some_and(|it| it.is_awake && it.place.is_bare() && it.label.is_none()) {
+                quotas.insert(kind, 0);
+            }
             entries.extend(entry);
         }
         if has_lost_one {
@@ -94,8 +102,8 @@ impl Observation {
         mut entries: Vec<Entry>,
         mut reservations: Vec<Reservation>,
     ) -> Observation {
-        reservations.retain(|r| r.holder.parent == parent.map(|parent| parent.id));
-        entries.retain(|it| !reservations.iter().any(|r| (r.holder.id, r.holder.owner) == (it.place.id, it.owner)));
+        reservations.retain(|r| r.holder.parent_key() == parent.map(Holder::key));
+        entries.retain(|it| !reservations.iter().any(|r| r.holder.key() == it.key()));
         let mut served = BTreeMap::new();
         if entries.iter().any(|entry| entry.owner != entries[0].owner) {
             let users: std::collections::BTreeSet<_> = entries.iter().map(|entry| entry.owner).collect();
@@ -109,6 +117,7 @@ impl Observation {
         }
         Observation {
             now: sys::uptime(),
+            after_expired_hold: ledger.gpus_of_expired_holds(),
             entries,
             reservations,
             capacities,
@@ -255,7 +264,7 @@ impl Observation {
                 listed.map(|(at, gpu)| self.choice(entry, label, (at, gpu), gpus.of(gpu), patience)).collect()
             }
             // It will put its label back once it is rung. Until then, nobody may take its turn.
-            None if place.plans() => {
+            None if place.plans() && !place.is_bare() => {
                 let whole = |(gpu, uuid): (usize, &&Uuid)| Choice::plain(gpu, self.capacity(uuid));
                 gpus.list.iter().enumerate().map(whole).collect()
             }
@@ -307,6 +316,8 @@ impl Observation {
             outside,
             load,
             is_preferred,
+            is_last_resort: label.terms.as_ref().is_some_and(|terms| !terms.is_in_order)
+                && self.after_expired_hold.contains(uuid),
         }
     }
 
@@ -319,13 +330,17 @@ impl Observation {
 }
 
 impl Entry {
+    pub fn key(&self) -> JobKey {
+        JobKey { id: self.place.id, owner: self.owner }
+    }
+
     pub fn priority(&self) -> i32 {
         self.label.as_ref().and_then(TicketLabel::priority_if_preemptible).unwrap_or(self.place.priority.0)
     }
 
     pub fn read(ledger: &Ledger, place: &Place) -> Result<Option<Entry>> {
         let entry = |ticket: ledger::Ticket| Entry {
-            label: ledger.ticket_label(&ticket),
+            label: ledger.ticket_label(ticket.key()),
             owner: ticket.owner,
             is_awake: ticket.is_awake,
             place: ticket.place,
@@ -334,20 +349,10 @@ impl Entry {
     }
 }
 
-/// The user for whose job a preemptible holder is to end now, if any.
-pub fn preempting_user(ledger: &Ledger, id: Id) -> Result<Option<u32>> {
-    let holders = ledger.holders()?;
-    let parent_id = holders.iter().find(|holder| holder.id == id).and_then(|holder| holder.parent);
-    let parent = holders.iter().find(|holder| Some(holder.id) == parent_id);
-    let plan = Observation::read(ledger, parent, &ledger.places(parent_id)?, None)?.plan();
-    let ends_it = |verdict: &Verdict| matches!(verdict, Verdict::Wait(wait) if wait.preempts.iter().any(|at| plan.world.holders[*at].id == id));
-    Ok(plan.verdicts.iter().position(ends_it).map(|at| plan.world.waiters[at].owner))
-}
-
 impl Plan {
     /// The index of a waiter in the world.
-    pub fn find(&self, id: Id) -> Option<usize> {
-        self.world.waiters.iter().position(|waiter| waiter.id == id)
+    pub fn find(&self, job: JobKey) -> Option<usize> {
+        self.world.waiters.iter().position(|waiter| (waiter.id, waiter.owner) == (job.id, job.owner))
     }
 }
 
@@ -360,7 +365,7 @@ fn could_start(label: &TicketLabel, parent: Option<&Holder>, reservations: &[Res
     let staying =
         || reservations.iter().filter(|r| r.stage.patience().is_zero() && !r.is_preemptible()).map(|r| &r.holder);
     let fitting = label.want.gpus.iter().enumerate().map(|(at, gpu)| {
-        let room = WHOLE.saturating_sub(ledger::taken(staying(), parent.map(|parent| parent.id), gpu));
+        let room = WHOLE.saturating_sub(ledger::taken(staying(), parent.map(Holder::key), gpu));
         label.parts(at).map_or(1, |parts| room / parts).min(room)
     });
     fitting.sum::<u64>() as usize / label.want.count.max(1)

@@ -19,11 +19,14 @@ pub fn reason(seen: &Observation, plan: &Plan, at: usize, gpus: &[Gpu]) -> Strin
         (Some(label), _) if label.watch.has_driver_trouble => return DRIVER_TROUBLE.to_owned(),
         (Some(label), Some(Verdict::Wait(wait))) if wait.is_over_cap => {
             let most = label.terms.as_ref().and_then(|terms| terms.max_parts).unwrap_or(0) / units::WHOLE;
-            return format!(
-                "its user would have more than max_gpus_per_user, which is {most}; --preemptible jobs do not count"
-            );
+            let why = match wait.is_behind_own_request {
+                true => "an earlier request of its user goes first, as both would pass",
+                false => "its user would have more than",
+            };
+            return format!("{why} max_gpus_per_user, which is {most}; --preemptible jobs do not count");
         }
         (Some(label), Some(Verdict::Wait(wait))) => (label, wait),
+        (None, _) if entry.place.is_bare() => return "the lock folder has no room for its description".to_owned(),
         (_, Some(_)) => return "it is about to start".to_owned(),
         (_, None) => return "it is stopped, so others pass it".to_owned(),
     };
@@ -89,6 +92,9 @@ fn describe_holder(reservation: &Reservation) -> String {
     let Some(label) = &reservation.label else { return user };
     let command = text::fit(&text::inert(&label.job.command), 30);
     match reservation.stage {
+        _ if !reservation.out_of_reach().is_empty() => {
+            format!("{user} ({command}, which is over but for another user's process; see `gpulock status`)")
+        }
         _ if label.is_leaving => format!("{user} ({command}, pid {}, which has been told to end)", label.job.pid),
         _ if label.is_preemptible => {
             format!("{user} ({command}, pid {}, which gives way to a job that waits)", label.job.pid)

@@ -1,5 +1,6 @@
 //! What a job asks for, and who asks.
 
+use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -85,6 +86,8 @@ pub struct Applicant<'a> {
 #[derive(Clone, Copy)]
 pub struct Submitted<'a> {
     pub id: Id,
+    /// Gives the command's status, as one byte, once its parent has that.
+    pub status_from_parent: &'a UnixStream,
     pub is_cancelled: &'a dyn Fn() -> bool,
     /// It has its place, and nothing is left that would be refused at once.
     pub once_queued: &'a dyn Fn(),

@@ -11,7 +11,7 @@ use super::{Applicant, Request, environment};
 use crate::config::Config;
 use crate::gpu::{Gpu, Inventory, mask};
 use crate::job::windows;
-use crate::ledger::{Holder, Id, Ledger};
+use crate::ledger::{Holder, Id, Ledger, Place};
 use crate::units::WHOLE;
 use crate::{sys, text};
 
@@ -38,7 +38,7 @@ impl Scope {
         let (mut found, mut mask_hint) = (None, String::new());
         if let Some(mask) = mask.filter(|_| !ids.is_empty()) {
             let mut holders = ledger.holders()?;
-            holders.retain(|holder| ids.contains(&holder.id));
+            holders.retain(|holder| ids.contains(&holder.id) && holder.owner == sys::uid());
             mask_hint = environment::stale_mask_hint(&holders, &ids, mask);
             if let Some(job) =
                 ledger.with_labels(holders.clone())?.iter().find(|it| windows::is_opened_from_outside(it))
@@ -84,6 +84,11 @@ impl Scope {
         self.parent.as_ref().map(|parent| parent.id)
     }
 
+    /// The places in the queue that we compete in.
+    pub fn places(&self) -> Result<Vec<Place>> {
+        self.ledger.places(self.parent.as_ref().map(Holder::key))
+    }
+
     /// The settings as they are now, if they have changed for a waiter. A file that is broken changes nothing.
     pub fn changed_settings(&self) -> Option<Config> {
         let (old, new) = (&self.settings, Config::load(self.settings.flags.clone()).ok()?);
@@ -93,7 +98,7 @@ impl Scope {
 
     pub fn is_outdated(&self) -> bool {
         !self.ledger.is_intact()
-            || self.parent_id().is_some_and(|parent| !self.ledger.takes_nested_runs(parent))
+            || self.parent.as_ref().is_some_and(|parent| !self.ledger.takes_nested_runs(parent))
             || self.changed_settings().is_some()
     }
 }
@@ -117,7 +122,6 @@ fn check_size(ledger: &Ledger, ids: &[Id], pool: &Pool, max_gpus: u32) -> Result
 fn find_parent(ledger: &Ledger, ids: &[Id], holders: &[Holder], visible: &[&Gpu]) -> Option<(Holder, File)> {
     let is_named =
         |holder: &Holder| visible.iter().flat_map(|gpu| &gpu.uuid).any(|uuid| holder.claims.contains_key(uuid));
-    let find =
-        |id: &Id| holders.iter().find(|holder| holder.id == *id && holder.owner == sys::uid() && is_named(holder));
-    ids.iter().filter_map(find).find_map(|parent| Some((parent.clone(), ledger.join(parent.id)?)))
+    let find = |id: &Id| holders.iter().find(|holder| holder.id == *id && is_named(holder));
+    ids.iter().filter_map(find).find_map(|parent| Some((parent.clone(), ledger.join(parent)?)))
 }

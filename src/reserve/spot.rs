@@ -16,6 +16,9 @@ use crate::sys;
 use crate::sys::fd::{self, earliest};
 use crate::sys::signals::{CANCELLING, Catcher};
 
+/// How often a label that found no room is tried again unasked. Seldom, so that the room goes to those who are next.
+const LABEL_RETRY: Duration = Duration::from_secs(10);
+
 pub struct Spot<'a> {
     pub request: &'a Request,
     pub applicant: &'a Applicant<'a>,
@@ -24,6 +27,7 @@ pub struct Spot<'a> {
     pub deadline: Option<Instant>,
     /// None until we have to wait. Signals are caught only so that the ticket does not stay behind as litter.
     queued: Option<(OwnTicket, Catcher)>,
+    label_retried: Instant,
 }
 
 impl<'a> Spot<'a> {
@@ -39,6 +43,7 @@ impl<'a> Spot<'a> {
             label: TicketLabel { job: applicant.job.clone(), want, share: None, terms: None, watch },
             deadline: request.timeout.map(|timeout| Instant::now() + timeout),
             queued: None,
+            label_retried: Instant::now(),
         }
     }
 
@@ -101,8 +106,7 @@ impl<'a> Spot<'a> {
     pub fn publish(&mut self, watch: Watch, blocked: Vec<Uuid>) -> bool {
         let is_news = (&watch, &blocked) != (&self.label.watch, &self.label.want.busy);
         (self.label.watch, self.label.want.busy) = (watch, blocked);
-        // On a full disk, the older label stands.
-        is_news && self.queued.as_mut().is_some_and(|(ticket, _)| ticket.relabel(&self.label).is_ok())
+        self.queued.as_mut().is_some_and(|(ticket, _)| (is_news || ticket.is_bare()) && ticket.relabel(&self.label))
     }
 
     pub fn note_driver_trouble(&mut self, has_driver_trouble: bool) {
@@ -139,8 +143,18 @@ impl<'a> Spot<'a> {
         let was_woken = fd::wait(&fds, earliest([until, next_beat]));
         if next_beat.is_some_and(|next_beat| Instant::now() >= next_beat) {
             self.beat();
+            self.retry_label();
         }
         was_woken
+    }
+
+    fn retry_label(&mut self) {
+        if let Some((ticket, _)) = self.queued.as_mut().filter(|(ticket, _)| ticket.is_bare())
+            && self.label_retried.elapsed() >= LABEL_RETRY
+        {
+            ticket.relabel(&self.label);
+            self.label_retried = Instant::now();
+        }
     }
 
     /// Sleeps with no heartbeat, and heeds only signals.

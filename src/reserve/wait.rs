@@ -14,11 +14,14 @@ use super::attempt::{Attempt, View, Withdrawn, attempt};
 use super::lookout::{Lookout, POLL};
 use super::notice::Notice;
 use super::observe::{Observation, Plan};
+use super::preemption;
 use super::scope::Scope;
 use super::spot::Spot;
 use crate::exit::Stop;
 use crate::gpu::{Uuid, touch};
-use crate::ledger::{Claim, DRIVER_STEP, HEARTBEAT, Id, Place, SHORT_STEP, Stage, Ticket, Watch};
+use crate::ledger::{
+    Claim, DRIVER_STEP, HEARTBEAT, Id, JobKey, Place, SHORT_STEP, Stage, Ticket, Watch, is_out_of_room,
+};
 use crate::schedule::Verdict;
 use crate::sys::fd::{self, earliest};
 
@@ -57,13 +60,27 @@ impl<'a> Wait<'a> {
         let outcome = match self.wait(scope) {
             // A cleaner took an empty folder from under us.
             Err(error) if !error.is::<Stop>() && !scope.ledger.is_intact() => Ok(Outcome::Outdated),
+            Err(error) if is_out_of_room(&error) => self.wait_for_room(&error).map(|()| Outcome::Outdated),
             outcome => outcome,
         };
         self.notice.clear();
         outcome
     }
 
+    /// A ticket or a claim needs no space, but it does need an inode.
+    fn wait_for_room(&mut self, error: &anyhow::Error) -> Result<()> {
+        if self.spot.is_overdue() {
+            bail!(Stop::With(self.spot.request.refusal_status, error.to_string()));
+        }
+        (self.spot.applicant.before_waiting)()?;
+        self.notice.announce_no_room(error);
+        self.spot.applicant.submitted.iter().for_each(|submitted| (submitted.once_queued)());
+        self.spot.beat();
+        self.spot.pause(POLL)
+    }
+
     fn wait(&mut self, scope: &Scope) -> Result<Outcome> {
+        self.spot.describe(scope, self.lookout.rule(scope), &self.lookout.preferred)?;
         let (ledger, mut must_look, mut has_news) = (&scope.ledger, true, self.spot.is_queued());
         loop {
             self.spot.check()?;
@@ -71,7 +88,7 @@ impl<'a> Wait<'a> {
                 return Ok(Outcome::Outdated);
             }
             must_look |= self.spot.was_rung() || self.spot.is_overdue();
-            let places = ledger.places(scope.parent_id())?;
+            let places = scope.places()?;
             let ahead = &places[..places.partition_point(|place| *place < self.spot.place)];
             let before = if self.spot.is_queued() { ledger.first_planner(ahead.iter().rev())? } else { None };
             if std::mem::take(&mut has_news) {
@@ -82,7 +99,7 @@ impl<'a> Wait<'a> {
                 continue;
             }
 
-            let (is_planner, me) = (self.spot.is_queued() && before.is_none(), self.spot.place.id);
+            let (is_planner, me) = (self.spot.is_queued() && before.is_none(), JobKey::ours(self.spot.place.id));
             let mut rung = HashSet::from([me]);
             let ring = |seen: &Observation, plan: &Plan| {
                 if is_planner { ring_due(scope, seen, plan, &mut rung) } else { Ok(()) }
@@ -105,6 +122,9 @@ impl<'a> Wait<'a> {
                 }
             };
 
+            if !is_planner && view.wait.is_behind_own_request {
+                ring_those_served(scope, &view)?;
+            }
             let was_queued = self.spot.is_queued();
             let (is_news, next_look) = self.stand_in_line(scope, &view, places.len())?;
             (has_news, must_look) = (is_news, next_look.is_some());
@@ -140,7 +160,9 @@ impl<'a> Wait<'a> {
         let (reports, keeps) = (self.lookout.reports(&view.seen, &self.spot), !view.wait.keeps.is_empty());
         let is_polling = !reports.is_empty();
         let kept_since = self.spot.label.watch.kept_since.or(keeps.then_some(view.seen.now));
-        let watch = Watch { reports, kept_since, minds_kept_gpus: keeps, has_driver_trouble: false };
+        let ready_to_preempt =
+            preemption::readiness(view, self.spot.label.watch.ready_to_preempt).filter(|_| self.spot.is_queued());
+        let watch = Watch { reports, kept_since, minds_kept_gpus: keeps, has_driver_trouble: false, ready_to_preempt };
         let mut is_news = self.spot.publish(watch, view.seen.lastingly_blocked(&self.spot.label, &view.wait));
         if !self.spot.is_queued() {
             self.spot.join(scope)?;
@@ -165,7 +187,7 @@ impl<'a> Wait<'a> {
     fn patience(&self, view: &View) -> Duration {
         let would_start = |patience: &Duration| {
             let plan = view.seen.plan_after(*patience);
-            plan.find(self.spot.place.id).is_some_and(|me| matches!(plan.verdicts[me], Verdict::Take(_)))
+            plan.find(JobKey::ours(self.spot.place.id)).is_some_and(|me| matches!(plan.verdicts[me], Verdict::Take(_)))
         };
         let has_passing =
             self.lookout.has_new_lock() || view.seen.reservations.iter().any(|r| !r.stage.patience().is_zero());
@@ -212,7 +234,10 @@ impl<'a> Wait<'a> {
         // These can change with no event: a claim may be withdrawn, and version 0.1 rings nobody.
         let is_unsettled = holders.len() < seen.reservations.len()
             || seen.reservations.iter().any(|r| r.stage == Stage::Unsettled)
-            || seen.entries.iter().any(|entry| entry.is_awake && entry.place.plans() && entry.label.is_none())
+            || seen
+                .entries
+                .iter()
+                .any(|entry| entry.is_awake && entry.place.plans() && entry.label.is_none() && !entry.place.is_bare())
             || plan.verdicts.iter().any(|verdict| matches!(verdict, Verdict::Take(_)));
         let stale_at = tickets.iter().map(|ticket| ticket.fresh_until().or(Some(Instant::now())));
         let until = earliest(stale_at.chain([next_look, is_unsettled.then(|| self.after_a_pause(HITCH, POLL))]));
@@ -244,7 +269,7 @@ fn ring_planner(scope: &Scope, places: &[Place]) -> Result<()> {
 
 /// Rings each waiter that has something to do, unless it is in `rung`. Only the planner does this, so that two
 /// waiters who see things differently cannot keep each other awake.
-fn ring_due(scope: &Scope, seen: &Observation, plan: &Plan, rung: &mut HashSet<Id>) -> Result<()> {
+fn ring_due(scope: &Scope, seen: &Observation, plan: &Plan, rung: &mut HashSet<JobKey>) -> Result<()> {
     let has_old_waiter = seen.entries.iter().any(|entry| entry.is_awake && !entry.place.plans());
     for (entry, verdict) in plan.entries.iter().map(|at| &seen.entries[*at]).zip(&plan.verdicts) {
         if let Verdict::Wait(wait) = verdict {
@@ -252,8 +277,8 @@ fn ring_due(scope: &Scope, seen: &Observation, plan: &Plan, rung: &mut HashSet<I
                 .preempts
                 .iter()
                 .map(|at| &plan.world.holders[*at])
-                .filter(|it| !it.is_leaving && rung.insert(it.id));
-            let to_end = to_end.filter_map(|it| seen.reservations.iter().find(|r| r.holder.id == it.id));
+                .filter(|it| !it.is_leaving && rung.insert(it.key()));
+            let to_end = to_end.filter_map(|it| seen.reservations.iter().find(|r| r.holder.key() == it.key()));
             to_end.into_iter().try_for_each(|r| scope.ledger.ring_keeper(&r.holder))?;
         }
         let is_due = match (verdict, &entry.label) {
@@ -264,8 +289,26 @@ fn ring_due(scope: &Scope, seen: &Observation, plan: &Plan, rung: &mut HashSet<I
             }
             _ => true,
         };
-        if is_due && entry.place.plans() && rung.insert(entry.place.id) {
+        if is_due && entry.place.plans() && rung.insert(entry.key()) {
             scope.ledger.ticket(&entry.place)?.iter().for_each(Ticket::ring);
+        }
+    }
+    // One that has no room for a label is in no plan but its own. It has a chance only if none like it is before it.
+    let mut shapes = HashSet::new();
+    for entry in seen.entries.iter().filter(|entry| entry.is_awake) {
+        if shapes.insert((entry.owner, entry.place.shape)) && entry.place.is_bare() && rung.insert(entry.key()) {
+            scope.ledger.ticket(&entry.place)?.iter().for_each(Ticket::ring);
+        }
+    }
+    Ok(())
+}
+
+/// A planner of version 0.2 does not know why we wait. It sets GPUs aside for us, and rings nobody else for them.
+fn ring_those_served(scope: &Scope, view: &View) -> Result<()> {
+    for (at, verdict) in view.plan.entries.iter().zip(&view.plan.verdicts) {
+        let place = &view.seen.entries[*at].place;
+        if matches!(verdict, Verdict::Take(_)) && place.plans() {
+            scope.ledger.ticket(place)?.iter().for_each(Ticket::ring);
         }
     }
     Ok(())

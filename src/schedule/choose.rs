@@ -12,7 +12,10 @@ const MAX_SETS: u64 = 13_000;
 /// `links` is empty if they are unknown or do not matter.
 pub fn choose(open: &[Choice], count: usize, taken: impl Fn(usize) -> u64, links: &[Vec<Link>]) -> Option<Vec<Choice>> {
     // Shares fill the fullest GPU first, which leaves whole ones for others.
-    let rank = |at: &usize| (!open[*at].is_preferred, open[*at].load, Reverse(taken(open[*at].gpu)));
+    let rank = |at: &usize| {
+        let choice = &open[*at];
+        (!choice.is_preferred, choice.load, choice.is_last_resort, Reverse(taken(choice.gpu)))
+    };
     let mut ranked: Vec<_> = (0..open.len()).collect();
     ranked.sort_by_key(rank);
     let last = rank(ranked.get(count.checked_sub(1)?)?);

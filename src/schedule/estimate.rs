@@ -23,10 +23,10 @@ pub fn starts(world: &World) -> Vec<Option<Duration>> {
                 Verdict::Wait(wait) if !wait.keeps.is_empty() => {
                     _ = world.waiters[at].kept_since.get_or_insert(world.now)
                 }
-                Verdict::Wait(wait) => preempted.extend(wait.preempts.iter().map(|at| world.holders[*at].id)),
+                Verdict::Wait(wait) => preempted.extend(wait.preempts.iter().map(|at| world.holders[*at].key())),
             }
         }
-        world.holders.retain(|holder| !preempted.contains(&holder.id));
+        world.holders.retain(|holder| !preempted.contains(&holder.key()));
         match world.holders.iter().filter_map(|holder| holder.until).min() {
             // A grant changes the order, which may let another go.
             _ if waiting.len() < before || !preempted.is_empty() => {}

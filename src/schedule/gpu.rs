@@ -113,13 +113,13 @@ impl Gpu {
     }
 }
 
-/// Keeps every GPU that a waiter could use, so that it cannot starve. Returns the idle ones that nobody kept yet.
-pub fn keep(gpus: &mut [Gpu], now: Duration, waiter: &Waiter, at: usize) -> Vec<usize> {
-    let usable: Vec<_> = waiter.choices.iter().filter(|choice| choice.outside != Outside::Lasting).collect();
-    // Outside use may last for good, so one that it leaves too few GPUs holds nobody up.
-    if usable.len() < waiter.count {
-        return Vec::new();
+/// Keeps every GPU that a waiter could use, so that it cannot starve. Returns the idle ones that nobody kept yet,
+/// and the longest job that would not delay it. None if it has no hope.
+pub fn keep(gpus: &mut [Gpu], now: Duration, waiter: &Waiter, at: usize) -> Option<(Vec<usize>, Duration)> {
+    if !waiter.has_hope() {
+        return None;
     }
+    let usable: Vec<_> = waiter.choices.iter().filter(|choice| choice.outside != Outside::Lasting).collect();
     let starts: Vec<_> =
         usable.iter().map(|choice| gpus[choice.gpu].start_for(choice, waiter.time_limit, now)).collect();
     let enough_at = |time: fn(&Start) -> Duration| {
@@ -152,5 +152,5 @@ pub fn keep(gpus: &mut [Gpu], now: Duration, waiter: &Waiter, at: usize) -> Vec<
         keep.window_for_further = keep.window_for_further.min(window_for_further);
         keep.has_stuck_waiter |= is_stuck;
     }
-    newly_kept
+    Some((newly_kept, window))
 }

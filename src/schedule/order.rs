@@ -50,8 +50,11 @@ impl Turns<'_> {
 
     /// Whether serving this waiter would take its user past max_gpus_per_user.
     pub fn is_over_cap(&self, waiter: &Waiter) -> bool {
-        let held = || self.held.get(&waiter.owner).copied().unwrap_or(0);
-        waiter.max_parts.is_some_and(|most| held().saturating_add(waiter.amount()) > most)
+        waiter.max_parts.is_some_and(|most| self.held_by(waiter.owner).saturating_add(waiter.amount()) > most)
+    }
+
+    pub fn held_by(&self, user: u32) -> u64 {
+        self.held.get(&user).copied().unwrap_or(0)
     }
 
     pub fn note_served(&mut self, user: u32, parts: u64) {

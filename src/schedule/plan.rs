@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::cap::{self, KeptCaps};
 use super::choose::choose;
 use super::gpu::{Gpu, NEVER, gpus_of, keep};
 use super::order::Turns;
@@ -23,8 +24,10 @@ pub struct Wait {
     pub would_start_with: Option<Duration>,
     /// The preemptible holders that are to end, so that it can start.
     pub preempts: Vec<usize>,
-    /// Its user has as many GPUs as the host allows. It holds nobody up meanwhile.
+    /// Its user has as many GPUs as the host allows. It holds no other user up meanwhile.
     pub is_over_cap: bool,
+    /// That is so only because part of the cap is kept for an earlier request of that user.
+    pub is_behind_own_request: bool,
 }
 
 /// A verdict for each of the world's waiters, in the same order.
@@ -34,6 +37,7 @@ pub fn plan(world: &World) -> Vec<Verdict> {
         world,
         gpus: gpus_of(world),
         turns: Turns::new(world),
+        kept_caps: KeptCaps::default(),
         yielding,
         freed: vec![0; world.capacities.len()],
     };
@@ -51,6 +55,7 @@ struct Planner<'a> {
     world: &'a World,
     gpus: Vec<Gpu>,
     turns: Turns<'a>,
+    kept_caps: KeptCaps,
     /// The preemptible holders that no waiter has claimed yet.
     yielding: Vec<usize>,
     /// What the claimed ones will give back of each GPU.
@@ -69,9 +74,16 @@ impl Planner<'_> {
     fn decide(&mut self, at: usize) -> Verdict {
         let waiter = &self.world.waiters[at];
         if self.turns.is_over_cap(waiter) {
+            if waiter.has_hope() {
+                self.kept_caps.keep(waiter, cap::window(self.world, waiter));
+            }
             return Verdict::Wait(Wait { is_over_cap: true, ..Wait::default() });
         }
         let is_further = self.world.holders.iter().any(|holder| waiter.is_asked_by(holder));
+        // The earlier request may be waiting for the very job that makes this one.
+        if !is_further && self.kept_caps.holds_back(waiter, self.turns.held_by(waiter.owner)) {
+            return Verdict::Wait(Wait { is_over_cap: true, is_behind_own_request: true, ..Wait::default() });
+        }
         let window = |choice: &Choice| self.gpus[choice.gpu].window(is_further);
         let may_use = |choice: &Choice| waiter.is_preemptible || waiter.time_limit.unwrap_or(NEVER) <= window(choice);
         let with_room = waiter.choices.iter().copied().filter(|choice| self.gpus[choice.gpu].can_serve(choice));
@@ -91,12 +103,16 @@ impl Planner<'_> {
             return Verdict::Wait(Wait { preempts, ..Wait::default() });
         }
         windows.sort_unstable_by(|a, b| b.cmp(a));
-        Verdict::Wait(Wait {
+        let mut wait = Wait {
             would_start_with: windows.get(waiter.count - open.len() - 1).copied(),
             kept_for: kept.iter().filter_map(|it| Some((it.gpu, self.gpus[it.gpu].kept_for()?))).collect(),
-            keeps: keep(&mut self.gpus, self.world.now, waiter, at),
             ..Wait::default()
-        })
+        };
+        if let Some((idle, window)) = keep(&mut self.gpus, self.world.now, waiter, at) {
+            self.kept_caps.keep(waiter, window);
+            wait.keeps = idle;
+        }
+        Verdict::Wait(wait)
     }
 
     /// Sets the best of these aside for a waiter, if they are enough.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use crate::gpu::Link;
-use crate::ledger::Id;
+use crate::ledger::{Id, JobKey};
 
 #[derive(Clone, Debug, Default)]
 pub struct World {
@@ -36,6 +36,10 @@ pub struct Holder {
 }
 
 impl Holder {
+    pub fn key(&self) -> JobKey {
+        JobKey { id: self.id, owner: self.owner }
+    }
+
     pub fn amount(&self) -> u64 {
         self.parts.iter().map(|(_, parts)| parts).sum()
     }
@@ -69,6 +73,11 @@ impl Waiter {
         self.owner == holder.owner && self.asked_by.contains(&holder.id)
     }
 
+    /// Outside use may last for good, so one that it leaves too few GPUs holds nobody up.
+    pub fn has_hope(&self) -> bool {
+        self.choices.iter().filter(|choice| choice.outside != Outside::Lasting).count() >= self.count
+    }
+
     /// The most that it would take.
     pub fn amount(&self) -> u64 {
         self.choices.iter().map(|choice| choice.parts).max().unwrap_or(0).saturating_mul(self.count as u64)
@@ -88,11 +97,22 @@ pub struct Choice {
     pub load: u64,
     /// The process to be held for is on it already, and cannot move.
     pub is_preferred: bool,
+    /// A process whose hold has expired still has it in its mask.
+    pub is_last_resort: bool,
 }
 
 impl Choice {
     pub fn plain(gpu: usize, parts: u64) -> Choice {
-        Choice { gpu, parts, excess: 0, yielding: 0, outside: Outside::Clear, load: 0, is_preferred: false }
+        Choice {
+            gpu,
+            parts,
+            excess: 0,
+            yielding: 0,
+            outside: Outside::Clear,
+            load: 0,
+            is_preferred: false,
+            is_last_resort: false,
+        }
     }
 }
 

@@ -3,8 +3,10 @@
 use std::fs;
 use std::path::Path;
 use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
+use nix::errno::Errno;
 use nix::mount::{MsFlags, mount};
 use nix::sched::{CloneFlags, unshare};
 use nix::sys::statvfs::{FsFlags, statvfs};
@@ -43,7 +45,15 @@ fn enter_namespace() -> Result<()> {
     // Root needs no user namespace, and would lose its powers in one.
     if unshare(CloneFlags::CLONE_NEWNS).is_err() {
         let (uid, gid) = (Uid::effective(), Gid::effective());
-        unshare(CloneFlags::CLONE_NEWUSER | CloneFlags::CLONE_NEWNS).context("cannot make a user namespace")?;
+        let enter = || unshare(CloneFlags::CLONE_NEWUSER | CloneFlags::CLONE_NEWNS);
+        // This is refused to a process with threads, and one that was just joined takes a moment to go.
+        let deadline = Instant::now() + Duration::from_secs(1);
+        let mut entered = enter();
+        while entered == Err(Errno::EINVAL) && Instant::now() < deadline {
+            std::thread::sleep(Duration::from_millis(1));
+            entered = enter();
+        }
+        entered.context("cannot make a user namespace")?;
         for (file, text) in [
             ("setgroups", "deny".to_owned()),
             ("uid_map", format!("{uid} {uid} 1")),

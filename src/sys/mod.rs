@@ -1,13 +1,16 @@
 //! Linux, made safe to call. Apart from the calls to NVIDIA's libraries, all unsafe code is in here.
 
 pub mod confine;
+pub mod container;
 pub mod fd;
 pub mod fork;
+mod memory_files;
 pub mod moment;
 pub mod process;
 pub mod procfs;
 pub mod signals;
 pub mod start;
+pub mod systemd;
 pub mod terminal;
 
 use std::collections::BTreeMap;

@@ -30,6 +30,11 @@ impl ProcessId {
         procfs::stat(self.pid).is_some_and(|now| !now.ended && now.started == self.started)
     }
 
+    /// True if it runs as another user.
+    pub fn refuses_our_signals(self) -> bool {
+        kill(Pid::from_raw(self.pid), None) == Err(Errno::EPERM)
+    }
+
     /// None if it has ended.
     pub fn open(self) -> Option<Process> {
         // Checked afterwards: if it lives now, it had its pid when the handle was made.

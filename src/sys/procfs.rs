@@ -8,6 +8,8 @@ use std::time::{Duration, Instant};
 
 use nix::sys::stat::makedev;
 
+use super::memory_files;
+
 /// The kernel gives the host's own pid namespace this fixed number.
 const HOST_PID_NAMESPACE: u64 = 0xEFFF_FFFC;
 
@@ -40,7 +42,7 @@ pub struct Stat {
     wait_status: Option<i32>,
 }
 
-fn read_bytes(path: &str) -> Option<Vec<u8>> {
+pub(super) fn read_bytes(path: &str) -> Option<Vec<u8>> {
     // These files claim to be empty, so `fs::read` would take them in many small pieces.
     let mut bytes = Vec::with_capacity(4096);
     fs::File::open(path).ok()?.take(u64::MAX).read_to_end(&mut bytes).ok()?;
@@ -108,8 +110,8 @@ pub struct Status {
     pub owner: u32,
     /// The process that the thread is in. A process's first thread has the pid itself.
     pub process: i32,
-    /// It is in a pid namespace below ours.
-    pub in_inner_namespace: bool,
+    /// It is in a pid namespace below ours. Before Linux 4.1 this is always false.
+    pub(super) in_inner_namespace: bool,
 }
 
 pub fn status(pid: i32) -> Option<Status> {
@@ -141,7 +143,7 @@ impl Environment {
         // During an exec the file reads as empty or cut short, and that is just when a launcher tends to exit.
         let start = Instant::now();
         loop {
-            let bytes = read_bytes(&format!("/proc/{pid}/environ"))?;
+            let bytes = memory_files::read(pid, "environ")?;
             let after = stat(pid).filter(|stat| !stat.exiting)?;
             let is_whole = after.environment_length.map_or(!bytes.is_empty(), |length| length == bytes.len());
             if is_whole || start.elapsed() > Duration::from_millis(500) {
@@ -166,11 +168,15 @@ pub fn describe(pid: i32) -> String {
     }
 }
 
+fn read_command_line(pid: i32) -> Option<String> {
+    Some(String::from_utf8_lossy(&memory_files::read(pid, "cmdline")?).into_owned())
+}
+
 /// The arguments, with the program's folder left off.
 pub fn command_line(pid: i32) -> Option<Vec<String>> {
     // At spaces too, because a process that sets its own title leaves it all in one argument.
     let mut words: Vec<_> =
-        read(pid, "cmdline")?.split(['\0', ' ']).filter(|word| !word.is_empty()).map(str::to_owned).collect();
+        read_command_line(pid)?.split(['\0', ' ']).filter(|word| !word.is_empty()).map(str::to_owned).collect();
     let program = words.first_mut()?;
     *program = file_name(program).to_owned();
     Some(words)
@@ -178,7 +184,7 @@ pub fn command_line(pid: i32) -> Option<Vec<String>> {
 
 /// The last few arguments, as for a wrapper's command.
 pub fn last_arguments(pid: i32, count: usize) -> Option<Vec<String>> {
-    let line = read(pid, "cmdline")?;
+    let line = read_command_line(pid)?;
     let words: Vec<_> = line.split_terminator('\0').map(str::to_owned).collect();
     let mut words = words.get(words.len().checked_sub(count)?..)?.to_vec();
     let program = words.first_mut()?;
@@ -243,6 +249,14 @@ pub fn pid_namespace() -> Option<u64> {
     static OURS: std::sync::LazyLock<Option<u64>> =
         std::sync::LazyLock::new(|| Some(fs::metadata("/proc/self/ns/pid").ok()?.ino()));
     *OURS
+}
+
+/// Whether /proc is mounted with `hidepid`, which keeps users from seeing each other's processes.
+pub fn hides_processes() -> bool {
+    let mounts = read("self", "mounts").unwrap_or_default();
+    let options = mounts.lines().rev().find_map(|line| line.split_once(" /proc proc ")?.1.split(' ').next());
+    let level = options.unwrap_or_default().split(',').find_map(|option| option.strip_prefix("hidepid="));
+    level.is_some_and(|level| !["0", "off"].contains(&level))
 }
 
 pub fn boot_id() -> String {

@@ -102,3 +102,19 @@ fn a_job_with_no_gpu_and_no_variables_is_ended() {
     host.gpulock("cancel").arg(id).ok();
     assert!(!is_alive(pid));
 }
+
+#[test]
+#[ignore = "needs root and pid namespaces"]
+fn a_pid_that_another_process_has_got_names_no_job() {
+    let host = Host::new(1);
+    let mut shell = host.call("unshare --pid --fork --kill-child --mount-proc").start();
+    let pid: i32 = shell.ask("gpulock run sh -c 'sleep 600 & echo $$'").parse().unwrap();
+    eventually("it lingers", || shell.ask("gpulock status").contains("lingering"));
+    let reused = shell.ask(&format!("echo {} >/proc/sys/kernel/ns_last_pid; sleep 600 & echo $!", pid - 1));
+    assert_eq!(reused, pid.to_string());
+    assert_mentions(&shell.expect(125, &format!("gpulock cancel {pid}")), &["no longer", "give its id"]);
+    assert_mentions(&shell.ask("gpulock status"), &["lingering"]);
+
+    shell.ask(&format!("kill {pid}; wait {pid}; gpulock cancel {pid}"));
+    assert_eq!(host.states(), "free");
+}

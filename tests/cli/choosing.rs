@@ -112,7 +112,7 @@ fn invariant_12_links_that_hang_or_are_forged_cost_only_the_preference() {
     host.change(|machine| machine.hang = Some("links"));
     assert_eq!(host.run("--gpus 2").gets(), "1,2");
     host.change(|machine| machine.hang = None);
-    assert_eq!(host.run("--gpus 2").gets(), "1,2", "it is not asked again");
+    assert_eq!(host.run("--gpus 2").gets(), "1,2", "it is not asked again at once");
 
     for pairs in ["", "/w==", "////////////////"] {
         let links = json!({"gpus": [host.uuid(0), host.uuid(1), host.uuid(1), "GPU-9"], "pairs": pairs});
@@ -198,4 +198,41 @@ fn a_share_follows_the_order_of_devices() {
     let host = Host::new(2);
     let _first = host.run("--share 0.2").start();
     assert_eq!(["", "--gpus 1 --devices 1,0"].map(|it| host.run("--share 0.2").words(it).gets()), ["0", "1"]);
+}
+
+#[test]
+fn links_that_hung_are_asked_for_again_after_a_pause() {
+    let host = bridged();
+    let _first = host.run("--devices 0").start();
+    host.change(|machine| machine.hang = Some("links"));
+    assert_eq!(host.run("--gpus 2").gets(), "1,2");
+    host.change(|machine| machine.hang = None);
+    // The question's age is what counts, and the host may not have been up long enough to move it back.
+    host.sh(r#"sed -i 's/"asked":{"secs":/&1000/' locks/v1/labels/links.*"#).ok();
+    assert_eq!(host.run("--gpus 2").gets(), "2,3");
+}
+
+#[test]
+fn all_36_links_of_a_card_count() {
+    let host = Host::new(4);
+    host.change(|machine| machine.links = vec![(0, 1, 50, 22), (2, 3, 50, 36)]);
+    assert_eq!(host.run("--gpus 2").gets(), "2,3");
+}
+
+#[test]
+fn the_gpu_of_an_expired_hold_goes_last_while_its_process_has_the_mask() {
+    let host = Host::new(2);
+    let expire = |request: &str| {
+        let mut shell = host.shell();
+        shell.hold(&format!("--devices 0 {request}"));
+        eventually("the hold expires", || host.states() == "free free");
+        assert_eq!([host.run("").gets(), host.run("--gpus 2").gets()], ["1", "0,1"], "{request}");
+        assert_eq!(host.run("--gpus 1 --devices 0,1").gets(), "0", "the order given decides");
+        shell
+    };
+    expire("--time-limit 100ms").finish();
+    assert_eq!(host.run("").gets(), "0");
+    let mut shell = expire("--idle-limit 100ms");
+    shell.ask(r#"eval "$(gpulock release)""#);
+    assert_eq!(host.run("").gets(), "0");
 }

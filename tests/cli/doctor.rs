@@ -144,11 +144,61 @@ fn a_read_only_lock_folder_is_named_as_the_cause() {
 
 #[test]
 fn a_history_file_that_cannot_be_written_is_a_warning() {
-    let host = Host::new(1);
-    host.run("true").ok();
+    let host = Host::for_many_users(1);
+    host.run("true").not_root().ok();
     host.falls_quiet();
-    host.sh("ln history/* elsewhere").ok();
-    assert_warns(host.gpulock("doctor"), "history", "own file");
+    host.sh("chmod a-w history/*").ok();
+    assert_warns(host.gpulock("doctor").not_root(), "history", "Permission denied");
+}
+
+#[test]
+fn a_kernel_that_keeps_exit_statuses_to_the_parent_is_a_warning() {
+    assert_warns(Host::new(1).gpulock("doctor").on_kernel("BEFORE_6_15"), "outcomes", "Linux 6.15");
+}
+
+#[test]
+#[ignore = "needs root and pid namespaces"]
+fn hidepid_is_a_warning() {
+    let host = Host::new(1);
+    let under = |option| {
+        let script = format!("mount -t proc -o hidepid={option} proc /proc && gpulock doctor; exit");
+        host.call("unshare --pid --fork --mount sh -c").arg(script)
+    };
+    assert_warns(under("2"), "proc", "MPS server");
+    assert_eq!(finding(under("0"), 0, "proc").0, "ok");
+}
+
+#[test]
+#[ignore = "needs root and mount namespaces"]
+fn a_host_with_only_amd_cards_is_told_that_they_are_not_supported() {
+    let host = Host::new(1);
+    host.change(|machine| machine.error = NOT_LOADED);
+    let with_cards = |vendors: &str, command: &str| {
+        let script = format!(
+            "mount -t tmpfs none /sys && for vendor in {vendors}; do card=/sys/bus/pci/devices/$vendor; \
+             mkdir -p $card; echo $vendor >$card/vendor; echo 0x030000 >$card/class; done; gpulock {command}"
+        );
+        host.call("unshare --mount sh -c").arg(script)
+    };
+    assert_fails(with_cards("0x1002", "doctor"), "driver", "AMD GPUs, which are not supported");
+    assert!(!with_cards("0x1002", "run true").fails(125).contains("nvidia-smi"));
+    assert_mentions(&with_cards("0x1002 0x10de", "run true").fails(125), &["nvidia-smi"]);
+}
+
+#[test]
+#[ignore = "needs root and mount namespaces"]
+fn it_warns_if_a_logout_would_delete_shared_memory() {
+    let host = Host::for_many_users(1);
+    let mut shell = host.private_machine();
+    shell.ask("gpulock setup; mkdir -p /etc/systemd /var/lib/systemd/linger");
+    for (change, warns) in [
+        ("echo '#RemoveIPC=yes' >/etc/systemd/logind.conf", true),
+        ("echo 'RemoveIPC = No' >>/etc/systemd/logind.conf", false),
+        ("echo 'RemoveIPC=yes' >>/etc/systemd/logind.conf", true),
+        ("touch /var/lib/systemd/linger/root", false),
+    ] {
+        assert_eq!(shell.ask(&format!("{change}; gpulock doctor")).contains("RemoveIPC=no"), warns, "{change}");
+    }
 }
 
 #[test]

@@ -181,16 +181,6 @@ fn a_forced_release_lets_the_command_tidy_up_on_its_gpu() {
 }
 
 #[test]
-fn without_a_keeper_release_names_the_holders() {
-    let host = Host::new(1);
-    let mut job = host.run("").start();
-    let background = job.background();
-    kill(host.keeper(job.pid));
-    let complaint = host.gpulock("release --force").arg(job.id()).fails(125);
-    assert_mentions(&complaint, &["lost its keeper", &job.pid.to_string(), &background.to_string()]);
-}
-
-#[test]
 fn invariant_04_a_worker_with_a_clean_environment_is_use_by_its_lingering_launcher() {
     let host = Host::new(1);
     let mut job = host.run("--linger").arg(LIMIT).start();

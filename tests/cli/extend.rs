@@ -105,3 +105,16 @@ fn only_the_owner_or_root_may_extend_and_root_may_pass_the_maximum() {
     extend(&host, &job, "2h").ok();
     assert_eq!(minutes(&host, &job), 180);
 }
+
+#[test]
+fn a_job_with_no_duration_is_not_taken_for_seconds() {
+    let host = Host::new(2);
+    let (mut job, mut other) = (host.run("--time-limit 1h").start(), host.run("--time-limit 1h").start());
+    for name in [other.pid.to_string(), other.id(), job.pid.to_string()] {
+        assert_mentions(&job.expect(125, &format!("gpulock extend {name}")), &[&format!("gpulock extend {name} 2h")]);
+    }
+    assert_eq!([minutes(&host, &job), minutes(&host, &other)], [60, 60]);
+    // No pid is this large.
+    job.ask("gpulock extend 6000000");
+    assert_eq!(minutes(&host, &job), 100_060);
+}

@@ -267,3 +267,42 @@ fn a_worker_that_roots_job_started_as_another_user_is_spared() {
     let mut worker = on_gpu(&host, host.call("env").within(&mut job).user(BOB));
     assert_spared(&host, &mut worker, "may be working for a job there");
 }
+
+#[test]
+#[ignore = "needs root, and the host's pid namespace"]
+fn a_container_that_shares_the_hosts_pids_is_spared() {
+    let host = Host::for_many_users(1);
+    host.run("true").ok();
+    let mut job = reserve(&host, ALICE, "");
+    let container = || host.call(&format!("unshare --mount setpriv --reuid {BOB} --regid {BOB} --clear-groups"));
+    assert_spared(&host, &mut on_gpu(&host, container()), "in a container");
+
+    let own = on_gpu(&host, container().env("GPULOCK_ID", job.id()));
+    assert!(!guard(&host, "--kill-after 0").contains(&own.pid.to_string()), "it carries the job's id");
+}
+
+#[test]
+#[ignore = "needs root, and the host's pid namespace"]
+fn without_nspid_a_container_is_still_known_and_under_wsl_nothing_is_ended() {
+    let host = Host::for_many_users(1);
+    host.run("true").ok();
+    let _job = reserve(&host, ALICE, "");
+    let guard_after = |change: &str| {
+        let script = format!("mkdir -p run && mount -n --bind run /run && {change} && gpulock guard --kill-after 0");
+        host.call("unshare --mount --propagation private sh -c").arg(script).ok()
+    };
+
+    let as_bob = format!("setpriv --reuid {BOB} --regid {BOB} --clear-groups");
+    let mut container = host.call("unshare --pid --fork --kill-child").words(&as_bob).start();
+    let inner = std::fs::read_to_string(format!("/proc/{0}/task/{0}/children", container.pid)).unwrap();
+    let inner: i32 = inner.trim().parse().unwrap();
+    host.put_on_gpu(0, inner);
+    let old_kernel = format!("grep -v ^NS /proc/{inner}/status >status && mount --bind status /proc/{inner}/status");
+    assert_mentions(&guard_after(&old_kernel), &["only reported", "in a container"]);
+    assert_eq!(container.ask("echo alive"), "alive");
+
+    let mut plain = bob_on_gpu(&host);
+    host.write("version", "Linux version 6.6.87.2-microsoft-standard-WSL2\n");
+    assert_mentions(&guard_after("mount --bind version /proc/version"), &["only reported", "WSL"]);
+    assert_eq!(plain.ask("echo alive"), "alive");
+}

@@ -130,7 +130,7 @@ fn a_history_that_cannot_be_written_never_stops_a_job() {
 }
 
 #[test]
-fn invariant_12_a_link_or_fifo_in_the_history_folder_is_not_followed() {
+fn invariant_12_a_link_or_fifo_in_the_history_folder_is_not_followed_and_costs_no_entry() {
     let host = Host::new(1);
     let (file, precious) = (first_job(&host), host.write("precious", "untouched"));
     let plants: [&dyn Fn(); 3] = [
@@ -138,11 +138,12 @@ fn invariant_12_a_link_or_fifo_in_the_history_folder_is_not_followed() {
         &|| fs::hard_link(&precious, &file).unwrap(),
         &|| make_fifo(&file),
     ];
-    for plant in plants {
+    for (earlier, plant) in plants.into_iter().enumerate() {
         fs::remove_file(&file).unwrap();
         plant();
         host.run("true").ok();
-        assert_eq!(entries(&host), json!([]));
+        assert_eq!(entries(&host).as_array().unwrap().len(), earlier + 1);
+        assert_eq!(names_in(host.path("history")).len(), 2, "one spare file serves every job");
         assert_eq!(host.read("precious"), "untouched");
     }
 }
@@ -202,4 +203,19 @@ fn hours_are_summed_by_user_or_gpu_with_shares_as_fractions_and_nested_runs_once
     assert_eq!(hours("--by gpu --since 6h"), ["2.0"]);
     assert_mentions(&host.gpulock("history --by gpu").ok(), &["3.00", "7.00", "█"]);
     assert_eq!(column(&host.gpulock("history --json --since 1d").json()["entries"], "id"), json!(["00000000000c"]));
+}
+
+#[test]
+fn on_an_older_kernel_a_submitted_jobs_outcome_is_known_and_a_runs_is_said_not_to_be() {
+    for kernel in ["BEFORE_6_15", "BEFORE_5_3"] {
+        let host = Host::new(1);
+        let job = host.accept(host.submit("--retries 2").on_kernel(kernel));
+        [3, 137, 0].into_iter().for_each(|status| job.exit_with(status));
+        host.wait_for(&job).ok();
+        host.run("false").on_kernel(kernel).exits(1);
+        let entries = entries(&host);
+        assert_eq!(column(&entries, "exit_status"), json!([3, 137, 0, null]), "{kernel}");
+        assert_eq!(column(&entries, "outcome"), json!(["failed", "failed", "ok", null]), "{kernel}");
+        assert_eq!(host.gpulock("history").ok().matches("outcome unknown").count(), 1);
+    }
 }

@@ -179,3 +179,16 @@ fn a_simulated_pool_needs_no_driver_and_keeps_apart_from_real_gpus() {
     assert_eq!(host.gpulock("history --json").json()["entries"], json!([]));
     assert_eq!(host.run("").gets(), "0");
 }
+
+#[test]
+fn a_launcher_that_would_drop_the_mask_is_warned_of() {
+    let host = Host::new(1);
+    std::os::unix::fs::symlink("/bin/true", host.path("bin/deepspeed")).unwrap();
+    for command in ["run", "submit"] {
+        let said = |words: &str| host.gpulock(command).words(words).exits(0).stderr();
+        assert_mentions(&said("deepspeed --num_gpus 1 train.py"), &["Leave out --num_gpus"]);
+        host.falls_quiet();
+        assert_eq!(said("deepspeed train.py --num_gpus 1"), "");
+        host.falls_quiet();
+    }
+}

@@ -146,3 +146,26 @@ fn a_forced_release_while_it_saves_its_work_is_final() {
     host.gpulock("wait").arg(&id).fails(143);
     assert_eq!(host.read("log").matches("started").count(), 1);
 }
+
+#[test]
+fn nothing_ends_for_a_request_whose_other_gpu_is_locked_or_busy() {
+    let host = Host::new(2);
+    let (mut soaker, mut flock) = (host.run("--preemptible --devices 0").start(), host.flock("", 1));
+    host.run("--gpus 2 --timeout 1 true").fails(75);
+    assert_eq!(soaker.ask("echo alive"), "alive");
+    flock.finish();
+
+    // The outside use shows only once the job there has ended, and the waiter is not the planner.
+    let mut holder = host.run("--devices 1").start();
+    let (planner, mut waiter) =
+        (host.enqueue(host.run("--devices 1 --priority 1")), host.enqueue(host.run("--gpus 2")));
+    host.put_on_gpu(1, i32::MAX);
+    holder.finish();
+    host.run("--gpus 2 --timeout 1 true").fails(75);
+    assert_eq!(soaker.ask("echo alive"), "alive");
+
+    drop(planner);
+    host.clear_gpus();
+    soaker.dies_of(SIGTERM);
+    waiter.starts();
+}

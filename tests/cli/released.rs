@@ -1,16 +1,23 @@
-//! Beside version 0.1 on one lock folder, as on a host with several virtual environments.
+//! Beside the released versions on one lock folder, as on a host with several virtual environments.
 //!
-//! `.ci/run` builds that version, and names it in GPULOCK_RELEASED.
+//! `.ci/run` builds them, and names their folder in GPULOCK_RELEASED.
 
 use crate::support::*;
 
-const OLD: &str = "gpulock-0.1";
+const V0_1: &str = "gpulock-0.1";
+const V0_2: &str = "gpulock-0.2";
 const NEW: &str = "gpulock";
+const PAIRS: [(&str, &str); 4] = [(V0_1, NEW), (NEW, V0_1), (V0_2, NEW), (NEW, V0_2)];
 
 fn host(gpus: usize) -> Host {
-    let host = Host::new(gpus);
-    let binary = std::env::var("GPULOCK_RELEASED").expect("GPULOCK_RELEASED must name a build of version 0.1");
-    std::os::unix::fs::symlink(binary, host.path("bin").join(OLD)).unwrap();
+    with_releases(Host::new(gpus))
+}
+
+fn with_releases(host: Host) -> Host {
+    let folder = std::env::var("GPULOCK_RELEASED").expect("GPULOCK_RELEASED must name the folder of the releases");
+    for name in [V0_1, V0_2] {
+        host.call("install").arg(format!("{folder}/{name}")).arg("bin").ok();
+    }
     host
 }
 
@@ -19,9 +26,9 @@ fn run(host: &Host, version: &str, request: &str) -> Call {
 }
 
 #[test]
-#[ignore = "needs a build of version 0.1"]
+#[ignore = "needs builds of the released versions"]
 fn each_keeps_the_other_out_and_shows_and_releases_its_jobs() {
-    for (first, second) in [(OLD, NEW), (NEW, OLD)] {
+    for (first, second) in PAIRS {
         let host = host(2);
         let (mut whole, share) = (run(&host, first, "").start(), run(&host, first, "--share 0.6").start());
         run(&host, second, "--share 0.5").must_wait();
@@ -39,9 +46,9 @@ fn each_keeps_the_other_out_and_shows_and_releases_its_jobs() {
 }
 
 #[test]
-#[ignore = "needs a build of version 0.1"]
+#[ignore = "needs builds of the released versions"]
 fn neither_waits_behind_the_other_for_a_gpu_that_it_cannot_use() {
-    for (first, second) in [(OLD, NEW), (NEW, OLD)] {
+    for (first, second) in PAIRS {
         let host = host(3);
         let mut holder = host.run("--gpus 3").start();
         let _reporter = host.enqueue(host.run("--devices 0"));
@@ -54,42 +61,45 @@ fn neither_waits_behind_the_other_for_a_gpu_that_it_cannot_use() {
 }
 
 #[test]
-#[ignore = "needs a build of version 0.1"]
+#[ignore = "needs builds of the released versions"]
 fn a_mixed_queue_drains_with_no_overlap() {
     let host = host(4);
     let mut rng = fastrand::Rng::with_seed(1);
     let script = "on=$(echo $GPULOCK_UUIDS | tr , ' '); mkdir $on && rmdir $on";
     let submit = |_| {
         let request = ["", "", "-g 2", "-g 4", "--priority 1", "--time-limit 5m"][rng.usize(..6)];
-        run(&host, [OLD, NEW][rng.usize(..2)], request).words("sh -c").arg(script).spawn()
+        run(&host, [V0_1, V0_2, NEW][rng.usize(..3)], request).words("sh -c").arg(script).spawn()
     };
     (0..80).map(submit).collect::<Vec<_>>().iter_mut().for_each(|job| job.exits(0));
 }
 
 #[test]
-#[ignore = "needs a build of version 0.1"]
+#[ignore = "needs builds of the released versions"]
 fn each_reads_the_others_history_and_sees_a_worker_that_has_no_descriptors() {
     let host = host(1);
-    run(&host, OLD, "--note old true").ok();
+    run(&host, V0_1, "--note 0.1 true").ok();
+    run(&host, V0_2, "--note 0.2 true").ok();
     let mut job = run(&host, NEW, "--note new").without_descriptors().start();
     let worker = job.background();
     job.finish();
-    assert_mentions(&run(&host, OLD, "").must_wait(), &["lingering"]);
+    for version in [V0_1, V0_2] {
+        assert_mentions(&run(&host, version, "").must_wait(), &["lingering"]);
+    }
     kill(worker);
     host.falls_quiet();
-    for version in [OLD, NEW] {
+    for version in [V0_1, V0_2, NEW] {
         let entries = &host.call(version).words("history --json").json()["entries"];
-        assert_eq!(column(entries, "note"), json!(["old", "new"]));
-        assert!(entries[0]["ended"].is_string() && entries[1]["ended"].is_string());
+        assert_eq!(column(entries, "note"), json!(["0.1", "0.2", "new"]));
+        assert!(entries.as_array().unwrap().iter().all(|entry| entry["ended"].is_string()));
     }
 }
 
 #[test]
-#[ignore = "needs a build of version 0.1"]
-fn its_waiters_and_jobs_can_be_cancelled_but_not_extended() {
+#[ignore = "needs builds of the released versions"]
+fn waiters_and_jobs_of_version_0_1_can_be_cancelled_but_not_extended() {
     let host = host(1);
-    let mut job = run(&host, OLD, "--time-limit 1h").start();
-    let mut waiters = [(); 2].map(|()| host.enqueue(run(&host, OLD, "")));
+    let mut job = run(&host, V0_1, "--time-limit 1h").start();
+    let mut waiters = [(); 2].map(|()| host.enqueue(run(&host, V0_1, "")));
     assert_mentions(&host.gpulock("extend").arg(job.id()).arg("1h").fails(125), &["gpulock 0.1"]);
     host.gpulock("cancel").arg(waiters[0].pid.to_string()).ok();
     waiters[0].dies_of(SIGTERM);
@@ -99,4 +109,56 @@ fn its_waiters_and_jobs_can_be_cancelled_but_not_extended() {
     job.dies_of(SIGTERM);
     waiters[1].dies_of(SIGTERM);
     assert!(!waiters[1].has_started());
+}
+
+#[test]
+#[ignore = "needs builds of the released versions"]
+fn version_0_2_and_this_one_extend_preempt_await_and_cancel_each_others_jobs() {
+    for (first, second) in [(V0_2, NEW), (NEW, V0_2)] {
+        let host = host(1);
+        let mut job = run(&host, first, "--preemptible --time-limit 1h").start();
+        let said = host.call(second).words("extend").arg(job.id()).arg("1h").exits(0).stderr();
+        assert_mentions(&said, &["1h59m left"]);
+
+        let submit = || host.accept(host.call(first).arg("submit"));
+        run(&host, second, "true").ok();
+        job.dies_of(SIGTERM);
+        let (fails, is_cancelled) = (submit(), submit());
+        fails.exit_with(3);
+        host.call(second).words("wait").arg(&fails.id).fails(3);
+        is_cancelled.starts_try(1);
+        host.call(second).words("cancel").arg(&is_cancelled.id).ok();
+        host.call(second).words("wait").arg(&is_cancelled.id).fails(143);
+    }
+}
+
+#[test]
+#[ignore = "needs builds of the released versions"]
+fn their_jobs_can_be_cancelled_with_no_keeper_and_are_not_mistaken_for_each_other() {
+    for version in [V0_1, V0_2] {
+        let host = host(2);
+        let (mut named, mut other) = (run(&host, version, "").start(), run(&host, version, "").start());
+        let (a, b, keeper) = (named.id(), other.id(), host.keeper(named.pid));
+        // Their labels do not say which job they describe.
+        host.sh(&format!("cd locks/v1/labels; mv {a}.held x; mv {b}.held {a}.held; mv x {b}.held")).ok();
+        host.gpulock("cancel").arg(named.pid.to_string()).fails(125);
+        kill(keeper);
+        host.gpulock("cancel").arg(a).ok();
+        named.dies_of(SIGTERM);
+        assert_eq!(other.ask("echo alive"), "alive");
+    }
+}
+
+#[test]
+#[ignore = "needs root, and builds of the released versions"]
+fn a_planner_of_version_0_2_leaves_no_gpu_idle_for_a_request_that_the_cap_holds_back() {
+    let host = with_releases(Host::for_many_users(3));
+    host.configure("max_gpus_per_user = 2\norder = 'arrival'");
+    let (_roots, mut ending) = (host.run("--devices 0").start(), host.run("--devices 1").start());
+    let _alices = host.run("").user(ALICE).start();
+    let _planner = host.enqueue(run(&host, V0_2, "--devices 0"));
+    let _held_back = ["--gpus 2", ""].map(|request| host.enqueue(host.run(request).user(ALICE)));
+    let mut bobs = host.enqueue(host.run("").user(BOB));
+    ending.finish();
+    bobs.starts();
 }

@@ -42,6 +42,20 @@ fn a_request_past_the_cap_holds_nobody_up() {
 }
 
 #[test]
+fn invariant_07_a_large_request_is_not_starved_by_its_users_later_ones() {
+    let host = host(4, "max_gpus_per_user = 2");
+    let mut jobs = [(); 2].map(|()| run(&host, "").start());
+    let (mut large, mut small) = (host.enqueue(run(&host, "--gpus 2")), host.enqueue(run(&host, "")));
+    jobs[0].finish();
+    assert_mentions(&run(&host, "").must_wait(), &["an earlier request of its user"]);
+    jobs[1].finish();
+    large.starts();
+    assert!(!small.has_started());
+    large.finish();
+    small.starts();
+}
+
+#[test]
 fn racing_requests_never_pass_the_cap() {
     let host = host(8, "max_gpus_per_user = 2");
     let mut jobs: Vec<_> = (0..10).map(|_| run(&host, "").submit()).collect();

@@ -1,6 +1,7 @@
 /* For LD_PRELOAD: makes this kernel look like a less helpful one. Build it with one switch.
  *
  *     -DBEFORE_5_3        no pidfd_open and no close_range
+ *     -DBEFORE_6_15       a pidfd does not give an exit status
  *     -DNO_NAMESPACES     unshare is forbidden
  *     -DALL_ON_NFS        every folder is on NFS
  *     -DNO_INHERITANCE    a program starts with only its standard streams open
@@ -31,6 +32,16 @@ long syscall(long number, ...) {
     va_end(rest);
     long (*real)(long, ...) = dlsym(RTLD_NEXT, "syscall");
     return real(number, a[0], a[1], a[2], a[3], a[4], a[5]);
+}
+#endif
+
+#ifdef BEFORE_6_15
+enum { PIDFD_IOCTLS = 0xFF };
+
+int ioctl(int fd, unsigned long request, void *argument) {
+    if ((request >> 8 & 0xFF) == PIDFD_IOCTLS) return errno = ENOTTY, -1;
+    int (*real)(int, unsigned long, ...) = dlsym(RTLD_NEXT, "ioctl");
+    return real(fd, request, argument);
 }
 #endif
 

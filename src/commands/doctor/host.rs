@@ -1,11 +1,11 @@
 //! What `doctor` finds in the settings, the folders and the system around them.
 
-use std::collections::BTreeMap;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use nix::sys::signal::Signal;
 use nix::unistd::{AccessFlags, access};
 
 use super::Finding;
@@ -13,7 +13,9 @@ use crate::config::{self, Config};
 use crate::gpu::Inventory;
 use crate::history::History;
 use crate::ledger::{self, Ledger};
-use crate::sys::{self, fork, procfs};
+use crate::sys::process::Process;
+use crate::sys::systemd::{LINGER_ADVICE, Logind};
+use crate::sys::{self, fork, procfs, signals};
 use crate::text;
 
 pub fn settings(config: &Config, inventory: &Inventory) -> Finding {
@@ -55,7 +57,9 @@ pub fn folder(config: &Config, inventory: &Inventory) -> Result<Finding> {
         |(dir, mode): &&(PathBuf, u32)| dir.metadata().is_ok_and(|it| it.mode() & !mode & 0o1000 != 0);
     inventory.uuids().iter().try_for_each(|gpu| ledger.check_lockfile(gpu))?;
     Ok(if nix::sys::statvfs::statvfs(&path).is_ok_and(|space| space.blocks() > 0 && space.blocks_available() == 0) {
-        Finding::Fail(format!("{name} has no space left\nFree some on that filesystem."))
+        Finding::Fail(format!(
+            "{name} has no space left, so jobs run with no description and may lose their turn\nFree some on that filesystem."
+        ))
     } else if config.source.is_simulated() {
         Finding::Ok(name.to_string())
     } else if metadata.mode() & 0o1007 != 0o1007 {
@@ -72,6 +76,11 @@ pub fn folder(config: &Config, inventory: &Inventory) -> Result<Finding> {
         Finding::Warn(format!(
             "{name} belongs to {}, who can delete everyone's files in it\nRun `sudo gpulock setup`.",
             sys::user_name(metadata.uid())
+        ))
+    } else if std::fs::read_to_string("/proc/sys/fs/protected_hardlinks").is_ok_and(|value| value.trim() == "0") {
+        Finding::Warn(format!(
+            "fs.protected_hardlinks is off, so a user can give others' files in {name} further names\n\
+             Run: sudo sysctl fs.protected_hardlinks=1"
         ))
     } else {
         Finding::Ok(name.to_string())
@@ -100,7 +109,7 @@ pub fn container(config: &Config) -> Finding {
     }
     let marked =
         ["/.dockerenv", "/run/.containerenv", "/.singularity.d"].iter().any(|marker| Path::new(marker).exists());
-    if !marked && !procfs::in_container() {
+    if !marked && (!procfs::in_container() || sys::container::host_is_wsl()) {
         return Finding::Ok("not in a container".to_owned());
     }
     let path = Ledger::path(config);
@@ -142,34 +151,53 @@ pub fn init() -> Result<Finding> {
     )))
 }
 
-pub fn logout() -> Finding {
-    // Weakest first. A drop-in takes the place of one with its name further up.
-    let places = ["/usr/lib/systemd", "/run/systemd", "/etc/systemd"].map(Path::new);
-    let drop_ins = places.iter().flat_map(|dir| std::fs::read_dir(dir.join("logind.conf.d"))).flatten().flatten();
-    let drop_ins: BTreeMap<_, _> = drop_ins.map(|entry| (entry.file_name(), entry.path())).collect();
-    let main = places.iter().rev().map(|dir| dir.join("logind.conf")).find(|path| path.exists());
-    let files = main.into_iter().chain(drop_ins.into_values().filter(|path| path.extension() == Some("conf".as_ref())));
-    let text = text::join(files.flat_map(std::fs::read_to_string), "\n");
-    let last = |key: &str| {
-        let pairs = text.lines().filter_map(|line| line.split_once('='));
-        pairs.rev().find(|(name, _)| name.trim() == key).map(|(_, value)| value.trim().to_owned())
-    };
-    let user = sys::user_name(sys::uid());
-    let lists_us = |users: &String| users.split_whitespace().any(|name| name == user);
-    // The main file gives this build's default as a comment.
-    let is_on = last("KillUserProcesses").or_else(|| last("#KillUserProcesses"));
-    let is_on = is_on.is_some_and(|value| ["yes", "y", "true", "t", "on", "1"].contains(&&*value.to_lowercase()));
-    let only = last("KillOnlyUsers").filter(|users| !users.is_empty());
-    // Root is spared by default, but runs this for the others' sake.
-    match only.map_or(is_on, |users| lists_us(&users)) && !last("KillExcludeUsers").as_ref().is_some_and(lists_us) {
+pub fn logout(logind: &Logind) -> Finding {
+    match logind.kills_processes_of(&sys::user_name(sys::uid())) {
         false => Finding::Ok("submitted jobs outlive a logout".to_owned()),
-        true => Finding::Warn(
+        true => Finding::Warn(format!(
             "logind kills a user's processes at logout, submitted jobs included\n\
-             Set KillUserProcesses=no in logind.conf, or run `loginctl enable-linger` once and then\n\
-             submit with: systemd-run --user --scope gpulock submit ..."
+             Set KillUserProcesses=no in logind.conf, or submit with: systemd-run --user --scope gpulock submit ...\n\
+             {LINGER_ADVICE}"
+        )),
+    }
+}
+
+pub fn shared_memory(logind: &Logind) -> Finding {
+    match logind.removes_shared_memory_of(&sys::user_name(sys::uid())) {
+        false => Finding::Ok("jobs keep their shared memory after a logout".to_owned()),
+        true => Finding::Warn(
+            "logind deletes a user's shared memory at their last logout, which breaks running data loaders\n\
+             Root can set RemoveIPC=no in /etc/systemd/logind.conf, and then restart systemd-logind."
                 .to_owned(),
         ),
     }
+}
+
+pub fn hidden_processes() -> Finding {
+    match procfs::hides_processes() {
+        false => Finding::Ok("users can see each other's processes".to_owned()),
+        true => Finding::Warn(
+            "/proc is mounted with hidepid, so another user's idle MPS server makes its GPU look busy\n\
+             So do their ignore_processes. Root can mount /proc with gid=GROUP, and add the GPUs' users to that group."
+                .to_owned(),
+        ),
+    }
+}
+
+/// Lets a child end and collects it, as a shell does with a job, and sees whether the kernel still tells its status.
+pub fn outcomes() -> Result<Finding> {
+    signals::set_ignored(Signal::SIGCHLD, false);
+    let Some(child) = fork::fork()? else { fork::exit(7) };
+    let process = Process::open(child.as_raw());
+    fork::reap(child)?;
+    Ok(match process.and_then(|process| process.exit_status()) {
+        Some(7) => Finding::Ok("the history has each job's exit status".to_owned()),
+        _ => Finding::Warn(
+            "before Linux 6.15 only a command's parent learns its exit status, so for `gpulock run` the history\n\
+             says that the outcome is unknown. Use `gpulock submit`, whose outcomes are always recorded."
+                .to_owned(),
+        ),
+    })
 }
 
 pub fn slurm() -> Finding {

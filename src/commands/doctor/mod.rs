@@ -9,6 +9,7 @@ use anyhow::{Result, ensure};
 
 use crate::config::{Config, Flags};
 use crate::gpu::{Detail, Inventory};
+use crate::sys::systemd::Logind;
 use crate::{exit, text};
 
 /// Lines after the first are the remedy.
@@ -104,9 +105,13 @@ fn examine(config: &Config, report: &mut Report) -> Result<Inventory> {
     report.add("rules", Finding::Ok(config.rules.describe()))?;
     report.add("folder", host::folder(config, &inventory))?;
     report.add("history", host::history(config))?;
+    report.add("outcomes", host::outcomes())?;
     report.add("container", host::container(config))?;
     report.add("init", host::init())?;
-    report.add("logout", host::logout())?;
+    report.add("proc", host::hidden_processes())?;
+    let logind = Logind::read();
+    report.add("logout", host::logout(&logind))?;
+    report.add("ipc", host::shared_memory(&logind))?;
     report.add("slurm", host::slurm())?;
     Ok(inventory)
 }

@@ -119,7 +119,7 @@ proptest! {
     }
 
     #[test]
-    fn nobody_is_served_past_the_cap_and_those_past_it_change_nothing_for_the_rest(
+    fn nobody_is_served_past_the_cap_and_those_past_it_change_nothing_for_other_users(
         holders in any_holders(),
         mut waiters in prop::collection::vec(any_waiter(), 1..8),
         cap in (1..=3u64).prop_map(|gpus| gpus * WHOLE),
@@ -142,8 +142,11 @@ proptest! {
         // By arrival, as in fair order any request can break a tie between users.
         let mut all = world.clone();
         all.waiters.iter_mut().for_each(|waiter| waiter.wants_arrival_order = true);
-        let mut rest = all.clone();
-        rest.waiters.retain(|waiter| held(waiter.owner) + size(waiter) <= cap);
+        let (mut rest, mut capped_users) = (all.clone(), Vec::new());
+        rest.waiters.retain(|waiter| {
+            capped_users.extend((held(waiter.owner) + size(waiter) > cap).then_some(waiter.owner));
+            !capped_users.contains(&waiter.owner)
+        });
         prop_assert!(winners(&all).iter().map(|it| it.id).eq(winners(&rest).iter().map(|it| it.id)));
         prop_assert_eq!(ended(&all), ended(&rest));
     }
@@ -196,6 +199,42 @@ fn only_a_preemptible_waiter_takes_a_kept_gpu() {
 fn the_cap_counts_what_the_same_plan_gives_and_no_preemptible_job() {
     let capped = |parts| Waiter { max_parts: Some(2 * WHOLE), ..waiter(9, 1, parts) };
     let world = world(vec![preemptible(&[0])], vec![capped(WHOLE), capped(6), capped(WHOLE), capped(6)]);
-    assert_eq!(served(&world), [true, true, false, true]);
+    assert_eq!(served(&world), [true, true, false, false]);
     assert!(matches!(&plan(&world)[2], Verdict::Wait(wait) if wait.is_over_cap && wait.keeps.is_empty()));
+}
+
+fn capped(count: usize) -> Waiter {
+    Waiter { max_parts: Some(2 * WHOLE), ..waiter(9, count, WHOLE) }
+}
+
+#[test]
+fn a_request_over_the_cap_holds_back_its_users_later_ones_and_no_others() {
+    let world = world(vec![holder(9, &[0], WHOLE, false)], vec![capped(2), capped(1), waiter(1, 2, WHOLE)]);
+    assert_eq!(served(&world), [false, false, true]);
+    assert!(matches!(&plan(&world)[1], Verdict::Wait(wait) if wait.is_behind_own_request));
+}
+
+#[test]
+fn a_request_that_waits_for_certain_gpus_keeps_its_part_of_the_cap() {
+    let picky = |count| Waiter { choices: (0..count).map(|gpu| Choice::plain(gpu, WHOLE)).collect(), ..capped(count) };
+    let others = || vec![holder(1, &[0], WHOLE, false)];
+    assert_eq!(served(&world(others(), vec![picky(2), capped(1)])), [false, false]);
+    assert_eq!(served(&world(others(), vec![picky(1), picky(1), capped(1), capped(1)])), [false, false, true, false]);
+}
+
+#[test]
+fn a_later_request_passes_if_it_cannot_delay_the_earlier_or_that_waits_for_it() {
+    let changes: [fn(&mut World); 3] = [
+        |world| world.waiters[1].time_limit = Some(Duration::from_secs(60)),
+        |world| world.waiters[1].asked_by.push(world.holders[0].id),
+        |world| world.waiters[0].choices.iter_mut().for_each(|choice| choice.outside = Outside::Lasting),
+    ];
+    for (at, change) in changes.into_iter().enumerate() {
+        let running = Holder { until: Some(Duration::from_secs(160)), ..holder(9, &[0], WHOLE, false) };
+        let too_long = Waiter { time_limit: Some(Duration::from_secs(61)), ..capped(1) };
+        let mut world = world(vec![running], vec![capped(2), too_long]);
+        assert_eq!(served(&world), [false, false]);
+        change(&mut world);
+        assert_eq!(served(&world), [false, true], "change {at}");
+    }
 }

@@ -1,0 +1,80 @@
+//! Warnings for commands that would take their work off the reserved GPUs.
+
+use std::borrow::Cow;
+
+use crate::cli::Run;
+use crate::reserve::Request;
+use crate::sys::procfs::file_name;
+use crate::text;
+
+/// Given one of these, DeepSpeed's launcher deletes the mask, and counts from the host's GPU 0.
+const DROPS_THE_MASK: [&str; 7] =
+    ["--num_gpus", "--num_accelerators", "--num_nodes", "--include", "-i", "--exclude", "-e"];
+/// Its options that take no value.
+const SWITCHES: [&str; 11] = [
+    "--bind_cores_to_rank",
+    "--elastic_training",
+    "--force_multi",
+    "--module",
+    "--no_local_rank",
+    "--no_python",
+    "--no_ssh",
+    "--no_ssh_check",
+    "--quiet",
+    "--save_pid",
+    "-q",
+];
+
+pub fn warn(args: &Run) {
+    if Request::from(&args.request).wants_no_gpu() {
+        return;
+    }
+    let words: Vec<_> = args.command.iter().map(|word| word.to_string_lossy()).collect();
+    if words.first().is_some_and(|program| file_name(program) == "tmux") {
+        text::say(
+            "a tmux server that already runs would start the work outside this reservation\n\
+             Put gpulock inside: tmux new 'gpulock run -- COMMAND'",
+        );
+    }
+    if let Some(option) = deepspeed_option(&words) {
+        text::say(&format!(
+            "with {option}, DeepSpeed ignores CUDA_VISIBLE_DEVICES, and may use GPUs that others have reserved\n\
+             Leave out {option}: it then uses every GPU of this job. Set their number with gpulock's --gpus."
+        ));
+    }
+}
+
+/// The launcher may come after a wrapper such as `conda run`. What follows its script is the script's own.
+fn deepspeed_option(words: &[Cow<str>]) -> Option<&'static str> {
+    let mut words = words.iter().skip_while(|word| file_name(word) != "deepspeed").skip(1);
+    loop {
+        let word = words.next().filter(|word| word.starts_with('-'))?;
+        let name = if word.starts_with("--") { word.split('=').next()? } else { word.get(..2)? };
+        if let Some(option) = DROPS_THE_MASK.into_iter().find(|option| *option == name) {
+            return Some(option);
+        }
+        if name == word && !SWITCHES.contains(&name) {
+            words.next();
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_launchers_own_options_count() {
+        for (line, found) in [
+            ("deepspeed --num_gpus 2 train.py", Some("--num_gpus")),
+            ("/opt/bin/deepspeed --master_port 29501 --include=localhost:0 train.py", Some("--include")),
+            ("conda run deepspeed --no_python -elocalhost:1 train", Some("-e")),
+            ("deepspeed --master_port=29501 train.py --include x", None),
+            ("deepspeed --module train --num_gpus 2", None),
+            ("python train.py --num_gpus 2", None),
+            ("deepspeed -", None),
+        ] {
+            assert_eq!(deepspeed_option(&line.split(' ').map(Cow::from).collect::<Vec<_>>()), found, "{line}");
+        }
+    }
+}

@@ -1,0 +1,84 @@
+//! Ends a job whose keeper was killed. A new keeper is started for just that, so that the end goes on if whoever
+//! asked for it is interrupted.
+
+use std::os::fd::AsFd;
+use std::time::Instant;
+
+use anyhow::Result;
+use nix::sys::signal::Signal;
+
+use super::ending::{self, Ending};
+use crate::config::Config;
+use crate::job::{Census, Job, Tracker};
+use crate::ledger::{Cause, DRIVER_STEP, Ledger, Note, Reservation, Stage};
+use crate::sys::process::{Process, ProcessId};
+use crate::sys::{fork, procfs};
+
+pub struct StandIn {
+    /// None if it has finished already.
+    keeper: Option<Process>,
+    owner: u32,
+    /// The job's processes, as they were when it began.
+    processes: Vec<ProcessId>,
+}
+
+impl StandIn {
+    pub fn start(config: &Config, ledger: &Ledger, lost: &Reservation, cause: Cause) -> Result<StandIn> {
+        let (job, owner) = (Job::without_keeper(ledger, lost), lost.holder.owner);
+        let processes = job.processes(&Census::default(), &procfs::pids());
+        // With this the claim lasts until the whole job has gone, and not just those that have its descriptors.
+        let lifeline = ledger.join(&lost.holder);
+        let keep = fork::Keep::of(ledger.fds().into_iter().chain(lifeline.as_ref().map(AsFd::as_fd)));
+        let work = || {
+            let nested = ending::end_nested(ledger, lost.holder.key(), cause);
+            // A hold's process is never signalled. If an older version's label is lost, the anchor tells what it is.
+            match anchors(&job) {
+                anchors if ledger.is_hold(lost) || !anchors.is_empty() => end_hold(ledger, lost, &anchors),
+                _ => end_run(config, ledger, lost, Ending::for_owner(cause, nested, owner), job),
+            }
+        };
+        Ok(StandIn { keeper: Process::open(fork::detach(super::NAME, keep, work)?), owner, processes })
+    }
+
+    /// Whether it has done all that it can.
+    pub fn has_finished(&self) -> bool {
+        self.keeper.as_ref().is_none_or(Process::has_ended)
+    }
+
+    /// What is left of the job, if all of that is out of its reach.
+    pub fn out_of_reach(&self) -> Vec<i32> {
+        let left: Vec<_> = self.processes.iter().filter(|process| process.is_alive()).collect();
+        let is_stuck = left.iter().all(|process| !ending::can_reach(**process, Some(self.owner)));
+        left.iter().filter(|_| is_stuck).map(|process| process.pid).collect()
+    }
+}
+
+fn anchors(job: &Job) -> Vec<Process> {
+    let census = Census::default();
+    let found = procfs::pids().into_iter().filter_map(|pid| census.get(pid)).filter(|it| job.is_anchor(it));
+    found.filter_map(|anchor| anchor.id.open()).collect()
+}
+
+fn end_hold(ledger: &Ledger, hold: &Reservation, anchors: &[Process]) {
+    if let Some(label) = hold.label.as_ref().filter(|_| !anchors.is_empty()) {
+        ledger.note_expired(hold.holder.id, &label.job, hold.holder.claims.keys().cloned().collect());
+    }
+    for anchor in anchors {
+        anchor.signal(Signal::SIGKILL);
+        anchor.ends_by(Some(Instant::now() + DRIVER_STEP));
+    }
+}
+
+fn end_run(config: &Config, ledger: &Ledger, run: &Reservation, mut ending: Ending, job: Job) {
+    // A command that has finished keeps its status.
+    if run.stage != Stage::Lingering {
+        ledger.tell_submission(run.holder.key(), Note::Ended(ending.cause));
+    }
+    let gpus: Vec<_> = run.holder.claims.keys().cloned().collect();
+    let command = run.label.as_ref().and_then(|label| label.job.process()).filter(|it| job.knows(*it));
+    let (command, mut tracker) = (command.and_then(ProcessId::open), Tracker::of(job));
+    let on_gpus = || ending::pids_on(config, &gpus);
+    while let Some((next, until)) = ending.press(&mut tracker, command.as_ref(), on_gpus).waiting_for {
+        next.map(|next| next.ends_by(Some(until)));
+    }
+}

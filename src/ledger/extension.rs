@@ -1,0 +1,93 @@
+//! Moving a time limit. The new end travels as the access time of the keeper's lifeline, which only the owner and
+//! root can set.
+
+use std::fs::File;
+use std::os::unix::fs::MetadataExt;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use nix::sys::time::TimeSpec;
+
+use super::lifeline::Probe;
+use super::lockfile::try_lock;
+use super::{Holder, Id, Ledger, LockMode, Reservation, SHORT_STEP, TimeLimit, marks, names, orders};
+
+/// The right to extend one job. It is held from reading the old limit to seeing the new one, so that two add up.
+pub struct Extension<'a> {
+    ledger: &'a Ledger,
+    keeper: File,
+    name: String,
+    /// None if the folder has no room for it.
+    lifeline: Option<File>,
+}
+
+impl Ledger {
+    /// Waits for any other extension of this holder to finish.
+    pub fn begin_extension(&self, holder: &Holder, deadline: Instant) -> Result<Extension<'_>> {
+        let id = holder.id;
+        loop {
+            let keeper = self.keeper_of(holder)?.with_context(|| {
+                format!("job {id} has lost its keeper, and with it its limit\nThere is nothing to extend.")
+            })?;
+            // Publish, then look: of two rivals, at least one sees the other.
+            let tag = Id::new()?;
+            let name = names::extension(id, tag);
+            let extension = Extension { ledger: self, keeper, lifeline: self.held.publish_lifeline(&name).ok(), name };
+            if !extension.has_a_rival(holder)? {
+                return extension.wait_for_version_0_2().map(|()| extension);
+            }
+            drop(extension);
+            ensure!(Instant::now() < deadline, "another extension of job {id} has not finished\nTry again.");
+            std::thread::sleep(tag.jitter() * 10);
+        }
+    }
+
+    /// None if it has none, or if that cannot be told until its keeper has been rung.
+    pub fn time_limit(&self, reservation: &Reservation) -> Option<TimeLimit> {
+        self.marked_time_limit(&reservation.holder).or_else(|| reservation.label.as_ref()?.time_limit())
+    }
+}
+
+impl Extension<'_> {
+    fn has_a_rival(&self, holder: &Holder) -> Result<bool> {
+        for name in self.ledger.held.names()?.iter().filter(|name| names::is_extension(name, holder.id)) {
+            if let Probe::Alive(_, metadata) = self.ledger.held.probe(name)?
+                && *name != self.name
+                && [0, holder.owner].contains(&metadata.uid())
+            {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    /// That version takes turns by this flock. Anyone can take it, so it is not waited for long.
+    fn wait_for_version_0_2(&self) -> Result<()> {
+        let deadline = Instant::now() + SHORT_STEP * 5;
+        while !try_lock(&self.keeper, LockMode::Exclusive)? && Instant::now() < deadline {
+            std::thread::sleep(Duration::from_millis(2));
+        }
+        Ok(())
+    }
+
+    /// Sends the new end, as uptime. It is safe to repeat, and must be, as anyone's `touch` can wipe it out.
+    pub fn send(&self, until: Duration) -> Result<()> {
+        nix::sys::stat::futimens(&self.keeper, &until.into(), &TimeSpec::UTIME_OMIT).context("cannot reach the job")?;
+        orders::ring(&self.keeper);
+        Ok(())
+    }
+}
+
+impl Drop for Extension<'_> {
+    fn drop(&mut self) {
+        if self.lifeline.is_some() {
+            self.ledger.held.remove(&self.name);
+        }
+    }
+}
+
+/// The end that was last sent to a keeper.
+pub(super) fn requested_end(keeper: &File) -> Option<Duration> {
+    let metadata = keeper.metadata().ok()?;
+    marks::as_uptime(metadata.atime(), metadata.atime_nsec())
+}

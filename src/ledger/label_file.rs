@@ -1,0 +1,112 @@
+//! Labels as files. Anyone can remove, rename or plant one, and the folder can fill up. None of that may cost a job
+//! more than its description.
+
+use std::fs::File;
+use std::io::{self, Read, Write};
+
+use nix::errno::Errno;
+use nix::fcntl::OFlag;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::label::LARGEST_RESERVATION_LINE;
+use super::{Id, JobKey, Ledger, ReservationLabel, TicketLabel, names};
+
+const LARGEST_FILE: u64 = 128 * 1024;
+
+impl Ledger {
+    pub(super) fn reservation_label(&self, job: JobKey) -> Option<ReservationLabel> {
+        let label: ReservationLabel = self.read_label(&names::reservation_label(job.id), job.owner)?;
+        label.job.may_describe(job.id).then_some(label)
+    }
+
+    pub fn ticket_label(&self, job: JobKey) -> Option<TicketLabel> {
+        let label: TicketLabel = self.read_label(&names::ticket_label(job.id), job.owner)?;
+        label.job.may_describe(job.id).then_some(label)
+    }
+
+    /// None if it is missing, damaged, too large, or another user's.
+    pub(super) fn read_label<T: DeserializeOwned>(&self, name: &str, owner: u32) -> Option<T> {
+        let file = self.labels.owned_by(owner).open(name, OFlag::O_RDONLY)?;
+        let metadata = file.metadata().ok()?;
+        if !metadata.is_file() || metadata.len() > LARGEST_FILE {
+            return None;
+        }
+        let mut bytes = Vec::with_capacity(metadata.len() as usize + 1);
+        file.take(LARGEST_FILE).read_to_end(&mut bytes).ok()?;
+        parse(&bytes)
+    }
+
+    /// Makes an empty label, in the place of whatever has that name.
+    pub(super) fn create_label(&self, name: &str) -> nix::Result<File> {
+        let create = || self.labels.create(name, OFlag::O_WRONLY | OFlag::O_APPEND, 0o1644);
+        match create() {
+            Err(Errno::EEXIST) => {
+                self.labels.clear_away(name);
+                create()
+            }
+            created => created,
+        }
+    }
+
+    /// Puts a whole label in place in one step. `id` names its draft.
+    pub(super) fn replace_label(&self, name: &str, id: Id, label: &impl Serialize) -> io::Result<File> {
+        let draft = names::draft_label(id);
+        let write = || {
+            let file = self.create_label(&draft)?;
+            append(&file, label)?;
+            if self.labels.rename(&draft, name).is_err() {
+                self.labels.clear_away(name);
+                self.labels.rename(&draft, name)?;
+            }
+            Ok(file)
+        };
+        write().inspect_err(|_| self.labels.remove(&draft))
+    }
+}
+
+/// A label changes by growing a line, so a reader never sees half of a change. It starts again if it has grown long,
+/// or has no room to grow. If that fails too it is left empty, because an outdated label misleads.
+pub(super) fn append(mut file: &File, label: &impl Serialize) -> io::Result<()> {
+    let line = serde_json::to_string(label)? + "\n";
+    if file.metadata()?.len() <= 2 * LARGEST_RESERVATION_LINE as u64 && file.write_all(line.as_bytes()).is_ok() {
+        return Ok(());
+    }
+    file.set_len(0)?;
+    file.write_all(line.as_bytes()).inspect_err(|_| drop(file.set_len(0)))
+}
+
+fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Option<T> {
+    bytes.rsplit(|byte| *byte == b'\n').take(4).find_map(|line| serde_json::from_slice(line).ok())
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::sample::Index;
+
+    use super::*;
+
+    const LINE: &str = r#"{"job":{"pid":7,"pid_namespace":1,"command":"sh","note":null,"queued":"2026-01-01T00:00:00Z"},"want":{"gpus":["GPU-1"],"count":1,"rule":0,"busy":[]},"share":0.5}"#;
+
+    proptest! {
+        #![proptest_config(crate::units::seeded())]
+
+        #[test]
+        fn a_torn_line_leaves_the_one_before_it(cut in 0..LINE.len()) {
+            let label: TicketLabel = parse(format!("{LINE}\n{}", &LINE.replace('7', "8")[..cut]).as_bytes()).unwrap();
+            prop_assert_eq!(label.job.pid, 7);
+        }
+
+        #[test]
+        fn a_fuzzed_label_never_names_a_path(edits in prop::collection::vec(any::<(Index, u8)>(), 1..4)) {
+            let mut bytes = LINE.as_bytes().to_vec();
+            for (at, byte) in edits {
+                *at.get_mut(&mut bytes) = byte;
+            }
+            for gpu in parse::<TicketLabel>(&bytes).into_iter().flat_map(|label| label.want.gpus) {
+                prop_assert!(!gpu.file_stem().contains(['/', '.', '\0']));
+            }
+        }
+    }
+}

@@ -1,0 +1,46 @@
+//! Under max_gpus_per_user, a request that waits keeps its part of the cap from its user's later ones. Otherwise small
+//! jobs could fill the cap for good, and a large one would starve.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use super::gpu::NEVER;
+use super::{Waiter, World};
+
+/// For each user, and each amount that an earlier request waits for: the longest job that would not delay that.
+#[derive(Default)]
+pub struct KeptCaps(BTreeMap<u32, BTreeMap<u64, Duration>>);
+
+impl KeptCaps {
+    pub fn keep(&mut self, waiter: &Waiter, window: Duration) {
+        if waiter.max_parts.is_some() {
+            let kept = self.0.entry(waiter.owner).or_default().entry(waiter.amount()).or_insert(window);
+            *kept = window.min(*kept);
+        }
+    }
+
+    /// Whether serving this waiter would leave an earlier one too little of the cap. Its user has `held` already.
+    pub fn holds_back(&self, waiter: &Waiter, held: u64) -> bool {
+        let (Some(most), Some(kept)) = (waiter.max_parts, self.0.get(&waiter.owner)) else { return false };
+        let left = most.saturating_sub(held).saturating_sub(waiter.amount());
+        kept.iter().any(|(amount, window)| *amount > left && waiter.time_limit.is_none_or(|limit| limit > *window))
+    }
+}
+
+/// For a waiter that is over the cap: the longest job that ends before its user's own jobs have made room for it.
+pub fn window(world: &World, waiter: &Waiter) -> Duration {
+    let own = world.holders.iter().filter(|holder| holder.owner == waiter.owner && !holder.is_preemptible);
+    let mut stays: Vec<_> = own.map(|holder| (holder.until.unwrap_or(NEVER), holder.amount())).collect();
+    stays.sort_unstable();
+    // From the last to end, back to the first that does not fit beside it.
+    let mut needed = waiter.amount();
+    let in_the_way = stays.into_iter().rev().find(|(_, amount)| {
+        needed = needed.saturating_add(*amount);
+        waiter.max_parts.is_some_and(|most| needed > most)
+    });
+    match in_the_way {
+        Some((NEVER, _)) => waiter.short_job,
+        Some((until, _)) => until.saturating_sub(world.now),
+        None => Duration::ZERO,
+    }
+}

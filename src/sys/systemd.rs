@@ -1,0 +1,88 @@
+//! What systemd will do to a user's processes: when a service ends, and at a logout.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::process::{Command, Stdio};
+
+use super::procfs;
+use crate::text;
+
+/// Without polkit, a user's own `loginctl enable-linger` is denied.
+pub const LINGER_ADVICE: &str =
+    "That outlives a logout only after `loginctl enable-linger USER`, which root may have to run.";
+
+/// The service that we are in, if its main process's end takes all its other processes along.
+pub fn service_that_ends_its_processes() -> Option<String> {
+    let cgroups = procfs::read("self", "cgroup")?;
+    let (name, is_users) = service_in(&cgroups)?;
+    let mut show = Command::new("systemctl");
+    show.args(is_users.then_some("--user")).args(["show", "--property=KillMode,ExitType,RemainAfterExit", "--", name]);
+    // If that fails, the defaults are the best guess.
+    let settings = show.stdin(Stdio::null()).output().map(|output| output.stdout).unwrap_or_default();
+    let spares_them = ["KillMode=process", "KillMode=none", "ExitType=cgroup", "RemainAfterExit=yes"];
+    (!String::from_utf8_lossy(&settings).lines().any(|line| spares_them.contains(&line))).then(|| name.to_owned())
+}
+
+/// The service's name, and whether a user's own systemd runs it.
+fn service_in(cgroups: &str) -> Option<(&str, bool)> {
+    let mut systemds = cgroups.lines().filter(|line| line.starts_with("0::") || line.contains(":name=systemd:"));
+    let path = systemds.find(|path| path.ends_with(".service"))?;
+    Some((procfs::file_name(path), path.contains("/user@")))
+}
+
+/// The text of logind.conf and its drop-ins, weakest first.
+pub struct Logind(String);
+
+impl Logind {
+    pub fn read() -> Logind {
+        // A drop-in takes the place of one with its name further up.
+        let places = ["/usr/lib/systemd", "/run/systemd", "/etc/systemd"].map(Path::new);
+        let drop_ins = places.iter().flat_map(|dir| std::fs::read_dir(dir.join("logind.conf.d"))).flatten().flatten();
+        let drop_ins: BTreeMap<_, _> = drop_ins.map(|entry| (entry.file_name(), entry.path())).collect();
+        let drop_ins = drop_ins.into_values().filter(|path| path.extension() == Some("conf".as_ref()));
+        let main = places.iter().rev().map(|dir| dir.join("logind.conf")).find(|path| path.exists());
+        Logind(text::join(main.into_iter().chain(drop_ins).flat_map(std::fs::read_to_string), "\n"))
+    }
+
+    fn value(&self, key: &str) -> Option<&str> {
+        let pairs = self.0.lines().filter_map(|line| line.split_once('='));
+        pairs.rev().find(|(name, _)| name.trim() == key).map(|(_, value)| value.trim())
+    }
+
+    fn is_on(&self, key: &str) -> bool {
+        // The main file gives this build's default as a comment.
+        let value = self.value(key).or_else(|| self.value(&format!("#{key}")));
+        value.is_some_and(|value| ["yes", "y", "true", "t", "on", "1"].contains(&&*value.to_lowercase()))
+    }
+
+    /// Root is spared by default, but asks for the others' sake.
+    pub fn kills_processes_of(&self, user: &str) -> bool {
+        let lists_user = |users: &str| users.split_whitespace().any(|name| name == user);
+        let only = self.value("KillOnlyUsers").filter(|users| !users.is_empty());
+        only.map_or(self.is_on("KillUserProcesses"), lists_user)
+            && !self.value("KillExcludeUsers").is_some_and(lists_user)
+    }
+
+    pub fn removes_shared_memory_of(&self, user: &str) -> bool {
+        self.is_on("RemoveIPC") && !Path::new("/var/lib/systemd/linger").join(user).exists()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::service_in;
+
+    #[test]
+    fn only_a_services_own_cgroup_counts() {
+        for (cgroups, found) in [
+            ("0::/system.slice/cron.service\n", Some(("cron.service", false))),
+            ("4:memory:/\n1:name=systemd:/system.slice/a.service\n0::/\n", Some(("a.service", false))),
+            ("0::/user.slice/user-1000.slice/user@1000.service/app.slice/b.service\n", Some(("b.service", true))),
+            ("0::/user.slice/user-1000.slice/user@1000.service/app.slice/run-r1.scope\n", None),
+            ("0::/user.slice/user-1000.slice/session-3.scope\n", None),
+            ("0::/\n", None),
+        ] {
+            assert_eq!(service_in(cgroups), found, "{cgroups}");
+        }
+    }
+}

@@ -1,0 +1,104 @@
+//! A job whose keeper was killed can still be ended, and only that job.
+
+use crate::support::*;
+
+#[test]
+fn cancel_and_a_forced_release_end_the_whole_job() {
+    for command in ["cancel", "release --force"] {
+        let host = Host::new(2);
+        let (mut job, mut other) = (host.run("").start(), host.run("").start());
+        let daemon = job.ask("setsid env -i sleep 600 & echo $!").parse().unwrap();
+        kill(host.keeper(job.pid));
+        host.gpulock(command).arg(job.id()).ok();
+        job.dies_of(SIGTERM);
+        assert_mentions(&(job.stdout() + &job.stderr()), &["ending job", "cancelled by"]);
+        assert!(!is_alive(daemon));
+        assert_eq!([host.run("").gets(), other.ask("echo alive")], ["0", "alive"]);
+    }
+}
+
+#[test]
+fn a_daemon_that_outlives_command_and_keeper_is_named_and_can_be_ended() {
+    let host = Host::new(1);
+    let mut job = host.run("").start();
+    let (id, daemon) = (job.id(), job.background());
+    kill(host.keeper(job.pid));
+    job.finish();
+    let complaint = host.gpulock("release").arg(&id).fails(125);
+    assert_mentions(&complaint, &["lost its keeper", &daemon.to_string(), "--force"]);
+    assert!(is_alive(daemon));
+
+    host.gpulock("release --force").arg(&id).ok();
+    assert!(!is_alive(daemon));
+    assert_eq!(host.run("").gets(), "0");
+}
+
+#[test]
+fn what_the_command_had_started_before_is_spared_with_or_without_a_label() {
+    for change in ["true", "rm locks/v1/labels/*.held"] {
+        let host = Host::new(1);
+        let mut job = host.sh(r#"sleep 600 & echo $! >earlier; exec gpulock run "$@""#).arg("sh").start();
+        kill(host.keeper(job.pid));
+        host.sh(change).ok();
+        host.gpulock("cancel").arg(job.id()).ok();
+        job.dies_of(SIGTERM);
+        assert!(is_alive(host.read("earlier").trim().parse().unwrap()), "{change}");
+    }
+}
+
+#[test]
+fn a_hold_is_released_and_its_process_is_left_alone() {
+    for line in
+        [r#"eval "$(gpulock release)""#, "gpulock cancel $$", "rm locks/v1/labels/*.held; gpulock cancel --mine"]
+    {
+        let host = Host::new(1);
+        let mut shell = host.shell();
+        shell.hold("");
+        kill(host.keeper(shell.pid));
+        shell.ask(line);
+        assert_eq!([host.run("").gets(), shell.ask("echo alive")], ["0", "alive"], "{line}");
+    }
+}
+
+#[test]
+fn nested_runs_end_with_their_parent_whichever_keeper_is_lost() {
+    for (outer_is_hold, lost) in [false, true].into_iter().flat_map(|hold| [(hold, 0..1), (hold, 1..2), (hold, 0..2)]) {
+        let host = Host::new(1);
+        let mut outer = if outer_is_hold { host.shell() } else { host.run("").start() };
+        if outer_is_hold {
+            outer.hold("");
+        }
+        let mut inner = host.run("").within(&mut outer).start();
+        [outer.pid, inner.pid].map(|pid| host.keeper(pid))[lost].iter().for_each(|keeper| kill(*keeper));
+        host.gpulock("cancel").arg(outer.id()).ok();
+        inner.dies_of(SIGTERM);
+        assert_eq!(host.run("").gets(), "0");
+        assert_eq!(is_alive(outer.pid), outer_is_hold);
+    }
+}
+
+#[test]
+fn a_submitted_job_that_exits_0_when_cancelled_has_not_succeeded() {
+    let host = Host::new(1);
+    let id = host.submit("--log log sh -c").arg("trap 'exit 0' TERM; echo ready; sleep 600 & wait").ok();
+    eventually("it is ready", || host.read("log").contains("ready"));
+    kill(host.status()["reservations"][0]["keeper_pid"].as_i64().unwrap() as i32);
+    host.gpulock("cancel").arg(&id).ok();
+    host.gpulock("wait").arg(&id).fails(143);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn invariant_12_root_ends_no_process_that_a_users_label_merely_names() {
+    let host = Host::for_many_users(1);
+    let (mut job, mut bystander) = (host.run("").user(BOB).start(), host.call("env").user(ALICE).start());
+    kill(host.keeper(job.pid));
+    let label = format!("locks/v1/labels/{}.held", job.id());
+    let mut forged: Value = serde_json::from_str(host.read(&label).lines().last().unwrap()).unwrap();
+    (forged["job"]["pid"], forged["job"]["pid_started"]) = (json!(bystander.pid), Value::Null);
+    (forged["kept_by"], forged["since_ticks"]) = (json!([bystander.pid]), json!(0));
+    host.write(&label, forged.to_string());
+    host.gpulock("cancel").arg(job.id()).ok();
+    job.dies_of(SIGTERM);
+    assert_eq!(bystander.ask("echo alive"), "alive");
+}

@@ -1,0 +1,173 @@
+//! Invariant 12: nothing that Bob does in a shared folder ends Alice's job, keeps it from being ended or extended,
+//! or changes its status or history.
+
+use crate::support::*;
+
+/// As after `setup`: the folders are root's.
+fn host(gpus: usize) -> Host {
+    let host = Host::for_many_users(gpus);
+    host.run("--gpus all true").ok();
+    host.falls_quiet();
+    host
+}
+
+fn alice(host: &Host, args: &str) -> Call {
+    host.gpulock(args).user(ALICE)
+}
+
+/// Bob's shell, in the lock folder. `alive NAME...` makes lifelines that last as long as the host.
+fn bob(host: &Host) -> Job {
+    let mut shell = host.call("env").user(BOB).start();
+    shell.ask("cd locks/v1; alive() { for n; do mkfifo -m 622 $n; exec 9<>$n; sleep 600 & exec 9>&-; done; }");
+    shell
+}
+
+#[test]
+#[ignore = "needs root"]
+fn invariant_12_swapped_labels_end_the_job_that_was_named_and_no_other() {
+    let host = host(2);
+    let (mut named, mut other) = (alice(&host, "run").start(), alice(&host, "run").start());
+    let (a, b) = (named.id(), other.id());
+    bob(&host).ask(&format!("cd labels; mv {a}.held x; mv {b}.held {a}.held; mv x {b}.held"));
+    alice(&host, "cancel").arg(named.pid.to_string()).ok();
+    named.dies_of(SIGTERM);
+    assert_eq!(other.ask("echo alive"), "alive");
+    assert_eq!(host.reservation(other.pid)["id"], b);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn invariant_12_a_waiter_whose_every_name_is_taken_runs_as_any_other() {
+    for plant in ["mkdir -p $n/full", "touch $n", "alive $n", "ln -s /nowhere $n"] {
+        let host = host(2);
+        let mut holder = host.run("--gpus 2").start();
+        let mut job = host.enqueue(alice(&host, "run --gpus 2 --time-limit 1h"));
+        let id = host.queued_ids().remove(0);
+        let names = format!(
+            "labels/{id}.wait labels/{id}.next labels/{id}.held held/{id}.job held/{id}.job.closed submitted/{id} \
+             held/{id}.{0}.lock served.{ALICE}",
+            host.uuid(0)
+        );
+        // Alice's waiter may put its label back first.
+        let mut bob = bob(&host);
+        bob.ask(&format!("rm labels/{id}.wait; for n in {names}; do {plant}; done; true"));
+        bob.ask(&format!("touch held/{id}.x1000000000.{} held/{id}.x1000000000.{}", host.uuid(0), host.uuid(1)));
+        holder.finish();
+        job.starts();
+        assert_eq!(host.reservation(job.pid)["id"], id, "{plant}");
+        assert_eq!(job.ask("gpulock extend -q 1h && gpulock run --nonblock -d 0 printenv GPU_ASSIGNED_ID"), "0");
+
+        kill(host.keeper(job.pid));
+        assert_eq!(host.reservation(job.pid)["id"], id, "its own lifeline keeps it");
+        alice(&host, "cancel").arg(&id).ok();
+        job.dies_of(SIGTERM);
+    }
+}
+
+#[test]
+#[ignore = "needs root"]
+fn invariant_12_a_namesake_shields_no_job_and_stalls_no_nested_run() {
+    let host = host(2);
+    let mut job = alice(&host, "run --devices 1 --time-limit 1h").start();
+    let (id, free, held) = (job.id(), host.uuid(0), host.uuid(1));
+    let mut bob = bob(&host);
+    bob.ask(&format!("alive held/{id}.x1000000000.{free} held/{id}-00000000000b.x1000000000.{held}"));
+    bob.ask(&format!("alive queue/9.1.00000000000c.{id}.91a2000000000000"));
+    bob.ask(r#"touch -a -d @$(cut -d. -f1 /proc/uptime) queue/9.*"#);
+    assert_eq!(job.ask("gpulock run --nonblock printenv GPU_ASSIGNED_ID"), "1");
+    host.gpulock("extend").arg(&id).arg("1h").ok();
+
+    let _by_root = host.gpulock("release --force").arg(&id).spawn();
+    job.dies_of(SIGTERM);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn invariant_12_a_preemptible_namesake_gets_no_other_job_preempted() {
+    let host = host(2);
+    let mut job = alice(&host, "run --devices 0 --preemptible").start();
+    let (id, gpu) = (job.id(), host.uuid(1));
+    let mut bob = bob(&host);
+    bob.ask(&format!("alive held/{id}.x1000000000.{gpu}; cp labels/{id}.held labels/copy"));
+    bob.ask(&format!("(while :; do cp labels/copy labels/next; mv labels/next labels/{id}.held; done &)"));
+    host.run("--devices 1 --timeout 3 true").fails(75);
+    assert_eq!(job.ask("echo alive"), "alive");
+}
+
+#[test]
+#[ignore = "needs root"]
+fn invariant_12_locks_and_touches_keep_no_job_from_being_extended() {
+    let host = host(1);
+    let mut job = alice(&host, "run --time-limit 1h").start();
+    job.ask("gpulock run true");
+    let mut bob = bob(&host);
+    bob.ask("for n in held/*; do (exec 9>>$n && flock 9 && { sleep 600 & }); touch $n; done; rm labels/*.held");
+    let extensions = [(); 3].map(|()| alice(&host, "extend").arg(job.id()).arg("1h").spawn());
+    extensions.into_iter().for_each(|mut extension| extension.exits(0));
+    let row = host.reservation(job.pid);
+    assert_eq!(time(&row["until"]).duration_since(time(&row["since"])).as_mins(), 240);
+    job.ask("gpulock run --nonblock true");
+}
+
+#[test]
+#[ignore = "needs root"]
+fn invariant_12_a_forged_cause_changes_no_outcome() {
+    let host = host(1);
+    for cause in [r#""TimeLimit""#, r#"{"Preempted":{"by":0}}"#] {
+        let mut job = alice(&host, "run").start();
+        let (id, keeper) = (job.id(), host.keeper(job.pid));
+        // Stopped, so that the forged line comes after the true one.
+        stop(keeper);
+        let mut cancel = alice(&host, "cancel").arg(&id).spawn();
+        let mut bob = bob(&host);
+        eventually("the order is given", || bob.ask("stat -c %a held/*.x*") == "5632");
+        bob.ask(&format!("printf '\\n%s\\n' '{cause}' | tee held/*.x*"));
+        signal(keeper, SIGCONT);
+        cancel.exits(0);
+        assert_eq!(host.ended(&id)["outcome"], "cancelled");
+    }
+}
+
+#[test]
+#[ignore = "needs root"]
+fn invariant_12_planted_statuses_and_results_change_nothing_for_wait() {
+    let host = host(2);
+    let job = host.accept(alice(&host, "submit --devices 0"));
+    let (id, mut bob) = (&job.id, bob(&host));
+    let entry = json!({"v": 1, "id": id, "command": "x", "gpus": [], "ids": [], "queued": "2099-01-01T00:00:00Z",
+        "started": "2099-01-01T00:00:00Z", "ended": "2099-01-01T00:00:00Z", "outcome": "ok", "exit_status": 0});
+    bob.ask(&format!("touch submitted/{id}.0 submitted/{id}.3; alive held/{id}.x1000000000.{}", host.uuid(1)));
+    bob.ask(&format!(
+        r#"printf '%s\n' '{{"submitted":"{id}","status":0}}' '{entry}' >../../history/history-v1.x.jsonl"#
+    ));
+    job.exit_with(3);
+    host.wait_for(&job).user(ALICE).fails(3);
+
+    bob.ask(&format!("alive submitted/{id}"));
+    host.wait_for(&job).user(ALICE).fails(3);
+    assert_mentions(&host.wait_for(&job).fails(125), &["forged", "sudo -u"]);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn invariant_12_a_history_file_that_was_named_first_costs_no_entry() {
+    let host = host(1);
+    let name = names_in(host.path("history")).remove(0).replacen(".0.", &format!(".{ALICE}."), 1);
+    bob(&host).ask(&format!("touch ../../history/{name}; chmod 666 ../../history/{name}"));
+    let id = alice(&host, "run").sees("GPULOCK_ID");
+    assert_eq!(host.ended(&id)["user"], ALICE.to_string());
+    assert_eq!(host.read(&format!("history/{name}")), "");
+}
+
+#[test]
+#[ignore = "needs root"]
+fn invariant_12_a_label_that_names_anothers_pid_does_not_stop_root_from_cancelling_that() {
+    let host = host(2);
+    let (mut job, mut bobs) = (alice(&host, "run").start(), host.run("").user(BOB).start());
+    stop(host.keeper(bobs.pid));
+    let forge = format!(r#"s/"pid":{},/"pid":{},/; s/"pid_started":[0-9]*/"pid_started":null/"#, bobs.pid, job.pid);
+    bobs.ask(&format!("sed -i '{forge}' locks/v1/labels/$GPULOCK_ID.held"));
+    host.gpulock("cancel").arg(job.pid.to_string()).ok();
+    job.dies_of(SIGTERM);
+    assert_eq!(bobs.ask("echo alive"), "alive");
+}
