@@ -1,4 +1,4 @@
-# Sourced by .ci/run and .ci/packages.
+# Sourced by the other scripts here.
 
 step() {
     printf '\n== [%dm%02ds] %s\n' $((SECONDS / 60)) $((SECONDS % 60)) "$*"

@@ -1,0 +1,98 @@
+#!/bin/bash
+# Installs the package, and uses it as two users would. It leaves a job running and one waiting for the reboot.
+source /lab/common.sh
+DRIVER=/opt/driver
+
+step "Install the stand-in driver and the package, on Linux $(uname -r)"
+install -D driver.so $DRIVER/libnvidia-ml.so.1
+install driver.so $DRIVER/libcuda.so.1
+install -m 666 /dev/null $DRIVER/calls
+install -d -m 1777 $DRIVER/contexts
+for row in 0 1; do
+    echo "gpu GPU-0${row}c0ffee-1111-2222-3333-444455556666 $row 81559 0 0 0 0 0 -1 NVIDIA H100"
+done >/tmp/cards
+install -m 644 /tmp/cards $DRIVER/host
+echo $DRIVER >/etc/ld.so.conf.d/driver.conf
+ldconfig
+dpkg --install gpulock.deb >/dev/null
+gpulock setup --quiet --hide --guard
+check_setup
+same "$(ssh -n bob@localhost 'echo ${CUDA_VISIBLE_DEVICES-none}')" none
+
+step "doctor --test"
+mentions "$(as alice 'gpulock doctor --test')" "passed on 2 of 2 GPUs" "Linux 6.15" "RemoveIPC=no" "outlive a logout"
+
+# It fires within a minute, and is looked at further down.
+echo '* * * * * (gpulock run --note cron-run -- true && gpulock submit --note cron-submit -- true) >>cron.out 2>>cron.err' |
+    crontab -u bob -
+
+step "Two users take turns"
+take_turns before
+
+step "Outcomes on a kernel that tells only the parent"
+as alice 'gpulock run --note plain -- false; test $? = 1'
+as alice 'gpulock wait $(gpulock submit --note good -- true)'
+as alice 'gpulock wait --quiet $(gpulock submit --note bad -- sh -c "exit 3"); test $? = 3'
+eventually history_has '.note == "plain" and .ended != null and .outcome == null and .exit_status == null'
+eventually history_has '.note == "good" and .outcome == "ok" and .exit_status == 0'
+eventually history_has '.note == "bad" and .outcome == "failed" and .exit_status == 3'
+mentions "$(COLUMNS=200 gpulock history | grep '# plain')" "outcome unknown"
+
+step "A logout, with the default settings"
+same "$(as alice "gpulock submit --note stays -- $(gate stays) 2>&1 >/dev/null")" ""
+eventually has_logged_out alice
+runs stays >/dev/null
+open_gate stays
+eventually history_has '.note == "stays" and .outcome == "ok"'
+
+step "A user's service"
+as bob 'systemd-run --user --quiet --wait gpulock run --note service -- true'
+eventually history_has '.note == "service" and .user == "bob" and .ended != null'
+warning=$(as bob 'systemd-run --user --quiet --wait --pipe gpulock submit --note doomed -- sleep 1000 2>&1')
+mentions "$warning" "will be killed when the service" "systemd-run --user --scope" "root may have to"
+eventually is_gone doomed
+
+step "Cron, whose service leaves its jobs alone"
+eventually history_has '.note == "cron-submit" and .user == "bob" and .outcome == "ok"'
+crontab -u bob -r
+history_has '.note == "cron-run" and .ended != null' >/dev/null
+same "$(</home/bob/cron.err)" ""
+
+step "The guard, and a job whose keeper is killed"
+id=$(as alice 'gpulock submit --devices 0 --note watched -- sleep 1000')
+eventually status_has 'any(.reservations[]; .note == "watched" and .keeper_pid != null)'
+intruder=$(as bob 'sleep 1000 >/dev/null 2>&1 & echo $!')
+echo "proc 0 $intruder 500 C" >>$DRIVER/host
+systemctl start gpulock-guard.service
+eventually sh -c "journalctl --unit gpulock-guard | grep 'reserved by alice, but in use by bob (sleep, pid $intruder)'"
+mentions "$(gpulock guard --kill-after 0)" "sent SIGTERM"
+cp /tmp/cards $DRIVER/host
+kill -KILL "$(gpulock status --json | jq '.reservations[] | select(.note == "watched") | .keeper_pid')"
+as alice "gpulock cancel $id && gpulock wait --quiet $id; test \$? = 143"
+is_gone watched >/dev/null
+
+step "hidepid"
+mount -o remount,hidepid=invisible /proc
+mentions "$(as bob 'gpulock doctor && gpulock run true')" hidepid "MPS server"
+mount -o remount,hidepid=off /proc
+
+step "A logout, with KillUserProcesses"
+printf '[Login]\nKillUserProcesses=yes\n' | install -D -m 644 /dev/stdin /etc/systemd/logind.conf.d/lab.conf
+systemctl restart systemd-logind
+mentions "$(as alice 'gpulock doctor')" "kills a user's processes at logout" "root may have to"
+as alice 'gpulock submit --note killed -- sleep 1000' >/dev/null
+eventually is_gone killed
+history_has '.note == "killed" and .outcome == "ok"' >/dev/null && fail "a job that was killed counts as a success"
+
+step "The way out that doctor and submit name"
+loginctl enable-linger alice
+escape="systemd-run --user --quiet --scope gpulock submit"
+same "$(as alice "$escape --note from-login -- $(gate from-login) 2>&1 >/dev/null")" ""
+as alice "systemd-run --user --quiet --wait $escape --note from-service -- $(gate from-service)"
+eventually has_logged_out alice
+open_gate from-login
+open_gate from-service
+
+step "Leave work for the reboot"
+as alice "$escape --gpus all --note interrupted -- sleep 1000 && $escape --note waiting -- true" >/dev/null
+status_has 'any(.queue[]; .note == "waiting")' >/dev/null
