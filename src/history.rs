@@ -152,12 +152,25 @@ impl History {
         Ok(format!("{}{}.{host}", self.prefix, sys::uid()))
     }
 
-    /// The file to append to. If someone else has taken its usual name, it has a spare one that nobody can guess.
-    fn current_file(&self, dir: &Path, stem: &str) -> io::Result<PathBuf> {
+    /// The file to append to.
+    fn open_current(&self, dir: &Path, stem: &str) -> io::Result<((File, fs::Metadata), PathBuf)> {
         let usual = dir.join(format!("{stem}.jsonl"));
-        if usual.symlink_metadata().ok().is_none_or(|metadata| is_own(&metadata)) {
-            return Ok(usual);
+        if let Ok(opened) = open_own(&usual) {
+            return Ok((opened, usual));
         }
+        fs::create_dir_all(dir)?;
+        match open_own(&usual) {
+            // Whoever had the name may have given it up already, only to take it again.
+            Err(_) if !usual.symlink_metadata().is_ok_and(|metadata| is_own(&metadata)) => {
+                let spare = self.spare_file(dir, stem)?;
+                Ok((open_own(&spare)?, spare))
+            }
+            opened => Ok((opened?, usual)),
+        }
+    }
+
+    /// For when someone else has taken the usual name. Nobody can guess this one.
+    fn spare_file(&self, dir: &Path, stem: &str) -> io::Result<PathBuf> {
         let spare = format!("{stem}.spare-");
         let is_spare = |path: &Path| path.file_name().is_some_and(|name| name.to_string_lossy().starts_with(&spare));
         match self.files(dir)?.into_iter().find(|(path, metadata)| is_spare(path) && is_own(metadata)) {
@@ -168,9 +181,7 @@ impl History {
 
     fn append_in(&self, dir: &Path, line: &str) -> io::Result<File> {
         let stem = self.stem()?;
-        let open = || self.current_file(dir, &stem).and_then(|path| Ok((open_own(&path)?, path)));
-        // The second try also finds a name that was taken since the first one looked.
-        let ((mut file, metadata), path) = open().or_else(|_| fs::create_dir_all(dir).and_then(|()| open()))?;
+        let ((mut file, metadata), path) = self.open_current(dir, &stem)?;
         if metadata.len() == 0 {
             // Whatever the umask, others can read the host's history.
             file.set_permissions(std::os::unix::fs::PermissionsExt::from_mode(0o644))?;
@@ -206,9 +217,16 @@ impl History {
     }
 }
 
-/// With a second name, it may be some other file of ours that a stranger has linked here.
+/// With a second name, it may be some other file of ours that a stranger has linked here. With the sticky bit, it is
+/// a label that a stranger has moved here.
 fn is_own(metadata: &fs::Metadata) -> bool {
-    metadata.is_file() && metadata.uid() == sys::uid() && metadata.nlink() == 1
+    metadata.is_file() && metadata.uid() == sys::uid() && metadata.nlink() == 1 && metadata.mode() & 0o1000 == 0
+}
+
+/// None for a file that its owner does not vouch for: a stranger can link one that everyone may write, and fill it.
+pub fn open_to_read(path: &Path) -> Option<(File, fs::Metadata)> {
+    let opened = open_plain(File::options().read(true), path).ok();
+    opened.filter(|(_, metadata)| metadata.nlink() == 1 || metadata.mode() & 0o022 == 0)
 }
 
 fn open_own(path: &Path) -> io::Result<(File, fs::Metadata)> {
@@ -220,7 +238,7 @@ fn open_own(path: &Path) -> io::Result<(File, fs::Metadata)> {
 }
 
 /// The host's folder is open to everyone, so a name in it may be a link or a FIFO.
-pub fn open_plain(options: &mut fs::OpenOptions, path: &Path) -> io::Result<(File, fs::Metadata)> {
+fn open_plain(options: &mut fs::OpenOptions, path: &Path) -> io::Result<(File, fs::Metadata)> {
     let file = options.custom_flags((OFlag::O_NOFOLLOW | OFlag::O_NONBLOCK).bits()).open(path)?;
     let metadata = file.metadata()?;
     if metadata.is_file() { Ok((file, metadata)) } else { Err(io::ErrorKind::InvalidInput.into()) }

@@ -3,7 +3,7 @@
 
 use std::cmp::Reverse;
 use std::collections::{HashMap, HashSet};
-use std::fs::{self, File};
+use std::fs;
 use std::io::{BufRead, BufReader, Read};
 use std::os::unix::fs::MetadataExt;
 
@@ -44,7 +44,7 @@ pub fn all(history: &History) -> impl Iterator<Item = (JobKey, u8)> {
         .filter_map(|entry| Some((entry.path(), entry.metadata().ok()?)))
         .collect();
     files.sort_by_key(|(_, metadata)| Reverse(metadata.mtime()));
-    let opened = files.into_iter().filter_map(|(path, _)| history::open_plain(File::options().read(true), &path).ok());
+    let opened = files.into_iter().filter_map(|(path, _)| history::open_to_read(&path));
     opened.filter(|(_, metadata)| [0, metadata.uid()].contains(&sys::uid())).flat_map(|(file, metadata)| {
         let lines = BufReader::new(file.take(history::LARGEST_READ)).split(b'\n').map_while(Result::ok);
         lines

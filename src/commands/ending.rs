@@ -84,16 +84,16 @@ impl Ending<'_> {
             let out_of_reach = stand_in.map_or_else(|| left.out_of_reach().to_vec(), StandIn::out_of_reach);
             out_of_reach_since = out_of_reach_since.or(Some(Instant::now())).filter(|_| !out_of_reach.is_empty());
             if out_of_reach_since.is_some_and(|since| since.elapsed() >= FOLLOWING) {
-                bail!("job {} keeps its GPUs: {}", job.id, keeper::who_must_end(&out_of_reach));
+                bail!("job {} keeps its GPUs: {}", job.id, keeper::who_must_end(&out_of_reach, sys::uid()));
             }
             // Of two jobs with one id, one is forged, and may have no keeper that would ever answer.
             let has_grace = self.order != Order::Release && !(has_namesake && left.label.is_none());
             if self.start.elapsed() >= ANSWER + if has_grace { GRACE } else { Duration::ZERO } {
                 bail!(
-                    "reservation {} of {} has not ended yet\n\
-                     Its keeper may be stopped, or a process stuck in the driver; see `gpulock status`.",
+                    "reservation {} of {} has not ended yet\n{}",
                     job.id,
-                    sys::user_name(job.owner)
+                    sys::user_name(job.owner),
+                    silent_keeper(left)
                 );
             }
             if let Some(lifeline) = self.ledger.watch(&left.holder)? {
@@ -103,18 +103,36 @@ impl Ending<'_> {
     }
 }
 
+/// What to do about a keeper that has not done as it was told.
+pub fn silent_keeper(reservation: &Reservation) -> String {
+    let label =
+        reservation.label.as_ref().filter(|label| reservation.holder.has_keeper && label.job.local_pid().is_some());
+    let is_stopped = |pid: &i32| procfs::stat(*pid).is_some_and(|it| it.is_stopped && it.name == "gpulock-keeper");
+    match label.and_then(|label| label.keeper_pid).filter(is_stopped) {
+        Some(pid) => format!("Its keeper is stopped, and will act once it is continued: kill -CONT {pid}"),
+        None => "A process may be stuck in the driver, or its gpulock-keeper stopped; see `gpulock status` and ps(1)."
+            .to_owned(),
+    }
+}
+
 fn held_without_keeper(ledger: &Ledger, reservation: &Reservation, order: Order) -> anyhow::Error {
     let (id, census) = (reservation.holder.id, Census::default());
     let job = Job::of(ledger, reservation, &census);
     let mut pids = procfs::pids();
     pids.retain(|pid| job.includes(&census, *pid) || census.get(*pid).is_some_and(|it| job.has_the_lifeline(&it)));
-    let holders = match text::join(pids.into_iter().take(10).map(procfs::describe), ", ") {
+    pids.truncate(10);
+    let holders = match text::join(pids.iter().map(|pid| procfs::describe(*pid)), ", ") {
         named if named.is_empty() => "processes that cannot be seen from here".to_owned(),
         named => named,
     };
     let remedy = match order {
         Order::Release => format!("Only their end frees the GPUs. To end them: gpulock release --force {id}"),
-        Order::Force(_) => "gpulock cannot end them from here. Their own user, or root, must.".to_owned(),
+        Order::Force(_) if pids.is_empty() => {
+            format!("Root, outside any container, can find them with: gpulock cancel {id}")
+        }
+        Order::Force(_) => {
+            format!("gpulock may not end them. Their own user, or root, can: kill {}", text::join(&pids, " "))
+        }
     };
     anyhow!("reservation {id} has lost its keeper, and is held by {holders}\n{remedy}")
 }

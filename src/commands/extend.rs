@@ -4,11 +4,11 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::ending::ANSWER;
+use super::ending::{self, ANSWER};
 use super::jobs::{self, Job, State};
 use crate::cli::{Extend, JobName};
 use crate::config::Config;
-use crate::ledger::{JobKey, Ledger, Reservation, TimeLimit};
+use crate::ledger::{JobKey, Ledger, Reservation, SHORT_STEP, TimeLimit};
 use crate::reserve::environment;
 use crate::reserve::observe::{Entry, Observation};
 use crate::sys::procfs;
@@ -38,7 +38,7 @@ fn own_job(all: &[Job], args: &Extend) -> Result<JobName> {
             JobName::Id(_) => true,
         };
         ensure!(
-            !all.iter().filter(is_true).any(|job| job.has_name(name)),
+            !all.iter().filter(is_true).any(|job| job.may_have_name(name)),
             "{name} names a job, and no duration is given\n\
              Add one: gpulock extend {name} 2h. For that many seconds more for this job, write {name}s."
         );
@@ -65,12 +65,14 @@ fn extend_job(config: &Config, ledger: &Ledger, job: &Job, more: Duration) -> Re
     config.rules.check_time_limit(if is_nested { Duration::from_secs(in_all.as_secs()) } else { total })?;
     check_delays_nobody(config, ledger, &reservation, until, total)?;
 
-    let deadline = Instant::now() + ANSWER;
-    while ledger.time_limit(&look(ledger, job.key)?).is_none_or(|limit| limit.until < until) {
-        ensure!(
-            Instant::now() < deadline,
-            "job {id}'s keeper has not answered\nIt may be stopped; see `gpulock status`."
-        );
+    // Once it is sure, the keeper's answer is only waited for so that `status` shows it. A label may never come.
+    let is_sure = extension.record(limit, until);
+    let deadline = Instant::now() + if is_sure { SHORT_STEP * 5 } else { ANSWER };
+    while look(ledger, job.key)?.label.is_none_or(|label| label.until_uptime < Some(until)) {
+        if Instant::now() >= deadline {
+            ensure!(is_sure, "job {id}'s keeper has not answered\n{}", ending::silent_keeper(&reservation));
+            break;
+        }
         extension.send(until)?;
         std::thread::sleep(Duration::from_millis(2));
     }
@@ -99,7 +101,8 @@ fn present_limit(ledger: &Ledger, job: JobKey) -> Result<(Reservation, TimeLimit
         }
     };
     ensure!(
-        sys::uptime() < limit.until && !label.is_some_and(|label| label.is_leaving),
+        sys::uptime() < limit.until
+            && (ledger.takes_nested_runs(&reservation.holder) || label.is_none_or(|label| !label.is_leaving)),
         "job {id} is being ended already\nStart it again with a longer limit."
     );
     Ok((reservation, limit))
@@ -113,9 +116,9 @@ fn check_delays_nobody(
     until: Duration,
     total: Duration,
 ) -> Result<()> {
-    let passed = job.label.as_ref().map(|label| &label.ahead_of[..]).unwrap_or_default();
+    let Some(label) = &job.label else { return Ok(()) };
     let places = ledger.places(job.holder.parent_key())?;
-    if !places.iter().any(|place| passed.contains(&place.id)) {
+    if !places.iter().any(|place| label.ahead_of.contains(&place.id)) {
         return Ok(());
     }
     let entries = places.iter().filter_map(|place| Entry::read(ledger, place).transpose()).collect::<Result<_>>()?;
@@ -134,7 +137,7 @@ fn check_delays_nobody(
         let is_delayed =
             before.map_or(total > config.rules.short_job, |before| after.is_none_or(|after| after > before));
         ensure!(
-            !(is_delayed && passed.contains(&waiter.id)),
+            !(is_delayed && label.went_ahead_of(JobKey { id: waiter.id, owner: waiter.owner })),
             "job {} started ahead of {}'s request {} because it would end in time, and this would delay that\n\
              Ask for less, or save the work and queue again.",
             job.holder.id,

@@ -53,8 +53,7 @@ pub fn list(ledger: &Ledger) -> Result<Vec<Job>> {
 /// As `list`, for finding these. Only a label gives a pid, so those that have gone missing are called for.
 pub fn list_for(ledger: &Ledger, names: &[JobName]) -> Result<Vec<Job>> {
     let all = list(ledger)?;
-    let is_missing = |job: &&Job| job.label.is_none() && job.state != State::Submitted;
-    let missing: Vec<_> = all.iter().filter(is_missing).map(|job| job.key).collect();
+    let missing: Vec<_> = all.iter().filter(|job| job.lacks_label()).map(|job| job.key).collect();
     if missing.is_empty() || names.iter().all(|name| matches!(name, JobName::Id(_))) {
         return Ok(all);
     }
@@ -72,6 +71,12 @@ pub fn find(all: &[Job], name: JobName) -> Result<Vec<&Job>> {
     {
         bail!("process {pid} is not, or is no longer, that of job {0}\nTo mean that job, give its id: {0}", job.key.id);
     }
+    let is_ours_and_unlabelled = |job: &Job| job.lacks_label() && check_owner(job.key).is_ok();
+    ensure!(
+        !(found.is_empty() && matches!(name, JobName::Pid(_)) && all.iter().any(is_ours_and_unlabelled)),
+        "no job is known to have pid {name}, but some have no description, as when the lock folder is full\n\
+         Give the id; `gpulock status --mine` shows it, and so does the job's GPULOCK_ID."
+    );
     ensure!(
         !found.is_empty(),
         "no job {name} waits or runs; it may have ended already\n`gpulock status --mine` shows your jobs' ids and pids."
@@ -119,6 +124,22 @@ impl Job {
         }
     }
 
+    /// Whether a user could have meant this job, even if the name is not enough to act on.
+    pub fn may_have_name(&self, name: JobName) -> bool {
+        match name {
+            JobName::Id(_) => self.has_name(name),
+            JobName::Pid(pid) => self.shows_pid(pid) || (self.lacks_label() && self.is_kept_by(pid)),
+        }
+    }
+
+    fn lacks_label(&self) -> bool {
+        self.label.is_none() && self.state != State::Submitted
+    }
+
+    fn is_kept_by(&self, pid: i32) -> bool {
+        !procfs::files_open_for_reading(pid, &self.key.id.to_string()).is_empty()
+    }
+
     fn shows_pid(&self, pid: i32) -> bool {
         self.label.as_ref().is_some_and(|label| label.pid == pid)
     }
@@ -131,7 +152,7 @@ impl Job {
             let descends = |other: &i32| census.ancestry(*other).any(|up| up.id.pid == pid);
             procfs::pids().into_iter().filter(descends).collect::<Vec<_>>()
         };
-        let has_them = |pid: i32| !procfs::files_open_for_reading(pid, &self.key.id.to_string()).is_empty();
+        let has_them = |pid: i32| self.is_kept_by(pid);
         self.keeper_pid.is_some_and(has_them) || descendants().into_iter().any(has_them)
     }
 }

@@ -1,7 +1,5 @@
 //! Warnings for commands that would take their work off the reserved GPUs.
 
-use std::borrow::Cow;
-
 use crate::cli::Run;
 use crate::reserve::Request;
 use crate::sys::procfs::file_name;
@@ -36,7 +34,8 @@ pub fn warn(args: &Run) {
              Put gpulock inside: tmux new 'gpulock run -- COMMAND'",
         );
     }
-    if let Some(option) = deepspeed_option(&words) {
+    // Split again, for a line that is given to `sh -c`.
+    if let Some(option) = deepspeed_option(&words.iter().flat_map(|word| word.split_whitespace()).collect::<Vec<_>>()) {
         text::say(&format!(
             "with {option}, DeepSpeed ignores CUDA_VISIBLE_DEVICES, and may use GPUs that others have reserved\n\
              Leave out {option}: it then uses every GPU of this job. Set their number with gpulock's --gpus."
@@ -44,13 +43,24 @@ pub fn warn(args: &Run) {
     }
 }
 
-/// The launcher may come after a wrapper such as `conda run`. What follows its script is the script's own.
-fn deepspeed_option(words: &[Cow<str>]) -> Option<&'static str> {
-    let mut words = words.iter().skip_while(|word| file_name(word) != "deepspeed").skip(1);
+/// The launcher may come after a wrapper such as `conda run`. Its short name could be anything there.
+fn deepspeed_option(words: &[&str]) -> Option<&'static str> {
+    let is_launcher = |at: &usize| match file_name(words[*at]) {
+        "deepspeed" | "deepspeed.launcher.runner" => true,
+        name => name == "ds" && *at == 0,
+    };
+    (0..words.len()).filter(is_launcher).find_map(|at| launchers_option(&words[at + 1..]))
+}
+
+/// What follows the launcher's script is the script's own.
+fn launchers_option(arguments: &[&str]) -> Option<&'static str> {
+    let mut words = arguments.iter().copied();
     loop {
         let word = words.next().filter(|word| word.starts_with('-'))?;
         let name = if word.starts_with("--") { word.split('=').next()? } else { word.get(..2)? };
-        if let Some(option) = DROPS_THE_MASK.into_iter().find(|option| *option == name) {
+        // It takes the start of an option for the whole.
+        let is_meant = |option: &&str| *option == name || (name.len() > 3 && option.starts_with(name));
+        if let Some(option) = DROPS_THE_MASK.into_iter().find(is_meant) {
             return Some(option);
         }
         if name == word && !SWITCHES.contains(&name) {
@@ -73,8 +83,12 @@ mod tests {
             ("deepspeed --module train --num_gpus 2", None),
             ("python train.py --num_gpus 2", None),
             ("deepspeed -", None),
+            ("ds --num_gpu 2 train.py", Some("--num_gpus")),
+            ("python -m deepspeed.launcher.runner --num_gpus=2 train.py", Some("--num_gpus")),
+            ("uv run --with deepspeed deepspeed --num_gpus 2 train.py", Some("--num_gpus")),
+            ("python train.py --data ds -e 10", None),
         ] {
-            assert_eq!(deepspeed_option(&line.split(' ').map(Cow::from).collect::<Vec<_>>()), found, "{line}");
+            assert_eq!(deepspeed_option(&line.split(' ').collect::<Vec<_>>()), found, "{line}");
         }
     }
 }

@@ -67,8 +67,10 @@ fn is_hold(config: &Config, id: Option<Id>) -> bool {
 pub fn end(config: &Config, id: Id, is_ours: bool, force: bool) -> Result<Option<Variables>> {
     let ledger = Ledger::open(config)?;
     let mut all = ledger.settled_reservations()?;
-    if let Some(lost) = all.iter().find(|r| r.holder.id == id && r.label.is_none()) {
-        ledger.call_for_labels(&[lost.holder.key()])?;
+    let unlabelled: Vec<_> =
+        all.iter().filter(|r| r.holder.id == id && r.label.is_none()).map(|r| r.holder.key()).collect();
+    if !unlabelled.is_empty() {
+        ledger.call_for_labels(&unlabelled)?;
         all = ledger.reservations()?;
     }
     // Root cannot tell which of several users' reservations with one id are forged, and so ends them all.

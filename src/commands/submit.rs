@@ -126,9 +126,11 @@ impl Job<'_> {
         let _ = unistd::dup2_stderr(&self.log);
         let ignored_children = signals::set_ignored(Signal::SIGCHLD, false);
         let (mut retries, is_preemptible) = (self.args.retries, Request::from(&self.args.run.request).is_preemptible);
+        let mut is_cancelled_by_root = false;
         let status = loop {
             let (status, notes) =
                 self.try_once(ignored_children).unwrap_or_else(|error| (self.fail(error), Vec::new()));
+            is_cancelled_by_root |= notes.contains(&Note::CancelledByRoot);
             match cause_in(&notes) {
                 _ if notes.contains(&Note::Refused) => return self.ledger.withdraw_submission(self.id),
                 Some(Cause::Preempted { .. }) if is_preemptible && !self.own.is_cancelled() => {
@@ -147,8 +149,10 @@ impl Job<'_> {
                 break exit::TERMINATED;
             }
         };
+        let is_owners_wish =
+            self.own.is_cancelled() && !is_cancelled_by_root && !self.own.notes().contains(&Note::CancelledByRoot);
         // A failure also stays in the lock folder until `wait` has reported it, so that `wait --mine` cannot miss it.
-        match results::write(&History::new(self.config), self.id, status) && (status == 0 || self.own.is_cancelled()) {
+        match results::write(&History::new(self.config), self.id, status) && (status == 0 || is_owners_wish) {
             true => self.ledger.withdraw_submission(self.id),
             false => self.ledger.leave_status(self.id, status),
         }

@@ -1,7 +1,6 @@
 //! Reads the history a line at a time, and joins each job's first and last lines.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
-use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read};
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
@@ -9,7 +8,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use jiff::Timestamp;
 
-use super::{Entry, History, VERSION, open_plain};
+use super::{Entry, History, VERSION, open_to_read};
 use crate::units::MIB;
 
 /// Anyone can plant an endless file, or an endless line, in the host's folder.
@@ -46,8 +45,9 @@ impl History {
             // The two lines can be in different files, and a job that is tried again keeps its id.
             let (mut begun, mut ended) = (HashMap::new(), HashSet::new());
             for (_, path) in files.iter().filter(|(written, _)| *written >= since.as_second() - CLOCK_SLACK) {
-                let opened = open_plain(File::options().read(true), path).ok();
-                let Some((file, _)) = opened.filter(|(_, metadata)| metadata.uid() == owner) else { continue };
+                let Some((file, _)) = open_to_read(path).filter(|(_, metadata)| metadata.uid() == owner) else {
+                    continue;
+                };
                 for entry in parse(BufReader::with_capacity(1 << 16, file.take(LARGEST_READ))) {
                     let key = (entry.id, entry.started);
                     if entry.ended.is_none() && !ended.contains(&key) {

@@ -57,7 +57,9 @@ impl Job {
         let since = label.filter(|label| label.kind == Kind::Run).and_then(|label| label.since_ticks).unwrap_or(0);
         let command = label.filter(|_| reservation.stage == Stage::Running).and_then(|label| label.job.process());
         let left_behind = label.iter().flat_map(|label| &label.kept_by).filter_map(|pid| census.get(*pid));
-        let left_behind = left_behind.filter(|facts| facts.id.started >= since && facts.owner() == Some(holder.owner));
+        let newest = label.and_then(|label| label.kept_by_ticks).unwrap_or(u64::MAX);
+        let left_behind = left_behind
+            .filter(|facts| (since..=newest).contains(&facts.id.started) && facts.owner() == Some(holder.owner));
         let lifeline = ledger.job_lifeline(holder).ok().flatten().and_then(|file| file.metadata().ok());
         Job {
             id: holder.id,
@@ -80,10 +82,16 @@ impl Job {
         let label = reservation.label.as_ref().filter(|label| {
             label.job.process().is_some_and(|command| label.job.id.is_some() || marked.contains(&command))
         });
-        job.known.retain(|process| label.is_some() && procfs::owner(process.pid) == Some(job.owner));
+        // In an older version's label, only the command has more than a pid, which may have been given out again.
+        let is_sure = |process: ProcessId| {
+            label.is_some_and(|it| it.kept_by_ticks.is_some() || it.job.process() == Some(process))
+        };
+        job.known.retain(|process| is_sure(*process) && procfs::owner(process.pid) == Some(job.owner));
         job.known.extend(marked);
         // What began in the very tick of the grant may have begun before it.
-        job.since = label.and_then(|label| label.since_ticks?.checked_add(1)).map_or_else(Moment::now, Moment::at);
+        let labelled = label.and_then(|label| label.since_ticks?.checked_add(1)).map(Moment::at);
+        let marked = || ledger.marks(&reservation.holder)?.since.map(Moment::after_uptime);
+        job.since = labelled.or_else(marked).unwrap_or_else(Moment::now);
         job
     }
 
@@ -159,7 +167,7 @@ pub fn ids_in(variable: impl Fn(&str) -> Option<String>) -> Vec<Id> {
     [id.as_str()].into_iter().chain(parents.rsplit(',')).filter_map(|id| id.parse().ok()).collect()
 }
 
-fn is_helper(process: &Facts) -> bool {
+pub fn is_helper(process: &Facts) -> bool {
     process.stat.name.strip_prefix("gpulock-").is_some_and(|role| HELPERS.contains(&role))
 }
 

@@ -9,7 +9,7 @@ use nix::sys::signal::Signal;
 use crate::config::Config;
 use crate::gpu::{Detail, Driver, Uuid};
 use crate::job::{Census, Job, Tracker, windows};
-use crate::ledger::{Cause, JobKey, Kind, Ledger, Order};
+use crate::ledger::{Cause, JobKey, Ledger, Note, Order, Reservation, Stage};
 use crate::sys::process::{Process, ProcessId};
 use crate::sys::procfs;
 use crate::{sys, text};
@@ -18,7 +18,7 @@ use crate::{sys, text};
 pub const GRACE: Duration = Duration::from_secs(30);
 
 pub struct Ending {
-    pub cause: Cause,
+    cause: Cause,
     kill_at: Instant,
     /// Nested runs, whose own keepers tell them. Many programs take a second SIGTERM for "skip the checkpoint".
     nested: Vec<Job>,
@@ -116,7 +116,8 @@ impl Ending {
         let mut words = format!("ending job {}: {}", job.id, self.cause);
         if !self.out_of_reach.is_empty() {
             let pids: Vec<_> = self.out_of_reach.iter().map(|process| process.pid).collect();
-            words += &format!("; {}", who_must_end(&pids).replace('\n', ". "));
+            words +=
+                &format!("; {}", who_must_end(&pids, self.stands_in_for.unwrap_or_else(sys::uid)).replace('\n', ". "));
         }
         let is_reachable = |command: &&Process| self.out_of_reach.iter().all(|other| other.pid != command.pid);
         let oldest = targets.iter().find_map(|process| process.open());
@@ -131,31 +132,45 @@ pub fn can_reach(process: ProcessId, stands_in_for: Option<u32>) -> bool {
     !process.refuses_our_signals() && stands_in_for.is_none_or(is_owners)
 }
 
-/// The cause and the remedy, for processes that run as another user than their job's.
-pub fn who_must_end(pids: &[i32]) -> String {
+/// The cause and the remedy, for processes that run as another user than their job's. `reader` is who is told.
+pub fn who_must_end(pids: &[i32], reader: u32) -> String {
     let named = &pids[..pids.len().min(10)];
     let owners: BTreeSet<_> = named.iter().filter_map(|pid| procfs::owner(*pid)).filter(|uid| *uid != 0).collect();
     let users = text::join(owners.into_iter().map(sys::user_name).chain(["root".to_owned()]), " or ");
+    let remedy = if reader == 0 { "End it yourself".to_owned() } else { format!("Ask {users} to end it") };
     format!(
-        "gpulock may not signal another user's process: {}\nAsk {users} to end it: kill {}",
+        "gpulock may not signal another user's process: {}\n{remedy}: kill {}",
         text::join(named.iter().map(|pid| procfs::describe(*pid)), ", "),
         text::join(named, " ")
     )
 }
 
-/// Passes an order to end on to the reservations nested in a job. Returns the runs whose keepers will signal them.
-pub fn end_nested(ledger: &Ledger, job: JobKey, cause: Cause) -> Vec<Job> {
+/// Passes an order to end on to the keepers of the reservations nested in a job.
+pub fn pass_on(ledger: &Ledger, job: JobKey, cause: Cause) {
     let nested = ledger.holders_within(job).unwrap_or_default();
-    let reservations = ledger.with_labels(nested.clone()).unwrap_or_default();
-    let runs = reservations
-        .iter()
-        .filter(|inner| inner.holder.has_keeper && inner.label.as_ref().is_some_and(|label| label.kind == Kind::Run));
-    let census = Census::default();
-    let jobs = runs.map(|inner| Job::of(ledger, inner, &census)).collect();
     for inner in nested.iter().filter(|inner| !nested.iter().any(|up| up.has_keeper && inner.is_within(up))) {
         let _ = ledger.order(inner, Order::Force(cause));
     }
+}
+
+/// The same for a run, whose end also takes the nested runs that have no keeper. Returns those that have one, which
+/// will signal them.
+pub fn end_nested(ledger: &Ledger, job: JobKey, cause: Cause) -> Vec<Job> {
+    let nested = ledger.holders_within(job).and_then(|nested| ledger.with_labels(nested)).unwrap_or_default();
+    let runs = nested.iter().filter(|inner| !ledger.is_hold(inner));
+    let (kept, lost): (Vec<_>, Vec<_>) = runs.partition(|inner| inner.holder.has_keeper);
+    lost.iter().for_each(|inner| note_cut_short(ledger, inner, cause));
+    let census = Census::default();
+    let jobs = kept.iter().map(|inner| Job::of(ledger, inner, &census)).collect();
+    pass_on(ledger, job, cause);
     jobs
+}
+
+/// For a run that has no keeper to say so. A command that has finished keeps its status.
+pub fn note_cut_short(ledger: &Ledger, run: &Reservation, cause: Cause) {
+    if run.stage != Stage::Lingering {
+        ledger.tell_submission(run.holder.key(), Note::Ended(cause));
+    }
 }
 
 /// Empty if the driver cannot tell in good time.

@@ -1,18 +1,19 @@
 //! A reservation from its grant to its release, as states. docs/jobs.md describes them.
 
 use std::os::fd::{AsFd, BorrowedFd};
-use std::rc::Rc;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::ending::{self, Ending};
 use super::helpers::Helpers;
 use super::idle::IdleWatch;
 use super::record::Record;
+use super::yielding::Yielding;
 use crate::config::Config;
 use crate::history::Outcome;
 use crate::job::Tracker;
 use crate::ledger::{Cause, Claim, HEARTBEAT, JobKey, Kind, Ledger, Note, Order};
-use crate::reserve::{Grant, preemption};
+use crate::reserve::Grant;
 use crate::sys::fd::{self, earliest};
 use crate::sys::process::{Process, ProcessId};
 
@@ -41,7 +42,7 @@ enum State {
 
 pub struct Keeper<'a> {
     config: &'a Config,
-    ledger: Rc<Ledger>,
+    ledger: Arc<Ledger>,
     claim: Claim,
     process: &'a Process,
     tracker: Tracker,
@@ -53,8 +54,8 @@ pub struct Keeper<'a> {
     cause: Option<Cause>,
     started: Instant,
     next_beat: Instant,
-    /// When a preemptible job next sees whether it is in the way.
-    next_plan: Option<Instant>,
+    /// For a preemptible job, until it is told to end.
+    yielding: Option<Yielding>,
 }
 
 impl<'a> Keeper<'a> {
@@ -72,7 +73,7 @@ impl<'a> Keeper<'a> {
         claim.label.keeper_pid = Some(std::process::id() as i32);
         let (cause, next_beat) = (None, started + beat_after(Duration::ZERO));
         Keeper {
-            next_plan: claim.label.is_preemptible.then(Instant::now),
+            yielding: claim.label.is_preemptible.then(Yielding::new),
             config,
             ledger,
             claim,
@@ -167,6 +168,7 @@ impl<'a> Keeper<'a> {
 
     fn end(&mut self, cause: Cause) -> State {
         self.cause.get_or_insert(cause);
+        self.yielding = None;
         // A command that has finished keeps its status, and does not run again for the sake of what it left behind.
         if !self.process.has_ended() {
             self.ledger.tell_submission(self.key(), Note::Ended(cause));
@@ -176,7 +178,7 @@ impl<'a> Keeper<'a> {
         if self.is_hold() {
             self.expire(&cause.to_string());
             if cause != Cause::TimeLimit {
-                ending::end_nested(&self.ledger, self.key(), cause);
+                ending::pass_on(&self.ledger, self.key(), cause);
             }
             return State::Closing;
         }
@@ -242,10 +244,12 @@ impl<'a> Keeper<'a> {
 
     /// The state that an order, the time limit or a waiter calls for, if any.
     fn interruption(&mut self, can_be_released: bool) -> Option<State> {
+        // First, so that every extension that was made before the limit counts.
+        let now = Instant::now();
         if let Some(deadline) = self.deadline.as_mut().filter(|_| self.cause.is_none()) {
             *deadline += self.claim.new_extension().unwrap_or_default();
         }
-        let has_expired = self.deadline.take_if(|deadline| Instant::now() >= *deadline).is_some();
+        let has_expired = self.deadline.take_if(|deadline| now >= *deadline).is_some();
         match self.claim.new_order() {
             Some(Order::Force(cause)) => Some(State::Ending(cause)),
             _ if has_expired && self.cause.is_none() => Some(State::Ending(Cause::TimeLimit)),
@@ -254,11 +258,9 @@ impl<'a> Keeper<'a> {
         }
     }
 
-    /// Anyone can ring, so we make the plan for ourselves. Version 0.1 does not ring, so we also look unasked.
     fn preempting_user(&mut self) -> Option<u32> {
-        self.next_plan.take_if(|at| Instant::now() >= *at).filter(|_| self.cause.is_none())?;
-        self.next_plan = Some(Instant::now() + HEARTBEAT);
-        preemption::preempting_user(&self.ledger, self.key()).ok()?
+        let job = self.key();
+        self.yielding.as_mut()?.preempting_user(&self.ledger, job)
     }
 
     /// None once the job is wholly gone. The list is empty if only processes that we cannot see have its lifeline.
@@ -273,8 +275,10 @@ impl<'a> Keeper<'a> {
         let pids: Vec<_> = processes.iter().take(MAX_NAMED).map(|process| process.pid).collect();
         let label = &self.claim.label;
         if (label.lingering, label.waits_for_kept_by, &label.kept_by) != (lingering, true, &pids) {
-            self.claim
-                .relabel(|label| (label.lingering, label.waits_for_kept_by, label.kept_by) = (lingering, true, pids));
+            self.claim.relabel(|label| {
+                (label.lingering, label.waits_for_kept_by, label.kept_by) = (lingering, true, pids);
+                label.kept_by_ticks = processes.iter().take(MAX_NAMED).map(|process| process.started).max();
+            });
         }
     }
 
@@ -303,10 +307,10 @@ impl<'a> Keeper<'a> {
     /// Sleeps until something happens, and does the chores that every state shares.
     fn sleep(&mut self, on: &[BorrowedFd], until: Option<Instant>) {
         let fds: Vec<_> = on.iter().copied().chain([self.claim.bell()]).chain(self.helpers.fds()).collect();
-        let next_plan = self.next_plan.filter(|_| self.cause.is_none());
+        let next_plan = self.yielding.as_ref().map(Yielding::wake_at);
         fd::wait(&fds, earliest([until, next_plan, Some(self.next_beat), self.helpers.next_start()]));
         if self.claim.empty_bell() {
-            self.next_plan = self.next_plan.map(|_| Instant::now());
+            self.yielding.iter_mut().for_each(Yielding::note_ring);
             self.claim.repair(&self.ledger);
         }
         self.helpers.tend(&self.ledger, &mut self.claim, self.process);

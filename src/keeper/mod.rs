@@ -9,6 +9,7 @@ mod idle;
 mod life;
 mod record;
 mod stand_in;
+mod yielding;
 
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
@@ -31,10 +32,11 @@ const NAME: &std::ffi::CStr = c"gpulock-keeper";
 /// Hands the grant to a new keeper. A run's descriptors are also left open for its command.
 /// `idle_limit` is how long the GPUs may go unused: during a hold, or after a command's end.
 pub fn start(config: &Config, mut grant: Grant, process: &Process, idle_limit: Option<Duration>) -> Result<()> {
-    let deadline = grant.time_limit.map(|limit| Instant::now() + limit);
     let (id, kind) = (grant.claim.id, grant.claim.label.kind);
     let tracker = Tracker::new(id, kind, grant.claim.label.job.process(), grant.claim.job_lifeline_id());
-    grant.claim.start_time_limit(grant.time_limit);
+    grant.claim.begin(grant.time_limit);
+    // After that, so that the job is never ended before the time that others read.
+    let deadline = grant.time_limit.map(|limit| Instant::now() + limit);
     let label = &mut grant.claim.label;
     label.touch_pids = grant.touches.iter().map(|touch| touch.helper.pid).collect();
     label.since_ticks = Some(tracker.since_ticks());

@@ -10,7 +10,7 @@ use nix::sys::signal::Signal;
 use super::ending::{self, Ending};
 use crate::config::Config;
 use crate::job::{Census, Job, Tracker};
-use crate::ledger::{Cause, DRIVER_STEP, Ledger, Note, Reservation, Stage};
+use crate::ledger::{Cause, DRIVER_STEP, Ledger, Reservation};
 use crate::sys::process::{Process, ProcessId};
 use crate::sys::{fork, procfs};
 
@@ -30,11 +30,10 @@ impl StandIn {
         let lifeline = ledger.join(&lost.holder);
         let keep = fork::Keep::of(ledger.fds().into_iter().chain(lifeline.as_ref().map(AsFd::as_fd)));
         let work = || {
-            let nested = ending::end_nested(ledger, lost.holder.key(), cause);
             // A hold's process is never signalled. If an older version's label is lost, the anchor tells what it is.
             match anchors(&job) {
-                anchors if ledger.is_hold(lost) || !anchors.is_empty() => end_hold(ledger, lost, &anchors),
-                _ => end_run(config, ledger, lost, Ending::for_owner(cause, nested, owner), job),
+                anchors if ledger.is_hold(lost) || !anchors.is_empty() => end_hold(ledger, lost, cause, &anchors),
+                _ => end_run(config, ledger, lost, cause, job),
             }
         };
         Ok(StandIn { keeper: Process::open(fork::detach(super::NAME, keep, work)?), owner, processes })
@@ -59,7 +58,8 @@ fn anchors(job: &Job) -> Vec<Process> {
     found.filter_map(|anchor| anchor.id.open()).collect()
 }
 
-fn end_hold(ledger: &Ledger, hold: &Reservation, anchors: &[Process]) {
+fn end_hold(ledger: &Ledger, hold: &Reservation, cause: Cause, anchors: &[Process]) {
+    ending::pass_on(ledger, hold.holder.key(), cause);
     if let Some(label) = hold.label.as_ref().filter(|_| !anchors.is_empty()) {
         ledger.note_expired(hold.holder.id, &label.job, hold.holder.claims.keys().cloned().collect());
     }
@@ -69,11 +69,9 @@ fn end_hold(ledger: &Ledger, hold: &Reservation, anchors: &[Process]) {
     }
 }
 
-fn end_run(config: &Config, ledger: &Ledger, run: &Reservation, mut ending: Ending, job: Job) {
-    // A command that has finished keeps its status.
-    if run.stage != Stage::Lingering {
-        ledger.tell_submission(run.holder.key(), Note::Ended(ending.cause));
-    }
+fn end_run(config: &Config, ledger: &Ledger, run: &Reservation, cause: Cause, job: Job) {
+    ending::note_cut_short(ledger, run, cause);
+    let mut ending = Ending::for_owner(cause, ending::end_nested(ledger, run.holder.key(), cause), run.holder.owner);
     let gpus: Vec<_> = run.holder.claims.keys().cloned().collect();
     let command = run.label.as_ref().and_then(|label| label.job.process()).filter(|it| job.knows(*it));
     let (command, mut tracker) = (command.and_then(ProcessId::open), Tracker::of(job));

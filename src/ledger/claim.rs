@@ -2,20 +2,21 @@
 
 use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use nix::errno::Errno;
 use nix::fcntl::OFlag;
+use nix::sys::stat::fstat;
 
 use super::lockfile::{try_lock, unlock};
+use super::marks::MarksFile;
 use super::names::{self, ClaimName};
 use super::orders::{Inbox, Order};
-use super::ownership::under_a_free_name;
+use super::ownership::{is_owners_word, under_a_free_name};
 use super::{
     Holder, Id, JobKey, Kind, Ledger, LockMode, Portion, ReservationLabel, extension, is_out_of_room, label_file,
-    marks, taken, unusable,
+    lifeline, taken, unusable,
 };
 use crate::gpu::Uuid;
 use crate::sys::procfs::{self, FileId};
@@ -55,9 +56,11 @@ pub struct Claim {
     /// None if it could not be made. That costs the description, not the GPU.
     label_file: Option<File>,
     inbox: Inbox,
+    /// When the job began, as uptime.
+    began: Option<Duration>,
 }
 
-/// A reservation's lifelines, and their names.
+/// A reservation's lifelines and marks, and their names.
 struct Files {
     claim_names: Vec<String>,
     job_names: [String; 2],
@@ -65,6 +68,8 @@ struct Files {
     /// None in the keeper.
     job_end: Option<File>,
     job_watch: File,
+    marks_name: String,
+    marks: MarksFile,
 }
 
 impl Ledger {
@@ -99,7 +104,7 @@ impl Ledger {
             let name = |bid: &Bid| {
                 ClaimName { ancestors: outer.clone(), id, portion: bid.portion, gpu: bid.gpu.clone(), tag }.text()
             };
-            self.publish_claims(bids.iter().map(name).collect(), names::job(id, tag), label.kind)
+            self.publish_claims(bids.iter().map(name).collect(), id, tag, label.kind)
         })?;
         let label_file = self.create_label(&names::reservation_label(id)).ok();
 
@@ -114,7 +119,7 @@ impl Ledger {
         sound &= parent.is_none_or(|parent| self.takes_nested_runs(parent));
 
         let locks = locks.into_iter().map(|(file, _)| file).collect();
-        let claim = Claim { id, bids, label, files, locks, label_file, inbox: Inbox::default() };
+        let claim = Claim { id, bids, label, files, locks, label_file, inbox: Inbox::default(), began: None };
         if sound {
             claim.write_label();
             return Ok(Claimed::Won(Box::new(claim)));
@@ -123,20 +128,21 @@ impl Ledger {
     }
 
     /// Leaves no claim behind if it fails.
-    fn publish_claims(&self, claim_names: Vec<String>, job_names: [String; 2], kind: Kind) -> Result<Files> {
+    fn publish_claims(&self, claim_names: Vec<String>, id: Id, tag: Option<Id>, kind: Kind) -> Result<Files> {
+        let (job_names, marks_name) = (names::job(id, tag), names::marks(id, tag));
         let (first, others) = claim_names.split_first().context("no GPU to claim")?;
-        let keeper_end = self.held.publish_lifeline(first)?;
+        let keeper_end = self.held.publish_lifeline(first, lifeline::MODE)?;
         let make_the_rest = || {
             others.iter().try_for_each(|name| self.held.link(first, name))?;
-            let job_end = self.held.make_lifeline(&job_names[0], OFlag::O_RDONLY, marks::mode_for(kind))?;
-            let job_watch = self.held.open(&job_names[0], OFlag::O_WRONLY);
-            Ok((job_end, job_watch.inspect_err(|_| self.held.remove(&job_names[0]))?))
+            let job_end = self.held.make_lifeline(&job_names[0], OFlag::O_RDONLY, lifeline::MODE)?;
+            let job_watch = self.held.open(&job_names[0], OFlag::O_WRONLY)?;
+            Ok((job_end, job_watch, MarksFile::create(&self.held, &marks_name, kind)?))
         };
-        let (job_end, job_watch) = make_the_rest().map_err(|errno: Errno| {
-            claim_names.iter().for_each(|name| self.held.owned_by(sys::uid()).remove(name));
+        let (job_end, job_watch, marks) = make_the_rest().map_err(|errno: Errno| {
+            job_names.iter().chain(&claim_names).for_each(|name| self.held.owned_by(sys::uid()).remove(name));
             unusable("write in", &self.held.path_of(""), errno)
         })?;
-        Ok(Files { claim_names, job_names, keeper_end, job_end: Some(job_end), job_watch })
+        Ok(Files { claim_names, job_names, keeper_end, job_end: Some(job_end), job_watch, marks_name, marks })
     }
 }
 
@@ -170,7 +176,8 @@ impl Claim {
 
     pub fn keeper_fds(&self) -> Vec<BorrowedFd<'_>> {
         let lifelines = [&self.files.keeper_end, &self.files.job_watch];
-        self.locks.iter().chain(lifelines).chain(&self.label_file).map(AsFd::as_fd).collect()
+        let files = self.locks.iter().chain(lifelines).chain(&self.label_file);
+        files.map(AsFd::as_fd).chain([self.files.marks.as_fd()]).collect()
     }
 
     /// For the keeper, in which the job's descriptor is closed already.
@@ -202,30 +209,34 @@ impl Claim {
         self.inbox.read(&self.files.keeper_end)
     }
 
-    pub fn start_time_limit(&mut self, limit: Option<Duration>) {
+    /// Notes that the job begins now, and starts its time limit.
+    pub fn begin(&mut self, limit: Option<Duration>) {
+        self.began = Some(sys::uptime());
         self.label.start_time_limit(limit);
-        self.mark_time_limit();
+        self.mark_times();
     }
 
-    fn mark_time_limit(&self) {
-        if let Some(limit) = self.label.time_limit() {
-            marks::set_time_limit(&self.files.job_watch, limit);
-        }
+    fn mark_times(&self) {
+        let _ = self.files.marks.set_times(self.began, self.label.until_uptime);
     }
 
     /// How much time has been added since the last call.
     pub fn new_extension(&mut self) -> Option<Duration> {
-        let (old, new) = (self.label.until_uptime?, extension::requested_end(&self.files.keeper_end)?);
+        let (old, marked) = (self.label.until_uptime?, self.files.marks.until());
+        let new = marked.max(extension::requested_end(&self.files.keeper_end))?;
         let more = new.checked_sub(old).filter(|more| !more.is_zero())?;
+        // Only for version 0.2's `extend`. Otherwise this could undo one that has come meanwhile.
+        if marked < Some(new) {
+            let _ = self.files.marks.set_times(None, Some(new));
+        }
         let until = self.label.until.and_then(|until| until.checked_add(more).ok());
         self.relabel(|label| (label.until, label.until_uptime) = (until, Some(new)));
-        self.mark_time_limit();
         Some(more)
     }
 
     /// An order to end by force is returned only once.
     pub fn new_order(&mut self) -> Option<Order> {
-        self.inbox.new_order(&self.files.keeper_end, &self.files.job_watch)
+        self.inbox.new_order(&self.files.keeper_end, &self.files.marks)
     }
 
     pub fn relabel(&mut self, change: impl FnOnce(&mut ReservationLabel)) {
@@ -233,12 +244,18 @@ impl Claim {
         self.write_label();
     }
 
-    /// Puts back what others have removed, swapped or touched, and what there was no room for.
+    /// Puts back what others have removed or swapped, and what there was no room for.
     pub fn repair(&mut self, ledger: &Ledger) {
-        self.mark_time_limit();
+        if self.files.marks.is_removed()
+            && let Ok(marks) = MarksFile::create(&ledger.held, &self.files.marks_name, self.label.kind)
+        {
+            self.files.marks = marks;
+            self.mark_times();
+        }
         let name = names::reservation_label(self.id);
-        let ours = self.label_file.as_ref().and_then(|file| file.metadata().ok()).filter(|it| it.len() > 0);
-        if ours.is_some_and(|ours| ledger.labels.stat(&name).is_ok_and(|named| named.st_ino == ours.ino())) {
+        let ours = self.label_file.as_ref().and_then(|file| fstat(file).ok());
+        let ours = ours.filter(|stat| stat.st_size > 0 && is_owners_word(stat));
+        if ours.is_some_and(|ours| ledger.labels.stat(&name).is_ok_and(|named| named.st_ino == ours.st_ino)) {
             return;
         }
         // Or the old one could be moved back once it is outdated.
@@ -257,14 +274,14 @@ impl Claim {
 
     /// A further descriptor of the job's lifeline. None once it takes no more nested runs.
     pub fn join(&self, ledger: &Ledger) -> Option<File> {
-        ledger.held.owned_by(sys::uid()).open(&self.files.job_names[0], OFlag::O_RDONLY)
+        ledger.held.owned_by(sys::uid()).join_lifeline(&self.files.job_names[0])
     }
 
     /// Admits no more nested runs. A nested run publishes its claim and then looks for this name, so
     /// one of the two sides always sees the other.
     pub fn close_to_nested_runs(&self, ledger: &Ledger) {
         let [open, closed] = &self.files.job_names;
-        if ledger.held.owned_by(sys::uid()).stat(open).is_some() && ledger.held.rename(open, closed).is_err() {
+        if ledger.held.owned_by(sys::uid()).stat_lifeline(open).is_some() && ledger.held.rename(open, closed).is_err() {
             ledger.held.remove(open);
         }
     }
@@ -274,7 +291,7 @@ impl Claim {
     pub fn release(self, ledger: &Ledger) -> File {
         self.locks.iter().for_each(unlock);
         ledger.labels.remove(&names::reservation_label(self.id));
-        self.files.job_names.iter().for_each(|name| ledger.held.remove(name));
+        self.files.job_names.iter().chain([&self.files.marks_name]).for_each(|name| ledger.held.remove(name));
         self.bids.iter().for_each(|bid| ledger.held.remove(&names::nested_lockfile(self.id, &bid.gpu)));
         self.files.claim_names.iter().for_each(|name| ledger.held.remove(name));
         self.files.keeper_end

@@ -22,7 +22,8 @@ impl Ledger {
         // Not the holder's first claim, which may be an older one on another GPU.
         let is_it = |name: &String| ClaimName::parse(name).is_some_and(|it| it.id == holder.id && it.gpu == *gpu);
         let claims = self.held.names().ok()?.into_iter().filter(is_it);
-        let mut files: Vec<_> = claims.filter_map(|name| self.held.owned_by(holder.owner).stat(&name)).collect();
+        let mut files: Vec<_> =
+            claims.filter_map(|name| self.held.owned_by(holder.owner).stat_lifeline(&name)).collect();
         // With another mode, root would see a claim that other users cannot.
         if files.is_empty() || files.iter().any(|stat| stat.st_mode & 0o7777 != lifeline::MODE) {
             return None;

@@ -6,6 +6,7 @@ use nix::fcntl::OFlag;
 use super::names::ExpiredName;
 use super::{Id, JobLabel, Ledger};
 use crate::gpu::Uuid;
+use crate::sys::process;
 
 impl Ledger {
     pub fn note_expired(&self, id: Id, hold: &JobLabel, gpus: Vec<Uuid>) {
@@ -17,7 +18,8 @@ impl Ledger {
 
     /// The GPUs of expired holds whose process still lives. The rest are removed, as far as we may.
     pub fn gpus_of_expired_holds(&self) -> Vec<Uuid> {
-        let (live, dead): (Vec<_>, Vec<_>) = self.expired().into_iter().partition(|it| it.process.is_alive());
+        let (live, dead): (Vec<_>, Vec<_>) =
+            self.expired().into_iter().partition(|it| it.process.is_alive() || process::is_hidden(it.process.pid));
         dead.iter().for_each(|it| self.format.remove(&it.text()));
         live.into_iter().map(|it| it.gpu).collect()
     }

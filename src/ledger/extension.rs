@@ -1,5 +1,5 @@
-//! Moving a time limit. The new end travels as the access time of the keeper's lifeline, which only the owner and
-//! root can set.
+//! Moving a time limit. The new end goes into the job's marks. A job of version 0.2 has none, and takes it from the
+//! access time of its keeper's lifeline.
 
 use std::fs::File;
 use std::os::unix::fs::MetadataExt;
@@ -10,12 +10,14 @@ use nix::sys::time::TimeSpec;
 
 use super::lifeline::Probe;
 use super::lockfile::try_lock;
-use super::{Holder, Id, Ledger, LockMode, Reservation, SHORT_STEP, TimeLimit, marks, names, orders};
+use super::marks::MarksFile;
+use super::{Holder, Id, Ledger, LockMode, Reservation, SHORT_STEP, TimeLimit, lifeline, marks, names, orders};
 
 /// The right to extend one job. It is held from reading the old limit to seeing the new one, so that two add up.
 pub struct Extension<'a> {
     ledger: &'a Ledger,
     keeper: File,
+    marks: Option<MarksFile>,
     name: String,
     /// None if the folder has no room for it.
     lifeline: Option<File>,
@@ -32,7 +34,8 @@ impl Ledger {
             // Publish, then look: of two rivals, at least one sees the other.
             let tag = Id::new()?;
             let name = names::extension(id, tag);
-            let extension = Extension { ledger: self, keeper, lifeline: self.held.publish_lifeline(&name).ok(), name };
+            let lifeline = self.held.publish_lifeline(&name, lifeline::MODE).ok();
+            let extension = Extension { ledger: self, keeper, marks: self.marks_file(holder), lifeline, name };
             if !extension.has_a_rival(holder)? {
                 return extension.wait_for_version_0_2().map(|()| extension);
             }
@@ -42,9 +45,10 @@ impl Ledger {
         }
     }
 
-    /// None if it has none, or if that cannot be told until its keeper has been rung.
     pub fn time_limit(&self, reservation: &Reservation) -> Option<TimeLimit> {
-        self.marked_time_limit(&reservation.holder).or_else(|| reservation.label.as_ref()?.time_limit())
+        let marked =
+            self.marks(&reservation.holder).and_then(|it| Some(TimeLimit { since: it.since?, until: it.until? }));
+        marked.or_else(|| reservation.label.as_ref()?.time_limit())
     }
 }
 
@@ -70,7 +74,13 @@ impl Extension<'_> {
         Ok(())
     }
 
-    /// Sends the new end, as uptime. It is safe to repeat, and must be, as anyone's `touch` can wipe it out.
+    /// Records the new end, as uptime. Returns true if the keeper is sure to find it before the old one.
+    pub fn record(&self, old: TimeLimit, until: Duration) -> bool {
+        let is_recorded = |marks: &MarksFile| marks.set_times(None, Some(until)).is_ok() && !marks.is_removed();
+        self.marks.as_ref().is_some_and(is_recorded) && crate::sys::uptime() < old.until
+    }
+
+    /// Sends it to the keeper. It is safe to repeat, and must be, as anyone's `touch` can wipe it out.
     pub fn send(&self, until: Duration) -> Result<()> {
         nix::sys::stat::futimens(&self.keeper, &until.into(), &TimeSpec::UTIME_OMIT).context("cannot reach the job")?;
         orders::ring(&self.keeper);

@@ -8,7 +8,6 @@ use std::fs::File;
 use std::os::unix::fs::MetadataExt;
 
 use anyhow::Result;
-use nix::fcntl::OFlag;
 
 use super::lifeline::Probe;
 use super::names::{self, ClaimName};
@@ -164,11 +163,11 @@ impl Ledger {
     /// Counts this process among a reservation's job until the file is closed. None once it takes no more nested runs.
     pub fn join(&self, holder: &Holder) -> Option<File> {
         let [open, _] = holder.job_names();
-        self.held.owned_by(holder.owner).open(&open, OFlag::O_RDONLY).filter(|_| self.takes_nested_runs(holder))
+        self.held.owned_by(holder.owner).join_lifeline(&open).filter(|_| self.takes_nested_runs(holder))
     }
 
     pub fn takes_nested_runs(&self, holder: &Holder) -> bool {
         let [open, _] = holder.job_names();
-        self.held.owned_by(holder.owner).stat(&open).is_some()
+        self.held.owned_by(holder.owner).stat_lifeline(&open).is_some()
     }
 }

@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{Id, TimeLimit};
+use super::{Id, JobKey};
 use crate::gpu::Uuid;
 use crate::rules::Order;
 use crate::sys::process::ProcessId;
@@ -94,6 +94,8 @@ pub struct ReservationLabel {
     /// Some of the processes that the command left behind.
     #[serde(default)]
     pub kept_by: Vec<i32>,
+    /// When the newest of those started, in clock ticks. A later process has only been given one's pid.
+    pub kept_by_ticks: Option<u64>,
     /// Whether it took its GPUs despite outside use. Version 0.1 does not say.
     pub accepts_outsiders: Option<bool>,
     #[serde(default)]
@@ -107,8 +109,18 @@ pub struct ReservationLabel {
     /// Some of the waiters that it was let in ahead of, because of its time limit.
     #[serde(default)]
     pub ahead_of: Vec<Id>,
+    /// The owner of each. Versions before 0.3 do not say.
+    #[serde(default)]
+    pub ahead_of_owners: Vec<u32>,
     /// What a hold changed, as it was before.
     pub before: Variables,
+}
+
+/// The start and the end of a time limit, as uptime.
+#[derive(Clone, Copy)]
+pub struct TimeLimit {
+    pub since: Duration,
+    pub until: Duration,
 }
 
 /// What a waiter wants, as every version knows it.
@@ -225,6 +237,11 @@ impl TicketLabel {
 }
 
 impl ReservationLabel {
+    pub fn went_ahead_of(&self, waiter: JobKey) -> bool {
+        let is_owner = |at: usize| self.ahead_of_owners.get(at).is_none_or(|owner| *owner == waiter.owner);
+        self.ahead_of.iter().enumerate().any(|(at, id)| *id == waiter.id && is_owner(at))
+    }
+
     pub fn start_time_limit(&mut self, limit: Option<Duration>) {
         self.until = limit.and_then(|limit| Timestamp::now().checked_add(limit).ok());
         self.until_uptime = limit.map(|limit| sys::uptime() + limit);

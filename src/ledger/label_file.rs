@@ -10,14 +10,16 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::label::LARGEST_RESERVATION_LINE;
-use super::{Id, JobKey, Ledger, ReservationLabel, TicketLabel, names};
+use super::{Holder, Id, JobKey, Ledger, ReservationLabel, TicketLabel, names};
 
 const LARGEST_FILE: u64 = 128 * 1024;
 
 impl Ledger {
-    pub(super) fn reservation_label(&self, job: JobKey) -> Option<ReservationLabel> {
-        let label: ReservationLabel = self.read_label(&names::reservation_label(job.id), job.owner)?;
-        label.job.may_describe(job.id).then_some(label)
+    pub(super) fn reservation_label(&self, holder: &Holder) -> Option<ReservationLabel> {
+        let label: ReservationLabel = self.read_label(&names::reservation_label(holder.id), holder.owner)?;
+        // A label that names no job is an older version's, and a job with marks is not.
+        let is_misplaced = label.job.id.is_none() && self.marks(holder).is_some();
+        (label.job.may_describe(holder.id) && !is_misplaced).then_some(label)
     }
 
     pub fn ticket_label(&self, job: JobKey) -> Option<TicketLabel> {
@@ -25,11 +27,11 @@ impl Ledger {
         label.job.may_describe(job.id).then_some(label)
     }
 
-    /// None if it is missing, damaged, too large, or another user's.
+    /// None if it is missing, damaged, too large, or another user's word.
     pub(super) fn read_label<T: DeserializeOwned>(&self, name: &str, owner: u32) -> Option<T> {
-        let file = self.labels.owned_by(owner).open(name, OFlag::O_RDONLY)?;
+        let file = self.labels.owned_by(owner).open_file(name)?;
         let metadata = file.metadata().ok()?;
-        if !metadata.is_file() || metadata.len() > LARGEST_FILE {
+        if metadata.len() > LARGEST_FILE {
             return None;
         }
         let mut bytes = Vec::with_capacity(metadata.len() as usize + 1);

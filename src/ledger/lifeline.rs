@@ -28,10 +28,10 @@ pub enum Probe {
 
 impl Folder {
     /// Makes a lifeline that is alive from the moment that it has its name.
-    pub fn publish_lifeline(&self, name: &str) -> Result<File> {
+    pub fn publish_lifeline(&self, name: &str, mode: u32) -> Result<File> {
         let unborn = format!("{UNBORN}{}", Id::new()?);
         let publish = || {
-            let file = self.make_lifeline(&unborn, OFlag::O_RDWR, MODE)?;
+            let file = self.make_lifeline(&unborn, OFlag::O_RDWR, mode)?;
             // Its access time carries messages, which reading must not overwrite.
             let _ = fcntl(&file, FcntlArg::F_SETFL(OFlag::O_NONBLOCK | OFlag::O_NOATIME));
             self.rename(&unborn, name).map(|()| file).inspect_err(|_| self.remove(&unborn))

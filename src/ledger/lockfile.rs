@@ -76,7 +76,7 @@ impl Ledger {
         let name = names::nested_lockfile(parent, gpu);
         let _ = self.held.create(&name, OFlag::O_RDONLY, 0o1600);
         let is_private = |file: &File| file.metadata().is_ok_and(|metadata| metadata.mode() & 0o077 == 0);
-        Ok(self.held.owned_by(crate::sys::uid()).open(&name, OFlag::O_RDONLY).filter(is_private))
+        Ok(self.held.owned_by(crate::sys::uid()).open_file(&name).filter(is_private))
     }
 
     /// Makes nothing: one that is missing is made on first use.

@@ -1,78 +1,112 @@
 //! What must be known of a reservation even when its label is lost.
 //!
-//! It is kept in the mode and the times of the job's lifeline. These take no space, and only the owner and root can
-//! set them. Another user can at most `touch` the times, and the keeper puts them back when it is rung.
+//! It is kept in the mode and the times of an empty file. These take no space, and as the file is private, another
+//! user cannot so much as `touch` them. Versions before 0.3 have no such file.
 
 use std::fs::{File, Permissions};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::time::Duration;
 
 use nix::fcntl::OFlag;
-use nix::sys::stat::futimens;
+use nix::sys::stat::{FileStat, fstat, futimens};
+use nix::sys::time::TimeSpec;
 
-use super::{Cause, Holder, Kind, Ledger, lifeline};
+use super::folder::Folder;
+use super::{Cause, Holder, Kind, Ledger, names};
 
+const MODE: u32 = 0o1600;
 const HOLD: u32 = 0o100;
 /// Why the reservation around this one was ended. With neither bit, an order to end is a cancel.
 const TIME_LIMIT: u32 = 0o010;
 const PREEMPTED: u32 = 0o001;
 
-/// The start and the end of a time limit, as uptime.
-#[derive(Clone, Copy, PartialEq)]
-pub struct TimeLimit {
-    pub since: Duration,
-    pub until: Duration,
+/// What the file says. Times are uptime.
+#[derive(Clone, Copy)]
+pub struct Marks {
+    pub is_hold: bool,
+    /// When the job began. None until it has.
+    pub since: Option<Duration>,
+    /// The end of its time limit.
+    pub until: Option<Duration>,
 }
 
-pub(super) fn mode_for(kind: Kind) -> u32 {
-    if kind == Kind::Hold { lifeline::MODE | HOLD } else { lifeline::MODE }
+impl Marks {
+    /// None for any other file, such as a label that a stranger has moved here.
+    fn of(stat: FileStat) -> Option<Marks> {
+        (stat.st_mode & 0o7666 == MODE).then(|| Marks {
+            is_hold: stat.st_mode & HOLD != 0,
+            since: as_uptime(stat.st_mtime, stat.st_mtime_nsec),
+            until: as_uptime(stat.st_atime, stat.st_atime_nsec),
+        })
+    }
 }
 
-pub(super) fn set_time_limit(job: &File, limit: TimeLimit) {
-    let _ = futimens(job, &limit.until.into(), &limit.since.into());
-}
-
-/// A file's time as uptime. None for a time of day, which is what `touch` leaves.
+/// A file's time as uptime. None for a time of day, which is what a new or touched file has.
 pub(super) fn as_uptime(seconds: i64, nanos: i64) -> Option<Duration> {
     let time = Duration::new(seconds.try_into().ok()?, nanos.try_into().ok()?);
     (time <= crate::sys::uptime() + crate::units::LONGEST).then_some(time)
 }
 
-/// The true cause of an order to end. `claimed` is the one that came with it, which anyone can write.
-pub(super) fn true_cause(job: &File, claimed: Option<Cause>) -> Cause {
-    match (job.metadata().map_or(0, |metadata| metadata.mode() & (TIME_LIMIT | PREEMPTED)), claimed) {
-        (TIME_LIMIT, _) => Cause::TimeLimit,
-        (PREEMPTED, Some(cause @ Cause::Preempted { .. })) => cause,
-        (PREEMPTED, _) => Cause::Preempted { by: Cause::UNKNOWN_USER },
-        _ => Cause::cancelled(claimed),
-    }
-}
+pub(super) struct MarksFile(File);
 
-impl Ledger {
-    pub(super) fn mark_cause(&self, holder: &Holder, cause: Cause) {
+impl MarksFile {
+    pub fn create(held: &Folder, name: &str, kind: Kind) -> nix::Result<MarksFile> {
+        held.create(name, OFlag::O_RDONLY, if kind == Kind::Hold { MODE | HOLD } else { MODE }).map(MarksFile)
+    }
+
+    pub fn is_removed(&self) -> bool {
+        self.0.metadata().is_ok_and(|metadata| metadata.nlink() == 0)
+    }
+
+    pub fn until(&self) -> Option<Duration> {
+        Marks::of(fstat(&self.0).ok()?)?.until
+    }
+
+    /// None leaves a time as it is.
+    pub fn set_times(&self, since: Option<Duration>, until: Option<Duration>) -> nix::Result<()> {
+        let [since, until] = [since, until].map(|time| time.map_or(TimeSpec::UTIME_OMIT, TimeSpec::from));
+        futimens(&self.0, &until, &since)
+    }
+
+    pub fn set_cause(&self, cause: Cause) {
         let bit = match cause {
             Cause::TimeLimit => TIME_LIMIT,
             Cause::Preempted { .. } => PREEMPTED,
             Cause::Cancelled { .. } => return,
         };
-        // For reading, as the job may have closed its end.
-        let held = self.held.owned_by(holder.owner);
-        if let Some(job) = holder.job_names().iter().find_map(|name| held.open(name, OFlag::O_RDONLY))
-            && let Ok(metadata) = job.metadata()
-        {
-            let _ = job.set_permissions(Permissions::from_mode(metadata.mode() | bit));
+        let _ = self.0.set_permissions(Permissions::from_mode(self.mode() | bit));
+    }
+
+    /// The true cause of an order to end. `claimed` is the one that came with it, which anyone can write.
+    pub fn true_cause(&self, claimed: Option<Cause>) -> Cause {
+        match (self.mode() & (TIME_LIMIT | PREEMPTED), claimed) {
+            (TIME_LIMIT, _) => Cause::TimeLimit,
+            (PREEMPTED, Some(cause @ Cause::Preempted { .. })) => cause,
+            (PREEMPTED, _) => Cause::Preempted { by: Cause::UNKNOWN_USER },
+            _ => Cause::cancelled(claimed),
         }
     }
 
-    pub(super) fn is_marked_as_hold(&self, holder: &Holder) -> bool {
-        let held = self.held.owned_by(holder.owner);
-        holder.job_names().iter().find_map(|name| held.stat(name)).is_some_and(|stat| stat.st_mode & HOLD != 0)
+    fn mode(&self) -> u32 {
+        self.0.metadata().map_or(MODE, |metadata| metadata.mode())
+    }
+}
+
+impl AsFd for MarksFile {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+impl Ledger {
+    pub fn marks(&self, holder: &Holder) -> Option<Marks> {
+        Marks::of(self.held.owned_by(holder.owner).stat_file(&names::marks(holder.id, holder.tag))?)
     }
 
-    pub(super) fn marked_time_limit(&self, holder: &Holder) -> Option<TimeLimit> {
-        let [open, _] = holder.job_names();
-        let stat = self.held.owned_by(holder.owner).stat(&open)?;
-        let since = as_uptime(stat.st_mtime, stat.st_mtime_nsec)?;
-        Some(TimeLimit { since, until: as_uptime(stat.st_atime, stat.st_atime_nsec)? })
+    /// For the holder's owner and root.
+    pub(super) fn marks_file(&self, holder: &Holder) -> Option<MarksFile> {
+        let file = self.held.owned_by(holder.owner).open_file(&names::marks(holder.id, holder.tag))?;
+        Marks::of(fstat(&file).ok()?).map(|_| MarksFile(file))
     }
 }

@@ -32,10 +32,9 @@ pub use claim::{Bid, Claim, Claimed};
 pub use holders::{Holder, Portion, taken};
 pub use id::Id;
 pub use label::{
-    Excess, JobLabel, Kind, Obstacle, Report, ReservationLabel, Terms, TicketLabel, Variables, Want, Watch,
+    Excess, JobLabel, Kind, Obstacle, Report, ReservationLabel, Terms, TicketLabel, TimeLimit, Variables, Want, Watch,
 };
 pub use lockfile::{LOCKFILE_MODE, LockMode};
-pub use marks::TimeLimit;
 pub use names::{Place, fingerprint};
 pub use orders::{Cause, Order};
 pub use own_ticket::OwnTicket;

@@ -52,6 +52,11 @@ pub fn is_extension(name: &str, id: Id) -> bool {
     name.starts_with(&format!("{id}.extend."))
 }
 
+/// It is swept away as an extension's name is.
+pub fn marks(id: Id, tag: Option<Id>) -> String {
+    format!("{id}.marks{}.lock", tag_field(tag))
+}
+
 /// The field that is added to a name which someone else has taken.
 pub fn tag_field(tag: Option<Id>) -> String {
     tag.map(|tag| format!(".{tag}")).unwrap_or_default()

@@ -11,7 +11,8 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
-use super::{Holder, Ledger, marks};
+use super::marks::MarksFile;
+use super::{Holder, Ledger};
 
 /// The values are odd ones, so that no `chmod -R` gives an order by accident.
 const RELEASE: u32 = 0o5622;
@@ -79,8 +80,8 @@ pub(super) fn is_forced(lifeline: &Metadata) -> bool {
 impl Ledger {
     /// Tells a holder's keeper to end it. Does nothing if it has no keeper.
     pub fn order(&self, holder: &Holder, order: Order) -> Result<()> {
-        if let Order::Force(cause) = order {
-            self.mark_cause(holder, cause);
+        if let (Order::Force(cause), Some(marks)) = (order, self.marks_file(holder)) {
+            marks.set_cause(cause);
         }
         self.keeper_of(holder)?.map_or(Ok(()), |lifeline| send(&lifeline, order))
     }
@@ -115,7 +116,7 @@ impl Inbox {
         Some(Cause::cancelled(self.cause))
     }
 
-    pub fn new_order(&mut self, lifeline: &File, job: &File) -> Option<Order> {
+    pub fn new_order(&mut self, lifeline: &File, marks: &MarksFile) -> Option<Order> {
         match mode(&lifeline.metadata().ok()?) {
             RELEASE => Some(Order::Release),
             FORCE => {
@@ -123,7 +124,7 @@ impl Inbox {
                 lifeline.set_permissions(Permissions::from_mode(super::lifeline::MODE)).ok()?;
                 // The cause was written before the mode was set.
                 self.read(lifeline);
-                Some(Order::Force(marks::true_cause(job, self.cause)))
+                Some(Order::Force(marks.true_cause(self.cause)))
             }
             _ => None,
         }

@@ -3,7 +3,7 @@
 use std::fs::{File, Metadata};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::MetadataExt;
-use std::rc::Rc;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -12,12 +12,12 @@ use nix::sys::time::TimeSpec;
 
 use super::orders::Inbox;
 use super::ownership::under_a_free_name;
-use super::{Cause, HEARTBEAT, Ledger, Place, TicketLabel, names};
+use super::{Cause, HEARTBEAT, Ledger, Place, TicketLabel, lifeline, names};
 use crate::sys;
 
 /// Dropping it only tidies: a killed waiter's ticket is dead all the same.
 pub struct OwnTicket {
-    ledger: Rc<Ledger>,
+    ledger: Arc<Ledger>,
     place: Place,
     lifeline: File,
     /// With its state when we wrote it. None while it cannot be written, and the ticket's name then says so.
@@ -27,8 +27,8 @@ pub struct OwnTicket {
 }
 
 impl OwnTicket {
-    pub fn new(ledger: &Rc<Ledger>, place: &Place, label: &TicketLabel) -> Result<OwnTicket> {
-        let lifeline = ledger.queue.publish_lifeline(&place.text())?;
+    pub fn new(ledger: &Arc<Ledger>, place: &Place, label: &TicketLabel) -> Result<OwnTicket> {
+        let lifeline = ledger.queue.publish_lifeline(&place.text(), lifeline::MODE)?;
         let mut ticket = OwnTicket {
             ledger: ledger.clone(),
             place: place.clone(),
@@ -43,7 +43,7 @@ impl OwnTicket {
     }
 
     /// Follows a change in what is wanted, and puts back whatever has been deleted or damaged.
-    pub fn renew(&mut self, ledger: &Rc<Ledger>, place: &Place, label: &TicketLabel) -> Result<()> {
+    pub fn renew(&mut self, ledger: &Arc<Ledger>, place: &Place, label: &TicketLabel) -> Result<()> {
         self.ledger = ledger.clone();
         self.rename(place, "")?;
         self.relabel(label);
@@ -55,7 +55,7 @@ impl OwnTicket {
             let (queue, place) =
                 (&self.ledger.queue, Place { rest: format!("{mark}{}", names::tag_field(tag)), ..place.clone() });
             if !self.has_name() || queue.rename(&self.place.text(), &place.text()).is_err() {
-                self.lifeline = queue.publish_lifeline(&place.text())?;
+                self.lifeline = queue.publish_lifeline(&place.text(), lifeline::MODE)?;
             }
             Ok(place)
         })?;

@@ -1,14 +1,15 @@
 //! Whose word counts in a shared folder (guarantee 12).
 //!
 //! Anyone can see an id, and make a file of any name. So there is one rule: a job is its id *and* its owner, and a
-//! file says something of a job only if it has that owner. Every look-up by name goes through [`Owned`].
+//! file says something of a job only if it has that owner, and nobody else could have written it. Every look-up by name
+//! goes through [`Owned`].
 
 use std::fs::File;
 use std::os::unix::fs::MetadataExt;
 
 use anyhow::Result;
 use nix::fcntl::OFlag;
-use nix::sys::stat::FileStat;
+use nix::sys::stat::{FileStat, SFlag, fstat};
 
 use super::folder::Folder;
 use super::lifeline::Probe;
@@ -43,14 +44,44 @@ impl Folder {
     }
 }
 
+/// A stranger can give any name to a label, and to any file that everyone may write, such as a lockfile. Neither is a
+/// FIFO, so a name that is to prove something must be one.
+pub(super) fn is_fifo(stat: &FileStat) -> bool {
+    SFlag::from_bits_truncate(stat.st_mode) & SFlag::S_IFMT == SFlag::S_IFIFO
+}
+
+/// Whether it is a plain file that only its owner can write.
+pub(super) fn is_owners_word(stat: &FileStat) -> bool {
+    SFlag::from_bits_truncate(stat.st_mode) & SFlag::S_IFMT == SFlag::S_IFREG && stat.st_mode & 0o022 == 0
+}
+
 impl Owned<'_> {
-    pub fn stat(&self, name: &str) -> Option<FileStat> {
+    fn stat(&self, name: &str) -> Option<FileStat> {
         self.folder.stat(name).ok().filter(|stat| stat.st_uid == self.owner)
     }
 
-    pub fn open(&self, name: &str, flags: OFlag) -> Option<File> {
-        let file = self.folder.open(name, flags).ok()?;
-        (file.metadata().ok()?.uid() == self.owner).then_some(file)
+    fn open(&self, name: &str, is_right_kind: fn(&FileStat) -> bool) -> Option<File> {
+        let file = self.folder.open(name, OFlag::O_RDONLY).ok()?;
+        fstat(&file).is_ok_and(|stat| stat.st_uid == self.owner && is_right_kind(&stat)).then_some(file)
+    }
+
+    pub fn stat_file(&self, name: &str) -> Option<FileStat> {
+        self.stat(name).filter(is_owners_word)
+    }
+
+    /// For reading.
+    pub fn open_file(&self, name: &str) -> Option<File> {
+        self.open(name, is_owners_word)
+    }
+
+    /// Alive or not.
+    pub fn stat_lifeline(&self, name: &str) -> Option<FileStat> {
+        self.stat(name).filter(is_fifo)
+    }
+
+    /// The reading end of a lifeline, which keeps it alive.
+    pub fn join_lifeline(&self, name: &str) -> Option<File> {
+        self.open(name, is_fifo)
     }
 
     /// The writing end of a lifeline, if it is alive.

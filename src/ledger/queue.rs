@@ -91,7 +91,9 @@ impl Ledger {
     pub fn places(&self, parent: Option<JobKey>) -> Result<Vec<Place>> {
         let is_in_it = |place: &Place| match parent {
             None => place.parent.is_none(),
-            Some(job) => place.parent == Some(job.id) && self.queue.owned_by(job.owner).stat(&place.text()).is_some(),
+            Some(job) => {
+                place.parent == Some(job.id) && self.queue.owned_by(job.owner).stat_lifeline(&place.text()).is_some()
+            }
         };
         let (ours, others): (Vec<_>, Vec<_>) = self.all_places()?.into_iter().partition(is_in_it);
         // A queue whose waiters are all dead has nobody of its own to sweep it.
@@ -140,7 +142,7 @@ impl Ledger {
     }
 
     pub fn last_served(&self, user: u32) -> Option<Duration> {
-        let stat = self.format.owned_by(user).stat(&names::served(user))?;
+        let stat = self.format.owned_by(user).stat_file(&names::served(user))?;
         // A later time is from before a reboot.
         as_uptime(stat.st_mtime, stat.st_mtime_nsec).filter(|time| *time <= sys::uptime())
     }
@@ -148,9 +150,9 @@ impl Ledger {
     /// A failure costs only this user's place in the order.
     pub fn note_served(&self) {
         let name = names::served(sys::uid());
-        let file = self.format.owned_by(sys::uid()).open(&name, OFlag::O_RDONLY);
+        let file = self.format.owned_by(sys::uid()).open_file(&name);
         let file = file.or_else(|| self.format.create(&name, OFlag::O_RDONLY, 0o1644).ok());
-        if let Some(file) = file.filter(|file| file.metadata().is_ok_and(|it| it.is_file() && it.nlink() == 1)) {
+        if let Some(file) = file.filter(|file| file.metadata().is_ok_and(|it| it.nlink() == 1)) {
             let _ = futimens(&file, &TimeSpec::UTIME_NOW, &sys::uptime().into());
         }
     }

@@ -5,9 +5,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
-use super::{Holder, Id, JobKey, Kind, Ledger, ReservationLabel, Ticket};
+use super::{Holder, JobKey, Kind, Ledger, ReservationLabel, Ticket};
 use crate::sys;
-use crate::sys::process::ProcessId;
+use crate::sys::process::{self, ProcessId};
 
 /// How long to wait for another process to finish a step that takes it microseconds.
 pub const SHORT_STEP: Duration = Duration::from_millis(100);
@@ -74,9 +74,16 @@ impl Reservation {
 impl Ledger {
     /// How long a holder's GPUs have been had, by itself or by those that it is nested in.
     pub fn time_since_outermost_grant(&self, holder: &Holder) -> Duration {
-        let label = |id: &Id| self.reservation_label(JobKey { id: *id, owner: holder.owner });
-        let since = holder.lineage().iter().find_map(label).map(|label| label.since);
-        since.and_then(|since| jiff::Timestamp::now().duration_since(since).try_into().ok()).unwrap_or_default()
+        let holders = self.holders().unwrap_or_default();
+        let around = holders.iter().filter(|outer| holder.is_within(outer)).chain([holder]);
+        around.filter_map(|holder| self.time_since_grant(holder)).max().unwrap_or_default()
+    }
+
+    fn time_since_grant(&self, holder: &Holder) -> Option<Duration> {
+        match self.marks(holder).and_then(|marks| marks.since) {
+            Some(since) => Some(sys::uptime().saturating_sub(since)),
+            None => jiff::Timestamp::now().duration_since(self.reservation_label(holder)?.since).try_into().ok(),
+        }
     }
 
     pub fn reservations(&self) -> Result<Vec<Reservation>> {
@@ -90,21 +97,24 @@ impl Ledger {
     pub fn is_hold(&self, reservation: &Reservation) -> bool {
         match &reservation.label {
             Some(label) => label.kind == Kind::Hold,
-            None => self.is_marked_as_hold(&reservation.holder),
+            None => self.marks(&reservation.holder).is_some_and(|marks| marks.is_hold),
         }
     }
 
     /// Has these jobs put their labels back, and waits a moment for that.
     pub fn call_for_labels(&self, jobs: &[JobKey]) -> Result<()> {
-        for holder in self.holders()?.iter().filter(|holder| jobs.contains(&holder.key())) {
-            self.ring_keeper(holder)?;
-        }
+        let mut holders = self.holders()?;
+        holders.retain(|holder| jobs.contains(&holder.key()));
+        holders.iter().try_for_each(|holder| self.ring_keeper(holder))?;
         for place in self.all_places()?.iter().filter(|place| !place.is_bare()) {
             if jobs.iter().any(|job| job.id == place.id) {
                 self.ticket(place)?.iter().for_each(Ticket::ring);
             }
         }
-        let has_one = |job: &JobKey| self.reservation_label(*job).is_some() || self.ticket_label(*job).is_some();
+        let has_one = |job: &JobKey| match holders.iter().find(|holder| holder.key() == *job) {
+            Some(holder) => self.reservation_label(holder).is_some(),
+            None => self.ticket_label(*job).is_some(),
+        };
         let deadline = Instant::now() + SHORT_STEP * 5;
         while !jobs.iter().all(has_one) && Instant::now() < deadline {
             std::thread::sleep(SHORT_STEP / 10);
@@ -156,15 +166,20 @@ impl Ledger {
     }
 
     fn with_label(&self, holder: Holder) -> Result<Reservation> {
-        let label = self.reservation_label(holder.key());
+        let label = self.reservation_label(&holder);
         let Some(known) = &label else { return Ok(Reservation { holder, label, stage: Stage::Unsettled }) };
         let command_lives = if known.lingering && (holder.has_keeper || known.kind == Kind::Run) {
             Some(false)
         } else {
-            known.job.local_pid().map(|_| known.job.process().is_some_and(ProcessId::is_alive))
+            known
+                .job
+                .local_pid()
+                .map(|pid| known.job.process().is_some_and(ProcessId::is_alive) || process::is_hidden(pid))
         };
-        let is_alive =
-            |pid: &i32| known.job.local_pid().is_none() || ProcessId::of(*pid).is_some_and(ProcessId::is_alive);
+        let is_alive = |pid: &i32| {
+            known.job.local_pid().is_none()
+                || ProcessId::of(*pid).map_or_else(|| process::is_hidden(*pid), ProcessId::is_alive)
+        };
         let has_survivors = || known.waits_for_kept_by && known.kept_by.iter().take(100).any(is_alive);
         let job_lives = || self.job_lifeline(&holder).map(|lifeline| lifeline.is_some());
         // Until its keeper says otherwise, what a command left behind is expected to follow it in a moment.

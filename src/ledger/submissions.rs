@@ -9,7 +9,7 @@ use std::time::Instant;
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
-use super::ownership::under_a_free_name;
+use super::ownership::{is_fifo, under_a_free_name};
 use super::{Cause, Id, JobKey, Ledger, names};
 use crate::sys;
 
@@ -33,19 +33,20 @@ pub enum Note {
     Refused,
     Started,
     Ended(Cause),
+    /// Its owner did not ask for this, and is yet to learn of it.
+    CancelledByRoot,
 }
 
 impl Ledger {
     pub fn submit(&self, id: Id) -> Result<OwnSubmission> {
-        let lifeline = self.submitted.publish_lifeline(&names::submission(id, None))?;
-        lifeline.set_permissions(Permissions::from_mode(MODE))?;
-        Ok(OwnSubmission(lifeline))
+        self.submitted.publish_lifeline(&names::submission(id, None), MODE).map(OwnSubmission)
     }
 
     /// Live or not, oldest first.
     pub fn submissions(&self) -> Result<Vec<Submission>> {
         let read = |name: &String| {
-            let ((id, status), stat) = (names::parse_submission(name)?, self.submitted.stat(name).ok()?);
+            let (id, status) = names::parse_submission(name)?;
+            let stat = self.submitted.stat(name).ok().filter(is_fifo)?;
             let job = JobKey { id, owner: stat.st_uid };
             Some(Submission { job, name: name.clone(), status, changed: (stat.st_ctime, stat.st_ctime_nsec) })
         };
@@ -73,6 +74,9 @@ impl Ledger {
 
     /// No further try of it starts after this.
     pub fn cancel_submission(&self, job: JobKey) -> Result<()> {
+        if job.owner != sys::uid() {
+            self.tell_submission(job, Note::CancelledByRoot);
+        }
         if let Some(lifeline) = self.watch_submission(job)? {
             lifeline.set_permissions(Permissions::from_mode(CANCELLED))?;
         }

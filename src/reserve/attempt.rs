@@ -12,7 +12,7 @@ use super::observe::{Observation, Plan};
 use super::scope::Scope;
 use super::spot::Spot;
 use crate::gpu::Uuid;
-use crate::ledger::{Bid, Claim, Claimed, Id, JobKey, LockMode, Place, Portion, ReservationLabel, SHORT_STEP};
+use crate::ledger::{Bid, Claim, Claimed, JobKey, LockMode, Place, Portion, ReservationLabel, SHORT_STEP};
 use crate::schedule::{self, Choice, Outside, Verdict, Wait};
 use crate::text;
 
@@ -185,14 +185,14 @@ fn worth_asking<'a>(
 }
 
 /// The waiters that we go ahead of, on GPUs that they keep.
-fn passed(plan: &Plan, me: usize, chosen: &[Choice]) -> Vec<Id> {
+fn passed(plan: &Plan, me: usize, chosen: &[Choice]) -> Vec<JobKey> {
     let wants_ours =
         |at: &usize| plan.world.waiters[*at].choices.iter().any(|it| chosen.iter().any(|ours| ours.gpu == it.gpu));
     let is_held_up = |at: &usize| matches!(&plan.verdicts[*at], Verdict::Wait(wait) if !wait.is_over_cap);
     let may_pass = plan.world.waiters[me].time_limit.is_some() && !plan.world.waiters[me].is_preemptible;
     let order = if may_pass { schedule::serving_order(&plan.world) } else { Vec::new() };
     let ahead = order.into_iter().take_while(|at| *at != me).filter(is_held_up).filter(wants_ours);
-    ahead.take(32).map(|at| plan.world.waiters[at].id).collect()
+    ahead.take(32).map(|at| &plan.world.waiters[at]).map(|it| JobKey { id: it.id, owner: it.owner }).collect()
 }
 
 /// Looks again with our claim published. Of two requests that race for a user's last GPU, at least one sees the other.
@@ -201,7 +201,7 @@ fn is_within_cap(scope: &Scope) -> Result<bool> {
     Ok(scope.ledger.reservations()?.iter().map(|r| r.counted_for(crate::sys::uid())).sum::<u64>() <= most)
 }
 
-fn label(spot: &Spot, ahead_of: Vec<Id>) -> ReservationLabel {
+fn label(spot: &Spot, ahead_of: Vec<JobKey>) -> ReservationLabel {
     let applicant = spot.applicant;
     let mut label = ReservationLabel {
         job: applicant.job.clone(),
@@ -215,11 +215,13 @@ fn label(spot: &Spot, ahead_of: Vec<Id>) -> ReservationLabel {
         lingering: false,
         waits_for_kept_by: false,
         kept_by: Vec::new(),
+        kept_by_ticks: None,
         accepts_outsiders: Some(spot.request.outside_use != OutsideUse::Avoided),
         is_preemptible: spot.request.is_preemptible,
         is_leaving: false,
         out_of_reach: Vec::new(),
-        ahead_of,
+        ahead_of: ahead_of.iter().map(|job| job.id).collect(),
+        ahead_of_owners: ahead_of.iter().map(|job| job.owner).collect(),
         before: applicant.before.clone(),
     };
     label.start_time_limit(spot.label.terms.as_ref().and_then(|terms| terms.time_limit));

@@ -118,7 +118,7 @@ impl<'a> Lookout<'a> {
         // A share needs to know even of a full GPU, or it might keep it, or have jobs on it ended, in vain.
         let has_no_whole_job = || seen.holders_of(gpu).all(|r| r.is_preemptible() || r.holder.claims[gpu].shared);
         let matters =
-            |it: &Candidate| if it.portion.shared { has_no_whole_job() } else { seen.can_be_busy(gpu, false) };
+            |it: &Candidate| if it.portion.shared { has_no_whole_job() } else { seen.can_be_busy(gpu, WHOLE) };
         scope.parent.is_none() && scope.pool.find(gpu).is_some_and(matters)
     }
 
@@ -155,7 +155,7 @@ impl<'a> Lookout<'a> {
             let Some(candidate) = scope.pool.find(gpu) else { return false };
             let taken = seen.taken(gpu);
             match report.obstacle {
-                Obstacle::Busy => seen.can_be_busy(gpu, candidate.portion.shared),
+                Obstacle::Busy => seen.can_be_busy(gpu, candidate.portion.parts),
                 Obstacle::Full | Obstacle::Failing => true,
                 Obstacle::Locked => {
                     let has_room = taken + candidate.portion.parts <= candidate.capacity;
@@ -225,7 +225,7 @@ impl<'a> Lookout<'a> {
     ) -> Option<Report> {
         let (gpu, rule, taken) = (&it.uuid, &self.config.busy, seen.taken(&it.uuid));
         let find_use = || memory::busy_without_jobs(&scope.ledger, seen, gpu, usage, rule, self.excused);
-        let busy = seen.can_be_busy(gpu, it.portion.shared).then(find_use).flatten();
+        let busy = seen.can_be_busy(gpu, it.portion.parts).then(find_use).flatten();
         if let Some(why) = busy.as_ref().filter(|_| self.avoids_use(scope)) {
             return Some(busy_report(gpu, why, lasting_from));
         }

@@ -1,8 +1,8 @@
 //! How much of a GPU's memory is in use beyond what its shares account for.
 
 use super::observe::Observation;
-use crate::gpu::{BusyRule, Usage, Uuid};
-use crate::job::{Census, Job};
+use crate::gpu::{BusyRule, Client, Usage, Uuid};
+use crate::job::{self, Census, Job, Membership};
 use crate::ledger::{Excess, Ledger, Reservation};
 use crate::units::WHOLE;
 
@@ -54,6 +54,18 @@ pub fn busy_without_jobs(
 ) -> Option<String> {
     let census = Census::default();
     let jobs: Vec<_> = seen.holders_of(gpu).map(|it| (it.touch_pids(), Job::of(ledger, it, &census))).collect();
-    let is_a_jobs = |pid: i32| jobs.iter().any(|(touches, job)| touches.contains(&pid) || job.includes(&census, pid));
-    rule.reason(usage, |client| Some(client.pid) == excused || is_a_jobs(client.pid))
+    let is_a_jobs = |pid: i32| {
+        let is_nested_touch = || !jobs.is_empty() && census.get(pid).is_some_and(|it| job::is_helper(&it));
+        jobs.iter().any(|(touches, job)| touches.contains(&pid) || job.includes(&census, pid)) || is_nested_touch()
+    };
+    let is_excused = |client: &Client| Some(client.pid) == excused || is_a_jobs(client.pid);
+    if jobs.is_empty() || seen.holders_of(gpu).any(Reservation::accepts_outsiders) {
+        return rule.reason(usage, is_excused);
+    }
+    // The GPU was clear when these jobs took it, so use that cannot be traced is most likely theirs.
+    let is_intruder = |client: &Client| {
+        let is_outside = || jobs.iter().all(|(_, job)| job.membership(&census, client.pid) == Membership::Outside);
+        rule.blames(client) && !client.is_mps_server && !is_excused(client) && is_outside()
+    };
+    usage.processes.iter().any(is_intruder).then(|| rule.reason(usage, |client| !is_intruder(client)))?
 }

@@ -15,7 +15,7 @@ mod spot;
 mod wait;
 
 use std::os::unix::net::UnixStream;
-use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -34,7 +34,7 @@ use spot::Spot;
 use wait::{Outcome, Wait};
 
 pub struct Grant {
-    pub ledger: Rc<Ledger>,
+    pub ledger: Arc<Ledger>,
     pub claim: Box<Claim>,
     pub gpus: Vec<Gpu>,
     /// The reservations that it is nested in, outermost first.

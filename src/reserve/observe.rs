@@ -151,23 +151,19 @@ impl Observation {
         self.reservations.iter().filter(|r| r.holder.claims.contains_key(gpu))
     }
 
-    /// A GPU that has jobs is in use by them. But if they are preemptible and may be beside outsiders, a request for
-    /// the whole of it must know, or it would end them for nothing.
-    pub fn can_be_busy(&self, gpu: &Uuid, is_for_share: bool) -> bool {
-        let would_yield = || self.holders_of(gpu).all(Reservation::is_preemptible);
-        self.taken(gpu) == 0
-            || (!is_for_share && would_yield() && self.holders_of(gpu).any(Reservation::accepts_outsiders))
+    /// A GPU that has jobs is in use by them. But a request for these parts that would have them all preempted must
+    /// know who else is there, or it would end them for nothing.
+    pub fn can_be_busy(&self, gpu: &Uuid, parts: u64) -> bool {
+        self.holders_of(gpu).all(|r| r.is_preemptible() && r.holder.claims[gpu].parts + parts > WHOLE)
     }
 
     /// What keeps a waiter off a GPU, apart from reservations.
     pub fn obstacle(&self, label: &TicketLabel, gpu: &Uuid) -> Option<&Report> {
         let find = |rule| (!self.obstacles.is_empty()).then(|| self.obstacles.get(&(gpu.clone(), rule))).flatten();
+        let parts = || label.want.gpus.iter().position(|other| other == gpu).and_then(|at| label.parts(at));
         let applies = |report: &&Report| match report.obstacle {
-            Obstacle::Full => {
-                let parts = label.want.gpus.iter().position(|other| other == gpu).and_then(|at| label.parts(at));
-                parts.is_some_and(|parts| self.taken(gpu) + parts + report.excess.total() > WHOLE)
-            }
-            _ => self.can_be_busy(gpu, label.share.is_some()),
+            Obstacle::Full => parts().is_some_and(|parts| self.taken(gpu) + parts + report.excess.total() > WHOLE),
+            _ => self.can_be_busy(gpu, parts().unwrap_or(WHOLE)),
         };
         find(None).or_else(|| find(Some(label.want.rule)).filter(applies))
     }

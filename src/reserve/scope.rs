@@ -1,7 +1,7 @@
 //! Where a request competes: the lock folder, the reservation that it is nested in, and its pool.
 
 use std::fs::File;
-use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, ensure};
@@ -18,7 +18,7 @@ use crate::{sys, text};
 pub struct Scope {
     /// As they were read when this was made.
     pub settings: Config,
-    pub ledger: Rc<Ledger>,
+    pub ledger: Arc<Ledger>,
     pub parent: Option<Holder>,
     pub pool: Pool,
     pub gpus: Vec<Gpu>,
@@ -66,7 +66,7 @@ impl Scope {
         Ok(Scope {
             max_parts: max_gpus.map(|most| u64::from(most) * WHOLE),
             settings,
-            ledger: Rc::new(ledger),
+            ledger: Arc::new(ledger),
             parent,
             pool,
             gpus: inventory.gpus,

@@ -1,5 +1,7 @@
 //! Lists the processes that began after some moment, without reading about all the others.
 
+use std::time::Duration;
+
 use nix::time::ClockId;
 use nix::unistd::{SysconfVar, sysconf};
 
@@ -31,6 +33,12 @@ impl Moment {
 
     pub fn at(ticks: u64) -> Moment {
         Moment { ticks, counters: None }
+    }
+
+    /// The first tick that is surely after this uptime. A suspend since then makes it later.
+    pub fn after_uptime(time: Duration) -> Moment {
+        let ago = super::uptime().saturating_sub(time);
+        Moment::at(ticks_in(since_boot().saturating_sub(ago)) + 1)
     }
 
     /// Whether a process began before this moment. Within one tick, the pids tell.
@@ -84,13 +92,21 @@ pub fn ticks_per_second() -> u64 {
     sysconf(SysconfVar::CLK_TCK).ok().flatten().map_or(100, |ticks| ticks as u64)
 }
 
-pub fn age(process: ProcessId) -> std::time::Duration {
-    std::time::Duration::from_millis(ticks_now().saturating_sub(process.started) * 1000 / ticks_per_second())
+pub fn age(process: ProcessId) -> Duration {
+    Duration::from_millis(ticks_now().saturating_sub(process.started) * 1000 / ticks_per_second())
 }
 
 fn ticks_now() -> u64 {
-    let since_boot = ClockId::CLOCK_BOOTTIME.now().map(std::time::Duration::from).unwrap_or_default();
-    since_boot.as_millis() as u64 * ticks_per_second() / 1000
+    ticks_in(since_boot())
+}
+
+fn ticks_in(time: Duration) -> u64 {
+    time.as_millis() as u64 * ticks_per_second() / 1000
+}
+
+/// Unlike uptime, it goes on during a suspend.
+fn since_boot() -> Duration {
+    ClockId::CLOCK_BOOTTIME.now().map(Duration::from).unwrap_or_default()
 }
 
 #[cfg(test)]

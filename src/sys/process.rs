@@ -42,6 +42,11 @@ impl ProcessId {
     }
 }
 
+/// Whether another user has a process with this pid that /proc does not show, as under `hidepid`.
+pub fn is_hidden(pid: i32) -> bool {
+    pid > 0 && procfs::stat(pid).is_none() && kill(Pid::from_raw(pid), None) == Err(Errno::EPERM)
+}
+
 pub struct Process {
     pub pid: i32,
     handle: Handle,

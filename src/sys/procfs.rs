@@ -33,6 +33,7 @@ pub struct Stat {
     /// It is being torn down, or has been.
     pub exiting: bool,
     pub ended: bool,
+    pub is_stopped: bool,
     /// The number is that of a process's second or later thread, or of one of the kernel's own.
     pub is_thread: bool,
     /// Where its arguments are in its memory.
@@ -91,6 +92,7 @@ fn parse_stat(text: &str) -> Option<Stat> {
         exiting: flags & PF_EXITING != 0,
         // A main thread can be a zombie while the other threads run.
         ended: matches!(field(3)?, "Z" | "X") && matches!(field(20)?, "0" | "1"),
+        is_stopped: field(3)? == "T",
         is_thread: field(38) == Some("-1") || flags & PF_KTHREAD != 0,
         arguments: address(48)..address(49),
         // The start of the code is the last thing that exec sets. Sandboxes give 0 for all of these.

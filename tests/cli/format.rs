@@ -71,6 +71,6 @@ fn a_run_writes_version_1_names() {
     let mut job = host.run("").start();
     let id = job.id();
     let claim = format!("{id}.x1000000000.{}", host.uuid(0));
-    assert_eq!(host.records(), [format!("{id}.job"), claim, format!("{id}.held")]);
+    assert_eq!(host.records(), [format!("{id}.job"), format!("{id}.marks.lock"), claim, format!("{id}.held")]);
     assert_eq!(names_in(host.path("locks")), [format!("{}.lock", host.uuid(0)), "v1".to_owned()]);
 }

@@ -74,6 +74,8 @@ fn jobs_with_no_label_can_be_extended_released_and_cancelled() {
     host.fill();
     let mut job = host.call("run --time-limit 1h").start();
     assert_mentions(&job.ask("gpulock extend 2h"), &["now has 2h59m left"]);
+    assert_mentions(&job.expect(125, "gpulock extend $$"), &["no duration is given"]);
+    assert_mentions(&job.expect(125, "gpulock cancel $$"), &["no description", "Give the id"]);
     host.shell.hold("");
     let mut waiter = host.enqueue("");
     host.call("cancel").arg(host.queue()[0]["id"].as_str().unwrap()).ok();

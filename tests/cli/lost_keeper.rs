@@ -47,6 +47,36 @@ fn what_the_command_had_started_before_is_spared_with_or_without_a_label() {
 }
 
 #[test]
+fn a_child_with_no_id_and_no_descriptors_is_ended_with_no_label_too() {
+    let host = Host::new(1);
+    let mut job = host.run("").start();
+    clock_ticks();
+    let close_all = "for fd in {3..99}; do eval exec $fd\\>\\&-; done; exec env -i sleep 600";
+    let child = job.ask(&format!("bash -c '{close_all}' & echo $!")).parse().unwrap();
+    eventually("it runs", || proc_status(child, "Name").is_some_and(|name| name == "sleep"));
+    kill(host.keeper(job.pid));
+    host.sh("rm locks/v1/labels/*.held").ok();
+    host.gpulock("cancel").arg(job.id()).ok();
+    assert!(!is_alive(child));
+}
+
+#[test]
+fn a_process_that_has_got_a_leftovers_pid_is_spared() {
+    let host = Host::new(1);
+    let mut job = host.run("").start();
+    let (id, daemon, keeper) = (job.id(), job.background(), host.keeper(job.pid));
+    job.finish();
+    eventually("it lingers", || host.status()["reservations"][0]["state"] == "lingering");
+    kill(keeper);
+    clock_ticks();
+    let mut later = host.shell();
+    host.sh(&format!(r#"sed -i 's/"kept_by":\[/&{},/' locks/v1/labels/*.held"#, later.pid)).ok();
+    host.gpulock("cancel").arg(&id).ok();
+    assert!(!is_alive(daemon));
+    assert_eq!(later.ask("echo alive"), "alive");
+}
+
+#[test]
 fn a_hold_is_released_and_its_process_is_left_alone() {
     for line in
         [r#"eval "$(gpulock release)""#, "gpulock cancel $$", "rm locks/v1/labels/*.held; gpulock cancel --mine"]
@@ -84,6 +114,18 @@ fn a_submitted_job_that_exits_0_when_cancelled_has_not_succeeded() {
     eventually("it is ready", || host.read("log").contains("ready"));
     kill(host.status()["reservations"][0]["keeper_pid"].as_i64().unwrap() as i32);
     host.gpulock("cancel").arg(&id).ok();
+    host.gpulock("wait").arg(&id).fails(143);
+}
+
+#[test]
+fn nor_has_one_that_is_ended_with_the_run_around_it() {
+    let host = Host::new(1);
+    let mut outer = host.run("").start();
+    let submit = host.submit("--log log sh -c").arg("trap 'exit 0' TERM; echo ready; sleep 600 & wait");
+    let id = submit.within(&mut outer).ok();
+    eventually("it is ready", || host.read("log").contains("ready"));
+    kill(host.status()["reservations"][1]["keeper_pid"].as_i64().unwrap() as i32);
+    host.gpulock("cancel").arg(outer.id()).ok();
     host.gpulock("wait").arg(&id).fails(143);
 }
 

@@ -98,6 +98,31 @@ fn it_is_not_ended_for_a_job_that_an_outsider_would_still_block() {
 }
 
 #[test]
+fn it_is_not_ended_while_an_intruder_is_on_its_gpu_and_another_goes_instead() {
+    let host = Host::new(2);
+    let (mut older, mut newer) = (host.run("--preemptible").start(), host.run("--preemptible").start());
+    let intruder = host.shell();
+    host.put_on_gpu(1, intruder.pid);
+    for request in ["--devices 1", "--devices 1 --share 0.5"] {
+        host.run(request).words("--timeout 2.5 true").fails(75);
+    }
+    assert_eq!(host.run("printenv GPU_ASSIGNED_ID").ok(), "0");
+    older.dies_of(SIGTERM);
+    assert_eq!(newer.ask("echo alive"), "alive");
+}
+
+#[test]
+fn use_that_may_be_its_own_does_not_shield_it() {
+    let host = Host::new(1);
+    let mut job = host.run("--preemptible").start();
+    host.put_on_gpu(0, i32::MAX);
+    let mut waiter = host.run("").submit();
+    job.dies_of(SIGTERM);
+    host.clear_gpus();
+    waiter.starts();
+}
+
+#[test]
 fn a_share_that_outgrows_its_size_still_gives_way() {
     let host = Host::new(1);
     let mut job = host.run("--preemptible --share 10G").start();

@@ -45,7 +45,7 @@ fn invariant_12_a_waiter_whose_every_name_is_taken_runs_as_any_other() {
         let id = host.queued_ids().remove(0);
         let names = format!(
             "labels/{id}.wait labels/{id}.next labels/{id}.held held/{id}.job held/{id}.job.closed submitted/{id} \
-             held/{id}.{0}.lock served.{ALICE}",
+             held/{id}.marks.lock held/{id}.{0}.lock served.{ALICE}",
             host.uuid(0)
         );
         // Alice's waiter may put its label back first.
@@ -101,9 +101,12 @@ fn invariant_12_locks_and_touches_keep_no_job_from_being_extended() {
     let mut job = alice(&host, "run --time-limit 1h").start();
     job.ask("gpulock run true");
     let mut bob = bob(&host);
-    bob.ask("for n in held/*; do (exec 9>>$n && flock 9 && { sleep 600 & }); touch $n; done; rm labels/*.held");
+    bob.ask("for n in held/*; do (exec 9>>$n && flock 9 && { sleep 600 & }); done; true");
+    bob.ask("(while :; do touch -c held/*; rm -f labels/*.held; done 2>/dev/null & echo $! >../../vandal)");
     let extensions = [(); 3].map(|()| alice(&host, "extend").arg(job.id()).arg("1h").spawn());
     extensions.into_iter().for_each(|mut extension| extension.exits(0));
+    kill(host.read("vandal").trim().parse().unwrap());
+    eventually("its label is back", || host.status()["reservations"][0]["pid"] == job.pid);
     let row = host.reservation(job.pid);
     assert_eq!(time(&row["until"]).duration_since(time(&row["since"])).as_mins(), 240);
     job.ask("gpulock run --nonblock true");
@@ -170,4 +173,72 @@ fn invariant_12_a_label_that_names_anothers_pid_does_not_stop_root_from_cancelli
     host.gpulock("cancel").arg(job.pid.to_string()).ok();
     job.dies_of(SIGTERM);
     assert_eq!(bobs.ask("echo alive"), "alive");
+}
+
+#[test]
+#[ignore = "needs root"]
+fn invariant_12_a_lockfile_that_is_linked_as_a_label_is_not_its_owners_word() {
+    let host = host(1);
+    let (mut job, mut bystander) = (host.run("").start(), host.shell());
+    kill(host.keeper(job.pid));
+    let label = format!("labels/{}.held", job.id());
+    let mut forged: Value =
+        serde_json::from_str(host.read(&format!("locks/v1/{label}")).lines().last().unwrap()).unwrap();
+    (forged["job"]["pid"], forged["job"]["pid_started"]) = (json!(bystander.pid), Value::Null);
+    bob(&host).ask(&format!("ln -f ../*.lock {label} && echo '{forged}' >{label}"));
+    host.gpulock("cancel").arg(job.id()).ok();
+    job.dies_of(SIGTERM);
+    assert_eq!(bystander.ask("echo alive"), "alive");
+}
+
+#[test]
+#[ignore = "needs root"]
+fn invariant_12_an_owners_file_that_is_moved_or_linked_is_no_status() {
+    let host = host(1);
+    let job = host.accept(host.submit(""));
+    job.starts_try(1);
+    let (id, mut bob) = (&job.id, bob(&host));
+    bob.ask(&format!("mv labels/{id}.held submitted/{id}.0 && ln ../*.lock submitted/{id}.0.00000000000b"));
+    bob.ask("ln ../*.lock ../../history/history-v1.0.x.jsonl");
+    job.exit_with(3);
+    host.wait_for(&job).fails(3);
+    bob.ask(&format!(r#"echo '{{"submitted":"{id}","status":0}}' >../../history/history-v1.0.x.jsonl"#));
+    host.wait_for(&job).fails(3);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn invariant_12_a_label_that_names_no_job_does_not_describe_a_new_one() {
+    let host = host(1);
+    let mut job = alice(&host, "run").start();
+    let label = format!("locks/v1/labels/{}.held", job.id());
+    stop(host.keeper(job.pid));
+    // As an older version's is, which Bob could have moved here.
+    job.ask(&format!(r#"sed -i 's/"id":"[0-9a-f]*",//' {label}"#));
+    assert_eq!(host.status()["reservations"][0]["pid"], Value::Null);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn invariant_12_a_history_name_that_comes_and_goes_costs_no_entry() {
+    let host = host(1);
+    let name = names_in(host.path("history")).remove(0).replacen(".0.", &format!(".{ALICE}."), 1);
+    let mut bob = bob(&host);
+    bob.ask(&format!("cd ../../history; touch x; (while :; do mv x {name}; mv {name} x; done 2>/dev/null &)"));
+    for _ in 0..10 {
+        let id = alice(&host, "run").sees("GPULOCK_ID");
+        assert_eq!(host.ended(&id)["user"], ALICE.to_string());
+    }
+}
+
+#[test]
+#[ignore = "needs root"]
+fn invariant_12_a_flood_of_claims_keeps_no_preemptible_job_from_being_ended() {
+    let host = host(1);
+    let mut job = alice(&host, "run --preemptible").start();
+    let mut bob = bob(&host);
+    let link = "for n in range(4000): os.link('x', f'held/{n:012x}.s1.GPU-{n:08x}-0000-0000-0000-000000000000')";
+    bob.ask(&format!(r#"alive x; python3 -c "import os; exec(\"{link}\")"; echo | tee held/*.x1*"#));
+    alice(&host, "cancel").arg(job.id()).ok();
+    job.dies_of(SIGTERM);
 }

@@ -8,7 +8,7 @@ use crate::support::*;
 fn what_gpulock_makes_is_open_to_everyone_whatever_the_umask() {
     let host = Host::new(1);
     let _job = host.sh("umask 077; exec gpulock run \"$@\"").arg("sh").start();
-    assert_eq!(host.sh("find locks -type d ! -name labels ! -perm 1777 -o -name labels ! -perm 777 -o -type f ! -perm -444 -o -type p ! -perm 1622").ok(), "");
+    assert_eq!(host.sh("find locks -type d ! -name labels ! -perm 1777 -o -name labels ! -perm 777 -o -type f ! -name '*.marks.lock' ! -perm -444 -o -type p ! -perm 1622").ok(), "");
     assert_eq!(host.sh("find locks -name '*.lock' -perm 1666 | wc -l").ok(), "1");
 }
 

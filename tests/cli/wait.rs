@@ -95,3 +95,16 @@ fn nobody_waits_for_another_users_job() {
     host.gpulock("wait --mine").user(BOB).ok();
     assert_mentions(&host.wait_for(&job).user(BOB).fails(125), &["belongs to 61001"]);
 }
+
+#[test]
+#[ignore = "needs root"]
+fn mine_reports_what_root_cancelled_but_not_what_the_owner_did() {
+    let host = Host::for_many_users(1);
+    let jobs = [(); 4].map(|()| host.accept(host.submit("").user(ALICE)));
+    jobs[0].starts_try(1);
+    host.gpulock("cancel").arg(&jobs[2].id).arg(&jobs[3].id).user(ALICE).ok();
+    host.gpulock("cancel").arg(&jobs[0].id).arg(&jobs[1].id).ok();
+    host.falls_quiet();
+    let report = host.gpulock("wait --mine").user(ALICE).fails(143);
+    assert_eq!(jobs.map(|job| report.contains(&job.id)), [true, true, false, false]);
+}

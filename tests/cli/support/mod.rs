@@ -128,3 +128,9 @@ pub fn closed_pipe() -> std::io::PipeWriter {
     eventually("the pipe is closed", || std::io::Write::write(&mut writer, b" ").is_err());
     writer
 }
+
+/// Returns in a later clock tick, which is the unit of a process's start time.
+pub fn clock_ticks() {
+    let start = std::time::Instant::now();
+    eventually("the clock moves on", || start.elapsed().as_millis() > 20);
+}
