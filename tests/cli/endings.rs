@@ -206,13 +206,15 @@ fn a_forced_end_follows_a_child_that_it_has_orphaned() {
 
 #[test]
 fn a_nested_command_is_told_to_end_only_once() {
-    let host = Host::new(1);
-    let mut parent = host.run("").start();
-    let tidy = "trap 'echo TERM >>told' TERM; sleep 600 & echo >ready; wait; sleep 0.3 & wait";
-    host.write("inner", tidy);
-    parent.ask("mkfifo ready; gpulock run sh inner & cat ready");
-    host.gpulock("release --force").arg(parent.id()).ok();
-    assert_eq!(host.read("told"), "TERM\n");
+    for change in ["true", "rm locks/v1/labels/$GPULOCK_ID.held"] {
+        let host = Host::new(1);
+        let mut parent = host.run("").start();
+        let tidy = "sleep 600 & echo >ready; wait; sleep 0.3 & wait";
+        host.write("inner", format!("trap 'echo TERM >>told' TERM; {change}; {tidy}"));
+        parent.ask("mkfifo ready; gpulock run sh inner & cat ready");
+        host.gpulock("release --force").arg(parent.id()).ok();
+        assert_eq!(host.read("told"), "TERM\n", "{change}");
+    }
 }
 
 #[test]
@@ -234,7 +236,7 @@ fn a_blanket_chmod_of_the_folder_gives_no_order() {
     let background = job.background();
     host.call("chmod -R a+rwx locks").ok();
     job.finish();
-    assert_eq!(column(&host.reservation(job.pid)["kept_by"], "pid"), json!([background]));
+    eventually("its label is put back", || host.status()["reservations"][0]["kept_by"][0]["pid"] == background);
     host.assert_stays_reserved();
 }
 

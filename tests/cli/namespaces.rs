@@ -121,10 +121,10 @@ fn invariant_12_a_full_disk_costs_labels_and_frees_no_gpu() {
     start_job(&mut shell, "gpulock run");
     shell.expect(1, "cat /dev/zero >locks/filler");
 
-    // A job needs no label to have its GPU to itself, but a waiter does to keep its place.
+    // A job needs no label to have its GPU to itself.
     let rival = "env -u GPULOCK_ID -u CUDA_VISIBLE_DEVICES gpulock run --quiet --nonblock true";
     assert_eq!(shell.ask(&format!("gpulock run sh -c '{rival}; echo $? $GPU_ASSIGNED_ID'")), "75 1");
-    assert_mentions(&shell.expect(125, "gpulock run --devices 0 echo ran"), &["Free some space"]);
+    shell.expect(75, "gpulock run --devices 0 --timeout 50ms echo ran");
     assert_mentions(&shell.expect(1, "gpulock doctor"), &["no space left"]);
     let status: Value = serde_json::from_str(&shell.ask("gpulock status --json")).unwrap();
     assert_eq!(column(&status["gpus"], "state"), json!(["reserved", "free"]));
