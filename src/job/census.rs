@@ -7,14 +7,18 @@ use std::rc::Rc;
 use crate::ledger::{Id, names};
 use crate::sys::container;
 use crate::sys::process::ProcessId;
-use crate::sys::procfs::{self, Environment, FileId, Stat, Status};
+use crate::sys::procfs::{self, Environment, FileId, MemoryFiles, Stat, Status};
 
 #[derive(Default)]
-pub struct Census(RefCell<HashMap<i32, Option<Rc<Facts>>>>);
+pub struct Census {
+    facts: RefCell<HashMap<i32, Option<Rc<Facts>>>>,
+    files: Rc<MemoryFiles>,
+}
 
 pub struct Facts {
     pub id: ProcessId,
     pub stat: Stat,
+    files: Rc<MemoryFiles>,
     status: OnceCell<Option<Status>>,
     in_container: OnceCell<Option<bool>>,
     job_ids: OnceCell<Option<Vec<Id>>>,
@@ -28,13 +32,13 @@ impl Census {
             let stat = procfs::stat(pid).filter(|stat| !stat.is_thread)?;
             let id = ProcessId { started: stat.started, pid };
             let (status, in_container, job_ids, lifelines) = Default::default();
-            Some(Rc::new(Facts { id, stat, status, in_container, job_ids, lifelines }))
+            Some(Rc::new(Facts { id, stat, files: self.files.clone(), status, in_container, job_ids, lifelines }))
         };
-        self.0.borrow_mut().entry(pid).or_insert_with(read).clone()
+        self.facts.borrow_mut().entry(pid).or_insert_with(read).clone()
     }
 
     pub fn has_seen(&self, pid: i32) -> bool {
-        self.0.borrow().get(&pid).is_some_and(Option::is_some)
+        self.facts.borrow().get(&pid).is_some_and(Option::is_some)
     }
 
     /// The process, its parent, and so on.
@@ -66,7 +70,7 @@ impl Facts {
     /// The reservations that its variables name, innermost first. None if we may not look.
     pub fn job_ids(&self) -> Option<&[Id]> {
         let ids = |variables: Environment| super::ids_in(|name| variables.get(name));
-        self.job_ids.get_or_init(|| Environment::of(self.id.pid).map(ids)).as_deref()
+        self.job_ids.get_or_init(|| Environment::of(self.id.pid, &self.files).map(ids)).as_deref()
     }
 
     pub fn lifelines(&self) -> &[FileId] {

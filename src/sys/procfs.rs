@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use nix::sys::stat::makedev;
 
-use super::memory_files;
+pub use super::memory_files::MemoryFiles;
 
 /// The kernel gives the host's own pid namespace this fixed number.
 const HOST_PID_NAMESPACE: u64 = 0xEFFF_FFFC;
@@ -134,18 +134,18 @@ pub fn owner(pid: i32) -> Option<u32> {
 pub struct Environment(Vec<u8>);
 
 impl Environment {
-    pub fn of(pid: i32) -> Option<Environment> {
+    pub fn of(pid: i32, files: &MemoryFiles) -> Option<Environment> {
+        let of_thread = |pid| Environment::of_thread(pid, files);
         // The first thread may have ended before the others.
-        let of_another =
-            || numbers_in(&format!("/proc/{pid}/task")).into_iter().skip(1).take(1).find_map(Environment::of_thread);
-        Environment::of_thread(pid).or_else(|| stat(pid).filter(|stat| stat.exiting).and_then(|_| of_another()))
+        let of_another = || numbers_in(&format!("/proc/{pid}/task")).into_iter().skip(1).take(1).find_map(of_thread);
+        of_thread(pid).or_else(|| stat(pid).filter(|stat| stat.exiting).and_then(|_| of_another()))
     }
 
-    fn of_thread(pid: i32) -> Option<Environment> {
+    fn of_thread(pid: i32, files: &MemoryFiles) -> Option<Environment> {
         // During an exec the file reads as empty or cut short, and that is just when a launcher tends to exit.
         let start = Instant::now();
         loop {
-            let bytes = memory_files::read(pid, "environ")?;
+            let bytes = files.read(pid, "environ")?;
             let after = stat(pid).filter(|stat| !stat.exiting)?;
             let is_whole = after.environment_length.map_or(!bytes.is_empty(), |length| length == bytes.len());
             if is_whole || start.elapsed() > Duration::from_millis(500) {
@@ -171,7 +171,7 @@ pub fn describe(pid: i32) -> String {
 }
 
 fn read_command_line(pid: i32) -> Option<String> {
-    Some(String::from_utf8_lossy(&memory_files::read(pid, "cmdline")?).into_owned())
+    Some(String::from_utf8_lossy(&MemoryFiles::default().read(pid, "cmdline")?).into_owned())
 }
 
 /// The arguments, with the program's folder left off.
