@@ -1,7 +1,7 @@
 //! What counts as use of a GPU (guarantee 11).
 
 use super::{Client, Usage};
-use crate::sys::procfs;
+use crate::sys::procfs::{self, MemoryFiles};
 use crate::text;
 use crate::units::MIB;
 
@@ -16,7 +16,7 @@ pub struct BusyRule {
 impl BusyRule {
     /// Display programs, the MPS server and ignored names are on a GPU without taking it.
     pub fn counts(&self, client: &Client) -> bool {
-        !client.draws && !client.is_mps_server && !is_named(client.pid, &self.ignore)
+        !client.draws && !client.is_mps_server && !is_named(client.pid, &self.ignore, &MemoryFiles::default())
     }
 
     /// Whether the process alone makes a GPU busy, as a training job that also renders does by its memory.
@@ -42,17 +42,17 @@ impl BusyRule {
     }
 }
 
-pub fn is_mps_server(pid: i32) -> bool {
-    is_named(pid, &["nvidia-cuda-mps-server"])
+pub fn is_mps_server(pid: i32, files: &MemoryFiles) -> bool {
+    is_named(pid, &["nvidia-cuda-mps-server"], files)
 }
 
-fn is_named(pid: i32, names: &[impl AsRef<str>]) -> bool {
+fn is_named(pid: i32, names: &[impl AsRef<str>], files: &MemoryFiles) -> bool {
     if names.is_empty() {
         return false;
     }
     // The kernel's name for a process is a script's name too, but is cut to 15 bytes.
     let short = procfs::stat(pid).map(|stat| stat.name).unwrap_or_default();
-    let words = procfs::command_line(pid).unwrap_or_default();
+    let words = procfs::command_line(pid, files).unwrap_or_default();
     let is_the_program = |(at, word): &(usize, &str)| *at == 0 || (!short.is_empty() && word.starts_with(&short));
     let in_full = words.iter().take(2).map(|word| procfs::file_name(word)).enumerate().filter(is_the_program);
     let known: Vec<_> = in_full.map(|(_, word)| word).chain([short.as_str()]).filter(|word| !word.is_empty()).collect();

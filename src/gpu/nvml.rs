@@ -11,7 +11,8 @@ use nvml_wrapper::{Device, Nvml};
 
 use super::nvml_calls::{self as calls, List, Memory, optional};
 use super::{Client, Detail, Gpu, Inventory, MAX_GPUS, PROHIBITED, Reading, Usage, Uuid, busy};
-use crate::sys::{self, procfs};
+use crate::sys;
+use crate::sys::procfs::{self, MemoryFiles};
 use crate::units::MIB;
 
 /// No CUDA context is smaller than this.
@@ -127,7 +128,8 @@ impl<'nvml> Session<'nvml> {
     fn add(&mut self, gpu: Gpu, uuid: Uuid, device: Device<'nvml>, is_numa_node: bool) -> Result<(), NvmlError> {
         let memory = optional(calls::memory(&device))?.map(|memory| memory.total);
         let clients = optional(calls::processes(&device, List::Compute))?.unwrap_or_default();
-        self.inventory.indices_are_stable &= !clients.iter().any(|(pid, _)| busy::is_mps_server(*pid as i32));
+        let files = MemoryFiles::default();
+        self.inventory.indices_are_stable &= !clients.iter().any(|(pid, _)| busy::is_mps_server(*pid as i32, &files));
         let name = calls::name(&device);
         let is_jetson = !uuid.has_prefix() || name.as_ref().is_some_and(|name| name.contains("nvgpu"));
         let hides_processes = is_jetson || (gpu.minor.is_none() && Path::new("/dev/dxg").exists());
@@ -171,10 +173,10 @@ impl Handle<'_> {
         let drawing = optional(calls::processes(device, List::Graphics));
         let (hides_drawing, drawing) = (drawing.is_err(), drawing.ok().flatten().unwrap_or_default());
 
-        let known = std::mem::take(&mut self.listed);
+        let (known, files) = (std::mem::take(&mut self.listed), MemoryFiles::default());
         let mut processes: Vec<Client> = Vec::new();
         for (id, memory) in computing.into_iter().chain(&drawing) {
-            let identity = known.get(id).copied().unwrap_or_else(|| identify(*id));
+            let identity = known.get(id).copied().unwrap_or_else(|| identify(*id, &files));
             self.listed.insert(*id, identity);
             let (Identity { pid, is_mps_server }, draws) = (identity, drawing.iter().any(|(other, _)| other == id));
             if !processes.iter().any(|client| client.pid == pid) {
@@ -201,9 +203,9 @@ impl Handle<'_> {
 }
 
 /// Some drivers list the thread that made the context.
-fn identify(id: u32) -> Identity {
+fn identify(id: u32, files: &MemoryFiles) -> Identity {
     let pid = procfs::status(id as i32).map_or(id as i32, |status| status.process);
-    Identity { pid, is_mps_server: busy::is_mps_server(pid) }
+    Identity { pid, is_mps_server: busy::is_mps_server(pid, files) }
 }
 
 fn uuid_of(device: &Device) -> Result<Uuid, NvmlError> {

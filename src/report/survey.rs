@@ -192,5 +192,5 @@ fn reservation_row<'a>(
 }
 
 fn command_line(pid: i32) -> Option<String> {
-    Some(procfs::command_line(pid)?.join(" ").chars().take(500).collect())
+    Some(procfs::command_line(pid, &procfs::MemoryFiles::default())?.join(" ").chars().take(500).collect())
 }

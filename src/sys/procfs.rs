@@ -170,15 +170,15 @@ pub fn describe(pid: i32) -> String {
     }
 }
 
-fn read_command_line(pid: i32) -> Option<String> {
-    Some(String::from_utf8_lossy(&MemoryFiles::default().read(pid, "cmdline")?).into_owned())
+fn read_command_line(pid: i32, files: &MemoryFiles) -> Option<String> {
+    Some(String::from_utf8_lossy(&files.read(pid, "cmdline")?).into_owned())
 }
 
 /// The arguments, with the program's folder left off.
-pub fn command_line(pid: i32) -> Option<Vec<String>> {
+pub fn command_line(pid: i32, files: &MemoryFiles) -> Option<Vec<String>> {
     // At spaces too, because a process that sets its own title leaves it all in one argument.
     let mut words: Vec<_> =
-        read_command_line(pid)?.split(['\0', ' ']).filter(|word| !word.is_empty()).map(str::to_owned).collect();
+        read_command_line(pid, files)?.split(['\0', ' ']).filter(|word| !word.is_empty()).map(str::to_owned).collect();
     let program = words.first_mut()?;
     *program = file_name(program).to_owned();
     Some(words)
@@ -186,7 +186,7 @@ pub fn command_line(pid: i32) -> Option<Vec<String>> {
 
 /// The last few arguments, as for a wrapper's command.
 pub fn last_arguments(pid: i32, count: usize) -> Option<Vec<String>> {
-    let line = read_command_line(pid)?;
+    let line = read_command_line(pid, &MemoryFiles::default())?;
     let words: Vec<_> = line.split_terminator('\0').map(str::to_owned).collect();
     let mut words = words.get(words.len().checked_sub(count)?..)?.to_vec();
     let program = words.first_mut()?;
