@@ -1,6 +1,7 @@
 //! `gpulock hold`: a keeper for a process that already runs.
 
 use anyhow::{Context, Result, ensure};
+use nix::errno::Errno;
 use nix::sys::signal::kill;
 use nix::unistd::Pid;
 
@@ -23,8 +24,9 @@ pub fn hold(flags: Flags, args: &Hold) -> Result<()> {
     let process = Process::open(pid).filter(|process| !process.has_ended());
     let process = process
         .with_context(|| format!("there is no process {pid}\nGive the pid of one that runs; in a shell, $$."))?;
+    // Any other failure means that it has just ended, which the wait reports.
     ensure!(
-        kill(Pid::from_raw(pid), None).is_ok(),
+        kill(Pid::from_raw(pid), None) != Err(Errno::EPERM),
         "process {pid} belongs to another user\nGive the pid of one of your own."
     );
     let mut saved = Saved::inherited();
