@@ -43,7 +43,7 @@ def test_a_claim_that_has_ended_is_made_anew(host, ending):
     if not limit:
         host.call("gpulock", *ending.split(), first.args[0])
     host.wait_until_free()
-    assert host.occupy().gpu == first.gpu == "0"
+    assert host.occupy("--devices", "0").gpu == first.gpu == "0"
     second = after(host, first)
     assert (second.mask, second.args) == ("1", held_by(host, second))
 

@@ -217,6 +217,13 @@ def test_a_hold_that_ended_early_is_reported_and_is_no_error(host, capsys):
     assert gpulock.current_gpu() is None
 
 
+def test_a_hold_whose_keeper_was_killed_is_released(host):
+    with gpulock.reserve():
+        os.kill(host.status()["reservations"][0]["keeper_pid"], signal.SIGKILL)
+        eventually(lambda: host.status()["reservations"][0]["keeper_pid"] is None, "the keeper has gone")
+    assert host.states() == FREE
+
+
 def test_a_hold_that_cannot_be_released_raises(host):
     script = """
         with gpulock.reserve():
@@ -225,11 +232,14 @@ def test_a_hold_that_cannot_be_released_raises(host):
     process = host.spawn(*python(script), stderr=subprocess.PIPE)
     job = host.job()
     keeper = host.status()["reservations"][0]["keeper_pid"]
-    os.kill(keeper, signal.SIGKILL)
-    eventually(lambda: host.status()["reservations"][0]["keeper_pid"] is None, "the keeper has gone")
-    job.finish()
-    errors = process.communicate(timeout=PATIENCE)[1]
-    assert f"gpulock.Error: reservation {job.env['GPULOCK_ID']} has lost its keeper" in errors
+    os.kill(keeper, signal.SIGSTOP)
+    try:
+        job.finish()
+        errors = process.communicate(timeout=PATIENCE)[1]
+    finally:
+        os.kill(keeper, signal.SIGCONT)
+    assert f"gpulock.Error: reservation {job.env['GPULOCK_ID']} of " in errors
+    assert f"kill -CONT {keeper}" in errors
     host.wait_until_free()
 
 
