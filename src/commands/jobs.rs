@@ -74,8 +74,8 @@ pub fn find(all: &[Job], name: JobName) -> Result<Vec<&Job>> {
     let is_ours_and_unlabelled = |job: &Job| job.lacks_label() && check_owner(job.key).is_ok();
     ensure!(
         !(found.is_empty() && matches!(name, JobName::Pid(_)) && all.iter().any(is_ours_and_unlabelled)),
-        "no job is known to have pid {name}, but some have no description, as when the lock folder is full\n\
-         Give the id; `gpulock status --mine` shows it, and so does the job's GPULOCK_ID."
+        "no job is known to have pid {name}; it may have ended already, or be one that has no description\n\
+         That happens when the lock folder is full. Give the id: see `gpulock status --mine`, or the job's GPULOCK_ID."
     );
     ensure!(
         !found.is_empty(),
