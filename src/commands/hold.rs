@@ -1,9 +1,6 @@
 //! `gpulock hold`: a keeper for a process that already runs.
 
 use anyhow::{Context, Result, ensure};
-use nix::errno::Errno;
-use nix::sys::signal::kill;
-use nix::unistd::Pid;
 
 use super::saved::Saved;
 use crate::cli::{Hold, HoldFormat};
@@ -14,7 +11,7 @@ use crate::keeper;
 use crate::ledger::{Id, JobLabel, Kind, Variables};
 use crate::reserve::{self, Applicant, Request, environment};
 use crate::shell::Shell;
-use crate::sys::process::Process;
+use crate::sys::process::{Process, refuses_our_signals};
 use crate::sys::procfs;
 use crate::sys::signals::{CANCELLING, Catcher};
 use crate::text;
@@ -24,11 +21,7 @@ pub fn hold(flags: Flags, args: &Hold) -> Result<()> {
     let process = Process::open(pid).filter(|process| !process.has_ended());
     let process = process
         .with_context(|| format!("there is no process {pid}\nGive the pid of one that runs; in a shell, $$."))?;
-    // Any other failure means that it has just ended, which the wait reports.
-    ensure!(
-        kill(Pid::from_raw(pid), None) != Err(Errno::EPERM),
-        "process {pid} belongs to another user\nGive the pid of one of your own."
-    );
+    ensure!(!refuses_our_signals(pid), "process {pid} belongs to another user\nGive the pid of one of your own.");
     let mut saved = Saved::inherited();
     let before_failure = saved.take_failure().unwrap_or_default();
     if request.wants_no_gpu() {

@@ -10,7 +10,7 @@ use crate::config::Config;
 use crate::gpu::{Detail, Driver, Uuid};
 use crate::job::{Census, Job, Tracker, windows};
 use crate::ledger::{Cause, JobKey, Ledger, Note, Order, Reservation, Stage};
-use crate::sys::process::{Process, ProcessId};
+use crate::sys::process::{Process, ProcessId, refuses_our_signals};
 use crate::sys::procfs;
 use crate::{sys, text};
 
@@ -129,7 +129,7 @@ impl Ending {
 
 pub fn can_reach(process: ProcessId, stands_in_for: Option<u32>) -> bool {
     let is_owners = |owner| owner == 0 || procfs::owner(process.pid).is_none_or(|uid| uid == owner);
-    !process.refuses_our_signals() && stands_in_for.is_none_or(is_owners)
+    !refuses_our_signals(process.pid) && stands_in_for.is_none_or(is_owners)
 }
 
 /// The cause and the remedy, for processes that run as another user than their job's. `reader` is who is told.

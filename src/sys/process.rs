@@ -30,11 +30,6 @@ impl ProcessId {
         procfs::stat(self.pid).is_some_and(|now| !now.ended && now.started == self.started)
     }
 
-    /// True if it runs as another user.
-    pub fn refuses_our_signals(self) -> bool {
-        kill(Pid::from_raw(self.pid), None) == Err(Errno::EPERM)
-    }
-
     /// None if it has ended.
     pub fn open(self) -> Option<Process> {
         // Checked afterwards: if it lives now, it had its pid when the handle was made.
@@ -42,9 +37,14 @@ impl ProcessId {
     }
 }
 
+/// True if it runs as another user. False if it has just ended.
+pub fn refuses_our_signals(pid: i32) -> bool {
+    kill(Pid::from_raw(pid), None) == Err(Errno::EPERM)
+}
+
 /// Whether another user has a process with this pid that /proc does not show, as under `hidepid`.
 pub fn is_hidden(pid: i32) -> bool {
-    pid > 0 && procfs::stat(pid).is_none() && kill(Pid::from_raw(pid), None) == Err(Errno::EPERM)
+    pid > 0 && procfs::stat(pid).is_none() && refuses_our_signals(pid)
 }
 
 pub struct Process {
