@@ -37,6 +37,11 @@ impl Census {
         self.facts.borrow_mut().entry(pid).or_insert_with(read).clone()
     }
 
+    /// For other reads in the same look, so that they share its thread.
+    pub fn files(&self) -> &MemoryFiles {
+        &self.files
+    }
+
     pub fn has_seen(&self, pid: i32) -> bool {
         self.facts.borrow().get(&pid).is_some_and(Option::is_some)
     }

@@ -7,7 +7,7 @@ use super::{Census, Job};
 use crate::ledger::{Reservation, Stage};
 use crate::sys::moment;
 use crate::sys::process::ProcessId;
-use crate::sys::procfs::{Environment, MemoryFiles};
+use crate::sys::procfs::Environment;
 
 /// For each program: the variable that has its server's pid, and the one that has the window's number.
 const PROGRAMS: [(&str, &str); 2] = [("TMUX", "TMUX_PANE"), ("STY", "WINDOW")];
@@ -27,7 +27,7 @@ pub fn spared(
     is_jobs_keeper: bool,
     on_gpus: impl FnOnce() -> Vec<i32>,
 ) -> HashSet<i32> {
-    let (census, files) = (Census::default(), MemoryFiles::default());
+    let census = Census::default();
     let home = windows_in(|name| std::env::var(name).ok().filter(|_| is_jobs_keeper));
     let is_jobs = |window: &Window| {
         !home.iter().any(|home| home.server == window.server)
@@ -36,7 +36,7 @@ pub fn spared(
                 .is_some_and(|server| job.since.is_after(server.id) && !members.contains(&server.id))
     };
     let in_own_right = |process: &ProcessId| {
-        let variables = Environment::of(process.pid, &files)?;
+        let variables = Environment::of(process.pid, census.files())?;
         let window = windows_in(|name| variables.get(name)).into_iter().find(is_jobs)?;
         Some((process.pid, window))
     };

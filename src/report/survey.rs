@@ -123,7 +123,7 @@ fn gpu_row(
             memory_mib: client.memory.map(|bytes| bytes / MIB),
             reservation,
             outside,
-            command_line: command_line(client.pid),
+            command_line: command_line(census, client.pid),
         }
     };
     let is_unused =
@@ -187,10 +187,10 @@ fn reservation_row<'a>(
         out_of_reach: reservation.out_of_reach().iter().take(100).filter_map(out_of_reach).collect(),
         is_hold: label.is_some_and(|label| label.kind == Kind::Hold),
         lost_keeper: !holder.has_keeper,
-        command_line: running.and_then(command_line),
+        command_line: running.and_then(|pid| command_line(census, pid)),
     }
 }
 
-fn command_line(pid: i32) -> Option<String> {
-    Some(procfs::command_line(pid, &procfs::MemoryFiles::default())?.join(" ").chars().take(500).collect())
+fn command_line(census: &Census, pid: i32) -> Option<String> {
+    Some(procfs::command_line(pid, census.files())?.join(" ").chars().take(500).collect())
 }
