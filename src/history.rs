@@ -132,7 +132,7 @@ impl History {
     pub fn rehearse(&self) -> Result<&Path> {
         let takes_entry = |dir: &Path| {
             let path = dir.join(format!("{}.jsonl", self.stem()?));
-            if path.symlink_metadata().is_ok_and(|metadata| is_own(&metadata)) {
+            if path.symlink_metadata().is_ok_and(|metadata| is_own(&path, &metadata)) {
                 open_own(&path)?;
             }
             tempfile::tempfile_in(dir.ancestors().find(|dir| dir.exists()).unwrap_or(dir))?.write_all(b"\n")
@@ -161,7 +161,7 @@ impl History {
         fs::create_dir_all(dir)?;
         match open_own(&usual) {
             // Whoever had the name may have given it up already, only to take it again.
-            Err(_) if !usual.symlink_metadata().is_ok_and(|metadata| is_own(&metadata)) => {
+            Err(_) if !usual.symlink_metadata().is_ok_and(|metadata| is_own(&usual, &metadata)) => {
                 let spare = self.spare_file(dir, stem)?;
                 Ok((open_own(&spare)?, spare))
             }
@@ -173,7 +173,7 @@ impl History {
     fn spare_file(&self, dir: &Path, stem: &str) -> io::Result<PathBuf> {
         let spare = format!("{stem}.spare-");
         let is_spare = |path: &Path| path.file_name().is_some_and(|name| name.to_string_lossy().starts_with(&spare));
-        match self.files(dir)?.into_iter().find(|(path, metadata)| is_spare(path) && is_own(metadata)) {
+        match self.files(dir)?.into_iter().find(|(path, metadata)| is_spare(path) && is_own(path, metadata)) {
             Some((path, _)) => Ok(path),
             None => Ok(dir.join(format!("{spare}{}.jsonl", Id::new().map_err(io::Error::other)?))),
         }
@@ -202,6 +202,12 @@ impl History {
         Ok(ours.filter_map(|entry| Some((entry.path(), entry.metadata().ok()?))).collect())
     }
 
+    /// A file that is not read, because others could have written it.
+    pub fn untrusted_file(&self) -> Option<PathBuf> {
+        let mut files = self.folders.iter().flat_map(|dir| self.files(dir).unwrap_or_default());
+        files.find(|(path, metadata)| metadata.is_file() && !is_owners_word(path, metadata)).map(|(path, _)| path)
+    }
+
     fn prune(&self, dir: &Path) -> io::Result<()> {
         let mut files = self.files(dir)?;
         files.retain(|(_, metadata)| metadata.uid() == sys::uid());
@@ -219,19 +225,33 @@ impl History {
 
 /// With a second name, it may be some other file of ours that a stranger has linked here. With the sticky bit, it is
 /// a label that a stranger has moved here.
-fn is_own(metadata: &fs::Metadata) -> bool {
-    metadata.is_file() && metadata.uid() == sys::uid() && metadata.nlink() == 1 && metadata.mode() & 0o1000 == 0
+fn is_own(path: &Path, metadata: &fs::Metadata) -> bool {
+    metadata.is_file()
+        && metadata.uid() == sys::uid()
+        && metadata.nlink() == 1
+        && !is_sticky(metadata)
+        && is_owners_word(path, metadata)
 }
 
-/// None for a file that its owner does not vouch for: a stranger can link one that everyone may write, and fill it.
+/// A stranger can fill a file that others may write, and link it, or move it into a shared folder. Elsewhere such a
+/// mode is allowed, as some filesystems give it to every file.
+fn is_owners_word(path: &Path, metadata: &fs::Metadata) -> bool {
+    let is_in_shared_folder = || path.parent().and_then(|dir| dir.metadata().ok()).is_some_and(|dir| is_sticky(&dir));
+    metadata.mode() & 0o022 == 0 || (metadata.nlink() == 1 && !is_in_shared_folder())
+}
+
+fn is_sticky(metadata: &fs::Metadata) -> bool {
+    metadata.mode() & 0o1000 != 0
+}
+
+/// None for a file that its owner does not vouch for.
 pub fn open_to_read(path: &Path) -> Option<(File, fs::Metadata)> {
-    let opened = open_plain(File::options().read(true), path).ok();
-    opened.filter(|(_, metadata)| metadata.nlink() == 1 || metadata.mode() & 0o022 == 0)
+    open_plain(File::options().read(true), path).ok().filter(|(_, metadata)| is_owners_word(path, metadata))
 }
 
 fn open_own(path: &Path) -> io::Result<(File, fs::Metadata)> {
     let (file, metadata) = open_plain(File::options().append(true).create(true).mode(0o644), path)?;
-    if !is_own(&metadata) {
+    if !is_own(path, &metadata) {
         return Err(io::Error::other(format!("{} is not this user's own file", path.display())));
     }
     Ok((file, metadata))

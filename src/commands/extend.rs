@@ -14,6 +14,8 @@ use crate::reserve::observe::{Entry, Observation};
 use crate::sys::procfs;
 use crate::{schedule, sys, text, units};
 
+const MOMENT: Duration = SHORT_STEP.saturating_mul(5);
+
 pub fn extend(config: &Config, args: &Extend) -> Result<()> {
     let ledger = Ledger::open(config)?;
     let all = jobs::list_for(&ledger, args.job.or(args.more.as_job).as_slice())?;
@@ -23,10 +25,26 @@ pub fn extend(config: &Config, args: &Extend) -> Result<()> {
         found.iter().all(|job| job.key.id == found[0].key.id),
         "process {name} has several reservations\nGive the id of one."
     );
-    // There are several only if root names an id that others have forged.
-    let mut results: Vec<_> = found.iter().map(|job| extend_job(config, &ledger, job, args.more.time)).collect();
-    jobs::prefer(&mut results, Result::is_ok);
-    results.into_iter().collect()
+    match found[..] {
+        [job] => extend_job(config, &ledger, job, args.more.time, ANSWER),
+        _ => extend_namesakes(config, &ledger, &found, args.more.time),
+    }
+}
+
+/// For root, who cannot tell which of several users' jobs with one id are forged. Each is waited for only briefly, so
+/// that a forged one cannot hold up the true one.
+fn extend_namesakes(config: &Config, ledger: &Ledger, jobs: &[&Job], more: Duration) -> Result<()> {
+    let mut has_extended_one = false;
+    for job in jobs {
+        match extend_job(config, ledger, job, more, MOMENT) {
+            Ok(()) => has_extended_one = true,
+            Err(error) => {
+                text::say(&format!("{}'s job of that id was not extended: {error:#}", sys::user_name(job.key.owner)))
+            }
+        }
+    }
+    ensure!(has_extended_one, "several users have a job of that id, and none was extended\nTo mean one, give its pid.");
+    Ok(())
 }
 
 /// The job that we are in. A lone number could be seconds, or a job whose duration was forgotten.
@@ -47,27 +65,29 @@ fn own_job(all: &[Job], args: &Extend) -> Result<JobName> {
     own.context("no job is named, and GPULOCK_ID is not set\nGive one, as in: gpulock extend JOB 2h")
 }
 
-fn extend_job(config: &Config, ledger: &Ledger, job: &Job, more: Duration) -> Result<()> {
+/// `patience` is for another extension to finish, and again for the keeper to answer.
+fn extend_job(config: &Config, ledger: &Ledger, job: &Job, more: Duration, patience: Duration) -> Result<()> {
     let id = job.key.id;
     ensure!(
         job.state == State::Running,
         "job {id} has no GPU now, so no limit is running\nExtend it once it has started."
     );
-    let extension = ledger.begin_extension(&look(ledger, job.key)?.holder, Instant::now() + ANSWER)?;
+    let extension = ledger.begin_extension(&look(ledger, job.key)?.holder, Instant::now() + patience)?;
     let (reservation, limit) = present_limit(ledger, job.key)?;
-    let until = limit.until + more;
+    let until = limit.until.saturating_add(more);
 
     // The limit began a moment after the grant.
     let total = Duration::from_secs(until.saturating_sub(limit.since).as_secs());
-    ensure!(total <= units::LONGEST, "that would make the limit too long; the most is 3650d");
-    let in_all = ledger.time_since_outermost_grant(&reservation.holder) + until.saturating_sub(sys::uptime());
+    let left = until.saturating_sub(sys::uptime());
+    ensure!(total.max(left) <= units::LONGEST, "that would make the limit too long; the most is 3650d");
+    let in_all = ledger.time_since_outermost_grant(&reservation.holder) + left;
     let is_nested = reservation.holder.parent.is_some();
     config.rules.check_time_limit(if is_nested { Duration::from_secs(in_all.as_secs()) } else { total })?;
     check_delays_nobody(config, ledger, &reservation, until, total)?;
 
     // Once it is sure, the keeper's answer is only waited for so that `status` shows it. A label may never come.
     let is_sure = extension.record(limit, until);
-    let deadline = Instant::now() + if is_sure { SHORT_STEP * 5 } else { ANSWER };
+    let deadline = Instant::now() + if is_sure { MOMENT } else { patience };
     while look(ledger, job.key)?.label.is_none_or(|label| label.until_uptime < Some(until)) {
         if Instant::now() >= deadline {
             ensure!(is_sure, "job {id}'s keeper has not answered\n{}", ending::silent_keeper(&reservation));

@@ -29,7 +29,15 @@ pub fn history(config: &Config, args: &cli::History) -> Result<()> {
         let starts = reservations.iter().map(live).filter(|live| live.owner == owner).map(|live| live.since);
         args.user.is_none_or(|user| user == owner).then(|| starts.fold(from, Timestamp::min))
     };
-    History::new(config).scan(written_since, |owner, entry| report.add(owner, entry))?;
+    let history = History::new(config);
+    history.scan(written_since, |owner, entry| report.add(owner, entry))?;
+    if let Some(path) = history.untrusted_file().filter(|_| !config.flags.quiet) {
+        text::say(&format!(
+            "{} is left out, because other users can write to it\n\
+             If its entries are true, its owner or root can bring them back with `chmod go-w`.",
+            text::inert(&path.to_string_lossy())
+        ));
+    }
 
     let shown = match (format, args.by) {
         (HistoryFormat::Json, _) => return report.write_json(text::print),

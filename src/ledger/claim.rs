@@ -136,6 +136,8 @@ impl Ledger {
             others.iter().try_for_each(|name| self.held.link(first, name))?;
             let job_end = self.held.make_lifeline(&job_names[0], OFlag::O_RDONLY, lifeline::MODE)?;
             let job_watch = self.held.open(&job_names[0], OFlag::O_WRONLY)?;
+            // Now, because later a stranger could have taken the name.
+            self.held.link(&job_names[0], &job_names[1])?;
             Ok((job_end, job_watch, MarksFile::create(&self.held, &marks_name, kind)?))
         };
         let (job_end, job_watch, marks) = make_the_rest().map_err(|errno: Errno| {
@@ -280,10 +282,7 @@ impl Claim {
     /// Admits no more nested runs. A nested run publishes its claim and then looks for this name, so
     /// one of the two sides always sees the other.
     pub fn close_to_nested_runs(&self, ledger: &Ledger) {
-        let [open, closed] = &self.files.job_names;
-        if ledger.held.owned_by(sys::uid()).stat_lifeline(open).is_some() && ledger.held.rename(open, closed).is_err() {
-            ledger.held.remove(open);
-        }
+        ledger.held.owned_by(sys::uid()).remove(&self.files.job_names[0]);
     }
 
     /// Frees the GPUs, even where other processes still have the descriptors. Returns the lifeline, whose

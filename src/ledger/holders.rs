@@ -143,7 +143,7 @@ impl Ledger {
 
     /// Some while any process of the job still has its end.
     pub fn job_lifeline(&self, holder: &Holder) -> Result<Option<File>> {
-        // In the order in which it has these names, so that a renaming cannot hide it.
+        // In this order, as versions before 0.3 rename it from the first to the second.
         let held = self.held.owned_by(holder.owner);
         holder.job_names().iter().find_map(|name| held.lifeline(name).transpose()).transpose()
     }

@@ -13,6 +13,7 @@ use nix::fcntl::{FcntlArg, OFlag, fcntl};
 
 use super::folder::Folder;
 use super::names::UNBORN;
+use super::ownership::is_fifo;
 use super::{Id, unusable};
 
 /// Only the owner can read it, and so keep it alive. The sticky bit keeps systemd-tmpfiles from ageing it out.
@@ -55,7 +56,10 @@ impl Folder {
                 let metadata = file.metadata()?;
                 Ok(if metadata.file_type().is_fifo() { Probe::Alive(file, metadata) } else { Probe::Missing })
             }
-            Err(Errno::ENXIO) => Ok(self.stat(name).map_or(Probe::Missing, |stat| Probe::Dead(stat.st_uid))),
+            // A socket fails in the same way, and the name may have gone to another file since.
+            Err(Errno::ENXIO) => {
+                Ok(self.stat(name).ok().filter(is_fifo).map_or(Probe::Missing, |stat| Probe::Dead(stat.st_uid)))
+            }
             // These say nothing about the file, so they must not pass for a death.
             Err(errno @ (Errno::EMFILE | Errno::ENFILE | Errno::ENOMEM | Errno::EIO | Errno::EINTR)) => {
                 Err(unusable("open", &self.path_of(name), errno))

@@ -62,7 +62,7 @@ pub fn tag_field(tag: Option<Id>) -> String {
     tag.map(|tag| format!(".{tag}")).unwrap_or_default()
 }
 
-/// The job's lifeline, and its name once the reservation admits no more nested runs.
+/// The two names of the job's lifeline. The first goes once the reservation admits no more nested runs.
 pub fn job(id: Id, tag: Option<Id>) -> [String; 2] {
     let open = format!("{id}{JOB}{}", tag_field(tag));
     let closed = format!("{open}.closed");

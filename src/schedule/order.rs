@@ -58,7 +58,7 @@ impl Turns<'_> {
     }
 
     pub fn note_served(&mut self, user: u32, parts: u64) {
-        self.clock += Duration::from_nanos(1);
+        self.clock = self.clock.saturating_add(Duration::from_nanos(1));
         self.served.insert(user, self.clock);
         *self.held.entry(user).or_default() += parts;
     }

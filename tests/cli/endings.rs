@@ -222,9 +222,9 @@ fn a_job_that_is_being_ended_keeps_its_share_when_its_keeper_is_killed() {
     let host = Host::new(1);
     let _neighbour = host.run("--share 0.25").start();
     let mut job = host.run("--share 0.75 sh -c").arg("trap '' TERM; exec \"$@\"").arg("sh").start();
-    let keeper = host.keeper(job.pid);
-    let _release = host.gpulock("release --force").arg(job.id()).spawn();
-    eventually("it closes", || host.records().iter().any(|name| name.ends_with(".job.closed")));
+    let (id, keeper) = (job.id(), host.keeper(job.pid));
+    let _release = host.gpulock("release --force").arg(&id).spawn();
+    eventually("it closes", || !host.records().contains(&format!("{id}.job")));
     kill(keeper);
     host.run("--share 0.75").must_wait();
 }

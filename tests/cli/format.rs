@@ -70,7 +70,7 @@ fn a_run_writes_version_1_names() {
     let host = Host::new(1);
     let mut job = host.run("").start();
     let id = job.id();
-    let claim = format!("{id}.x1000000000.{}", host.uuid(0));
-    assert_eq!(host.records(), [format!("{id}.job"), format!("{id}.marks.lock"), claim, format!("{id}.held")]);
+    let claim = format!("x1000000000.{}", host.uuid(0));
+    assert_eq!(host.records(), ["job", "job.closed", "marks.lock", &claim, "held"].map(|end| format!("{id}.{end}")));
     assert_eq!(names_in(host.path("locks")), [format!("{}.lock", host.uuid(0)), "v1".to_owned()]);
 }

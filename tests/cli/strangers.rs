@@ -242,3 +242,58 @@ fn invariant_12_a_flood_of_claims_keeps_no_preemptible_job_from_being_ended() {
     alice(&host, "cancel").arg(job.id()).ok();
     job.dies_of(SIGTERM);
 }
+
+#[test]
+#[ignore = "needs root"]
+fn invariant_12_an_owners_socket_that_is_moved_is_no_claim() {
+    let host = host(2);
+    let mut job = alice(&host, "run --devices 0").start();
+    // As with a dead lifeline, opening it fails with ENXIO.
+    job.ask(r#"python3 -c 'import socket; socket.socket(socket.AF_UNIX).bind("locks/v1/labels/s")'; chmod 666 locks/v1/labels/s"#);
+    bob(&host).ask(&format!("mv labels/s held/{}.x1000000000.{}", job.id(), host.uuid(1)));
+    assert_eq!(host.states(), "reserved free");
+}
+
+#[test]
+#[ignore = "needs root"]
+fn invariant_12_an_owners_writable_file_that_is_moved_is_no_history() {
+    let host = host(1);
+    let name = names_in(host.path("history")).remove(0).replacen(".0.", &format!(".{ALICE}."), 1);
+    host.sh("mkdir -m 777 project; touch project/notes; chmod 666 project/notes").user(ALICE).ok();
+    let mut bob = bob(&host);
+    bob.ask(&format!("cd ../..; mv project/notes history/{name}"));
+    let job = host.accept(alice(&host, "submit"));
+    job.exit_with(3);
+    host.wait_for(&job).user(ALICE).fails(3);
+    assert_eq!(host.read(&format!("history/{name}")), "");
+
+    bob.ask(&format!(r#"echo '{{"submitted":"{}","status":0}}' >history/{name}"#, job.id));
+    host.wait_for(&job).user(ALICE).fails(3);
+    assert_mentions(&host.gpulock("history").exits(0).stderr(), &[&name, "chmod go-w"]);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn invariant_12_a_name_that_is_taken_while_a_job_runs_does_not_hide_it_at_its_end() {
+    let host = host(1);
+    let mut job = alice(&host, "run --share 0.75 sh -c").arg("trap '' TERM; exec \"$@\"").arg("sh").start();
+    let (id, keeper) = (job.id(), host.keeper(job.pid));
+    bob(&host).ask(&format!("mkdir held/{id}.job.closed; true"));
+    let _cancel = alice(&host, "cancel").arg(&id).spawn();
+    job.says("ending job");
+    kill(keeper);
+    assert_eq!(host.reservation(job.pid)["id"], id);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn invariant_12_a_namesake_that_can_be_extended_hides_no_failure_from_root() {
+    let host = host(2);
+    let id = alice(&host, "submit --devices 0 sleep 600").ok();
+    let mut bobs = host.run("--devices 1 --time-limit 1h").user(BOB).start();
+    let (claim, marks) = (format!("x1000000000.{}", host.uuid(1)), "marks.00000000000b.lock");
+    bobs.ask(&format!("cd locks/v1/held; ln $GPULOCK_ID.{claim} {id}.{claim}.00000000000b"));
+    bobs.ask(&format!("ln $GPULOCK_ID.marks.lock {id}.{marks}"));
+    let said = host.gpulock("extend").arg(&id).arg("1h").exits(0).stderr();
+    assert_mentions(&said, &[&format!("{ALICE}'s job of that id was not extended"), "has no time limit"]);
+}

@@ -153,6 +153,35 @@ fn invariant_12_extreme_values_in_labels_break_no_report() {
 }
 
 #[test]
+fn invariant_12_the_longest_times_in_labels_break_no_plan() {
+    let host = Host::new(2);
+    let mut job = host.run("--time-limit 1h").start();
+    let waiters = ["--gpus 2", "--gpus 2", ""].map(|request| host.enqueue(host.run(request).words("--time-limit 2h")));
+    let (id, tickets) = (job.id(), host.queued_ids());
+    // Or they would put their labels right.
+    waiters.iter().map(|waiter| waiter.pid).chain([host.keeper(job.pid)]).for_each(stop);
+    fs::remove_file(host.path(&format!("locks/v1/held/{id}.marks.lock"))).unwrap();
+    let longest = json!(std::time::Duration::MAX);
+    for ticket in &tickets {
+        forge(&host, &format!("{ticket}.wait"), |label| {
+            (label["terms"]["time_limit"], label["terms"]["short_job"]) = (longest.clone(), longest.clone());
+            (label["watch"]["kept_since"], label["watch"]["ready_to_preempt"]) = (longest.clone(), longest.clone());
+            (label["terms"]["max_parts"], label["job"]["words"]) = (json!(u64::MAX), json!(u64::MAX));
+        });
+    }
+    for change in ["since_ticks", "kept_by_ticks", "until_uptime"] {
+        let value = if change == "until_uptime" { longest.clone() } else { json!(u64::MAX) };
+        forge(&host, &format!("{id}.held"), |label| label[change] = value);
+        // Their heartbeats.
+        host.sh("touch -a -d @$(cut -d' ' -f1 /proc/uptime) locks/v1/queue/*").ok();
+        assert_mentions(&host.gpulock("status").ok(), &["reserved", "WAITING"]);
+        host.status();
+        host.run("--gpus 2").must_wait();
+    }
+    assert_mentions(&host.gpulock("extend").arg(&id).arg("1h").fails(125), &["too long"]);
+}
+
+#[test]
 fn invariant_12_a_ticket_dated_in_the_future_stalls_nobody() {
     let host = Host::new(1);
     let mut holder = host.run("").start();
