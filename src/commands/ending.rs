@@ -6,10 +6,11 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow, bail};
 
+use super::jobs;
 use crate::config::Config;
 use crate::job::{Census, Job};
 use crate::keeper::{self, GRACE, StandIn};
-use crate::ledger::{Cause, JobKey, Ledger, Order, Reservation};
+use crate::ledger::{JobKey, Ledger, Order, Reservation};
 use crate::sys::{self, fd, procfs};
 use crate::text;
 
@@ -50,17 +51,14 @@ struct Ending<'a> {
 
 impl Ending<'_> {
     fn replace_lost_keepers(&mut self, family: &[&Reservation]) -> Result<()> {
-        let cause = match self.order {
-            Order::Force(cause) => cause,
-            Order::Release => Cause::Cancelled { by: Some(sys::uid()) },
-        };
         for lost in family.iter().filter(|r| !r.holder.has_keeper) {
             let is_hold = self.ledger.is_hold(lost);
             // A run's end takes all that is nested in it.
             let is_covered = family.iter().any(|up| lost.holder.is_within(&up.holder) && !self.ledger.is_hold(up));
             let is_due = is_hold || (self.order != Order::Release && !is_covered);
-            if is_due && !self.stand_ins.contains_key(&lost.holder.key()) {
-                self.stand_ins.insert(lost.holder.key(), StandIn::start(self.config, self.ledger, lost, cause)?);
+            // Another's stand-in may have been killed since we last looked.
+            if is_due && self.stand_ins.get(&lost.holder.key()).is_none_or(|stand_in| stand_in.is_anothers) {
+                self.stand_ins.insert(lost.holder.key(), StandIn::start(self.config, self.ledger, lost, self.order)?);
             }
         }
         Ok(())
@@ -119,7 +117,10 @@ fn held_without_keeper(ledger: &Ledger, reservation: &Reservation, order: Order)
     let (id, census) = (reservation.holder.id, Census::default());
     let job = Job::of(ledger, reservation, &census);
     let mut pids = procfs::pids();
-    pids.retain(|pid| job.includes(&census, *pid) || census.get(*pid).is_some_and(|it| job.has_the_lifeline(&it)));
+    let has_the_lifeline = |pid: &i32| census.get(*pid).is_some_and(|it| job.has_the_lifeline(&it));
+    pids.retain(|pid| job.includes(&census, *pid) || has_the_lifeline(pid));
+    // Without a keeper, only these keep the GPUs.
+    jobs::prefer(&mut pids, has_the_lifeline);
     pids.truncate(10);
     let holders = match text::join(pids.iter().map(|pid| procfs::describe(*pid)), ", ") {
         named if named.is_empty() => "processes that cannot be seen from here".to_owned(),
@@ -130,9 +131,11 @@ fn held_without_keeper(ledger: &Ledger, reservation: &Reservation, order: Order)
         Order::Force(_) if pids.is_empty() => {
             format!("Root, outside any container, can find them with: gpulock cancel {id}")
         }
-        Order::Force(_) => {
-            format!("gpulock may not end them. Their own user, or root, can: kill {}", text::join(&pids, " "))
-        }
+        Order::Force(_) => format!(
+            "gpulock spares another user's process, and a tmux or screen server that has later windows.\n\
+             Their own user, or root, can end them, with those windows: kill {}",
+            text::join(&pids, " ")
+        ),
     };
     anyhow!("reservation {id} has lost its keeper, and is held by {holders}\n{remedy}")
 }

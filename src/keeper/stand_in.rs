@@ -10,38 +10,48 @@ use nix::sys::signal::Signal;
 use super::ending::{self, Ending};
 use crate::config::Config;
 use crate::job::{Census, Job, Tracker};
-use crate::ledger::{Cause, DRIVER_STEP, Ledger, Reservation};
+use crate::ledger::{Cause, DRIVER_STEP, Ledger, Order, Reservation, Turn};
 use crate::sys::process::{Process, ProcessId};
-use crate::sys::{fork, procfs};
+use crate::sys::{self, fork, procfs};
 
 pub struct StandIn {
     /// None if it has finished already.
     keeper: Option<Process>,
+    /// Someone else's was at work already, so we have started none.
+    pub is_anothers: bool,
     owner: u32,
     /// The job's processes, as they were when it began.
     processes: Vec<ProcessId>,
 }
 
 impl StandIn {
-    pub fn start(config: &Config, ledger: &Ledger, lost: &Reservation, cause: Cause) -> Result<StandIn> {
+    pub fn start(config: &Config, ledger: &Ledger, lost: &Reservation, order: Order) -> Result<StandIn> {
         let (job, owner) = (Job::without_keeper(ledger, lost), lost.holder.owner);
         let processes = job.processes(&Census::default(), &procfs::pids());
+        let Turn::Ours(turn) = ledger.take_turn_to_end(&lost.holder)? else {
+            return Ok(StandIn { keeper: None, is_anothers: true, owner, processes });
+        };
         // With this the claim lasts until the whole job has gone, and not just those that have its descriptors.
         let lifeline = ledger.join(&lost.holder);
-        let keep = fork::Keep::of(ledger.fds().into_iter().chain(lifeline.as_ref().map(AsFd::as_fd)));
+        let keep = fork::Keep::of(ledger.fds().into_iter().chain(lifeline.iter().chain(&turn).map(AsFd::as_fd)));
+        let cause = match order {
+            Order::Force(cause) => cause,
+            Order::Release => Cause::Cancelled { by: Some(sys::uid()) },
+        };
         let work = || {
             // A hold's process is never signalled. If an older version's label is lost, the anchor tells what it is.
             match anchors(&job) {
-                anchors if ledger.is_hold(lost) || !anchors.is_empty() => end_hold(ledger, lost, cause, &anchors),
+                anchors if ledger.is_hold(lost) || !anchors.is_empty() => end_hold(ledger, lost, order, &anchors),
                 _ => end_run(config, ledger, lost, cause, job),
             }
         };
-        Ok(StandIn { keeper: Process::open(fork::detach(super::NAME, keep, work)?), owner, processes })
+        let keeper = Process::open(fork::detach(super::NAME, keep, work)?);
+        Ok(StandIn { keeper, is_anothers: false, owner, processes })
     }
 
     /// Whether it has done all that it can.
     pub fn has_finished(&self) -> bool {
-        self.keeper.as_ref().is_none_or(Process::has_ended)
+        !self.is_anothers && self.keeper.as_ref().is_none_or(Process::has_ended)
     }
 
     /// What is left of the job, if all of that is out of its reach.
@@ -58,8 +68,10 @@ fn anchors(job: &Job) -> Vec<Process> {
     found.filter_map(|anchor| anchor.id.open()).collect()
 }
 
-fn end_hold(ledger: &Ledger, hold: &Reservation, cause: Cause, anchors: &[Process]) {
-    ending::pass_on(ledger, hold.holder.key(), cause);
+fn end_hold(ledger: &Ledger, hold: &Reservation, order: Order, anchors: &[Process]) {
+    if let Order::Force(cause) = order {
+        ending::pass_on(ledger, hold.holder.key(), cause);
+    }
     if let Some(label) = hold.label.as_ref().filter(|_| !anchors.is_empty()) {
         ledger.note_expired(hold.holder.id, &label.job, hold.holder.claims.keys().cloned().collect());
     }

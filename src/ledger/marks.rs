@@ -8,12 +8,14 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::time::Duration;
 
+use anyhow::Result;
 use nix::fcntl::OFlag;
 use nix::sys::stat::{FileStat, fstat, futimens};
 use nix::sys::time::TimeSpec;
 
 use super::folder::Folder;
-use super::{Cause, Holder, Kind, Ledger, names};
+use super::lockfile::try_lock;
+use super::{Cause, Holder, Kind, Ledger, LockMode, names};
 
 const MODE: u32 = 0o1600;
 const HOLD: u32 = 0o100;
@@ -99,9 +101,24 @@ impl AsFd for MarksFile {
     }
 }
 
+/// Who is to end a job that has lost its keeper.
+pub enum Turn {
+    /// For as long as this file is open. A job that has no marks has none.
+    Ours(Option<File>),
+    Anothers,
+}
+
 impl Ledger {
     pub fn marks(&self, holder: &Holder) -> Option<Marks> {
         Marks::of(self.held.owned_by(holder.owner).stat_file(&names::marks(holder.id, holder.tag))?)
+    }
+
+    /// Two who ended one job would each send SIGTERM, and many programs take a second for "skip the checkpoint".
+    pub fn take_turn_to_end(&self, holder: &Holder) -> Result<Turn> {
+        Ok(match self.marks_file(holder) {
+            Some(MarksFile(file)) if !try_lock(&file, LockMode::Exclusive)? => Turn::Anothers,
+            marks => Turn::Ours(marks.map(|marks| marks.0)),
+        })
     }
 
     /// For the holder's owner and root.

@@ -35,6 +35,7 @@ pub use label::{
     Excess, JobLabel, Kind, Obstacle, Report, ReservationLabel, Terms, TicketLabel, TimeLimit, Variables, Want, Watch,
 };
 pub use lockfile::{LOCKFILE_MODE, LockMode};
+pub use marks::Turn;
 pub use names::{Place, fingerprint};
 pub use orders::{Cause, Order};
 pub use own_ticket::OwnTicket;

@@ -91,6 +91,59 @@ fn a_hold_is_released_and_its_process_is_left_alone() {
 }
 
 #[test]
+fn a_plain_release_of_a_hold_ends_no_nested_run() {
+    let host = Host::new(1);
+    let mut shell = host.shell();
+    shell.hold("");
+    let mut inner = host.run("").within(&mut shell).start();
+    let (worker, keeper) = (inner.background(), host.keeper(inner.pid));
+    kill(host.keeper(shell.pid));
+    // With its keeper stopped, the nested run seems to be about to end, and so the release is not refused.
+    stop(keeper);
+    inner.finish();
+    let _release = host.gpulock("release").arg(shell.id()).spawn();
+    eventually("the hold ends", || host.processes_named("gpulock-anchor").is_empty());
+    signal(keeper, SIGCONT);
+    eventually("it lingers or is ended", || host.reservation(inner.pid)["state"] == "lingering" || !is_alive(worker));
+    host.assert_stays_reserved();
+    assert!(is_alive(worker));
+}
+
+#[test]
+fn a_second_cancel_sends_no_second_sigterm() {
+    let host = Host::new(1);
+    let script = "trap 'echo TERM >>told' TERM; echo ready >&2; until read line; do :; done";
+    let mut job = host.run("bash -c").arg(script).spawn();
+    job.says("ready");
+    kill(host.keeper(job.pid));
+    let mut first = host.gpulock("cancel").arg(job.pid.to_string()).spawn();
+    eventually("it is told", || host.path("told").exists());
+    let mut second = host.gpulock("cancel").arg(job.pid.to_string()).spawn();
+    host.assert_stays_reserved();
+    assert_eq!(host.read("told"), "TERM\n");
+    job.end_with(SIGKILL);
+    first.exits(0);
+    second.exits(0);
+}
+
+#[test]
+fn a_second_cancel_takes_over_if_the_new_keeper_is_killed_too() {
+    let host = Host::new(1);
+    let script = "trap 'trap - TERM; echo told >&2' TERM; echo ready >&2; until read line; do :; done";
+    let mut job = host.run("bash -c").arg(script).spawn();
+    job.says("ready");
+    kill(host.keeper(job.pid));
+    let first = host.gpulock("cancel").arg(job.pid.to_string()).spawn();
+    job.says("told");
+    drop(first);
+    let mut second = host.gpulock("cancel").arg(job.pid.to_string()).spawn();
+    host.assert_stays_reserved();
+    host.processes_named("gpulock-keeper").into_iter().for_each(kill);
+    job.dies_of(SIGTERM);
+    second.exits(0);
+}
+
+#[test]
 fn nested_runs_end_with_their_parent_whichever_keeper_is_lost() {
     for (outer_is_hold, lost) in [false, true].into_iter().flat_map(|hold| [(hold, 0..1), (hold, 1..2), (hold, 0..2)]) {
         let host = Host::new(1);

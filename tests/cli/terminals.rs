@@ -100,3 +100,17 @@ fn a_spared_window_keeps_the_gpu_while_the_driver_cannot_tell() {
     host.gpulock("release").arg(&id).ok();
     assert!(is_alive(later) && !host.is_locked(0));
 }
+
+#[test]
+#[ignore = "needs tmux"]
+fn without_a_keeper_a_spared_server_is_named_with_what_ending_it_costs() {
+    let host = Host::new(1);
+    let own = window(&host, host.run(TMUX.start), "own");
+    let later = window(&host, host.call(TMUX.open_window), "later");
+    let row = host.status()["reservations"][0].clone();
+    kill(row["keeper_pid"].as_i64().unwrap() as i32);
+    let complaint = host.gpulock("cancel").arg(row["id"].as_str().unwrap()).fails(125);
+    assert_eq!([own, later].map(is_alive), [false, true]);
+    let server = proc_status(later, "PPid").unwrap();
+    assert_mentions(&complaint, &["with those windows", &format!("kill {server}\n")]);
+}
