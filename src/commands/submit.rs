@@ -142,6 +142,8 @@ impl Job<'_> {
                 }
                 // One that exits 0 when it is told to end has still not finished.
                 Some(_) if status == 0 => break exit::TERMINATED,
+                // Nor has one whose workers were ended. But its command has, and so does not run again.
+                None if status == 0 && notes.contains(&Note::LeftoversEnded) => break exit::TERMINATED,
                 _ => break status,
             }
             std::thread::sleep(PAUSE);

@@ -166,11 +166,10 @@ pub fn end_nested(ledger: &Ledger, job: JobKey, cause: Cause) -> Vec<Job> {
     jobs
 }
 
-/// For a run that has no keeper to say so. A command that has finished keeps its status.
+/// For a run that has no keeper to say so.
 pub fn note_cut_short(ledger: &Ledger, run: &Reservation, cause: Cause) {
-    if run.stage != Stage::Lingering {
-        ledger.tell_submission(run.holder.key(), Note::Ended(cause));
-    }
+    let note = if run.stage == Stage::Lingering { Note::LeftoversEnded } else { Note::Ended(cause) };
+    ledger.tell_submission(run.holder.key(), note);
 }
 
 /// Empty if the driver cannot tell in good time.

@@ -169,9 +169,10 @@ impl<'a> Keeper<'a> {
     fn end(&mut self, cause: Cause) -> State {
         self.cause.get_or_insert(cause);
         self.yielding = None;
-        // A command that has finished keeps its status, and does not run again for the sake of what it left behind.
         if !self.process.has_ended() {
             self.ledger.tell_submission(self.key(), Note::Ended(cause));
+        } else if self.left_behind().is_some() {
+            self.ledger.tell_submission(self.key(), Note::LeftoversEnded);
         }
         self.claim.relabel(|label| label.is_leaving = true);
         self.claim.close_to_nested_runs(&self.ledger);

@@ -33,6 +33,8 @@ pub enum Note {
     Refused,
     Started,
     Ended(Cause),
+    /// The command had finished, but what it left running was ended.
+    LeftoversEnded,
     /// Its owner did not ask for this, and is yet to learn of it.
     CancelledByRoot,
 }

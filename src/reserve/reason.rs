@@ -96,7 +96,7 @@ fn describe_holder(reservation: &Reservation) -> String {
             format!("{user} ({command}, which is over but for another user's process; see `gpulock status`)")
         }
         _ if label.is_leaving => format!("{user} ({command}, pid {}, which has been told to end)", label.job.pid),
-        _ if label.is_preemptible => {
+        _ if reservation.is_preemptible() => {
             format!("{user} ({command}, pid {}, which gives way to a job that waits)", label.job.pid)
         }
         Stage::Lingering => {

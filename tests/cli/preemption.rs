@@ -60,6 +60,14 @@ fn neither_nonblock_nor_another_preemptible_job_preempts() {
 }
 
 #[test]
+fn one_whose_keeper_was_killed_is_not_said_to_give_way() {
+    let host = Host::new(1);
+    let job = host.run("--preemptible").start();
+    kill(host.keeper(job.pid));
+    assert!(!host.run("").must_wait().contains("gives way"));
+}
+
+#[test]
 fn it_waits_behind_all_others_but_may_use_a_kept_gpu() {
     let host = Host::new(2);
     let _holder = host.run("").start();
@@ -139,7 +147,7 @@ fn a_submitted_command_that_has_finished_does_not_run_again() {
     let id = host.submit("--preemptible sh -c").arg("echo ran >>runs; sleep 600 & exit 0").ok();
     eventually("it lingers", || host.status()["reservations"][0]["state"] == "lingering");
     host.run("true").ok();
-    host.gpulock("wait").arg(id).ok();
+    host.gpulock("wait").arg(id).fails(143);
     assert_eq!(host.read("runs"), "ran\n");
 }
 

@@ -35,6 +35,22 @@ fn a_command_killed_with_sigkill_gives_137() {
 }
 
 #[test]
+fn a_job_whose_workers_are_ended_has_failed_though_its_command_exited_0() {
+    let host = Host::new(1);
+    let submit = |request: &str| host.submit(request).words("sh -c").arg("sleep 600 & exit 0").ok();
+    host.gpulock("wait").arg(submit("--time-limit 300ms")).fails(143);
+    for (order, has_keeper, status) in [("cancel", true, 143), ("cancel", false, 143), ("release", true, 0)] {
+        let id = submit("");
+        eventually("it lingers", || host.status()["reservations"][0]["state"] == "lingering");
+        if !has_keeper {
+            kill(host.status()["reservations"][0]["keeper_pid"].as_i64().unwrap() as i32);
+        }
+        host.gpulock(order).arg(&id).ok();
+        host.gpulock("wait").arg(&id).exits(status);
+    }
+}
+
+#[test]
 fn a_job_whose_every_process_is_killed_is_a_failure_and_not_a_hang() {
     let host = Host::new(1);
     let jobs = [(); 2].map(|()| host.accept(host.submit("")));
