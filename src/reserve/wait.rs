@@ -75,7 +75,9 @@ impl<'a> Wait<'a> {
         (self.spot.applicant.before_waiting)()?;
         self.notice.announce_no_room(error);
         self.spot.applicant.submitted.iter().for_each(|submitted| (submitted.once_queued)());
-        self.spot.beat();
+        // The queue itself may have the last inodes. We keep our time of arrival, and so come back to the same place.
+        self.spot.check()?;
+        self.spot.leave();
         self.spot.pause(POLL)
     }
 

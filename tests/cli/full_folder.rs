@@ -109,3 +109,14 @@ fn with_no_inode_left_a_job_waits_for_one() {
     host.shell.ask("rm locks/filler*");
     waiter.starts();
 }
+
+#[test]
+#[ignore = "needs root and mount namespaces"]
+fn waiters_that_have_the_last_inodes_give_them_up_for_a_free_gpu() {
+    let mut host = SmallHost::new(1);
+    host.shell.ask("exec 9<$(echo locks/*.lock); flock 9");
+    let mut waiters = [(); 4].map(|()| host.call("run true").spawn());
+    waiters.iter_mut().for_each(|waiter| waiter.says("waiting"));
+    host.shell.ask("for n in $(seq 100); do touch locks/filler$n; done; exec 9<&-");
+    waiters.iter_mut().for_each(|waiter| waiter.exits(0));
+}
