@@ -184,15 +184,18 @@ fn worth_asking<'a>(
     }
 }
 
-/// The waiters that we go ahead of, on GPUs that they keep.
+/// The waiters that we go ahead of, on GPUs or a part of the cap that they keep.
 fn passed(plan: &Plan, me: usize, chosen: &[Choice]) -> Vec<JobKey> {
-    let wants_ours =
-        |at: &usize| plan.world.waiters[*at].choices.iter().any(|it| chosen.iter().any(|ours| ours.gpu == it.gpu));
-    let is_held_up = |at: &usize| matches!(&plan.verdicts[*at], Verdict::Wait(wait) if !wait.is_over_cap);
-    let may_pass = plan.world.waiters[me].time_limit.is_some() && !plan.world.waiters[me].is_preemptible;
-    let order = if may_pass { schedule::serving_order(&plan.world) } else { Vec::new() };
-    let ahead = order.into_iter().take_while(|at| *at != me).filter(is_held_up).filter(wants_ours);
-    ahead.take(32).map(|at| &plan.world.waiters[at]).map(|it| JobKey { id: it.id, owner: it.owner }).collect()
+    let (world, waiters) = (&plan.world, &plan.world.waiters);
+    let is_passed = |at: &usize| {
+        let Verdict::Wait(wait) = &plan.verdicts[*at] else { return false };
+        let wants_ours = waiters[*at].choices.iter().any(|it| chosen.iter().any(|ours| ours.gpu == it.gpu));
+        (wants_ours && !wait.is_over_cap) || schedule::takes_cap_from(world, &waiters[me], &waiters[*at])
+    };
+    let may_pass = waiters[me].time_limit.is_some() && !waiters[me].is_preemptible;
+    let order = if may_pass { schedule::serving_order(world) } else { Vec::new() };
+    let ahead = order.into_iter().take_while(|at| *at != me).filter(is_passed);
+    ahead.take(32).map(|at| JobKey { id: waiters[at].id, owner: waiters[at].owner }).collect()
 }
 
 /// Looks again with our claim published. Of two requests that race for a user's last GPU, at least one sees the other.

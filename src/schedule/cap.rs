@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::gpu::NEVER;
-use super::{Waiter, World};
+use super::{Holder, Waiter, World};
 
 /// For each user, and each amount that an earlier request waits for: the longest job that would not delay that.
 #[derive(Default)]
@@ -27,9 +27,21 @@ impl KeptCaps {
     }
 }
 
+/// Whether serving the later of two waiters now would leave the earlier one too little of its user's cap.
+pub fn takes_cap_from(world: &World, later: &Waiter, earlier: &Waiter) -> bool {
+    let held: u64 = counted(world, later.owner).map(Holder::amount).sum();
+    let with_both = held.saturating_add(later.amount()).saturating_add(earlier.amount());
+    earlier.owner == later.owner && earlier.has_hope() && earlier.max_parts.is_some_and(|most| with_both > most)
+}
+
+/// The holders that count towards a user's cap.
+fn counted(world: &World, user: u32) -> impl Iterator<Item = &Holder> {
+    world.holders.iter().filter(move |holder| holder.owner == user && !holder.is_preemptible)
+}
+
 /// For a waiter that is over the cap: the longest job that ends before its user's own jobs have made room for it.
 pub fn window(world: &World, waiter: &Waiter) -> Duration {
-    let own = world.holders.iter().filter(|holder| holder.owner == waiter.owner && !holder.is_preemptible);
+    let own = counted(world, waiter.owner);
     let mut stays: Vec<_> = own.map(|holder| (holder.until.unwrap_or(NEVER), holder.amount())).collect();
     stays.sort_unstable();
     // From the last to end, back to the first that does not fit beside it.

@@ -12,6 +12,7 @@ mod preempt;
 mod tests;
 mod world;
 
+pub use cap::takes_cap_from;
 pub use estimate::starts;
 pub use order::serving_order;
 pub use plan::{Verdict, Wait, plan};

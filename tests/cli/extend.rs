@@ -87,6 +87,17 @@ fn a_backfilled_job_may_not_delay_the_request_that_it_passed() {
 }
 
 #[test]
+fn nor_may_one_that_passed_its_users_own_request_under_the_cap() {
+    let host = Host::for_many_users(4);
+    host.configure("max_gpus_per_user = 2");
+    let _holder = host.run("--time-limit 2h").not_root().start();
+    let _large = host.enqueue(host.run("--gpus 2").not_root());
+    let filler = host.run("--time-limit 1h").not_root().start();
+    extend(&host, &filler, "30m").not_root().ok();
+    assert_mentions(&extend(&host, &filler, "1h").not_root().fails(125), &["would delay"]);
+}
+
+#[test]
 fn a_job_that_passed_nobody_may_delay_a_waiter() {
     let host = Host::new(1);
     let job = host.run("--time-limit 1h").start();
