@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::Instant;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow, ensure};
 
 use super::ending::{self, ANSWER};
 use super::jobs::{self, State};
@@ -17,7 +17,9 @@ pub fn cancel(config: &Config, args: &Cancel) -> Result<()> {
     let ledger = Ledger::open(config)?;
     let all = jobs::list_for(&ledger, &args.jobs)?;
     // Every name is checked before anything is changed.
-    let named = args.jobs.iter().map(|name| jobs::find(&all, *name)).collect::<Result<Vec<_>>>()?;
+    let named = args.jobs.iter().map(|name| jobs::find(&all, *name)).collect::<Result<Vec<_>>>();
+    let has_others = args.mine || args.jobs.len() > 1;
+    let named = named.map_err(|error| if has_others { anyhow!("{error}\nNothing was cancelled.") } else { error })?;
     let mine = all.iter().filter(|job| args.mine && job.key.owner == sys::uid());
     let chosen = named.into_iter().flatten().chain(mine).filter(|job| !args.waiting || job.state != State::Running);
     let chosen: BTreeSet<JobKey> = chosen.map(|job| job.key).collect();

@@ -34,13 +34,19 @@ pub fn warn(args: &Run) {
              Put gpulock inside: tmux new 'gpulock run -- COMMAND'",
         );
     }
-    // Split again, for a line that is given to `sh -c`.
-    if let Some(option) = deepspeed_option(&words.iter().flat_map(|word| word.split_whitespace()).collect::<Vec<_>>()) {
+    let words: Vec<&str> = words.iter().map(AsRef::as_ref).collect();
+    if let Some(option) = deepspeed_option(&words).or_else(|| deepspeed_option(&as_shell_words(&words))) {
         text::say(&format!(
             "with {option}, DeepSpeed ignores CUDA_VISIBLE_DEVICES, and may use GPUs that others have reserved\n\
              Leave out {option}: it then uses every GPU of this job. Set their number with gpulock's --gpus."
         ));
     }
+}
+
+/// For a line that is given to `sh -c`. It is enough for a warning, and heeds no quotes.
+fn as_shell_words<'a>(words: &[&'a str]) -> Vec<&'a str> {
+    let is_gap = |c: char| c.is_whitespace() || ";&|()\\".contains(c);
+    words.iter().flat_map(|word| word.split(is_gap)).filter(|word| !word.is_empty()).collect()
 }
 
 /// The launcher may come after a wrapper such as `conda run`. Its short name could be anything there.

@@ -69,9 +69,9 @@ fn waiting_spares_what_runs() {
 fn one_wrong_name_cancels_nothing() {
     let host = Host::new(1);
     let mut job = host.run("").start();
-    for (name, why) in [("0123456789ab", "no job 0123456789ab"), ("train.py", "12 hex digits")] {
-        assert_mentions(&host.gpulock("cancel").arg(job.id()).arg(name).fails(125), &[why]);
-    }
+    let mut refusal = |name: &str| host.gpulock("cancel").arg(job.id()).arg(name).fails(125);
+    assert_mentions(&refusal("0123456789ab"), &["no job 0123456789ab", "Nothing was cancelled"]);
+    assert_mentions(&refusal("train.py"), &["12 hex digits"]);
     job.finish();
 }
 

@@ -191,4 +191,11 @@ fn a_launcher_that_would_drop_the_mask_is_warned_of() {
         assert_eq!(said("deepspeed train.py --num_gpus 1"), "");
         host.falls_quiet();
     }
+    for words in [
+        &["sh", "-c", "deepspeed \\\n  --num_gpus 1 train.py"][..],
+        &["sh", "-c", "cd .;deepspeed --num_gpus 1 train.py"],
+        &["deepspeed", "--launcher_args", "-a b", "--num_gpus", "1", "train.py"],
+    ] {
+        assert_mentions(&words.iter().fold(host.run(""), Call::arg).exits(0).stderr(), &["Leave out --num_gpus"]);
+    }
 }
