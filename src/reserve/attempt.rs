@@ -1,5 +1,6 @@
 //! One try at getting the GPUs: observe, plan, ask the driver about those that matter, and claim.
 
+use std::collections::HashSet;
 use std::fs::File;
 use std::time::{Duration, Instant};
 
@@ -187,10 +188,13 @@ fn worth_asking<'a>(
 /// The waiters that we go ahead of, on GPUs or a part of the cap that they keep.
 fn passed(plan: &Plan, me: usize, chosen: &[Choice]) -> Vec<JobKey> {
     let (world, waiters) = (&plan.world, &plan.world.waiters);
+    // Of a sweep that waits for the cap, the first request speaks for the rest.
+    let mut amounts = HashSet::new();
     let is_passed = |at: &usize| {
         let Verdict::Wait(wait) = &plan.verdicts[*at] else { return false };
         let wants_ours = waiters[*at].choices.iter().any(|it| chosen.iter().any(|ours| ours.gpu == it.gpu));
-        (wants_ours && !wait.is_over_cap) || schedule::takes_cap_from(world, &waiters[me], &waiters[*at])
+        (wants_ours && !wait.is_over_cap)
+            || (schedule::takes_cap_from(world, &waiters[me], &waiters[*at]) && amounts.insert(waiters[*at].amount()))
     };
     let may_pass = waiters[me].time_limit.is_some() && !waiters[me].is_preemptible;
     let order = if may_pass { schedule::serving_order(world) } else { Vec::new() };

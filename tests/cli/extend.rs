@@ -91,7 +91,7 @@ fn nor_may_one_that_passed_its_users_own_request_under_the_cap() {
     let host = Host::for_many_users(4);
     host.configure("max_gpus_per_user = 2");
     let _holder = host.run("--time-limit 2h").not_root().start();
-    let _large = host.enqueue(host.run("--gpus 2").not_root());
+    let _sweep = [(); 2].map(|()| host.enqueue(host.run("--gpus 2").not_root()));
     let filler = host.run("--time-limit 1h").not_root().start();
     extend(&host, &filler, "30m").not_root().ok();
     assert_mentions(&extend(&host, &filler, "1h").not_root().fails(125), &["would delay"]);
