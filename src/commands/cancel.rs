@@ -15,7 +15,19 @@ use crate::sys;
 
 pub fn cancel(config: &Config, args: &Cancel) -> Result<()> {
     let ledger = Ledger::open(config)?;
-    let all = jobs::list_for(&ledger, &args.jobs)?;
+    // Asked first, as what we cancel frees some.
+    let may_miss_some = args.mine && ledger.is_out_of_inodes();
+    cancel_listed(config, &ledger, args)?;
+    ensure!(
+        !may_miss_some,
+        "the lock folder had no inodes left, so a `gpulock run` that waits for one was not found\n\
+         All other jobs are cancelled. End any such run with Ctrl-C or kill(1)."
+    );
+    Ok(())
+}
+
+fn cancel_listed(config: &Config, ledger: &Ledger, args: &Cancel) -> Result<()> {
+    let all = jobs::list_for(ledger, &args.jobs)?;
     // Every name is checked before anything is changed.
     let named = args.jobs.iter().map(|name| jobs::find(&all, *name)).collect::<Result<Vec<_>>>();
     let has_others = args.mine || args.jobs.len() > 1;
@@ -47,7 +59,7 @@ pub fn cancel(config: &Config, args: &Cancel) -> Result<()> {
     let rest: Vec<_> = chosen.iter().filter(|job| !waiters.contains(job) && !running.contains(job)).collect();
     rest.iter().for_each(|job| ledger.tell_submission(**job, Note::Ended(cause)));
     let deadline = Instant::now() + GRACE + ANSWER;
-    ending::end(config, &ledger, &running, Order::Force(cause))?;
+    ending::end(config, ledger, &running, Order::Force(cause))?;
     for job in rest {
         ensure!(
             ledger.wait_for_submission(*job, Some(deadline))?,

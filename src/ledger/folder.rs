@@ -105,6 +105,12 @@ impl Folder {
         self.fd().and_then(fstatvfs).is_ok_and(|filesystem| filesystem.flags().contains(FsFlags::ST_RDONLY))
     }
 
+    /// None on a filesystem that has no limit on them.
+    pub fn free_inodes(&self) -> Option<u64> {
+        let filesystem = self.fd().and_then(fstatvfs).ok()?;
+        (filesystem.files() > 0).then(|| filesystem.files_free())
+    }
+
     pub fn network_filesystem(&self) -> Option<&'static str> {
         Some(match nix::sys::statfs::fstatfs(self.fd().ok()?).ok()?.filesystem_type().0 as u32 {
             0x6969 => "NFS",

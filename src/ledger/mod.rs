@@ -121,6 +121,11 @@ impl Ledger {
         self.all().into_iter().all(Folder::exists)
     }
 
+    /// Whether there may be too few for a claim. A waiter then has no ticket.
+    pub fn is_out_of_inodes(&self) -> bool {
+        self.root.free_inodes().is_some_and(|free| free < 16)
+    }
+
     /// What a detached process must keep to go on using the ledger.
     pub fn fds(&self) -> Vec<BorrowedFd<'_>> {
         self.all().into_iter().filter_map(|folder| folder.fd().ok()).collect()

@@ -106,6 +106,7 @@ fn with_no_inode_left_a_job_waits_for_one() {
     host.shell.ask("for n in $(seq 100); do touch locks/filler$n; done; true");
     assert_mentions(&host.call("run").must_wait(), &["No space", "Free some space"]);
     let mut waiter = host.enqueue("");
+    assert_mentions(&host.call("cancel --mine").fails(125), &["no inodes left", "Ctrl-C"]);
     host.shell.ask("rm locks/filler*");
     waiter.starts();
 }
