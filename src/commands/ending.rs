@@ -56,8 +56,7 @@ impl Ending<'_> {
             // A run's end takes all that is nested in it.
             let is_covered = family.iter().any(|up| lost.holder.is_within(&up.holder) && !self.ledger.is_hold(up));
             let is_due = is_hold || (self.order != Order::Release && !is_covered);
-            // Another's stand-in may have been killed since we last looked.
-            if is_due && self.stand_ins.get(&lost.holder.key()).is_none_or(|stand_in| stand_in.is_anothers) {
+            if is_due && !self.stand_ins.contains_key(&lost.holder.key()) {
                 self.stand_ins.insert(lost.holder.key(), StandIn::start(self.config, self.ledger, lost, self.order)?);
             }
         }
@@ -75,7 +74,11 @@ impl Ending<'_> {
             self.replace_lost_keepers(&family)?;
             let is_let_go = self.order == Order::Release && !self.ledger.is_hold(left);
             if left.holder.key() == job && !left.holder.has_keeper && (has_given_up || is_let_go) {
-                return Err(held_without_keeper(self.ledger, left, self.order));
+                // The stand-in of another `cancel` may be just behind ours.
+                if self.is_still_held_after_a_pause(left)? {
+                    return Err(held_without_keeper(self.ledger, left, self.order));
+                }
+                continue;
             }
 
             let stand_in = self.stand_ins.get(&left.holder.key());
@@ -94,10 +97,14 @@ impl Ending<'_> {
                     silent_keeper(left)
                 );
             }
-            if let Some(lifeline) = self.ledger.watch(&left.holder)? {
-                fd::wait(&[lifeline.as_fd()], Some(Instant::now() + POLL));
-            }
+            self.is_still_held_after_a_pause(left)?;
         }
+    }
+
+    /// Returns at once if it goes, or loses its keeper.
+    fn is_still_held_after_a_pause(&self, reservation: &Reservation) -> Result<bool> {
+        let lifeline = self.ledger.watch(&reservation.holder)?;
+        Ok(lifeline.is_some_and(|lifeline| !fd::wait(&[lifeline.as_fd()], Some(Instant::now() + POLL))))
     }
 }
 

@@ -9,7 +9,7 @@ use nix::sys::signal::Signal;
 use crate::config::Config;
 use crate::gpu::{Detail, Driver, Uuid};
 use crate::job::{Census, Job, Tracker, windows};
-use crate::ledger::{Cause, JobKey, Ledger, Note, Order, Reservation, Stage};
+use crate::ledger::{Cause, JobKey, Ledger, Note, Order, Reservation, Stage, Turn};
 use crate::sys::process::{Process, ProcessId, refuses_our_signals};
 use crate::sys::procfs;
 use crate::{sys, text};
@@ -24,6 +24,8 @@ pub struct Ending {
     nested: Vec<Job>,
     /// The job's owner, where we stand in for its keeper.
     stands_in_for: Option<u32>,
+    /// Another keeper has told the job already. That one may be stopped or killed, so we still see to the SIGKILL.
+    pub only_kills: bool,
     /// Those that have been told and may still live. None before the first.
     told: Option<Vec<ProcessId>>,
     /// Those that the last search found, but that we may not signal.
@@ -45,6 +47,7 @@ impl Ending {
             kill_at: Instant::now() + GRACE,
             nested,
             stands_in_for: None,
+            only_kills: false,
             told: None,
             out_of_reach: Vec::new(),
             is_stuck: false,
@@ -87,12 +90,14 @@ impl Ending {
         (targets, self.out_of_reach) = found.iter().partition(|process| can_reach(**process, self.stands_in_for));
         self.is_stuck = targets.is_empty() && !found.is_empty();
         let command = command.filter(|command| !command.has_ended());
-        if self.told.is_none() {
+        if self.told.is_none() && !self.only_kills {
             self.announce(&tracker.job, command, &targets);
         }
 
         let census = Census::default();
-        let is_ours_to_tell = |process: &&ProcessId| !self.nested.iter().any(|job| job.includes(&census, process.pid));
+        let is_ours_to_tell = |process: &&ProcessId| {
+            !self.only_kills && !self.nested.iter().any(|job| job.includes(&census, process.pid))
+        };
         let due: Vec<_> = targets.iter().filter(|process| killing || is_ours_to_tell(process)).collect();
         let send = |process: &Process| {
             process.signal(if killing { Signal::SIGKILL } else { Signal::SIGTERM });
@@ -158,7 +163,8 @@ pub fn pass_on(ledger: &Ledger, job: JobKey, cause: Cause) {
 pub fn end_nested(ledger: &Ledger, job: JobKey, cause: Cause) -> Vec<Job> {
     let nested = ledger.holders_within(job).and_then(|nested| ledger.with_labels(nested)).unwrap_or_default();
     let runs = nested.iter().filter(|inner| !ledger.is_hold(inner));
-    let (kept, lost): (Vec<_>, Vec<_>) = runs.partition(|inner| inner.holder.has_keeper);
+    let has_stand_in = |inner: &Reservation| matches!(ledger.take_turn_to_tell(&inner.holder), Turn::Anothers);
+    let (kept, lost): (Vec<_>, Vec<_>) = runs.partition(|inner| inner.holder.has_keeper || has_stand_in(inner));
     lost.iter().for_each(|inner| note_cut_short(ledger, inner, cause));
     let census = Census::default();
     let jobs = kept.iter().map(|inner| Job::of(ledger, inner, &census)).collect();

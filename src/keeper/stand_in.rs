@@ -17,8 +17,6 @@ use crate::sys::{self, fork, procfs};
 pub struct StandIn {
     /// None if it has finished already.
     keeper: Option<Process>,
-    /// Someone else's was at work already, so we have started none.
-    pub is_anothers: bool,
     owner: u32,
     /// The job's processes, as they were when it began.
     processes: Vec<ProcessId>,
@@ -28,12 +26,10 @@ impl StandIn {
     pub fn start(config: &Config, ledger: &Ledger, lost: &Reservation, order: Order) -> Result<StandIn> {
         let (job, owner) = (Job::without_keeper(ledger, lost), lost.holder.owner);
         let processes = job.processes(&Census::default(), &procfs::pids());
-        let Turn::Ours(turn) = ledger.take_turn_to_end(&lost.holder)? else {
-            return Ok(StandIn { keeper: None, is_anothers: true, owner, processes });
-        };
+        let turn = ledger.take_turn_to_tell(&lost.holder);
         // With this the claim lasts until the whole job has gone, and not just those that have its descriptors.
         let lifeline = ledger.join(&lost.holder);
-        let keep = fork::Keep::of(ledger.fds().into_iter().chain(lifeline.iter().chain(&turn).map(AsFd::as_fd)));
+        let keep = fork::Keep::of(ledger.fds().into_iter().chain(lifeline.as_ref().map(AsFd::as_fd)).chain(turn.fd()));
         let cause = match order {
             Order::Force(cause) => cause,
             Order::Release => Cause::Cancelled { by: Some(sys::uid()) },
@@ -42,16 +38,15 @@ impl StandIn {
             // A hold's process is never signalled. If an older version's label is lost, the anchor tells what it is.
             match anchors(&job) {
                 anchors if ledger.is_hold(lost) || !anchors.is_empty() => end_hold(ledger, lost, order, &anchors),
-                _ => end_run(config, ledger, lost, cause, job),
+                _ => end_run(config, ledger, lost, cause, job, &turn),
             }
         };
-        let keeper = Process::open(fork::detach(super::NAME, keep, work)?);
-        Ok(StandIn { keeper, is_anothers: false, owner, processes })
+        Ok(StandIn { keeper: Process::open(fork::detach(super::NAME, keep, work)?), owner, processes })
     }
 
     /// Whether it has done all that it can.
     pub fn has_finished(&self) -> bool {
-        !self.is_anothers && self.keeper.as_ref().is_none_or(Process::has_ended)
+        self.keeper.as_ref().is_none_or(Process::has_ended)
     }
 
     /// What is left of the job, if all of that is out of its reach.
@@ -81,9 +76,10 @@ fn end_hold(ledger: &Ledger, hold: &Reservation, order: Order, anchors: &[Proces
     }
 }
 
-fn end_run(config: &Config, ledger: &Ledger, run: &Reservation, cause: Cause, job: Job) {
+fn end_run(config: &Config, ledger: &Ledger, run: &Reservation, cause: Cause, job: Job, turn: &Turn) {
     ending::note_cut_short(ledger, run, cause);
     let mut ending = Ending::for_owner(cause, ending::end_nested(ledger, run.holder.key(), cause), run.holder.owner);
+    ending.only_kills = matches!(turn, Turn::Anothers);
     let gpus: Vec<_> = run.holder.claims.keys().cloned().collect();
     let command = run.label.as_ref().and_then(|label| label.job.process()).filter(|it| job.knows(*it));
     let (command, mut tracker) = (command.and_then(ProcessId::open), Tracker::of(job));

@@ -8,7 +8,6 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::time::Duration;
 
-use anyhow::Result;
 use nix::fcntl::OFlag;
 use nix::sys::stat::{FileStat, fstat, futimens};
 use nix::sys::time::TimeSpec;
@@ -101,11 +100,20 @@ impl AsFd for MarksFile {
     }
 }
 
-/// Who is to end a job that has lost its keeper.
+/// Who sends the SIGTERM to a job that has lost its keeper.
 pub enum Turn {
     /// For as long as this file is open. A job that has no marks has none.
     Ours(Option<File>),
     Anothers,
+}
+
+impl Turn {
+    pub fn fd(&self) -> Option<BorrowedFd<'_>> {
+        match self {
+            Turn::Ours(file) => file.as_ref().map(AsFd::as_fd),
+            Turn::Anothers => None,
+        }
+    }
 }
 
 impl Ledger {
@@ -114,11 +122,11 @@ impl Ledger {
     }
 
     /// Two who ended one job would each send SIGTERM, and many programs take a second for "skip the checkpoint".
-    pub fn take_turn_to_end(&self, holder: &Holder) -> Result<Turn> {
-        Ok(match self.marks_file(holder) {
-            Some(MarksFile(file)) if !try_lock(&file, LockMode::Exclusive)? => Turn::Anothers,
+    pub fn take_turn_to_tell(&self, holder: &Holder) -> Turn {
+        match self.marks_file(holder) {
+            Some(MarksFile(file)) if matches!(try_lock(&file, LockMode::Exclusive), Ok(false)) => Turn::Anothers,
             marks => Turn::Ours(marks.map(|marks| marks.0)),
-        })
+        }
     }
 
     /// For the holder's owner and root.

@@ -109,16 +109,23 @@ fn a_plain_release_of_a_hold_ends_no_nested_run() {
     assert!(is_alive(worker));
 }
 
+/// A run that notes each SIGTERM and goes on, and whose keeper is killed. Returns once a `cancel` has told it to end.
+fn being_cancelled(host: &Host, run: Call) -> (Process, Process) {
+    let script = "trap 'echo TERM >>told' TERM; echo ready >&2; until read line; do :; done";
+    let mut job = run.words("bash -c").arg(script).spawn();
+    job.says("ready");
+    kill(host.keeper(job.pid));
+    let cancel = host.gpulock("cancel").arg(job.pid.to_string()).spawn();
+    eventually("it is told", || host.path("told").exists());
+    (job, cancel)
+}
+
 #[test]
 fn a_second_cancel_sends_no_second_sigterm() {
     let host = Host::new(1);
-    let script = "trap 'echo TERM >>told' TERM; echo ready >&2; until read line; do :; done";
-    let mut job = host.run("bash -c").arg(script).spawn();
-    job.says("ready");
-    kill(host.keeper(job.pid));
-    let mut first = host.gpulock("cancel").arg(job.pid.to_string()).spawn();
-    eventually("it is told", || host.path("told").exists());
+    let (mut job, mut first) = being_cancelled(&host, host.run(""));
     let mut second = host.gpulock("cancel").arg(job.pid.to_string()).spawn();
+    eventually("each has its keeper", || host.processes_named("gpulock-keeper").len() == 2);
     host.assert_stays_reserved();
     assert_eq!(host.read("told"), "TERM\n");
     job.end_with(SIGKILL);
@@ -127,20 +134,23 @@ fn a_second_cancel_sends_no_second_sigterm() {
 }
 
 #[test]
-fn a_second_cancel_takes_over_if_the_new_keeper_is_killed_too() {
+fn nor_does_the_end_of_the_run_around_it() {
     let host = Host::new(1);
-    let script = "trap 'trap - TERM; echo told >&2' TERM; echo ready >&2; until read line; do :; done";
-    let mut job = host.run("bash -c").arg(script).spawn();
-    job.says("ready");
-    kill(host.keeper(job.pid));
-    let first = host.gpulock("cancel").arg(job.pid.to_string()).spawn();
-    job.says("told");
-    drop(first);
-    let mut second = host.gpulock("cancel").arg(job.pid.to_string()).spawn();
+    let mut outer = host.run("").start();
+    let (_inner, _first) = being_cancelled(&host, host.run("").within(&mut outer));
+    let _second = host.gpulock("cancel").arg(outer.id()).spawn();
+    outer.dies_of(SIGTERM);
     host.assert_stays_reserved();
-    host.processes_named("gpulock-keeper").into_iter().for_each(kill);
-    job.dies_of(SIGTERM);
-    second.exits(0);
+    assert_eq!(host.read("told"), "TERM\n");
+}
+
+#[test]
+fn a_second_cancel_still_kills_if_the_first_ones_keeper_is_stopped() {
+    let host = Host::new(1);
+    let (mut job, _first) = being_cancelled(&host, host.run(""));
+    host.processes_named("gpulock-keeper").into_iter().for_each(stop);
+    let _second = host.gpulock("cancel").arg(job.pid.to_string()).spawn();
+    job.dies_of(SIGKILL);
 }
 
 #[test]

@@ -101,7 +101,7 @@ fn invariant_12_locks_and_touches_keep_no_job_from_being_extended() {
     let mut job = alice(&host, "run --time-limit 1h").start();
     job.ask("gpulock run true");
     let mut bob = bob(&host);
-    bob.ask("for n in held/*; do (exec 9>>$n && flock 9 && { sleep 600 & }); done; true");
+    bob.ask("for n in held/*; do (exec 9>>$n && flock -n 9 && { sleep 600 & }); done; true");
     bob.ask("(while :; do touch -c held/*; rm -f labels/*.held; done 2>/dev/null & echo $! >../../vandal)");
     let extensions = [(); 3].map(|()| alice(&host, "extend").arg(job.id()).arg("1h").spawn());
     extensions.into_iter().for_each(|mut extension| extension.exits(0));
