@@ -8,13 +8,11 @@ use super::ending::{self, ANSWER};
 use super::jobs::{self, Job, State};
 use crate::cli::{Extend, JobName};
 use crate::config::Config;
-use crate::ledger::{JobKey, Ledger, Reservation, SHORT_STEP, TimeLimit};
+use crate::ledger::{BRIEF_WAIT, JobKey, Ledger, Reservation, TimeLimit};
 use crate::reserve::environment;
 use crate::reserve::observe::{Entry, Observation};
 use crate::sys::procfs;
 use crate::{schedule, sys, text, units};
-
-const MOMENT: Duration = SHORT_STEP.saturating_mul(5);
 
 pub fn extend(config: &Config, args: &Extend) -> Result<()> {
     let ledger = Ledger::open(config)?;
@@ -36,7 +34,7 @@ pub fn extend(config: &Config, args: &Extend) -> Result<()> {
 fn extend_namesakes(config: &Config, ledger: &Ledger, jobs: &[&Job], more: Duration) -> Result<()> {
     let mut has_extended_one = false;
     for job in jobs {
-        match extend_job(config, ledger, job, more, MOMENT) {
+        match extend_job(config, ledger, job, more, BRIEF_WAIT) {
             Ok(()) => has_extended_one = true,
             Err(error) => {
                 text::say(&format!("{}'s job of that id was not extended: {error:#}", sys::user_name(job.key.owner)))
@@ -87,7 +85,7 @@ fn extend_job(config: &Config, ledger: &Ledger, job: &Job, more: Duration, patie
 
     // Once it is sure, the keeper's answer is only waited for so that `status` shows it. A label may never come.
     let is_sure = extension.record(limit, until);
-    let deadline = Instant::now() + if is_sure { MOMENT } else { patience };
+    let deadline = Instant::now() + if is_sure { BRIEF_WAIT } else { patience };
     while look(ledger, job.key)?.label.is_none_or(|label| label.until_uptime < Some(until)) {
         if Instant::now() >= deadline {
             ensure!(is_sure, "job {id}'s keeper has not answered\n{}", ending::silent_keeper(&reservation));

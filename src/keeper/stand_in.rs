@@ -12,7 +12,7 @@ use crate::config::Config;
 use crate::job::{Census, Job, Tracker};
 use crate::ledger::{Cause, DRIVER_STEP, Ledger, Order, Reservation, Turn};
 use crate::sys::process::{Process, ProcessId};
-use crate::sys::{self, fork, procfs};
+use crate::sys::{fork, procfs};
 
 pub struct StandIn {
     /// None if it has finished already.
@@ -30,15 +30,13 @@ impl StandIn {
         // With this the claim lasts until the whole job has gone, and not just those that have its descriptors.
         let lifeline = ledger.join(&lost.holder);
         let keep = fork::Keep::of(ledger.fds().into_iter().chain(lifeline.as_ref().map(AsFd::as_fd)).chain(turn.fd()));
-        let cause = match order {
-            Order::Force(cause) => cause,
-            Order::Release => Cause::Cancelled { by: Some(sys::uid()) },
-        };
         let work = || {
             // A hold's process is never signalled. If an older version's label is lost, the anchor tells what it is.
-            match anchors(&job) {
-                anchors if ledger.is_hold(lost) || !anchors.is_empty() => end_hold(ledger, lost, order, &anchors),
-                _ => end_run(config, ledger, lost, cause, job, &turn),
+            let anchors = anchors(&job);
+            let is_run = !ledger.is_hold(lost) && anchors.is_empty();
+            match order {
+                Order::Force(cause) if is_run => end_run(config, ledger, lost, cause, job, &turn),
+                _ => end_hold(ledger, lost, order, &anchors),
             }
         };
         Ok(StandIn { keeper: Process::open(fork::detach(super::NAME, keep, work)?), owner, processes })

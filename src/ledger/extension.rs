@@ -11,7 +11,7 @@ use nix::sys::time::TimeSpec;
 use super::lifeline::Probe;
 use super::lockfile::try_lock;
 use super::marks::MarksFile;
-use super::{Holder, Id, Ledger, LockMode, Reservation, SHORT_STEP, TimeLimit, lifeline, marks, names, orders};
+use super::{BRIEF_WAIT, Holder, Id, Ledger, LockMode, Reservation, TimeLimit, lifeline, marks, names, orders};
 
 /// The right to extend one job. It is held from reading the old limit to seeing the new one, so that two add up.
 pub struct Extension<'a> {
@@ -67,7 +67,7 @@ impl Extension<'_> {
 
     /// That version takes turns by this flock. Anyone can take it, so it is not waited for long.
     fn wait_for_version_0_2(&self) -> Result<()> {
-        let deadline = Instant::now() + SHORT_STEP * 5;
+        let deadline = Instant::now() + BRIEF_WAIT;
         while !try_lock(&self.keeper, LockMode::Exclusive)? && Instant::now() < deadline {
             std::thread::sleep(Duration::from_millis(2));
         }

@@ -41,7 +41,7 @@ pub use orders::{Cause, Order};
 pub use own_ticket::OwnTicket;
 pub use ownership::JobKey;
 pub use queue::{HEARTBEAT, STALE, Ticket};
-pub use reservations::{DRIVER_STEP, Reservation, SHORT_STEP, Stage};
+pub use reservations::{BRIEF_WAIT, DRIVER_STEP, Reservation, SHORT_STEP, Stage};
 pub use submissions::{Note, OwnSubmission};
 
 use crate::config::{Config, HOST_DIR};

@@ -13,6 +13,8 @@ use crate::sys::process::{self, ProcessId};
 pub const SHORT_STEP: Duration = Duration::from_millis(100);
 /// The same for a step that involves the driver.
 pub const DRIVER_STEP: Duration = Duration::from_millis(2500);
+/// How long to wait for an answer that we can do without.
+pub const BRIEF_WAIT: Duration = SHORT_STEP.saturating_mul(5);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Stage {
@@ -115,7 +117,7 @@ impl Ledger {
             Some(holder) => self.reservation_label(holder).is_some(),
             None => self.ticket_label(*job).is_some(),
         };
-        let deadline = Instant::now() + SHORT_STEP * 5;
+        let deadline = Instant::now() + BRIEF_WAIT;
         while !jobs.iter().all(has_one) && Instant::now() < deadline {
             std::thread::sleep(SHORT_STEP / 10);
         }

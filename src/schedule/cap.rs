@@ -29,9 +29,9 @@ impl KeptCaps {
 
 /// Whether serving the later of two waiters now would leave the earlier one too little of its user's cap.
 pub fn takes_cap_from(world: &World, later: &Waiter, earlier: &Waiter) -> bool {
+    let Some(most) = earlier.max_parts.filter(|_| earlier.owner == later.owner) else { return false };
     let held: u64 = counted(world, later.owner).map(Holder::amount).sum();
-    let with_both = held.saturating_add(later.amount()).saturating_add(earlier.amount());
-    earlier.owner == later.owner && earlier.has_hope() && earlier.max_parts.is_some_and(|most| with_both > most)
+    earlier.has_hope() && held.saturating_add(later.amount()).saturating_add(earlier.amount()) > most
 }
 
 /// The holders that count towards a user's cap.

@@ -15,6 +15,11 @@ fn alice(host: &Host, args: &str) -> Call {
     host.gpulock(args).user(ALICE)
 }
 
+/// The name that her file would get, from that of root's.
+fn alices_history_name(host: &Host) -> String {
+    names_in(host.path("history")).remove(0).replacen(".0.", &format!(".{ALICE}."), 1)
+}
+
 /// Bob's shell, in the lock folder. `alive NAME...` makes lifelines that last as long as the host.
 fn bob(host: &Host) -> Job {
     let mut shell = host.call("env").user(BOB).start();
@@ -155,7 +160,7 @@ fn invariant_12_planted_statuses_and_results_change_nothing_for_wait() {
 #[ignore = "needs root"]
 fn invariant_12_a_history_file_that_was_named_first_costs_no_entry() {
     let host = host(1);
-    let name = names_in(host.path("history")).remove(0).replacen(".0.", &format!(".{ALICE}."), 1);
+    let name = alices_history_name(&host);
     bob(&host).ask(&format!("touch ../../history/{name}; chmod 666 ../../history/{name}"));
     let id = alice(&host, "run").sees("GPULOCK_ID");
     assert_eq!(host.ended(&id)["user"], ALICE.to_string());
@@ -222,7 +227,7 @@ fn invariant_12_a_label_that_names_no_job_does_not_describe_a_new_one() {
 #[ignore = "needs root"]
 fn invariant_12_a_history_name_that_comes_and_goes_costs_no_entry() {
     let host = host(1);
-    let name = names_in(host.path("history")).remove(0).replacen(".0.", &format!(".{ALICE}."), 1);
+    let name = alices_history_name(&host);
     let mut bob = bob(&host);
     bob.ask(&format!("cd ../../history; touch x; (while :; do mv x {name}; mv {name} x; done 2>/dev/null &)"));
     for _ in 0..10 {
@@ -258,7 +263,7 @@ fn invariant_12_an_owners_socket_that_is_moved_is_no_claim() {
 #[ignore = "needs root"]
 fn invariant_12_an_owners_writable_file_that_is_moved_is_no_history() {
     let host = host(1);
-    let name = names_in(host.path("history")).remove(0).replacen(".0.", &format!(".{ALICE}."), 1);
+    let name = alices_history_name(&host);
     host.sh("mkdir -m 777 project; touch project/notes; chmod 666 project/notes").user(ALICE).ok();
     let mut bob = bob(&host);
     bob.ask(&format!("cd ../..; mv project/notes history/{name}"));
