@@ -1,11 +1,12 @@
 //! Holders with their labels, and how far along each one is.
 
+use std::collections::HashMap;
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
-use super::{Holder, JobKey, Kind, Ledger, ReservationLabel, Ticket};
+use super::{Holder, JobKey, Kind, Ledger, Patience, ReservationLabel, Ticket};
 use crate::sys;
 use crate::sys::process::{self, ProcessId};
 
@@ -126,8 +127,13 @@ impl Ledger {
 
     pub fn with_labels(&self, holders: Vec<Holder>) -> Result<Vec<Reservation>> {
         let mut all: Vec<_> = holders.into_iter().map(|holder| self.with_label(holder)).collect::<Result<_>>()?;
-        let lasting = |r: &&Reservation| !r.holder.ancestors.is_empty() && r.stage != Stage::Ending;
-        let nested: Vec<_> = all.iter().filter(lasting).map(|r| r.holder.clone()).collect();
+        let mut nested = Vec::new();
+        for inner in all.iter().filter(|r| !r.holder.ancestors.is_empty() && r.stage != Stage::Ending) {
+            // One with neither label nor job is being released.
+            if inner.label.is_some() || self.job_lifeline(&inner.holder)?.is_some() {
+                nested.push(inner.holder.clone());
+            }
+        }
         for parent in all.iter_mut().filter(|r| r.stage == Stage::Ending) {
             if nested.iter().any(|inner| inner.is_within(&parent.holder)) {
                 parent.stage = Stage::Lingering;
@@ -159,12 +165,20 @@ impl Ledger {
         let start = Instant::now();
         let mut all = self.reservations()?;
         // Later arrivals are not waited for, or a busy host would never settle.
-        let first: Vec<_> = all.iter().map(|r| r.holder.id).collect();
-        while all.iter().any(|r| first.contains(&r.holder.id) && start.elapsed() < r.stage.patience()) {
+        let mut first: HashMap<_, _> = all.iter().map(|r| (r.holder.key(), Patience::since(start))).collect();
+        loop {
+            let mut must_wait = false;
+            for reservation in &all {
+                if let Some(patience) = first.get_mut(&reservation.holder.key()) {
+                    must_wait |= patience.lasts_for(reservation.stage.patience());
+                }
+            }
+            if !must_wait {
+                return Ok(all);
+            }
             sys::fd::wait(&[], Some(Instant::now() + start.elapsed().min(SHORT_STEP)));
             all = self.reservations()?;
         }
-        Ok(all)
     }
 
     fn with_label(&self, holder: Holder) -> Result<Reservation> {

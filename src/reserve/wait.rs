@@ -20,7 +20,7 @@ use super::spot::Spot;
 use crate::exit::Stop;
 use crate::gpu::{Uuid, touch};
 use crate::ledger::{
-    Claim, DRIVER_STEP, HEARTBEAT, Id, JobKey, Place, SHORT_STEP, Stage, Ticket, Watch, is_out_of_room,
+    Claim, DRIVER_STEP, HEARTBEAT, Id, JobKey, Patience, Place, SHORT_STEP, Stage, Ticket, Watch, is_out_of_room,
 };
 use crate::schedule::Verdict;
 use crate::sys::fd::{self, earliest};
@@ -45,15 +45,23 @@ pub struct Wait<'a> {
     pub withdrawn: Withdrawn,
     /// When something last happened. Pauses grow from there.
     changed: Instant,
-    /// When we first found the way blocked, and first did so with no time left.
-    blocked_at: Option<Instant>,
-    overdue_at: Option<Instant>,
+    /// Begins when we first find the way blocked.
+    before_announcing: Option<Patience>,
+    /// Begins when we first do so with no time left.
+    before_refusing: Option<Patience>,
 }
 
 impl<'a> Wait<'a> {
     pub fn new(spot: Spot<'a>, lookout: Lookout<'a>, notice: Notice) -> Wait<'a> {
-        let withdrawn = Withdrawn::default();
-        Wait { spot, lookout, notice, withdrawn, changed: Instant::now(), blocked_at: None, overdue_at: None }
+        Wait {
+            spot,
+            lookout,
+            notice,
+            withdrawn: Withdrawn::default(),
+            changed: Instant::now(),
+            before_announcing: None,
+            before_refusing: None,
+        }
     }
 
     pub fn run(&mut self, scope: &Scope) -> Result<Outcome> {
@@ -86,7 +94,7 @@ impl<'a> Wait<'a> {
         let (ledger, mut must_look, mut has_news) = (&scope.ledger, true, self.spot.is_queued());
         loop {
             self.spot.check()?;
-            if self.blocked_at.is_some() && (!self.spot.is_intact() || scope.is_outdated()) {
+            if self.before_announcing.is_some() && (!self.spot.is_intact() || scope.is_outdated()) {
                 return Ok(Outcome::Outdated);
             }
             must_look |= self.spot.was_rung() || self.spot.is_overdue();
@@ -147,9 +155,12 @@ impl<'a> Wait<'a> {
     /// Gives up, or joins the queue, or brings our label up to date. Returns whether the planner should hear of it,
     /// and when to look again without being rung.
     fn stand_in_line(&mut self, scope: &Scope, view: &View, length: usize) -> Result<(bool, Option<Instant>)> {
-        let blocked_for = self.blocked_at.get_or_insert_with(Instant::now).elapsed();
-        if self.spot.is_overdue() {
-            if self.overdue_at.get_or_insert_with(Instant::now).elapsed() >= self.patience(view) {
+        let is_overdue = self.spot.is_overdue();
+        let step = if is_overdue || !self.notice.has_announced() { self.patience(view) } else { Duration::ZERO };
+        let begin = || Patience::since(Instant::now());
+        let stays_quiet = self.before_announcing.get_or_insert_with(begin).lasts_for(step);
+        if is_overdue {
+            if !self.before_refusing.get_or_insert_with(begin).lasts_for(step) {
                 bail!(Stop::With(
                     self.spot.request.refusal_status,
                     self.notice.refusal(scope, &self.spot, view, length)?
@@ -170,7 +181,7 @@ impl<'a> Wait<'a> {
             self.spot.join(scope)?;
             is_news = true;
         }
-        if !self.notice.has_announced() && blocked_for >= self.patience(view) {
+        if !self.notice.has_announced() && !stays_quiet {
             if self.spot.request.touch.is_some() && !scope.settings.source.is_simulated() {
                 touch::rehearse(scope.settings.driver_timeout)?;
             }
@@ -256,7 +267,7 @@ impl<'a> Wait<'a> {
         length: usize,
     ) -> Result<bool> {
         let redraw = self.notice.redraw(scope, &self.spot, length)?;
-        let deadline = self.spot.deadline.filter(|_| self.overdue_at.is_none());
+        let deadline = self.spot.deadline.filter(|_| self.before_refusing.is_none());
         let was_woken = self.spot.sleep(on, earliest([until, redraw, deadline]));
         if was_woken {
             self.changed = Instant::now();

@@ -37,6 +37,25 @@ fn invariant_10_an_inner_run_cannot_reach_past_its_parent() {
 }
 
 #[test]
+fn invariant_03_an_inner_run_that_is_half_released_does_not_make_its_parent_linger() {
+    let host = Host::new(1);
+    let mut parent = host.run("").start();
+    let mut inner = host.run("").within(&mut parent).start();
+    let label = host.path(&format!("locks/v1/labels/{}.held", inner.id()));
+    let keepers = [parent.pid, inner.pid].map(|pid| host.keeper(pid));
+    keepers.into_iter().for_each(stop);
+    inner.finish();
+    parent.finish();
+    // A keeper removes the label first, and the claim last.
+    std::fs::remove_file(label).unwrap();
+
+    let refusal = host.run("").must_wait();
+    assert!(!refusal.contains("lingering"), "--nonblock does not wait for a job that lingers: {refusal}");
+    keepers.into_iter().for_each(|keeper| signal(keeper, SIGCONT));
+    assert_eq!(host.run("").gets(), "0");
+}
+
+#[test]
 fn invariant_10_the_parent_lasts_until_its_inner_runs_end() {
     let host = Host::new(2);
     let mut parent = host.run("--gpus 2 --linger 0").start();
@@ -100,6 +119,7 @@ fn invariant_10_a_released_hold_lasts_until_its_inner_run_ends() {
     shell.hold("");
     let mut inner = host.run("").within(&mut shell).start();
     assert_mentions(&shell.ask("gpulock release"), &["1 nested job"]);
+    eventually("its keeper has the order", || host.reservation(shell.pid)["state"] == "lingering");
     host.run("").must_wait();
     inner.finish();
     assert_eq!(host.run("").gets(), "0");
@@ -160,6 +180,6 @@ fn a_forced_end_reaches_past_a_nested_run_that_has_lost_its_keeper() {
     kill(host.keeper(middle.pid));
     let mut release = host.gpulock("release --force").arg(shell.id()).spawn();
     inner.dies_of(SIGTERM);
-    middle.finish();
+    middle.dies_of(SIGTERM);
     release.exits(0);
 }
