@@ -33,6 +33,7 @@ fn invariant_04_lingering_ends_once_the_gpu_has_been_left_alone() {
 
     host.clear_gpus();
     host.run("true").ok();
+    host.comes_to_reservations(0);
     assert!(is_alive(background) && !host.is_locked(0));
 }
 

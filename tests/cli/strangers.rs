@@ -105,6 +105,8 @@ fn invariant_12_locks_and_touches_keep_no_job_from_being_extended() {
     let host = host(1);
     let mut job = alice(&host, "run --time-limit 1h").start();
     job.ask("gpulock run true");
+    // Bob's shell would block on the lifeline of a job that has ended.
+    host.comes_to_reservations(1);
     let mut bob = bob(&host);
     bob.ask("for n in held/*; do (exec 9>>$n && flock -n 9 && { sleep 600 & }); done; true");
     bob.ask("(while :; do touch -c held/*; rm -f labels/*.held; done 2>/dev/null & echo $! >../../vandal)");

@@ -243,6 +243,12 @@ impl Host {
         poll(find).expect("the job never ended in the history")
     }
 
+    /// A command ends a moment before its keeper gives the GPUs back.
+    #[track_caller]
+    pub fn comes_to_reservations(&self, count: usize) {
+        eventually("the ended jobs let go", || self.status()["reservations"].as_array().unwrap().len() == count);
+    }
+
     /// Returns once every keeper has done its last work and gone.
     #[track_caller]
     pub fn falls_quiet(&self) {

@@ -6,9 +6,10 @@ use std::io::Write;
 use std::ops::{Deref, DerefMut};
 use std::os::unix::fs::FileExt;
 use std::os::unix::process::CommandExt;
+use std::path::Path;
 use std::process::{Child, Command, ExitStatus, Stdio};
 
-use super::{MASK, Value, poll};
+use super::{MASK, Value, eventually, names_in, poll};
 
 /// Says that it has started, then runs each line that it is sent, until its input ends.
 const OBEY: &str = r#"echo "<started>"; while read -r line; do eval "$line" 2>&1; echo "<done $?>"; done; exit 0"#;
@@ -99,10 +100,16 @@ impl Call {
         process.stderr()
     }
 
-    /// What a `run` finds in a variable, if it is served at once.
+    /// What a `run` finds in a variable, if it is served at once. Returns once its keeper has given the GPUs back,
+    /// or the next `run` would be given others.
     #[track_caller]
     pub fn sees(self, variable: &str) -> String {
-        self.words("--nonblock -- printenv").arg(variable).ok()
+        let dir = self.command.get_envs().find(|(name, _)| *name == "GPULOCK_DIR").and_then(|(_, dir)| dir);
+        let held = Path::new(dir.expect("it has a lock folder")).join("v1/held");
+        let output = self.words("--nonblock -- printenv GPULOCK_ID").arg(variable).ok();
+        let (id, value) = output.split_once('\n').unwrap_or((&output, ""));
+        eventually("the run's claim goes", || names_in(&held).iter().all(|name| !name.contains(id)));
+        value.to_owned()
     }
 
     /// The GPUs that a `run` gets at once.
@@ -287,7 +294,7 @@ impl Job {
     #[track_caller]
     pub fn background(&mut self) -> i32 {
         let pid = self.ask("sleep 600 & echo $!").parse().unwrap();
-        super::eventually("it runs", || super::proc_status(pid, "Name").is_some_and(|name| name == "sleep"));
+        eventually("it runs", || super::proc_status(pid, "Name").is_some_and(|name| name == "sleep"));
         pid
     }
 }
