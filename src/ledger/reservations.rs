@@ -127,13 +127,11 @@ impl Ledger {
 
     pub fn with_labels(&self, holders: Vec<Holder>) -> Result<Vec<Reservation>> {
         let mut all: Vec<_> = holders.into_iter().map(|holder| self.with_label(holder)).collect::<Result<_>>()?;
-        let mut nested = Vec::new();
-        for inner in all.iter().filter(|r| !r.holder.ancestors.is_empty() && r.stage != Stage::Ending) {
-            // One with neither label nor job is being released.
-            if inner.label.is_some() || self.job_lifeline(&inner.holder)?.is_some() {
-                nested.push(inner.holder.clone());
-            }
-        }
+        // A release removes the label and the job's lifeline before the claim.
+        let is_half_released = |r: &Reservation| r.label.is_none() && !self.takes_nested_runs(&r.holder);
+        let lasting =
+            |r: &&Reservation| !r.holder.ancestors.is_empty() && r.stage != Stage::Ending && !is_half_released(r);
+        let nested: Vec<_> = all.iter().filter(lasting).map(|r| r.holder.clone()).collect();
         for parent in all.iter_mut().filter(|r| r.stage == Stage::Ending) {
             if nested.iter().any(|inner| inner.is_within(&parent.holder)) {
                 parent.stage = Stage::Lingering;

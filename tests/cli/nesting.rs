@@ -41,18 +41,33 @@ fn invariant_03_an_inner_run_that_is_half_released_does_not_make_its_parent_ling
     let host = Host::new(1);
     let mut parent = host.run("").start();
     let mut inner = host.run("").within(&mut parent).start();
-    let label = host.path(&format!("locks/v1/labels/{}.held", inner.id()));
+    let id = inner.id();
     let keepers = [parent.pid, inner.pid].map(|pid| host.keeper(pid));
     keepers.into_iter().for_each(stop);
     inner.finish();
     parent.finish();
-    // A keeper removes the label first, and the claim last.
-    std::fs::remove_file(label).unwrap();
+    // A keeper removes these first, and the claim last.
+    for name in [format!("held/{id}.job"), format!("labels/{id}.held")] {
+        std::fs::remove_file(host.path("locks/v1").join(name)).unwrap();
+    }
 
     let refusal = host.run("").must_wait();
     assert!(!refusal.contains("lingering"), "--nonblock does not wait for a job that lingers: {refusal}");
     keepers.into_iter().for_each(|keeper| signal(keeper, SIGCONT));
     assert_eq!(host.run("").gets(), "0");
+}
+
+#[test]
+fn a_released_hold_lingers_for_an_inner_run_that_has_lost_its_label() {
+    let host = Host::new(1);
+    let mut shell = host.shell();
+    shell.hold("");
+    let mut inner = host.run("").within(&mut shell).without_descriptors().start();
+    shell.ask("gpulock release");
+    eventually("its keeper has the order", || host.reservation(shell.pid)["state"] == "lingering");
+    stop(host.keeper(inner.pid));
+    std::fs::remove_file(host.path(&format!("locks/v1/labels/{}.held", inner.id()))).unwrap();
+    assert_mentions(&host.run("").must_wait(), &["lingering"]);
 }
 
 #[test]

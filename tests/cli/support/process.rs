@@ -100,8 +100,8 @@ impl Call {
         process.stderr()
     }
 
-    /// What a `run` finds in a variable, if it is served at once. Returns once its keeper has given the GPUs back,
-    /// or the next `run` would be given others.
+    /// What a `run` finds in a variable, if it is served at once. Returns once its claim has left the host's usual
+    /// lock folder, or the next `run` would be given other GPUs.
     #[track_caller]
     pub fn sees(self, variable: &str) -> String {
         let dir = self.command.get_envs().find(|(name, _)| *name == "GPULOCK_DIR").and_then(|(_, dir)| dir);
