@@ -12,7 +12,7 @@ use crate::ledger::{
     self, Excess, Holder, Id, JobKey, Ledger, Obstacle, Place, Report, Reservation, Stage, TicketLabel,
 };
 use crate::rules::Order;
-use crate::schedule::{self, Choice, Outside, Verdict, World};
+use crate::schedule::{self, Choice, Outside, Start, Verdict, World};
 use crate::sys;
 use crate::units::WHOLE;
 
@@ -240,11 +240,12 @@ impl Observation {
         // With its keeper, its limit has gone.
         let label = reservation.label.as_ref().filter(|_| holder.has_keeper);
         let until = label.and_then(|label| label.until_uptime.or(label.until.map(from_clock)));
+        let since = label.and_then(|label| Some(Start { ticks: label.since_ticks?, time_of_day: label.since }));
         schedule::Holder {
             id: holder.id,
             owner: holder.owner,
             parts: holder.claims.iter().map(|(gpu, portion)| (gpus.of(gpu), portion.parts)).collect(),
-            since: label.and_then(|label| label.since_ticks).unwrap_or(u64::MAX),
+            since: since.unwrap_or(Start::LATEST),
             is_preemptible: reservation.is_preemptible(),
             is_leaving: reservation.stage == Stage::Ending || label.is_some_and(|label| label.is_leaving),
             until: if reservation.stage == Stage::Ending { Some(self.now) } else { until },

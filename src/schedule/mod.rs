@@ -16,4 +16,4 @@ pub use cap::takes_cap_from;
 pub use estimate::starts;
 pub use order::serving_order;
 pub use plan::{Verdict, Wait, plan};
-pub use world::{Choice, Holder, Outside, Waiter, World};
+pub use world::{Choice, Holder, Outside, Start, Waiter, World};

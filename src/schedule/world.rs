@@ -3,6 +3,8 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use jiff::Timestamp;
+
 use crate::gpu::Link;
 use crate::ledger::{Id, JobKey};
 
@@ -20,6 +22,18 @@ pub struct World {
     pub served: BTreeMap<u32, Duration>,
 }
 
+/// Tells only which of two holders is older.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Start {
+    pub ticks: u64,
+    /// It can be set back, so it decides only between jobs that started within one tick.
+    pub time_of_day: Timestamp,
+}
+
+impl Start {
+    pub const LATEST: Start = Start { ticks: u64::MAX, time_of_day: Timestamp::MAX };
+}
+
 #[derive(Clone, Debug)]
 pub struct Holder {
     pub id: Id,
@@ -28,8 +42,7 @@ pub struct Holder {
     pub parts: Vec<(usize, u64)>,
     /// When its time limit ends it.
     pub until: Option<Duration>,
-    /// Tells only which of two is older.
-    pub since: u64,
+    pub since: Start,
     pub is_preemptible: bool,
     /// It has been told to end.
     pub is_leaving: bool,
@@ -135,7 +148,7 @@ impl World {
             owner: waiter.owner,
             parts: taken.iter().map(|choice| (choice.gpu, choice.parts)).collect(),
             until: waiter.time_limit.map(|limit| self.now.saturating_add(limit)),
-            since: u64::MAX,
+            since: Start::LATEST,
             is_preemptible: waiter.is_preemptible,
             is_leaving: false,
         });

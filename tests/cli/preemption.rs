@@ -51,6 +51,23 @@ fn no_more_end_than_are_needed_and_the_youngest_go_first() {
 }
 
 #[test]
+fn the_youngest_goes_first_also_within_one_clock_tick() {
+    for has_the_lower_id in [true, false] {
+        let host = Host::new(2);
+        let mut jobs = [(); 2].map(|()| host.run("--preemptible").start()).map(|mut job| (job.id(), job));
+        jobs.sort_by_key(|(id, _)| id.clone());
+        let (older, younger) = if has_the_lower_id { (1, 0) } else { (0, 1) };
+        for (at, since) in [(older, "2020-01-01T00:00:00.001Z"), (younger, "2020-01-01T00:00:00.002Z")] {
+            let in_one_tick = |label: &mut Value| (label["since_ticks"], label["since"]) = (json!(1), json!(since));
+            host.forge(&format!("{}.held", jobs[at].0), in_one_tick);
+        }
+        host.run("true").ok();
+        jobs[younger].1.dies_of(SIGTERM);
+        jobs[older].1.finish();
+    }
+}
+
+#[test]
 fn neither_nonblock_nor_another_preemptible_job_preempts() {
     let host = Host::new(1);
     let mut job = host.run("--preemptible").start();

@@ -32,14 +32,6 @@ fn assert_nothing_was_written_elsewhere(host: &Host) {
     assert!(!host.path("elsewhere").exists());
 }
 
-/// Adds a line to a label.
-fn forge(host: &Host, label: &str, change: impl FnOnce(&mut Value)) {
-    let name = format!("locks/v1/labels/{label}");
-    let mut label = serde_json::from_str(host.read(&name).lines().last().unwrap()).unwrap();
-    change(&mut label);
-    host.write(&name, format!("{}{label}\n", host.read(&name)));
-}
-
 #[test]
 fn invariant_12_planted_records_reserve_nothing_and_hang_nothing() {
     for plant in PLANTS {
@@ -143,8 +135,8 @@ fn invariant_12_extreme_values_in_labels_break_no_report() {
             (label["keeper_pid"], label["share"]) = (json!(number), json!(share));
             label["want"]["count"] = json!(number as usize);
         };
-        forge(&host, &format!("{}.held", job.id()), distort);
-        forge(&host, &format!("{ticket}.wait"), distort);
+        host.forge(&format!("{}.held", job.id()), distort);
+        host.forge(&format!("{ticket}.wait"), distort);
         assert_mentions(&host.gpulock("status").ok(), &["reserved", "WAITING"]);
         assert_mentions(&host.gpulock("status --format prometheus").ok(), &["gpulock_queue_length 1"]);
         host.run("").must_wait();
@@ -163,7 +155,7 @@ fn invariant_12_the_longest_times_in_labels_break_no_plan() {
     fs::remove_file(host.path(&format!("locks/v1/held/{id}.marks.lock"))).unwrap();
     let longest = json!(std::time::Duration::MAX);
     for ticket in &tickets {
-        forge(&host, &format!("{ticket}.wait"), |label| {
+        host.forge(&format!("{ticket}.wait"), |label| {
             (label["terms"]["time_limit"], label["terms"]["short_job"]) = (longest.clone(), longest.clone());
             (label["watch"]["kept_since"], label["watch"]["ready_to_preempt"]) = (longest.clone(), longest.clone());
             (label["terms"]["max_parts"], label["job"]["words"]) = (json!(u64::MAX), json!(u64::MAX));
@@ -171,7 +163,7 @@ fn invariant_12_the_longest_times_in_labels_break_no_plan() {
     }
     for change in ["since_ticks", "kept_by_ticks", "until_uptime"] {
         let value = if change == "until_uptime" { longest.clone() } else { json!(u64::MAX) };
-        forge(&host, &format!("{id}.held"), |label| label[change] = value);
+        host.forge(&format!("{id}.held"), |label| label[change] = value);
         // Their heartbeats.
         host.sh("touch -a -d @$(cut -d' ' -f1 /proc/uptime) locks/v1/queue/*").ok();
         assert_mentions(&host.gpulock("status").ok(), &["reserved", "WAITING"]);
@@ -197,7 +189,7 @@ fn invariant_12_a_forged_pid_gets_no_stranger_signalled() {
     let host = Host::new(1);
     let mut bystander = host.shell();
     let mut job = host.run("").start();
-    forge(&host, &format!("{}.held", job.id()), |label| {
+    host.forge(&format!("{}.held", job.id()), |label| {
         label["job"]["pid"] = json!(bystander.pid);
         label["keeper_pid"] = json!(bystander.pid);
         label["touch_pids"] = json!([bystander.pid]);
@@ -212,7 +204,7 @@ fn invariant_12_a_forged_label_sets_no_other_variable() {
     let host = Host::new(1);
     let mut shell = host.shell();
     shell.hold("");
-    forge(&host, &format!("{}.held", shell.id()), |label| {
+    host.forge(&format!("{}.held", shell.id()), |label| {
         label["before"] = json!({"EDITOR": "x", "A; touch pwned; B": "", MASK: "7"})
     });
     shell.ask(r#"eval "$(gpulock release)""#);

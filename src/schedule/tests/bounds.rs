@@ -12,7 +12,15 @@ const WHOLE: u64 = 12;
 
 fn holder(owner: u32, gpus: &[usize], parts: u64, is_preemptible: bool) -> Holder {
     let parts = gpus.iter().map(|gpu| (*gpu, parts)).collect();
-    Holder { id: Id::from_bits(0), owner, parts, until: None, since: 0, is_preemptible, is_leaving: false }
+    Holder {
+        id: Id::from_bits(0),
+        owner,
+        parts,
+        until: None,
+        since: Start::default(),
+        is_preemptible,
+        is_leaving: false,
+    }
 }
 
 fn preemptible(gpus: &[usize]) -> Holder {
@@ -41,7 +49,7 @@ fn waiter(owner: u32, count: usize, parts: u64) -> Waiter {
 /// Both lists are oldest first.
 fn world(mut holders: Vec<Holder>, mut waiters: Vec<Waiter>) -> World {
     for (at, holder) in (1..).zip(&mut holders) {
-        (holder.id, holder.since) = (Id::from_bits(at << 16), at);
+        (holder.id, holder.since.ticks) = (Id::from_bits(at << 16), at);
     }
     for (at, waiter) in (1..).zip(&mut waiters) {
         (waiter.id, waiter.arrival) = (Id::from_bits(at << 32), Duration::from_secs(at));

@@ -63,6 +63,14 @@ impl Host {
         fs::read_to_string(self.path(name)).unwrap()
     }
 
+    /// Adds a line to a label.
+    pub fn forge(&self, label: &str, change: impl FnOnce(&mut Value)) {
+        let name = format!("locks/v1/labels/{label}");
+        let mut label = serde_json::from_str(self.read(&name).lines().last().unwrap()).unwrap();
+        change(&mut label);
+        self.write(&name, format!("{}{label}\n", self.read(&name)));
+    }
+
     pub fn configure(&self, settings: &str) {
         self.write("config.toml", format!("history_dir = {:?}\n{settings}\n", self.path("history")));
     }
