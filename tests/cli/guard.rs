@@ -52,10 +52,7 @@ fn claim(host: &Host) -> PathBuf {
 
 /// Changes a reservation's label, as its owner can.
 fn relabel(host: &Host, job: &mut Job, field: &str, value: Value) {
-    let name = format!("locks/v1/labels/{}.held", job.id());
-    let mut label: Value = serde_json::from_str(host.read(&name).lines().last().unwrap()).unwrap();
-    label[field] = value;
-    host.write(&name, format!("{label}\n"));
+    host.forge(&format!("{}.held", job.id()), |label| label[field] = value);
 }
 
 #[test]

@@ -198,11 +198,10 @@ fn invariant_12_root_ends_no_process_that_a_users_label_merely_names() {
     let host = Host::for_many_users(1);
     let (mut job, mut bystander) = (host.run("").user(BOB).start(), host.call("env").user(ALICE).start());
     kill(host.keeper(job.pid));
-    let label = format!("locks/v1/labels/{}.held", job.id());
-    let mut forged: Value = serde_json::from_str(host.read(&label).lines().last().unwrap()).unwrap();
-    (forged["job"]["pid"], forged["job"]["pid_started"]) = (json!(bystander.pid), Value::Null);
-    (forged["kept_by"], forged["since_ticks"]) = (json!([bystander.pid]), json!(0));
-    host.write(&label, forged.to_string());
+    host.forge(&format!("{}.held", job.id()), |label| {
+        (label["job"]["pid"], label["job"]["pid_started"]) = (json!(bystander.pid), Value::Null);
+        (label["kept_by"], label["since_ticks"]) = (json!([bystander.pid]), json!(0));
+    });
     host.gpulock("cancel").arg(job.id()).ok();
     job.dies_of(SIGTERM);
     assert_eq!(bystander.ask("echo alive"), "alive");
