@@ -3,6 +3,10 @@
 Start it with one child for each GPU, and not under `gpulock run`:
 
     celery --app celery_app worker --concurrency 4
+
+`gpulock run -- celery ...` alone would give every child the same GPU. A child that is killed or recycled is replaced on
+the GPU that it left. Keep both hooks below. A task that gets no GPU fails with gpulock.Timeout, and its child tries
+again at the next task.
 """
 
 import logging

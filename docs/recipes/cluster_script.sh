@@ -1,6 +1,8 @@
 #!/bin/bash
 # cryoSPARC's template for a Slurm lane. Add your partition, account and time limit.
 # Where Slurm knows nothing of GPUs, delete the line that asks for them.
+# gpulock must be on the PATH of the account that runs the jobs; otherwise give its full path.
+# A job that needs no GPU starts at once, and sees none. The others see their GPUs as devices 0 and up.
 #
 #SBATCH --job-name=cryosparc_{{ project_uid }}_{{ job_uid }}
 #SBATCH --nodes=1

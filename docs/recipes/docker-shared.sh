@@ -3,7 +3,9 @@
 #
 #   docker-shared.sh IMAGE [REQUEST] -- COMMAND [ARG]...
 #
-# The lock folder must exist: run `sudo gpulock setup` once.
+# The lock folder must exist: run `sudo gpulock setup` once. Mount the whole of it, read-write.
+# The image needs a glibc that is new enough for the host's gpulock. It needs no --init: as PID 1, gpulock passes on
+# signals and the exit status.
 set -eu
 
 image=${1:?give an image}

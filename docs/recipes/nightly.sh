@@ -1,6 +1,8 @@
 #!/bin/sh
 # Runs an unattended job on a GPU, behind everyone else in the queue and for six hours at most.
-# If no GPU comes free within WAIT (0, 30m, 4h), it says so and succeeds.
+# If no GPU comes free within WAIT (0, 30m, 4h), it says so and succeeds. So does a job that itself exits 75.
+#
+# cron does not read GPULOCK_DIR from your profile. If the host has another lock folder, set dir in /etc/gpulock.toml.
 set -u
 
 if [ $# -lt 2 ]; then

@@ -5,7 +5,7 @@ import gpulock
 
 
 def need_gpu():
-    # If CUDA is not started on the GPU within half an hour, the GPU goes back.
+    # If CUDA is not started on the GPU within half an hour, the GPU goes back. Once it is, the limit stops counting.
     return gpulock.claim(timeout="10m", idle_limit="30m", note="notebook")
 
 

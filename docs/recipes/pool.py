@@ -1,6 +1,8 @@
 """A process pool in which each worker keeps a GPU of its own.
 
 Usage: python pool.py WORKERS ITEM...
+
+It works under fork, spawn and forkserver.
 """
 
 import sys
