@@ -30,7 +30,7 @@ const KEPT_SIZE: u64 = 64 * MIB;
 
 /// Written once at the grant, and again with `ended`.
 #[derive(Serialize, Deserialize)]
-pub struct Entry {
+pub struct HistoryEntry {
     #[serde(rename = "v")]
     pub version: u32,
     pub id: Id,
@@ -116,7 +116,7 @@ impl History {
     }
 
     /// Writes a job's first line. A history that cannot be written is no reason to trouble a job.
-    pub fn begin(&self, entry: &Entry) -> Option<FirstLine> {
+    pub fn begin(&self, entry: &HistoryEntry) -> Option<FirstLine> {
         let (fields, time) = (serde_json::to_string(entry).ok()?, fixed_width(entry.started));
         let mut file = self.append(&format!(r#"{},"last_seen":"{time}"}}"#, fields.strip_suffix('}')?))?;
         let offset = file.stream_position().ok()?.checked_sub((time.len() + "\"}\n".len()) as u64)?;
@@ -124,12 +124,12 @@ impl History {
         fcntl(&file, FcntlArg::F_SETFL(OFlag::empty())).ok().map(|_| FirstLine { file, offset })
     }
 
-    pub fn end(&self, entry: &Entry) {
+    pub fn end(&self, entry: &HistoryEntry) {
         serde_json::to_string(entry).ok().and_then(|line| self.append(&line));
     }
 
     /// The folder that the next entry would go to, or why it would not take it. It leaves nothing behind.
-    pub fn rehearse(&self) -> Result<&Path> {
+    pub fn check_writable(&self) -> Result<&Path> {
         let takes_entry = |dir: &Path| {
             let path = dir.join(format!("{}.jsonl", self.stem()?));
             if path.symlink_metadata().is_ok_and(|metadata| is_own(&path, &metadata)) {

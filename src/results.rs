@@ -14,14 +14,14 @@ use crate::ledger::{Id, JobKey};
 use crate::sys;
 
 #[derive(Serialize, Deserialize)]
-struct Line {
+struct ResultLine {
     submitted: Id,
     status: u8,
 }
 
 /// Returns whether it was written.
 pub fn write(history: &History, id: Id, status: u8) -> bool {
-    serde_json::to_string(&Line { submitted: id, status }).ok().and_then(|line| history.append(&line)).is_some()
+    serde_json::to_string(&ResultLine { submitted: id, status }).ok().and_then(|line| history.append(&line)).is_some()
 }
 
 /// The status of each of these jobs that has one.
@@ -49,7 +49,7 @@ pub fn all(history: &History) -> impl Iterator<Item = (JobKey, u8)> {
         let lines = BufReader::new(file.take(history::LARGEST_READ)).split(b'\n').map_while(Result::ok);
         lines
             .filter(|line| line.starts_with(b"{\"submitted\""))
-            .filter_map(|line| serde_json::from_slice::<Line>(&line).ok())
+            .filter_map(|line| serde_json::from_slice::<ResultLine>(&line).ok())
             .map(move |line| (JobKey { id: line.submitted, owner: metadata.uid() }, line.status))
     })
 }

@@ -15,14 +15,14 @@ pub const KEYS: [&str; 6] =
 /// Who goes first among waiters of one priority.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Order {
+pub enum QueueOrder {
     Fair,
     Arrival,
 }
 
 #[derive(Clone, Copy, PartialEq)]
 pub struct Rules {
-    pub order: Order,
+    pub order: QueueOrder,
     pub short_job: Duration,
     pub max_gpus_per_user: Option<u32>,
     pub max_priority: Option<i32>,
@@ -33,7 +33,7 @@ pub struct Rules {
 impl Default for Rules {
     fn default() -> Rules {
         Rules {
-            order: Order::Fair,
+            order: QueueOrder::Fair,
             short_job: Duration::from_secs(15 * 60),
             max_gpus_per_user: None,
             max_priority: None,

@@ -7,7 +7,7 @@ use serde::Serialize;
 use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
 
 /// Spells out control and invisible characters, line breaks included.
-pub fn inert(text: &str) -> String {
+pub fn escape(text: &str) -> String {
     const HARMLESS: [char; 3] = ['"', '\'', '\\'];
     let mut out = String::with_capacity(text.len());
     for piece in text.split_inclusive(HARMLESS) {
@@ -65,7 +65,7 @@ pub fn can_redraw(stream: impl io::IsTerminal) -> bool {
 
 /// One message on stderr, in one write, so that concurrent jobs do not interleave.
 pub fn say(message: &str) {
-    let lines = join(message.trim_end().split('\n').map(inert), "\n  ");
+    let lines = join(message.trim_end().split('\n').map(escape), "\n  ");
     let _ = io::stderr().write_all(format!("gpulock: {lines}\n").as_bytes());
 }
 
@@ -87,12 +87,12 @@ mod tests {
     #[test]
     fn ordinary_text_is_left_alone() {
         let text = "it's \"fold 3\" C:\\ 実験 e\u{301}";
-        assert_eq!(inert(text), text);
+        assert_eq!(escape(text), text);
     }
 
     #[test]
     fn escapes_are_spelled_out() {
-        assert_eq!(inert("\x1b[2J\n\u{9b}\u{202e}"), r"\u{1b}[2J\n\u{9b}\u{202e}");
+        assert_eq!(escape("\x1b[2J\n\u{9b}\u{202e}"), r"\u{1b}[2J\n\u{9b}\u{202e}");
     }
 
     proptest! {
@@ -101,7 +101,7 @@ mod tests {
         #[test]
         fn any_text_fits_and_survives_json(chars in any::<Vec<char>>(), columns in 0..40usize) {
             let text = String::from_iter(chars);
-            let shown = fit(&inert(&text), columns);
+            let shown = fit(&escape(&text), columns);
             prop_assert!(shown.width() <= columns && !shown.contains(char::is_control));
             let encoded = json(&text).unwrap();
             prop_assert!(encoded.is_ascii());

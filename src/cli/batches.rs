@@ -7,12 +7,12 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use clap::{Args, ValueHint};
 
-use super::Run;
+use super::RunArgs;
 use crate::ledger::Id;
 use crate::units;
 
 #[derive(Args)]
-pub struct Submit {
+pub struct SubmitArgs {
     /// Append the job's output to this file [default: gpulock-ID.log]
     #[arg(long, value_name = "FILE", value_hint = ValueHint::FilePath)]
     pub log: Option<PathBuf>,
@@ -23,11 +23,11 @@ pub struct Submit {
     pub retries: u32,
 
     #[command(flatten)]
-    pub run: Run,
+    pub run: RunArgs,
 }
 
 #[derive(Args)]
-pub struct Wait {
+pub struct WaitArgs {
     /// Ids that submit printed
     #[arg(value_name = "ID", required_unless_present = "mine")]
     pub ids: Vec<Id>,
@@ -42,7 +42,7 @@ pub struct Wait {
 }
 
 #[derive(Args)]
-pub struct Cancel {
+pub struct CancelArgs {
     /// An id, or a pid as status shows it
     #[arg(value_name = "JOB", required_unless_present = "mine", value_parser = JobName::parse)]
     pub jobs: Vec<JobName>,
@@ -58,7 +58,7 @@ pub struct Cancel {
 
 #[derive(Args)]
 #[command(allow_missing_positional = true)]
-pub struct Extend {
+pub struct ExtendArgs {
     /// An id, or a pid as status shows it [default: GPULOCK_ID]
     #[arg(value_name = "JOB", value_parser = JobName::parse)]
     pub job: Option<JobName>,

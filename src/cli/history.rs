@@ -11,7 +11,7 @@ use crate::report::history::Grouping;
 use crate::units;
 
 #[derive(Args)]
-pub struct History {
+pub struct HistoryArgs {
     /// Only from this long ago (2h, 7d), or from this date (2026-03-01)
     ///
     /// A date is in local time, and means the start of that day. A time may follow it: "2026-03-01 14:30".

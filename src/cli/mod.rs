@@ -19,8 +19,8 @@ use crate::gpu::Source;
 use crate::ledger::Id;
 use crate::shell::Shell;
 use crate::units;
-pub use batches::{Cancel, Extend, JobName, Submit, Wait};
-pub use history::{History, HistoryFormat};
+pub use batches::{CancelArgs, ExtendArgs, JobName, SubmitArgs, WaitArgs};
+pub use history::{HistoryArgs, HistoryFormat};
 use request::RequestArgs;
 
 /// Launch a program on a reserved GPU. With no command, show the status.
@@ -61,42 +61,42 @@ pub enum Command {
     /// descend from them. They keep the reservation after COMMAND has ended; it is then lingering. A run inside a
     /// reservation divides that reservation. As PID 1 of a container, gpulock stays, runs COMMAND as its child, and
     /// passes on signals and the exit status.
-    Run(Run),
+    Run(RunArgs),
     /// Queue COMMAND in the background, and print its id
     ///
     /// It is run, detached from the terminal, with its output in a log. It returns once the job has its place, so a
     /// loop queues in order. The job keeps this directory and environment, and does not survive a reboot.
-    Submit(Submit),
+    Submit(SubmitArgs),
     /// Wait for submitted jobs, and exit with the status of the first that failed
     ///
     /// It waits through retries and preemptions. A job that has gone with no status counts as 125.
-    Wait(Wait),
+    Wait(WaitArgs),
     /// Take jobs out of the queue, or end them
     ///
     /// A running job gets SIGTERM, and SIGKILL 30 s later. Only its owner or root may cancel a job.
-    Cancel(Cancel),
+    Cancel(CancelArgs),
     /// Add to a job's time limit
     ///
     /// The sum may not pass the host's max_time_limit. Only its owner or root may extend a job.
-    Extend(Extend),
+    Extend(ExtendArgs),
     /// Reserve GPUs for a process that already runs
     ///
     /// The hold lasts until the process ends or release is called. It prints the variables for the process to set. On
     /// failure, the shell formats print lines that empty CUDA_VISIBLE_DEVICES and make eval fail. The shell can then
     /// try again, on the pool that it had before.
-    Hold(Hold),
+    Hold(HoldArgs),
     /// End a hold or a lingering reservation
     ///
     /// After a hold, it prints shell lines that put the variables back as they were, even if the hold has expired or
     /// failed. Only the owner or root may release. A command that still runs needs --force.
-    Release(Release),
+    Release(ReleaseArgs),
     /// Show the GPUs, who has them, and the queue
     ///
     /// A GPU is free, reserved, shared, busy or unavailable. If the driver fails, the report says so and the exit
     /// status is still 0. In JSON, what is unknown is null.
-    Status(Status),
+    Status(StatusArgs),
     /// Show who had which GPU, and for how long
-    History(History),
+    History(HistoryArgs),
     /// Check this host, and say how to fix what is wrong
     Doctor {
         /// Also reserve each free GPU in turn, and have CUDA confirm that it is the right one
@@ -111,7 +111,7 @@ pub enum Command {
     /// It makes the lock folder, a lockfile for each GPU and the history folder, all owned by root and open to
     /// everyone, and lists them in /etc/tmpfiles.d/gpulock.conf for the next boot. It does not disturb running jobs.
     /// Run it again when the GPUs change.
-    Setup(Setup),
+    Setup(SetupArgs),
     /// Report who is on a GPU that others have reserved (as root)
     ///
     /// It looks once, prints each such process, and tells its user on their terminal, once.
@@ -138,7 +138,7 @@ pub enum Command {
 }
 
 #[derive(Args)]
-pub struct Run {
+pub struct RunArgs {
     /// Free the GPUs once what COMMAND left running has been off them this long
     #[arg(long, value_name = "DUR", default_value = "10m", value_parser = units::duration, allow_negative_numbers = true)]
     pub linger: Duration,
@@ -159,7 +159,7 @@ pub struct Run {
 }
 
 #[derive(Args)]
-pub struct Hold {
+pub struct HoldArgs {
     /// The process to reserve for; in a shell, $$
     ///
     /// It must be your own, unless you are root. In fish, give $fish_pid.
@@ -179,7 +179,7 @@ pub struct Hold {
 }
 
 #[derive(Args)]
-pub struct Release {
+pub struct ReleaseArgs {
     /// The reservation [default: GPULOCK_ID]
     pub id: Option<Id>,
 
@@ -195,7 +195,7 @@ pub struct Release {
 }
 
 #[derive(Args, Default)]
-pub struct Status {
+pub struct StatusArgs {
     /// What to print
     #[arg(long, default_value = "table", ignore_case = true, overrides_with = "json")]
     pub format: StatusFormat,
@@ -214,7 +214,7 @@ pub struct Status {
 }
 
 #[derive(Args)]
-pub struct Setup {
+pub struct SetupArgs {
     /// Also hide the GPUs from login shells until they reserve one
     ///
     /// A login shell of sh, csh or fish gets CUDA_VISIBLE_DEVICES=use-gpulock, unless it has that variable already or

@@ -85,7 +85,7 @@ pub struct RequestArgs {
     uuid: bool,
 
     /// A few words for status and history
-    #[arg(long, value_name = "TEXT", value_parser = Note, allow_hyphen_values = true)]
+    #[arg(long, value_name = "TEXT", value_parser = NoteParser, allow_hyphen_values = true)]
     note: Option<String>,
 }
 
@@ -140,9 +140,9 @@ enum TouchArg {
 
 /// Refuses a long note without repeating it, as clap's own message would.
 #[derive(Clone)]
-struct Note;
+struct NoteParser;
 
-impl clap::builder::TypedValueParser for Note {
+impl clap::builder::TypedValueParser for NoteParser {
     type Value = String;
 
     fn parse_ref(

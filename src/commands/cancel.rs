@@ -6,14 +6,14 @@ use std::time::Instant;
 use anyhow::{Result, anyhow, ensure};
 
 use super::ending::{self, ANSWER};
-use super::jobs::{self, State};
-use crate::cli::Cancel;
+use super::jobs::{self, LiveState};
+use crate::cli::CancelArgs;
 use crate::config::Config;
 use crate::keeper::GRACE;
-use crate::ledger::{Cause, Holder, JobKey, Ledger, Note, Order};
+use crate::ledger::{Cause, Holder, JobEvent, JobKey, Ledger, Order};
 use crate::sys;
 
-pub fn cancel(config: &Config, args: &Cancel) -> Result<()> {
+pub fn cancel(config: &Config, args: &CancelArgs) -> Result<()> {
     let ledger = Ledger::open(config)?;
     // Asked first, as what we cancel frees some.
     let may_miss_some = args.mine && ledger.is_out_of_inodes();
@@ -26,14 +26,14 @@ pub fn cancel(config: &Config, args: &Cancel) -> Result<()> {
     Ok(())
 }
 
-fn cancel_listed(config: &Config, ledger: &Ledger, args: &Cancel) -> Result<()> {
+fn cancel_listed(config: &Config, ledger: &Ledger, args: &CancelArgs) -> Result<()> {
     let all = jobs::list_for(ledger, &args.jobs)?;
     // Every name is checked before anything is changed.
     let named = args.jobs.iter().map(|name| jobs::find(&all, *name)).collect::<Result<Vec<_>>>();
     let has_others = args.mine || args.jobs.len() > 1;
     let named = named.map_err(|error| if has_others { anyhow!("{error}\nNothing was cancelled.") } else { error })?;
     let mine = all.iter().filter(|job| args.mine && job.key.owner == sys::uid());
-    let chosen = named.into_iter().flatten().chain(mine).filter(|job| !args.waiting || job.state != State::Running);
+    let chosen = named.into_iter().flatten().chain(mine).filter(|job| !args.waiting || job.state != LiveState::Running);
     let chosen: BTreeSet<JobKey> = chosen.map(|job| job.key).collect();
     let cause = Cause::Cancelled { by: Some(sys::uid()) };
 
@@ -57,7 +57,7 @@ fn cancel_listed(config: &Config, ledger: &Ledger, args: &Cancel) -> Result<()> 
     let running: Vec<_> = ledger.holders()?.iter().map(Holder::key).filter(|job| chosen.contains(job)).collect();
     // What is left has no GPU, or is between two tries.
     let rest: Vec<_> = chosen.iter().filter(|job| !waiters.contains(job) && !running.contains(job)).collect();
-    rest.iter().for_each(|job| ledger.tell_submission(**job, Note::Ended(cause)));
+    rest.iter().for_each(|job| ledger.tell_supervisor(**job, JobEvent::Ended(cause)));
     let deadline = Instant::now() + GRACE + ANSWER;
     ending::end(config, ledger, &running, Order::Force(cause))?;
     for job in rest {

@@ -46,10 +46,10 @@ pub fn script(shell: CompletionShell) -> String {
 /// A line for each of the user's jobs: its id, a tab, and what it is. It does not ask the driver.
 pub fn jobs(config: &Config) -> Result<String> {
     let mine = jobs::list(&Ledger::open(config)?)?.into_iter().filter(|job| job.key.owner == sys::uid());
-    let line = |job: jobs::Job| {
-        let state = if job.state == jobs::State::Waiting { "waiting" } else { "running" };
+    let line = |job: jobs::LiveJob| {
+        let state = if job.state == jobs::LiveState::Waiting { "waiting" } else { "running" };
         let what = job.label.map(|label| format!("{} {}", label.command, label.note.unwrap_or_default()));
-        format!("{}\t{state} {}\n", job.key.id, text::fit(&text::inert(what.unwrap_or_default().trim()), 40))
+        format!("{}\t{state} {}\n", job.key.id, text::fit(&text::escape(what.unwrap_or_default().trim()), 40))
     };
     Ok(mine.map(line).collect())
 }

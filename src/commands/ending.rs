@@ -8,7 +8,7 @@ use anyhow::{Result, anyhow, bail};
 
 use super::jobs;
 use crate::config::Config;
-use crate::job::{Census, Job};
+use crate::job::{JobProcesses, ProcessTable};
 use crate::keeper::{self, GRACE, StandIn};
 use crate::ledger::{JobKey, Ledger, Order, Reservation};
 use crate::sys::{self, fd, procfs};
@@ -23,7 +23,7 @@ const POLL: Duration = Duration::from_millis(500);
 
 /// Gives each job the order, and returns once all have gone. If one does not go, the others are still waited for.
 pub fn end(config: &Config, ledger: &Ledger, jobs: &[JobKey], order: Order) -> Result<()> {
-    let mut ending = Ending { config, ledger, order, start: Instant::now(), stand_ins: HashMap::new() };
+    let mut ending = EndRequest { config, ledger, order, start: Instant::now(), stand_ins: HashMap::new() };
     let all = ledger.reservations()?;
     for job in jobs {
         let family = family(&all, *job);
@@ -41,7 +41,7 @@ fn family(all: &[Reservation], job: JobKey) -> Vec<&Reservation> {
     all.iter().filter(|r| r.holder.owner == job.owner && r.holder.lineage().contains(&job.id)).collect()
 }
 
-struct Ending<'a> {
+struct EndRequest<'a> {
     config: &'a Config,
     ledger: &'a Ledger,
     order: Order,
@@ -49,7 +49,7 @@ struct Ending<'a> {
     stand_ins: HashMap<JobKey, StandIn>,
 }
 
-impl Ending<'_> {
+impl EndRequest<'_> {
     fn replace_lost_keepers(&mut self, family: &[&Reservation]) -> Result<()> {
         for lost in family.iter().filter(|r| !r.holder.has_keeper) {
             let is_hold = self.ledger.is_hold(lost);
@@ -121,11 +121,11 @@ pub fn silent_keeper(reservation: &Reservation) -> String {
 }
 
 fn held_without_keeper(ledger: &Ledger, reservation: &Reservation, order: Order) -> anyhow::Error {
-    let (id, census) = (reservation.holder.id, Census::default());
-    let job = Job::of(ledger, reservation, &census);
+    let (id, table) = (reservation.holder.id, ProcessTable::default());
+    let job = JobProcesses::of(ledger, reservation, &table);
     let mut pids = procfs::pids();
-    let has_the_lifeline = |pid: &i32| census.get(*pid).is_some_and(|it| job.has_the_lifeline(&it));
-    pids.retain(|pid| job.includes(&census, *pid) || has_the_lifeline(pid));
+    let has_the_lifeline = |pid: &i32| table.get(*pid).is_some_and(|it| job.has_the_lifeline(&it));
+    pids.retain(|pid| job.includes(&table, *pid) || has_the_lifeline(pid));
     // Without a keeper, only these keep the GPUs.
     jobs::prefer(&mut pids, has_the_lifeline);
     pids.truncate(10);

@@ -5,16 +5,16 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 
 use super::ending::{self, ANSWER};
-use super::jobs::{self, Job, State};
-use crate::cli::{Extend, JobName};
+use super::jobs::{self, LiveJob, LiveState};
+use crate::cli::{ExtendArgs, JobName};
 use crate::config::Config;
 use crate::ledger::{BRIEF_WAIT, JobKey, Ledger, Reservation, TimeLimit};
 use crate::reserve::environment;
-use crate::reserve::observe::{Entry, Observation};
+use crate::reserve::observe::{Observation, QueueEntry};
 use crate::sys::procfs;
 use crate::{schedule, sys, text, units};
 
-pub fn extend(config: &Config, args: &Extend) -> Result<()> {
+pub fn extend(config: &Config, args: &ExtendArgs) -> Result<()> {
     let ledger = Ledger::open(config)?;
     let all = jobs::list_for(&ledger, args.job.or(args.more.as_job).as_slice())?;
     let name = args.job.map_or_else(|| own_job(&all, args), Ok)?;
@@ -31,7 +31,7 @@ pub fn extend(config: &Config, args: &Extend) -> Result<()> {
 
 /// For root, who cannot tell which of several users' jobs with one id are forged. Each is waited for only briefly, so
 /// that a forged one cannot hold up the true one.
-fn extend_namesakes(config: &Config, ledger: &Ledger, jobs: &[&Job], more: Duration) -> Result<()> {
+fn extend_namesakes(config: &Config, ledger: &Ledger, jobs: &[&LiveJob], more: Duration) -> Result<()> {
     let mut has_extended_one = false;
     for job in jobs {
         match extend_job(config, ledger, job, more, BRIEF_WAIT) {
@@ -46,10 +46,10 @@ fn extend_namesakes(config: &Config, ledger: &Ledger, jobs: &[&Job], more: Durat
 }
 
 /// The job that we are in. A lone number could be seconds, or a job whose duration was forgotten.
-fn own_job(all: &[Job], args: &Extend) -> Result<JobName> {
+fn own_job(all: &[LiveJob], args: &ExtendArgs) -> Result<JobName> {
     if let Some(name) = args.more.as_job {
         // Another user's label can name any pid, so there the kernel must agree.
-        let is_true = |job: &&Job| match name {
+        let is_true = |job: &&LiveJob| match name {
             JobName::Pid(pid) => job.key.owner == sys::uid() || procfs::owner(pid) == Some(job.key.owner),
             JobName::Id(_) => true,
         };
@@ -64,10 +64,10 @@ fn own_job(all: &[Job], args: &Extend) -> Result<JobName> {
 }
 
 /// `patience` is for another extension to finish, and again for the keeper to answer.
-fn extend_job(config: &Config, ledger: &Ledger, job: &Job, more: Duration, patience: Duration) -> Result<()> {
+fn extend_job(config: &Config, ledger: &Ledger, job: &LiveJob, more: Duration, patience: Duration) -> Result<()> {
     let id = job.key.id;
     ensure!(
-        job.state == State::Running,
+        job.state == LiveState::Running,
         "job {id} has no GPU now, so no limit is running\nExtend it once it has started."
     );
     let extension = ledger.begin_extension(&look(ledger, job.key)?.holder, Instant::now() + patience)?;
@@ -108,7 +108,7 @@ fn look(ledger: &Ledger, job: JobKey) -> Result<Reservation> {
 fn present_limit(ledger: &Ledger, job: JobKey) -> Result<(Reservation, TimeLimit)> {
     let (id, mut reservation) = (job.id, look(ledger, job)?);
     if reservation.label.is_none() {
-        ledger.call_for_labels(&[job])?;
+        ledger.request_labels(&[job])?;
         reservation = look(ledger, job)?;
     }
     let label = reservation.label.as_ref();
@@ -139,7 +139,8 @@ fn check_delays_nobody(
     if !places.iter().any(|place| label.ahead_of.contains(&place.id)) {
         return Ok(());
     }
-    let entries = places.iter().filter_map(|place| Entry::read(ledger, place).transpose()).collect::<Result<_>>()?;
+    let entries =
+        places.iter().filter_map(|place| QueueEntry::read(ledger, place).transpose()).collect::<Result<_>>()?;
     let reservations = ledger.reservations()?;
     let parent =
         reservations.iter().map(|r| r.holder.clone()).find(|holder| Some(holder.key()) == job.holder.parent_key());

@@ -7,7 +7,7 @@ use nix::sys::signal::Signal;
 
 use crate::config::Config;
 use crate::gpu::Driver;
-use crate::guard::{self, Intruder, Memory};
+use crate::guard::{self, Intruder, Sightings};
 use crate::keeper::GRACE;
 use crate::ledger::Ledger;
 use crate::sys::process::ProcessId;
@@ -19,13 +19,13 @@ pub fn guard(config: &Config, kill_after: Option<Duration>) -> Result<()> {
         sys::uid() == 0,
         "guard needs root\nRun `sudo gpulock guard`; `gpulock status` shows anyone who is on a reserved GPU."
     );
-    let mut memory = Memory::open(&Ledger::path(config))?;
+    let mut sightings = Sightings::open(&Ledger::path(config))?;
     let mut driver = config.driver();
     let (mut report, mut due) = (String::new(), Vec::new());
     for intruder in guard::intruders(config, &mut driver)? {
         let (mut doubt, mut remark) = (intruder.doubt, String::new());
         if let Some((process, user)) = intruder.stranger {
-            let sighting = memory.note(process);
+            let sighting = sightings.note(process);
             doubt = doubt.or(sighting.was_in_doubt.then_some("there was doubt about it before"));
             sighting.was_in_doubt = doubt.is_some();
             let grace = kill_after.filter(|_| doubt.is_none());
@@ -40,7 +40,7 @@ pub fn guard(config: &Config, kill_after: Option<Duration>) -> Result<()> {
         remark.extend(doubt.map(|doubt| format!("; only reported, as {doubt}")));
         report += &format!("{}{remark}\n", describe(&intruder));
     }
-    memory.save()?;
+    sightings.save()?;
     text::print(&report)?;
 
     let told = signal(config, &mut driver, &due, Signal::SIGTERM)?;
@@ -73,7 +73,7 @@ fn signal(config: &Config, driver: &mut Driver, due: &[ProcessId], signal: Signa
 
 fn describe(intruder: &Intruder) -> String {
     let Intruder { pid, gpu, holders, .. } = intruder;
-    format!("GPU {gpu} is reserved by {}, but in use by {}", text::inert(holders), procfs::describe(*pid))
+    format!("GPU {gpu} is reserved by {}, but in use by {}", text::escape(holders), procfs::describe(*pid))
 }
 
 fn warning(intruder: &Intruder, left: Option<Duration>) -> String {

@@ -9,10 +9,10 @@ use crate::config::Config;
 use crate::history::History;
 use crate::ledger::{Ledger, Reservation};
 use crate::report::Screen;
-use crate::report::history::{Live, Query, Report};
+use crate::report::history::{HistoryReport, Live, Query};
 use crate::text;
 
-pub fn history(config: &Config, args: &cli::History) -> Result<()> {
+pub fn history(config: &Config, args: &cli::HistoryArgs) -> Result<()> {
     let format = if args.json { HistoryFormat::Json } else { args.format };
     let (from, until) = (args.since.unwrap_or(Timestamp::MIN), args.until.unwrap_or(Timestamp::MAX));
     ensure!(
@@ -22,7 +22,7 @@ pub fn history(config: &Config, args: &cli::History) -> Result<()> {
     // Only to tell a job that runs from one whose keeper was killed, so a broken lock folder is no obstacle.
     let reservations = Ledger::open(config).and_then(|ledger| ledger.settled_reservations()).unwrap_or_default();
     let query = Query { from, until, by: args.by, as_json: format == HistoryFormat::Json };
-    let mut report = Report::new(query, reservations.iter().map(live).collect(), Timestamp::now());
+    let mut report = HistoryReport::new(query, reservations.iter().map(live).collect(), Timestamp::now());
 
     // A job that still runs may have its only line in an old file.
     let written_since = |owner: u32| {
@@ -35,7 +35,7 @@ pub fn history(config: &Config, args: &cli::History) -> Result<()> {
         text::say(&format!(
             "{} is left out, because other users can write to it\n\
              If its entries are true, its owner or root can bring them back with `chmod go-w`.",
-            text::inert(&path.to_string_lossy())
+            text::escape(&path.to_string_lossy())
         ));
     }
 

@@ -3,20 +3,20 @@
 use anyhow::{Context, Result, ensure};
 
 use super::saved::Saved;
-use crate::cli::{Hold, HoldFormat};
+use crate::cli::{HoldArgs, HoldFormat};
 use crate::config::{Config, Flags};
 use crate::exit::{self, Stop};
 use crate::gpu::mask;
 use crate::keeper;
 use crate::ledger::{Id, JobLabel, Kind, Variables};
-use crate::reserve::{self, Applicant, Request, environment};
+use crate::reserve::{self, Request, Requester, environment};
 use crate::shell::Shell;
 use crate::sys::process::{Process, refuses_our_signals};
 use crate::sys::procfs;
 use crate::sys::signals::{CANCELLING, Catcher};
 use crate::text;
 
-pub fn hold(flags: Flags, args: &Hold) -> Result<()> {
+pub fn hold(flags: Flags, args: &HoldArgs) -> Result<()> {
     let (pid, request) = (args.pid, Request::from(&args.request));
     let process = Process::open(pid).filter(|process| !process.has_ended());
     let process = process
@@ -36,7 +36,7 @@ pub fn hold(flags: Flags, args: &Hold) -> Result<()> {
     let mut before = environment::present(&config);
     before.extend(before_failure);
     let id = Id::new()?;
-    let applicant = Applicant {
+    let requester = Requester {
         id,
         job: JobLabel::new(id, pid, &name, request.note.clone()),
         kind: Kind::Hold,
@@ -46,7 +46,7 @@ pub fn hold(flags: Flags, args: &Hold) -> Result<()> {
         before_waiting: &|| Ok(()),
         submitted: None,
     };
-    let grant = reserve::reserve(&config, &request, &applicant)?;
+    let grant = reserve::reserve(&config, &request, &requester)?;
     let variables = environment::of(&grant, &config, request.as_uuids);
     saved.add_hold(id, before);
     // From here on the hold outlives us, and one that nobody was told of would be a GPU stuck reserved.

@@ -5,38 +5,38 @@ use std::collections::HashSet;
 use anyhow::{Result, bail, ensure};
 
 use crate::cli::JobName;
-use crate::job::Census;
+use crate::job::ProcessTable;
 use crate::ledger::{JobKey, JobLabel, Ledger};
-use crate::reserve::observe::Entry;
+use crate::reserve::observe::QueueEntry;
 use crate::sys::process::ProcessId;
 use crate::sys::{self, procfs};
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum State {
+pub enum LiveState {
     Waiting,
     Running,
     /// Submitted, and neither of those: it has no GPU, or is between two tries.
     Submitted,
 }
 
-pub struct Job {
+pub struct LiveJob {
     pub key: JobKey,
-    pub state: State,
+    pub state: LiveState,
     pub label: Option<JobLabel>,
     keeper_pid: Option<i32>,
 }
 
-pub fn list(ledger: &Ledger) -> Result<Vec<Job>> {
+pub fn list(ledger: &Ledger) -> Result<Vec<LiveJob>> {
     // In the order of a job's life, so that one that moves on meanwhile is not missed.
     let mut waiting = Vec::new();
-    for entry in ledger.all_places()?.iter().filter_map(|place| Entry::read(ledger, place).transpose()) {
+    for entry in ledger.all_places()?.iter().filter_map(|place| QueueEntry::read(ledger, place).transpose()) {
         let entry = entry?;
         let (key, label) = (entry.key(), entry.label.map(|label| label.job));
-        waiting.push(Job { key, state: State::Waiting, label, keeper_pid: None });
+        waiting.push(LiveJob { key, state: LiveState::Waiting, label, keeper_pid: None });
     }
-    let running = ledger.reservations()?.into_iter().map(|r| Job {
+    let running = ledger.reservations()?.into_iter().map(|r| LiveJob {
         key: r.holder.key(),
-        state: State::Running,
+        state: LiveState::Running,
         keeper_pid: r.label.as_ref().and_then(|label| label.keeper_pid),
         label: r.label.map(|label| label.job),
     });
@@ -44,26 +44,26 @@ pub fn list(ledger: &Ledger) -> Result<Vec<Job>> {
     let mut jobs: Vec<_> = running.chain(waiting).filter(|job| seen.insert(job.key)).collect();
     for key in ledger.submissions()?.into_iter().map(|it| it.job) {
         if ledger.watch_submission(key)?.is_some() && seen.insert(key) {
-            jobs.push(Job { key, state: State::Submitted, label: None, keeper_pid: None });
+            jobs.push(LiveJob { key, state: LiveState::Submitted, label: None, keeper_pid: None });
         }
     }
     Ok(jobs)
 }
 
 /// As `list`, for finding these. Only a label gives a pid, so those that have gone missing are called for.
-pub fn list_for(ledger: &Ledger, names: &[JobName]) -> Result<Vec<Job>> {
+pub fn list_for(ledger: &Ledger, names: &[JobName]) -> Result<Vec<LiveJob>> {
     let all = list(ledger)?;
     let missing: Vec<_> = all.iter().filter(|job| job.lacks_label()).map(|job| job.key).collect();
     if missing.is_empty() || names.iter().all(|name| matches!(name, JobName::Id(_))) {
         return Ok(all);
     }
-    ledger.call_for_labels(&missing)?;
+    ledger.request_labels(&missing)?;
     list(ledger)
 }
 
 /// One job, or for a pid all that it has. They are ours, unless we are root. Root gets every user's job of one id,
 /// because it cannot be told which of them are forged.
-pub fn find(all: &[Job], name: JobName) -> Result<Vec<&Job>> {
+pub fn find(all: &[LiveJob], name: JobName) -> Result<Vec<&LiveJob>> {
     let mut found: Vec<_> = all.iter().filter(|job| job.has_name(name)).collect();
     if let JobName::Pid(pid) = name
         && found.is_empty()
@@ -71,7 +71,7 @@ pub fn find(all: &[Job], name: JobName) -> Result<Vec<&Job>> {
     {
         bail!("process {pid} is not, or is no longer, that of job {0}\nTo mean that job, give its id: {0}", job.key.id);
     }
-    let is_ours_and_unlabelled = |job: &Job| job.lacks_label() && check_owner(job.key).is_ok();
+    let is_ours_and_unlabelled = |job: &LiveJob| job.lacks_label() && check_owner(job.key).is_ok();
     ensure!(
         !(found.is_empty() && matches!(name, JobName::Pid(_)) && all.iter().any(is_ours_and_unlabelled)),
         "no job is known to have pid {name}; it may have ended already, or be one that has no description\n\
@@ -111,7 +111,7 @@ pub fn check_owner(job: JobKey) -> Result<()> {
     Ok(())
 }
 
-impl Job {
+impl LiveJob {
     pub fn has_name(&self, name: JobName) -> bool {
         match (name, &self.label) {
             (JobName::Id(id), _) => self.key.id == id,
@@ -133,7 +133,7 @@ impl Job {
     }
 
     fn lacks_label(&self) -> bool {
-        self.label.is_none() && self.state != State::Submitted
+        self.label.is_none() && self.state != LiveState::Submitted
     }
 
     fn is_kept_by(&self, pid: i32) -> bool {
@@ -147,9 +147,9 @@ impl Job {
     /// Whether the processes that the label names have this job's files. An older version's label does not say which
     /// job it describes, and may have been swapped.
     fn has_its_files_open(&self, pid: i32) -> bool {
-        let census = Census::default();
+        let table = ProcessTable::default();
         let descendants = || {
-            let descends = |other: &i32| census.ancestry(*other).any(|up| up.id.pid == pid);
+            let descends = |other: &i32| table.ancestry(*other).any(|up| up.id.pid == pid);
             procfs::pids().into_iter().filter(descends).collect::<Vec<_>>()
         };
         let has_them = |pid: i32| self.is_kept_by(pid);

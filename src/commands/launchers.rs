@@ -1,6 +1,6 @@
 //! Warnings for commands that would take their work off the reserved GPUs.
 
-use crate::cli::Run;
+use crate::cli::RunArgs;
 use crate::reserve::Request;
 use crate::sys::procfs::file_name;
 use crate::text;
@@ -23,7 +23,7 @@ const SWITCHES: [&str; 11] = [
     "-q",
 ];
 
-pub fn warn(args: &Run) {
+pub fn warn(args: &RunArgs) {
     if Request::from(&args.request).wants_no_gpu() {
         return;
     }

@@ -22,7 +22,7 @@ mod watch;
 
 use anyhow::Result;
 
-use crate::cli::{Command, Parsed, Status};
+use crate::cli::{Command, Parsed, StatusArgs};
 use crate::config::Config;
 use crate::{exit, text};
 
@@ -35,7 +35,7 @@ pub fn dispatch(parsed: Parsed) -> Result<u8> {
         Parsed::Refused(error, None) => return Err(error),
     };
     let flags = cli.flags();
-    match cli.command.unwrap_or(Command::Status(Status::default())) {
+    match cli.command.unwrap_or(Command::Status(StatusArgs::default())) {
         Command::Run(args) => return run::run(flags, &args),
         Command::Doctor { test } => return doctor::doctor(flags, test),
         Command::Wait(args) => return wait::wait(&Config::load(flags)?, &args),

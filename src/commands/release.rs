@@ -6,14 +6,14 @@ use anyhow::{Context, Result, bail, ensure};
 
 use super::saved::Saved;
 use super::{ending, jobs};
-use crate::cli::Release;
+use crate::cli::ReleaseArgs;
 use crate::config::{self, Config};
 use crate::ledger::{Cause, Id, JobKey, Ledger, Order, Reservation, Stage, Variables};
 use crate::reserve::environment;
 use crate::shell::Shell;
 use crate::{sys, text};
 
-pub fn release(config: &Config, args: &Release) -> Result<()> {
+pub fn release(config: &Config, args: &ReleaseArgs) -> Result<()> {
     let lines = restoring(config, args);
     // As with `hold`, a script that evaluates our output must see a failure. A person needs no such line.
     if let Err(error) = &lines
@@ -25,7 +25,7 @@ pub fn release(config: &Config, args: &Release) -> Result<()> {
     text::print(&lines?).map(drop)
 }
 
-fn restoring(config: &Config, args: &Release) -> Result<String> {
+fn restoring(config: &Config, args: &ReleaseArgs) -> Result<String> {
     let inherited = config::variable(environment::ID).map(|id| id.parse::<Id>().context(environment::ID));
     // A shell that is in another reservation keeps that one's variables.
     let elsewhere = matches!((&inherited, args.id), (Some(Ok(inherited)), Some(named)) if *inherited != named);
@@ -70,7 +70,7 @@ pub fn end(config: &Config, id: Id, is_ours: bool, force: bool) -> Result<Option
     let unlabelled: Vec<_> =
         all.iter().filter(|r| r.holder.id == id && r.label.is_none()).map(|r| r.holder.key()).collect();
     if !unlabelled.is_empty() {
-        ledger.call_for_labels(&unlabelled)?;
+        ledger.request_labels(&unlabelled)?;
         all = ledger.reservations()?;
     }
     // Root cannot tell which of several users' reservations with one id are forged, and so ends them all.
@@ -102,7 +102,7 @@ fn let_go(config: &Config, ledger: &Ledger, reservation: &Reservation, all: &[Re
         _ if ledger.is_hold(reservation) => {}
         Some(label) if reservation.stage == Stage::Running => bail!(
             "reservation {id} is still running {} (pid {})\nLet it finish, or end it with: gpulock release --force {id}",
-            text::inert(&label.job.command),
+            text::escape(&label.job.command),
             label.job.pid
         ),
         Some(_) => {}

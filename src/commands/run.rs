@@ -7,17 +7,17 @@ use anyhow::{Context, Result};
 use nix::errno::Errno;
 use nix::unistd::{AccessFlags, access};
 
-use crate::cli::Run;
+use crate::cli::RunArgs;
 use crate::config::{Config, Flags};
 use crate::exit::{self, Stop};
 use crate::gpu::mask;
 use crate::keeper;
 use crate::ledger::{Id, JobLabel, Kind, Variables};
-use crate::reserve::{self, Applicant, Request, Submitted, environment};
+use crate::reserve::{self, Request, Requester, Submitted, environment};
 use crate::sys::process::Process;
 use crate::sys::{self, confine};
 
-pub fn run(flags: Flags, args: &Run) -> Result<u8> {
+pub fn run(flags: Flags, args: &RunArgs) -> Result<u8> {
     if let Some(status) = super::init::stay_as_pid_1()? {
         return Ok(status);
     }
@@ -25,7 +25,7 @@ pub fn run(flags: Flags, args: &Run) -> Result<u8> {
 }
 
 /// Returns only if the command does not start.
-pub fn launch(flags: Flags, args: &Run, submitted: Option<Submitted>) -> Result<u8> {
+pub fn launch(flags: Flags, args: &RunArgs, submitted: Option<Submitted>) -> Result<u8> {
     let (request, id) = (Request::from(&args.request), submitted.map_or_else(Id::new, |it| Ok(it.id))?);
     let program = args.command.first().context("no command was given")?;
     let myself = Process::open(std::process::id() as i32).context("cannot watch this process; is /proc mounted?")?;
@@ -33,14 +33,14 @@ pub fn launch(flags: Flags, args: &Run, submitted: Option<Submitted>) -> Result<
         super::launchers::warn(args);
     }
     if args.confine {
-        confine::rehearse()?;
+        confine::check_allowed()?;
     }
     let (variables, minors) = if request.wants_no_gpu() {
         (without_gpus(id, &request, &myself)?, Vec::new())
     } else {
         let config = Config::load(flags)?;
         let name = Path::new(program).file_name().unwrap_or(program).to_string_lossy();
-        let applicant = Applicant {
+        let requester = Requester {
             id,
             job: JobLabel {
                 words: Some(args.command.len()),
@@ -53,7 +53,7 @@ pub fn launch(flags: Flags, args: &Run, submitted: Option<Submitted>) -> Result<
             before_waiting: &|| find(program).map_err(|errno| cannot_run(program, errno)),
             submitted,
         };
-        with_gpus(&config, args, &request, &applicant)?
+        with_gpus(&config, args, &request, &requester)?
     };
     if args.confine {
         confine::to_minors(&minors)?;
@@ -63,18 +63,23 @@ pub fn launch(flags: Flags, args: &Run, submitted: Option<Submitted>) -> Result<
 }
 
 /// Returns the command's variables, and its GPUs' minor numbers.
-fn with_gpus(config: &Config, args: &Run, request: &Request, applicant: &Applicant) -> Result<(Variables, Vec<u32>)> {
+fn with_gpus(
+    config: &Config,
+    args: &RunArgs,
+    request: &Request,
+    requester: &Requester,
+) -> Result<(Variables, Vec<u32>)> {
     let real_and_confined = args.confine && !config.source.is_simulated();
     if real_and_confined {
         confine::load_cuda_module();
     }
-    let grant = reserve::reserve(config, request, applicant)?;
+    let grant = reserve::reserve(config, request, requester)?;
     let minors = grant.gpus.iter().filter(|_| real_and_confined).map(|gpu| gpu.minor).collect::<Option<_>>();
     let minors = minors
         .context("cannot confine the command: the driver names no device node for this GPU\nLeave out --confine.")?;
     // CUDA renumbers what confinement leaves.
     let variables = environment::of(&grant, config, request.as_uuids || real_and_confined);
-    keeper::start(config, grant, applicant.process, Some(args.linger))?;
+    keeper::start(config, grant, requester.process, Some(args.linger))?;
     Ok((variables, minors))
 }
 

@@ -2,12 +2,12 @@
 
 use anyhow::Result;
 
-use crate::cli::{Status, StatusFormat};
+use crate::cli::{StatusArgs, StatusFormat};
 use crate::config::Config;
 use crate::report::{Screen, Snapshot, prometheus, table};
 use crate::text;
 
-pub fn status(config: &Config, args: &Status) -> Result<()> {
+pub fn status(config: &Config, args: &StatusArgs) -> Result<()> {
     let format = if args.json { StatusFormat::Json } else { args.format };
     let render = |snapshot: Snapshot| match (format, &if args.mine { snapshot.mine_only() } else { snapshot }) {
         (StatusFormat::Table, snapshot) => Ok(table::render(snapshot, Screen::of_stdout())),

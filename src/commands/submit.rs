@@ -17,12 +17,12 @@ use nix::sys::stat::Mode;
 use nix::unistd;
 
 use super::run;
-use crate::cli::Submit;
+use crate::cli::SubmitArgs;
 use crate::config::{Config, Flags};
 use crate::exit::{self, Stop};
 use crate::history::History;
 use crate::job::Tracker;
-use crate::ledger::{Cause, Id, JobKey, Kind, Ledger, Note, OwnSubmission};
+use crate::ledger::{Cause, Id, JobEvent, JobKey, Kind, Ledger, OwnSubmission};
 use crate::reserve::{Request, Submitted, environment};
 use crate::sys::process::{Process, ProcessId};
 use crate::sys::{fd, fork, signals, start, systemd};
@@ -31,7 +31,7 @@ use crate::{keeper, results, text};
 /// Between two tries. They have the same names in the lock folder, so those of the first must be well gone.
 const PAUSE: Duration = Duration::from_millis(100);
 
-pub fn submit(flags: Flags, args: &Submit) -> Result<()> {
+pub fn submit(flags: Flags, args: &SubmitArgs) -> Result<()> {
     let (config, id) = (Config::load(flags)?, Id::new()?);
     let ledger = Ledger::create(&config)?;
     let path = args.log.clone().unwrap_or_else(|| PathBuf::from(format!("gpulock-{id}.log")));
@@ -84,17 +84,17 @@ fn warn_if_nested(ledger: &Ledger, id: Id) -> Result<()> {
 }
 
 /// Returns once the job runs or has its place.
-fn start_in_background(config: &Config, ledger: &Ledger, args: &Submit, id: Id, log: File) -> Result<()> {
+fn start_in_background(config: &Config, ledger: &Ledger, args: &SubmitArgs, id: Id, log: File) -> Result<()> {
     let (refusal, to_submitter) = io::pipe().context("cannot make a pipe; check `ulimit -n`")?;
     let folder =
         open(Path::new("."), OFlag::O_PATH | OFlag::O_CLOEXEC, Mode::empty()).context("cannot open this folder")?;
     let (own, blocked, command_line) = (ledger.submit(id)?, SigSet::thread_get_mask()?, start::command_line());
-    let keep = fork::Keep::of(
+    let keep = fork::KeptFds::of(
         [log.as_fd(), folder.as_fd(), own.as_fd(), to_submitter.as_fd()].into_iter().chain(ledger.fds()),
     );
     let to_submitter = RefCell::new(Some(to_submitter));
-    let job = Job { config, ledger, args, id, own, log, folder, blocked, command_line, to_submitter };
-    fork::detach(c"gpulock-submit", keep, || job.see_through())?;
+    let job = Supervisor { config, ledger, args, id, own, log, folder, blocked, command_line, to_submitter };
+    fork::detach(c"gpulock-submit", keep, || job.supervise())?;
     drop(job);
     match io::read_to_string(refusal)?.split_once('\n') {
         Some((status, why)) => bail!(Stop::With(status.parse().unwrap_or(exit::FAILED), why.to_owned())),
@@ -102,14 +102,14 @@ fn start_in_background(config: &Config, ledger: &Ledger, args: &Submit, id: Id, 
     }
 }
 
-fn cause_in(notes: &[Note]) -> Option<Cause> {
-    notes.iter().find_map(|note| if let Note::Ended(cause) = note { Some(*cause) } else { None })
+fn cause_in(events: &[JobEvent]) -> Option<Cause> {
+    events.iter().find_map(|event| if let JobEvent::Ended(cause) = event { Some(*cause) } else { None })
 }
 
-struct Job<'a> {
+struct Supervisor<'a> {
     config: &'a Config,
     ledger: &'a Ledger,
-    args: &'a Submit,
+    args: &'a SubmitArgs,
     id: Id,
     own: OwnSubmission,
     log: File,
@@ -121,29 +121,33 @@ struct Job<'a> {
     to_submitter: RefCell<Option<PipeWriter>>,
 }
 
-impl Job<'_> {
-    fn see_through(&self) {
+impl Supervisor<'_> {
+    fn supervise(&self) {
         let _ = unistd::dup2_stderr(&self.log);
         let ignored_children = signals::set_ignored(Signal::SIGCHLD, false);
         let (mut retries, is_preemptible) = (self.args.retries, Request::from(&self.args.run.request).is_preemptible);
         let mut is_cancelled_by_root = false;
         let status = loop {
-            let (status, notes) =
+            let (status, events) =
                 self.try_once(ignored_children).unwrap_or_else(|error| (self.fail(error), Vec::new()));
-            is_cancelled_by_root |= notes.contains(&Note::CancelledByRoot);
-            match cause_in(&notes) {
-                _ if notes.contains(&Note::Refused) => return self.ledger.withdraw_submission(self.id),
+            is_cancelled_by_root |= events.contains(&JobEvent::CancelledByRoot);
+            match cause_in(&events) {
+                _ if events.contains(&JobEvent::Refused) => return self.ledger.withdraw_submission(self.id),
                 Some(Cause::Preempted { .. }) if is_preemptible && !self.own.is_cancelled() => {
                     text::say("it queues again")
                 }
-                None if status != 0 && notes.contains(&Note::Started) && retries > 0 && !self.own.is_cancelled() => {
+                None if status != 0
+                    && events.contains(&JobEvent::Started)
+                    && retries > 0
+                    && !self.own.is_cancelled() =>
+                {
                     text::say(&format!("the command failed with status {status}, and queues again ({retries} left)"));
                     retries -= 1;
                 }
                 // One that exits 0 when it is told to end has still not finished.
                 Some(_) if status == 0 => break exit::TERMINATED,
                 // Nor has one whose workers were ended. But its command has, and so does not run again.
-                None if status == 0 && notes.contains(&Note::LeftoversEnded) => break exit::TERMINATED,
+                None if status == 0 && events.contains(&JobEvent::LeftoversEnded) => break exit::TERMINATED,
                 _ => break status,
             }
             std::thread::sleep(PAUSE);
@@ -152,7 +156,7 @@ impl Job<'_> {
             }
         };
         let is_owners_wish =
-            self.own.is_cancelled() && !is_cancelled_by_root && !self.own.notes().contains(&Note::CancelledByRoot);
+            self.own.is_cancelled() && !is_cancelled_by_root && !self.own.events().contains(&JobEvent::CancelledByRoot);
         // A failure also stays in the lock folder until `wait` has reported it, so that `wait --mine` cannot miss it.
         match results::write(&History::new(self.config), self.id, status) && (status == 0 || is_owners_wish) {
             true => self.ledger.withdraw_submission(self.id),
@@ -161,7 +165,7 @@ impl Job<'_> {
     }
 
     /// Returns once the whole of the try has ended.
-    fn try_once(&self, ignored_children: bool) -> Result<(u8, Vec<Note>)> {
+    fn try_once(&self, ignored_children: bool) -> Result<(u8, Vec<JobEvent>)> {
         let request = Request::from(&self.args.run.request);
         // A job with no GPU has no keeper to end it.
         let mut tracker = request.wants_no_gpu().then(|| Tracker::new(self.id, Kind::Run, None, None));
@@ -176,23 +180,23 @@ impl Job<'_> {
         self.to_submitter.take();
         tracker.iter_mut().for_each(|tracker| tracker.note_command(ProcessId::of(pid.as_raw())));
 
-        let (child, mut notes) = (Process::open(pid.as_raw()), Vec::new());
+        let (child, mut events) = (Process::open(pid.as_raw()), Vec::new());
         while let Some(child) = child.as_ref().filter(|child| !child.has_ended()) {
             let next_look = child.fd().is_none().then(|| Instant::now() + Duration::from_millis(500));
             fd::wait(&[self.own.as_fd()].into_iter().chain(child.fd()).collect::<Vec<_>>(), next_look);
-            notes.extend(self.own.notes());
-            if let Some((tracker, cause)) = tracker.as_mut().zip(cause_in(&notes)) {
+            events.extend(self.own.events());
+            if let Some((tracker, cause)) = tracker.as_mut().zip(cause_in(&events)) {
                 keeper::end_without_gpus(tracker, child, cause);
             }
         }
         let status = fork::reap(pid)?;
         let _ = to_keeper.write_all(&[status]);
         if tracker.is_some() && request.time_limit.is_some_and(|limit| began.elapsed() >= limit) {
-            notes.push(Note::Ended(Cause::TimeLimit));
+            events.push(JobEvent::Ended(Cause::TimeLimit));
         }
         self.ledger.wait_for_release(JobKey::ours(self.id), None)?;
-        notes.extend(self.own.notes());
-        Ok((status, notes))
+        events.extend(self.own.events());
+        Ok((status, events))
     }
 
     /// In the child. It returns only if the command does not start.
@@ -209,7 +213,7 @@ impl Job<'_> {
             status_from_parent,
             is_cancelled: &|| self.own.is_cancelled(),
             once_queued: &|| drop(self.to_submitter.take()),
-            once_granted: &|| self.ledger.tell_submission(JobKey::ours(self.id), Note::Started),
+            once_granted: &|| self.ledger.tell_supervisor(JobKey::ours(self.id), JobEvent::Started),
         };
         run::launch(self.config.flags.clone(), &self.args.run, Some(submitted))
     }
@@ -217,7 +221,7 @@ impl Job<'_> {
     /// Tells the submitter if that still listens, and otherwise the log.
     fn fail(&self, error: anyhow::Error) -> u8 {
         let Some(mut submitter) = self.to_submitter.take() else { return exit::report(error) };
-        self.ledger.tell_submission(JobKey::ours(self.id), Note::Refused);
+        self.ledger.tell_supervisor(JobKey::ours(self.id), JobEvent::Refused);
         let _ = write!(submitter, "{}\n{error:#}", exit::status_of(&error));
         exit::status_of(&error)
     }

@@ -7,7 +7,7 @@ use std::time::Instant;
 use anyhow::{Result, bail, ensure};
 
 use super::jobs;
-use crate::cli::Wait;
+use crate::cli::WaitArgs;
 use crate::config::Config;
 use crate::exit::{self, Stop};
 use crate::history::{History, Outcome};
@@ -17,7 +17,7 @@ use crate::{results, sys, text};
 
 const MAX_NAMED: usize = 10;
 
-pub fn wait(config: &Config, args: &Wait) -> Result<u8> {
+pub fn wait(config: &Config, args: &WaitArgs) -> Result<u8> {
     let deadline = args.timeout.map(|timeout| Instant::now() + timeout);
     let (ledger, history) = (Ledger::open(config)?, History::new(config));
     let mut jobs = find(&ledger, &history, &args.ids)?;

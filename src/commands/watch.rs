@@ -19,7 +19,7 @@ pub const PERIOD: Duration = Duration::from_secs(1);
 pub fn watch(config: &Config, mine: bool) -> Result<()> {
     let narrow = |snapshot: Snapshot| if mine { snapshot.mine_only() } else { snapshot };
     let mut driver = config.driver();
-    driver.hush();
+    driver.be_quiet();
     let signals = Catcher::new(&[&CANCELLING[..], &[Signal::SIGQUIT, Signal::SIGTSTP, Signal::SIGWINCH]].concat())?;
     let mut terminal = Terminal { signals, keyboard: None };
     terminal.enter();

@@ -10,13 +10,13 @@ use serde::{Deserialize, Serialize};
 
 use super::nvml::{self, Session};
 use super::{Detail, Inventory, Links, Reading, Source, Uuid, simulated, vendors};
-use crate::sys::fork::{Helper, Line};
+use crate::sys::fork::{Channel, Helper};
 use crate::{sys, text};
 
 const SLOW_START: Duration = Duration::from_secs(2);
 
 /// Called several times a second while the driver keeps its caller waiting. An error ends the wait.
-pub type Meanwhile<'a> = &'a mut dyn FnMut() -> Result<()>;
+pub type WhileWaiting<'a> = &'a mut dyn FnMut() -> Result<()>;
 
 #[derive(Serialize, Deserialize)]
 enum Question {
@@ -53,25 +53,25 @@ impl Driver {
         Driver { source, timeout, hint_if_slow: !quiet, helper: None, asked: None, order: None }
     }
 
-    pub fn hush(&mut self) {
+    pub fn be_quiet(&mut self) {
         self.hint_if_slow = false;
     }
 
     /// Finds the GPUs afresh.
-    pub fn inventory(&mut self, meanwhile: Meanwhile) -> Result<Inventory> {
+    pub fn inventory(&mut self, while_waiting: WhileWaiting) -> Result<Inventory> {
         if let Source::Simulated(count) = self.source {
             return Ok(simulated::inventory(count));
         }
-        let inventory: Inventory = self.ask(&Question::Inventory, meanwhile)?;
+        let inventory: Inventory = self.ask(&Question::Inventory, while_waiting)?;
         self.order = Some(order_of(&inventory));
         Ok(inventory)
     }
 
-    pub fn read(&mut self, gpus: &[Uuid], detail: Detail, meanwhile: Meanwhile) -> Result<Reading> {
+    pub fn read(&mut self, gpus: &[Uuid], detail: Detail, while_waiting: WhileWaiting) -> Result<Reading> {
         if self.source.is_simulated() {
             return Ok(simulated::reading(gpus.len()));
         }
-        self.ask(&Question::Usage(gpus.to_vec(), detail), meanwhile)
+        self.ask(&Question::Usage(gpus.to_vec(), detail), while_waiting)
     }
 
     /// With a faulty bridge this has taken a minute. It is not worth that, so there may be none.
@@ -91,33 +91,33 @@ impl Driver {
     }
 
     /// While an answer is awaited: what wakes poll when it comes, and when it is too late.
-    pub fn awaited(&self) -> Option<(BorrowedFd<'_>, Instant)> {
+    pub fn pending_answer(&self) -> Option<(BorrowedFd<'_>, Instant)> {
         Some((self.helper.as_ref()?.as_fd(), self.asked? + self.timeout))
     }
 
     /// Starts the driver if it is resting, so that the next reading is quick. It does not wait.
-    pub fn wake(&mut self) -> Result<()> {
+    pub fn start_helper(&mut self) -> Result<()> {
         // It says nothing unasked, so this means that it was killed.
         self.helper.take_if(|helper| self.asked.is_none() && helper.has_reply_by(Instant::now()));
         if self.helper.is_none() && !self.source.is_simulated() {
-            self.helper = Some(Helper::spawn(c"gpulock-driver", &[], |line| serve(line, self.order.as_deref()))?);
+            self.helper = Some(Helper::spawn(c"gpulock-driver", &[], |channel| serve(channel, self.order.as_deref()))?);
         }
         Ok(())
     }
 
     /// Ends the helper until it is next needed.
-    pub fn rest(&mut self) {
+    pub fn stop_helper(&mut self) {
         (self.helper, self.asked) = (None, None);
     }
 
-    fn ask<T: DeserializeOwned>(&mut self, question: &Question, meanwhile: Meanwhile) -> Result<T> {
+    fn ask<T: DeserializeOwned>(&mut self, question: &Question, while_waiting: WhileWaiting) -> Result<T> {
         let start = Instant::now();
         loop {
             if let Some(answer) = self.poll(question) {
                 return answer;
             }
             let pause = Instant::now() + Duration::from_millis(200);
-            if self.awaited().is_some_and(|(fd, deadline)| sys::fd::wait(&[fd], Some(deadline.min(pause)))) {
+            if self.pending_answer().is_some_and(|(fd, deadline)| sys::fd::wait(&[fd], Some(deadline.min(pause)))) {
                 continue;
             }
             if start.elapsed() >= SLOW_START && std::mem::take(&mut self.hint_if_slow) {
@@ -125,22 +125,22 @@ impl Driver {
                     "the NVIDIA driver is slow to answer; persistence mode keeps it ready: sudo nvidia-smi -pm 1",
                 );
             }
-            meanwhile().inspect_err(|_| self.rest())?;
+            while_waiting().inspect_err(|_| self.stop_helper())?;
         }
     }
 
     /// Puts the question if that is yet to be done, and takes the answer if it has come.
     fn poll<T: DeserializeOwned>(&mut self, question: &Question) -> Option<Result<T>> {
         if self.asked.is_none() {
-            if let Err(error) = self.wake() {
+            if let Err(error) = self.start_helper() {
                 return Some(Err(error));
             }
-            self.helper.as_ref()?.line.send(question);
+            self.helper.as_ref()?.channel.send(question);
         }
         let (helper, asked) = (self.helper.as_ref()?, *self.asked.get_or_insert_with(Instant::now));
         let answer = if helper.has_reply_by(Instant::now()) {
             helper
-                .line
+                .channel
                 .receive::<Result<T, String>>()
                 .unwrap_or(Err("it crashed".to_owned()))
                 .map_err(|why| unusable(&why))
@@ -154,7 +154,7 @@ impl Driver {
             return None;
         };
         self.asked = None;
-        Some(answer.inspect_err(|_| self.rest()).map_err(|why| anyhow!(DriverError(why))))
+        Some(answer.inspect_err(|_| self.stop_helper()).map_err(|why| anyhow!(DriverError(why))))
     }
 }
 
@@ -173,21 +173,21 @@ fn order_of(inventory: &Inventory) -> Vec<Option<Uuid>> {
 }
 
 /// Starts NVML at once, and then answers one question at a time.
-fn serve(line: &Line, order: Option<&[Option<Uuid>]>) {
+fn serve(channel: &Channel, order: Option<&[Option<Uuid>]>) {
     let nvml = nvml::start();
     let open = || nvml.as_ref().map_err(String::clone).and_then(Session::open);
     let mut session = open();
     let mut is_fresh = true;
-    while let Some(question) = line.receive() {
+    while let Some(question) = channel.receive() {
         match question {
             Question::Inventory => {
                 if !is_fresh {
                     session = open();
                 }
-                line.send(&session.as_ref().map(|session| &session.inventory));
+                channel.send(&session.as_ref().map(|session| &session.inventory));
             }
-            Question::Links => line.send(&nvml.as_ref().map(Links::ask)),
-            Question::Usage(gpus, detail) => line.send(&session.as_mut().map(|session| {
+            Question::Links => channel.send(&nvml.as_ref().map(Links::ask)),
+            Question::Usage(gpus, detail) => channel.send(&session.as_mut().map(|session| {
                 let mut reading = session.read(&gpus, detail);
                 reading.indices_are_stable &= order.is_none_or(|order| order == order_of(&session.inventory));
                 reading

@@ -20,7 +20,7 @@ use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
 pub use busy::BusyRule;
-pub use driver::{Driver, DriverError, Meanwhile};
+pub use driver::{Driver, DriverError, WhileWaiting};
 pub use links::{Link, Links};
 pub use nvml::mps_daemon_listens;
 pub use selector::Selector;

@@ -9,7 +9,7 @@ use nvml_wrapper::enum_wrappers::device::ComputeMode;
 use nvml_wrapper::error::NvmlError;
 use nvml_wrapper::{Device, Nvml};
 
-use super::nvml_calls::{self as calls, List, Memory, optional};
+use super::nvml_calls::{self as calls, List, MemoryInfo, optional};
 use super::{Client, Detail, Gpu, Inventory, MAX_GPUS, PROHIBITED, Reading, Usage, Uuid, busy};
 use crate::sys;
 use crate::sys::procfs::{self, MemoryFiles};
@@ -23,10 +23,10 @@ const USUAL_CONTEXT: u64 = 256 * MIB;
 pub struct Session<'nvml> {
     pub inventory: Inventory,
     /// Kept from the first walk, because one lost card makes every look-up by UUID fail.
-    devices: Vec<Handle<'nvml>>,
+    devices: Vec<OpenDevice<'nvml>>,
 }
 
-struct Handle<'nvml> {
+struct OpenDevice<'nvml> {
     uuid: Uuid,
     device: Device<'nvml>,
     /// On GH200 and GB200 the GPU is a NUMA node, and its memory figure is the kernel's.
@@ -134,7 +134,7 @@ impl<'nvml> Session<'nvml> {
         let is_jetson = !uuid.has_prefix() || name.as_ref().is_some_and(|name| name.contains("nvgpu"));
         let hides_processes = is_jetson || (gpu.minor.is_none() && Path::new("/dev/dxg").exists());
         self.inventory.gpus.push(Gpu { uuid: Some(uuid.clone()), name, memory, ..gpu });
-        self.devices.push(Handle { uuid, device, is_numa_node, hides_processes, listed: HashMap::new() });
+        self.devices.push(OpenDevice { uuid, device, is_numa_node, hides_processes, listed: HashMap::new() });
         Ok(())
     }
 
@@ -155,9 +155,9 @@ impl<'nvml> Session<'nvml> {
     }
 }
 
-impl Handle<'_> {
+impl OpenDevice<'_> {
     /// Whether to doubt an empty list. Some drivers list nothing to a container, so there the memory must vouch for it.
-    fn could_have_a_context(&self, memory: Option<&Memory>) -> bool {
+    fn could_have_a_context(&self, memory: Option<&MemoryInfo>) -> bool {
         match procfs::in_container() {
             true => memory.is_none_or(|memory| memory.used >= SMALLEST_CONTEXT),
             false => !self.is_numa_node && memory.is_some_and(|it| it.used >= it.overhead + USUAL_CONTEXT),

@@ -84,22 +84,22 @@ fn fill<Handle: Copy, Row: Copy>(
     }
 }
 
-pub struct Memory {
+pub struct MemoryInfo {
     pub total: u64,
     pub used: u64,
     /// How much of `used` can be the driver's own. The old call counts that, and the new one does not.
     pub overhead: u64,
 }
 
-pub fn memory(device: &Device) -> Result<Memory, NvmlError> {
-    let newer = device.memory_info().map(|info| Memory { total: info.total, used: info.used, overhead: 0 });
+pub fn memory(device: &Device) -> Result<MemoryInfo, NvmlError> {
+    let newer = device.memory_info().map(|info| MemoryInfo { total: info.total, used: info.used, overhead: 0 });
     let older = || {
         let call = nvml_sym(device.nvml().lib().nvmlDeviceGetMemoryInfo.as_ref())?;
         // SAFETY: the structure holds only integers, and the handle is that of a live device.
         unsafe {
             let mut info = std::mem::zeroed();
             nvml_try(call(device.handle(), &mut info))?;
-            Ok(Memory { total: info.total, used: info.used, overhead: 1 << 30 })
+            Ok(MemoryInfo { total: info.total, used: info.used, overhead: 1 << 30 })
         }
     };
     first_answer([newer].into_iter().chain(std::iter::once_with(older)))

@@ -9,7 +9,7 @@ use anyhow::{Result, anyhow, bail};
 
 use super::cuda::{Cuda, Failure};
 use super::{Uuid, mask};
-use crate::sys::fork::{Helper, Line, set_helper_variable};
+use crate::sys::fork::{Channel, Helper, set_helper_variable};
 
 /// How long a context may take to close before the GPU is released regardless.
 const CLOSING: Duration = Duration::from_secs(2);
@@ -23,7 +23,7 @@ pub struct Touch {
 impl Touch {
     /// Does not wait for the context.
     pub fn start(gpu: &Uuid) -> Result<Touch> {
-        let helper = Helper::spawn(c"gpulock-touch", &[], |line| serve(line, gpu))?;
+        let helper = Helper::spawn(c"gpulock-touch", &[], |channel| serve(channel, gpu))?;
         Ok(Touch { gpu: gpu.clone(), helper, is_open: false })
     }
 
@@ -33,13 +33,13 @@ impl Touch {
     }
 
     fn reply(&mut self) -> Result<(), Failure> {
-        let reply = self.helper.line.receive().unwrap_or(Err(Failure::Card("libcuda crashed".to_owned())));
+        let reply = self.helper.channel.receive().unwrap_or(Err(Failure::Card("libcuda crashed".to_owned())));
         self.is_open = reply.is_ok();
         reply
     }
 }
 
-pub enum Outcome {
+pub enum TouchResult {
     Open(Touch),
     /// Others leave no room for a context, and why.
     Occupied(String),
@@ -47,7 +47,7 @@ pub enum Outcome {
 }
 
 /// Touches the GPUs side by side.
-pub fn open(gpus: &[Uuid], timeout: Duration) -> Result<Vec<Outcome>> {
+pub fn open(gpus: &[Uuid], timeout: Duration) -> Result<Vec<TouchResult>> {
     let deadline = Instant::now() + timeout;
     let outcome = |mut touch: Touch| {
         if !touch.helper.has_reply_by(deadline) {
@@ -58,10 +58,10 @@ pub fn open(gpus: &[Uuid], timeout: Duration) -> Result<Vec<Outcome>> {
             );
         }
         match touch.reply() {
-            Ok(()) => Ok(Outcome::Open(touch)),
-            Err(Failure::Card(why)) => Ok(Outcome::Failed(why)),
-            Err(Failure::NoDevice) => Ok(Outcome::Failed("CUDA does not find it".to_owned())),
-            Err(Failure::Occupied(why)) => Ok(Outcome::Occupied(why)),
+            Ok(()) => Ok(TouchResult::Open(touch)),
+            Err(Failure::Card(why)) => Ok(TouchResult::Failed(why)),
+            Err(Failure::NoDevice) => Ok(TouchResult::Failed("CUDA does not find it".to_owned())),
+            Err(Failure::Occupied(why)) => Ok(TouchResult::Occupied(why)),
             Err(Failure::Host(why)) => Err(impossible(&why)),
         }
     };
@@ -69,11 +69,11 @@ pub fn open(gpus: &[Uuid], timeout: Duration) -> Result<Vec<Outcome>> {
 }
 
 /// Fails if no touch could work, so that this is known before a wait.
-pub fn rehearse(timeout: Duration) -> Result<()> {
-    let helper = Helper::spawn(c"gpulock-touch", &[], |line| {
-        line.send(&Cuda::load().and_then(|cuda| cuda.first_device()).map(drop))
+pub fn check_possible(timeout: Duration) -> Result<()> {
+    let helper = Helper::spawn(c"gpulock-touch", &[], |channel| {
+        channel.send(&Cuda::load().and_then(|cuda| cuda.first_device()).map(drop))
     })?;
-    match helper.has_reply_by(Instant::now() + timeout).then(|| helper.line.receive::<Result<(), Failure>>()) {
+    match helper.has_reply_by(Instant::now() + timeout).then(|| helper.channel.receive::<Result<(), Failure>>()) {
         Some(Some(Err(Failure::Host(why)))) => Err(impossible(&why)),
         _ => Ok(()),
     }
@@ -87,21 +87,21 @@ fn impossible(why: &str) -> anyhow::Error {
 pub fn close(mut touches: Vec<Touch>) {
     touches.retain(|touch| touch.is_open);
     let deadline = Instant::now() + CLOSING;
-    touches.iter().for_each(|touch| touch.helper.line.send(&()));
+    touches.iter().for_each(|touch| touch.helper.channel.send(&()));
     for touch in touches {
         touch.helper.has_reply_by(deadline);
     }
 }
 
-fn serve(line: &Line, gpu: &Uuid) {
-    set_helper_variable(line, mask::NAME, &gpu.for_mask());
+fn serve(channel: &Channel, gpu: &Uuid) {
+    set_helper_variable(channel, mask::NAME, &gpu.for_mask());
     // With its limits at 0, this halves the context: 261 MiB in place of 526 on an H100.
-    set_helper_variable(line, "CUDA_DEVICE_MAX_CONNECTIONS", "1");
+    set_helper_variable(channel, "CUDA_DEVICE_MAX_CONNECTIONS", "1");
     let kept = Cuda::load().and_then(|cuda| {
         let _context = cuda.open(cuda.first_device()?)?;
-        line.send(&Ok::<(), Failure>(()));
-        line.receive::<()>();
+        channel.send(&Ok::<(), Failure>(()));
+        channel.receive::<()>();
         Ok(())
     });
-    line.send(&kept);
+    channel.send(&kept);
 }

@@ -3,18 +3,18 @@
 //! Root runs this on a folder that anyone can write to. So a label can only spare a process. To end one takes
 //! the kernel's word: who has the flock, and when files and processes came to be.
 
-mod memory;
+mod sightings;
 
 use std::cell::LazyCell;
 
 use anyhow::Result;
 use jiff::{SignedDuration, Timestamp};
 
-pub use memory::Memory;
+pub use sightings::Sightings;
 
 use crate::config::Config;
 use crate::gpu::{Client, Detail, Driver, Gpu, Usage, Uuid};
-use crate::job::{Census, Job, Membership};
+use crate::job::{JobProcesses, Membership, ProcessTable};
 use crate::ledger::{Ledger, Reservation};
 use crate::sys::process::ProcessId;
 use crate::sys::{self, container, moment, procfs};
@@ -47,14 +47,14 @@ pub fn intruders(config: &Config, driver: &mut Driver) -> Result<Vec<Intruder>> 
     let usage = driver.read(&uuids, Detail::Busy, &mut || Ok(()))?.usage;
     let ledger = Ledger::open(config)?;
     let reservations = ledger.settled_reservations()?;
-    let census = Census::default();
+    let table = ProcessTable::default();
 
     let mut found = Vec::new();
     for (uuid, usage) in uuids.iter().zip(&usage) {
         let here = reservations.iter().filter(|r| r.holder.claims.contains_key(uuid));
-        let jobs: Vec<_> = here.map(|r| (r, Job::of(&ledger, r, &census))).collect();
+        let jobs: Vec<_> = here.map(|r| (r, JobProcesses::of(&ledger, r, &table))).collect();
         if let (Some(gpu), Ok(usage), false) = (inventory.find(uuid), usage, jobs.is_empty()) {
-            found.extend(ReservedGpu { config, ledger: &ledger, census: &census, uuid, usage, jobs }.intruders(gpu));
+            found.extend(ReservedGpu { config, ledger: &ledger, table: &table, uuid, usage, jobs }.intruders(gpu));
         }
     }
     Ok(found)
@@ -63,10 +63,10 @@ pub fn intruders(config: &Config, driver: &mut Driver) -> Result<Vec<Intruder>> 
 struct ReservedGpu<'a> {
     config: &'a Config,
     ledger: &'a Ledger,
-    census: &'a Census,
+    table: &'a ProcessTable,
     uuid: &'a Uuid,
     usage: &'a Usage,
-    jobs: Vec<(&'a Reservation, Job)>,
+    jobs: Vec<(&'a Reservation, JobProcesses)>,
 }
 
 impl ReservedGpu<'_> {
@@ -92,17 +92,17 @@ impl ReservedGpu<'_> {
             r.label.as_ref().is_some_and(|label| label.touch_pids.contains(&pid))
                 && procfs::owner(pid) == Some(r.holder.owner)
         };
-        self.jobs.iter().any(|(r, job)| is_touch(r) || job.includes(self.census, pid))
+        self.jobs.iter().any(|(r, job)| is_touch(r) || job.includes(self.table, pid))
     }
 
     fn stranger(&self, client: &Client) -> Result<(ProcessId, u32), &'static str> {
         if container::host_is_wsl() {
             return Err("under WSL the driver's pids cannot be trusted");
         }
-        let process = self.census.get(client.pid).filter(|_| self.pids_are_ours());
+        let process = self.table.get(client.pid).filter(|_| self.pids_are_ours());
         let (owner, process) =
             process.and_then(|it| Some((it.owner()?, it))).ok_or("the process cannot be identified from here")?;
-        let is_outside = |job: &Job| job.membership(self.census, client.pid) == Membership::Outside;
+        let is_outside = |job: &JobProcesses| job.membership(self.table, client.pid) == Membership::Outside;
         // Root's job can start processes as anyone.
         let is_named = |id| process.job_ids().is_none_or(|ids| ids.contains(&id));
         let may_be_from_root = |r: &Reservation| r.holder.owner == 0 && is_named(r.holder.id);
@@ -125,7 +125,7 @@ impl ReservedGpu<'_> {
     }
 
     fn shows_a_reservation(&self, pid: i32, owner: u32) -> bool {
-        let mut own = self.census.ancestry(pid).take_while(|process| process.owner() == Some(owner));
+        let mut own = self.table.ancestry(pid).take_while(|process| process.owner() == Some(owner));
         own.any(|process| process.job_ids().is_none_or(|ids| !ids.is_empty()) || procfs::has_any_flock(process.id.pid))
     }
 
@@ -138,9 +138,9 @@ impl ReservedGpu<'_> {
     fn surely_reserved_since(&self) -> Result<(Timestamp, u64), &'static str> {
         let lockers = self.ledger.lockers(self.uuid);
         let is_a_jobs = |pid: &i32| {
-            let Some(process) = self.census.get(*pid) else { return true };
+            let Some(process) = self.table.get(*pid) else { return true };
             let mut own = self.jobs.iter().filter(|(r, _)| process.owner() == Some(r.holder.owner));
-            own.any(|(_, job)| process.stat.name.starts_with("gpulock") || job.includes(self.census, *pid))
+            own.any(|(_, job)| process.stat.name.starts_with("gpulock") || job.includes(self.table, *pid))
         };
         if !lockers.iter().all(is_a_jobs) {
             return Err("the GPU is also locked with no reservation, as by flock(1)");
@@ -156,7 +156,7 @@ impl ReservedGpu<'_> {
                 None => return Err("a job there does not say whether it accepted outside use"),
             }
             let keeper = label.and_then(|label| label.keeper_pid).filter(|pid| lockers.contains(pid));
-            let keeper = keeper.and_then(|pid| self.census.get(pid)).filter(|it| it.owner() == Some(holder.owner));
+            let keeper = keeper.and_then(|pid| self.table.get(pid)).filter(|it| it.owner() == Some(holder.owner));
             let keeper = keeper.ok_or("a reservation there has no keeper that holds the lock")?;
             let placed = self.ledger.in_place_since(holder, self.uuid).ok_or("a claim there has been tampered with")?;
             since = (since.0.max(placed), since.1.max(keeper.id.started));
@@ -173,7 +173,7 @@ impl ReservedGpu<'_> {
         let is_on_gpu = |pid: i32| self.usage.processes.iter().any(|client| client.pid == pid);
         if !is_later(process) {
             Err("it may be older than the reservation")
-        } else if self.census.ancestry(process.pid).any(|up| is_on_gpu(up.id.pid) && !is_later(up.id)) {
+        } else if self.table.ancestry(process.pid).any(|up| is_on_gpu(up.id.pid) && !is_later(up.id)) {
             Err("it was started by a process that was there before the reservation")
         } else {
             Ok(())

@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use jiff::Timestamp;
 
-use super::{Entry, History, VERSION, open_to_read};
+use super::{History, HistoryEntry, VERSION, open_to_read};
 use crate::units::MIB;
 
 /// Anyone can plant an endless file, or an endless line, in the host's folder.
@@ -19,7 +19,7 @@ const CLOCK_SLACK: i64 = 3600;
 
 impl History {
     /// Every entry with its user's uid, oldest first.
-    pub fn read(&self) -> Result<Vec<(u32, Entry)>> {
+    pub fn read(&self) -> Result<Vec<(u32, HistoryEntry)>> {
         let mut entries = Vec::new();
         self.scan(
             |_| Some(Timestamp::MIN),
@@ -38,7 +38,7 @@ impl History {
     pub fn scan(
         &self,
         written_since: impl Fn(u32) -> Option<Timestamp>,
-        mut each: impl FnMut(u32, Entry) -> Result<()>,
+        mut each: impl FnMut(u32, HistoryEntry) -> Result<()>,
     ) -> Result<()> {
         for (owner, files) in self.files_by_owner()? {
             let Some(since) = written_since(owner) else { continue };
@@ -81,9 +81,9 @@ impl History {
     }
 }
 
-fn parse(mut input: impl BufRead) -> impl Iterator<Item = Entry> {
+fn parse(mut input: impl BufRead) -> impl Iterator<Item = HistoryEntry> {
     let is_sound =
-        |entry: &Entry| entry.version == VERSION && entry.share.is_none_or(|share| (0.0..=1.0).contains(&share));
+        |entry: &HistoryEntry| entry.version == VERSION && entry.share.is_none_or(|share| (0.0..=1.0).contains(&share));
     let mut line = Vec::new();
     std::iter::from_fn(move || {
         loop {

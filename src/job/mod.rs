@@ -3,14 +3,14 @@
 //! A job is its command, every process of its owner that carries its id or its lifeline, every
 //! process in a container that carries its id, and all that descend from any of those.
 
-mod census;
+mod process_table;
 mod tracker;
 pub mod windows;
 
 use std::cell::OnceCell;
 use std::collections::HashSet;
 
-pub use census::Census;
+pub use process_table::ProcessTable;
 pub use tracker::Tracker;
 
 use crate::gpu::{BusyRule, Client, Usage};
@@ -18,7 +18,7 @@ use crate::ledger::{Id, Kind, Ledger, Reservation, Stage};
 use crate::sys::moment::Moment;
 use crate::sys::process::ProcessId;
 use crate::sys::procfs::{self, FileId};
-use census::Facts;
+use process_table::ProcessInfo;
 
 pub const ID: &str = "GPULOCK_ID";
 /// The ids around a nested reservation, outermost first. Should it end, its job is still within those.
@@ -36,7 +36,7 @@ pub enum Membership {
     Unknown,
 }
 
-pub struct Job {
+pub struct JobProcesses {
     pub id: Id,
     owner: u32,
     /// The command, and the processes that were found to be the job's before their ancestors went.
@@ -49,19 +49,19 @@ pub struct Job {
     has_container_client: OnceCell<bool>,
 }
 
-impl Job {
+impl JobProcesses {
     /// As the lock folder describes it. Anyone can write there, so this must never add to who is signalled.
-    pub fn of(ledger: &Ledger, reservation: &Reservation, census: &Census) -> Job {
+    pub fn of(ledger: &Ledger, reservation: &Reservation, table: &ProcessTable) -> JobProcesses {
         let holder = &reservation.holder;
         let label = reservation.label.as_ref().filter(|label| label.job.local_pid().is_some());
         let since = label.filter(|label| label.kind == Kind::Run).and_then(|label| label.since_ticks).unwrap_or(0);
         let command = label.filter(|_| reservation.stage == Stage::Running).and_then(|label| label.job.process());
-        let left_behind = label.iter().flat_map(|label| &label.kept_by).filter_map(|pid| census.get(*pid));
+        let left_behind = label.iter().flat_map(|label| &label.kept_by).filter_map(|pid| table.get(*pid));
         let newest = label.and_then(|label| label.kept_by_ticks).unwrap_or(u64::MAX);
         let left_behind = left_behind
             .filter(|facts| (since..=newest).contains(&facts.id.started) && facts.owner() == Some(holder.owner));
         let lifeline = ledger.job_lifeline(holder).ok().flatten().and_then(|file| file.metadata().ok());
-        Job {
+        JobProcesses {
             id: holder.id,
             owner: holder.owner,
             known: left_behind.map(|facts| facts.id).chain(command).collect(),
@@ -74,10 +74,10 @@ impl Job {
 
     /// For ending a job whose keeper was killed. It takes the kernel's word for who carries the id or the lifeline,
     /// and a label's only if that is surely this job's. In doubt, a process is left out.
-    pub fn without_keeper(ledger: &Ledger, reservation: &Reservation) -> Job {
-        let census = Census::default();
-        let mut job = Job::of(ledger, reservation, &census);
-        let all = procfs::pids().into_iter().filter_map(|pid| census.get(pid));
+    pub fn without_keeper(ledger: &Ledger, reservation: &Reservation) -> JobProcesses {
+        let table = ProcessTable::default();
+        let mut job = JobProcesses::of(ledger, reservation, &table);
+        let all = procfs::pids().into_iter().filter_map(|pid| table.get(pid));
         let marked: HashSet<_> = all.filter(|it| !is_helper(it) && job.marks(it)).map(|it| it.id).collect();
         let label = reservation.label.as_ref().filter(|label| {
             label.job.process().is_some_and(|command| label.job.id.is_some() || marked.contains(&command))
@@ -100,31 +100,31 @@ impl Job {
     }
 
     /// Whether the process keeps this hold's locks.
-    pub fn is_anchor(&self, process: &Facts) -> bool {
+    pub fn is_anchor(&self, process: &ProcessInfo) -> bool {
         process.stat.name == "gpulock-anchor" && process.owner() == Some(self.owner) && self.has_the_lifeline(process)
     }
 
-    pub fn has_the_lifeline(&self, process: &Facts) -> bool {
+    pub fn has_the_lifeline(&self, process: &ProcessInfo) -> bool {
         self.lifeline.is_some_and(|it| process.lifelines().contains(&it))
     }
 
-    pub fn membership(&self, census: &Census, pid: i32) -> Membership {
-        let Some(process) = census.get(pid) else { return Membership::Unknown };
-        if self.includes(census, pid) {
+    pub fn membership(&self, table: &ProcessTable, pid: i32) -> Membership {
+        let Some(process) = table.get(pid) else { return Membership::Unknown };
+        if self.includes(table, pid) {
             return Membership::Inside;
         }
         let could_be_ours = match process.owner() {
             Some(owner) if owner == self.owner => {
                 !is_helper(&process) && (process.job_ids().is_none() || !self.is_traceable)
             }
-            Some(_) => process.is_in_container() && process.job_ids().is_none() && self.has_container_client(census),
+            Some(_) => process.is_in_container() && process.job_ids().is_none() && self.has_container_client(table),
             None => true,
         };
         if could_be_ours { Membership::Unknown } else { Membership::Outside }
     }
 
-    pub fn includes(&self, census: &Census, pid: i32) -> bool {
-        for process in census.ancestry(pid).take_while(|process| !is_helper(process)) {
+    pub fn includes(&self, table: &ProcessTable, pid: i32) -> bool {
+        for process in table.ancestry(pid).take_while(|process| !is_helper(process)) {
             if self.known.contains(&process.id) {
                 return true;
             }
@@ -138,24 +138,24 @@ impl Job {
         false
     }
 
-    fn marks(&self, process: &Facts) -> bool {
+    fn marks(&self, process: &ProcessInfo) -> bool {
         let is_owners = process.owner() == Some(self.owner);
         let has_id = || process.job_ids().is_some_and(|ids| ids.contains(&self.id));
         ((is_owners || process.is_in_container()) && has_id()) || (is_owners && self.has_the_lifeline(process))
     }
 
     /// Its live processes among these pids, oldest first.
-    pub fn processes(&self, census: &Census, pids: &[i32]) -> Vec<ProcessId> {
-        let live = pids.iter().filter_map(|pid| census.get(*pid)).filter(|process| !process.stat.ended);
-        let mut found: Vec<_> = live.map(|process| process.id).filter(|id| self.includes(census, id.pid)).collect();
+    pub fn processes(&self, table: &ProcessTable, pids: &[i32]) -> Vec<ProcessId> {
+        let live = pids.iter().filter_map(|pid| table.get(*pid)).filter(|process| !process.stat.ended);
+        let mut found: Vec<_> = live.map(|process| process.id).filter(|id| self.includes(table, id.pid)).collect();
         found.sort_unstable();
         found
     }
 
-    fn has_container_client(&self, census: &Census) -> bool {
+    fn has_container_client(&self, table: &ProcessTable) -> bool {
         *self.has_container_client.get_or_init(|| {
-            let is_client = |pid: &i32| census.get(*pid).is_some_and(|it| CONTAINER_CLIENTS.contains(&&*it.stat.name));
-            procfs::pids().into_iter().filter(is_client).any(|pid| self.includes(census, pid))
+            let is_client = |pid: &i32| table.get(*pid).is_some_and(|it| CONTAINER_CLIENTS.contains(&&*it.stat.name));
+            procfs::pids().into_iter().filter(is_client).any(|pid| self.includes(table, pid))
         })
     }
 }
@@ -167,7 +167,7 @@ pub fn ids_in(variable: impl Fn(&str) -> Option<String>) -> Vec<Id> {
     [id.as_str()].into_iter().chain(parents.rsplit(',')).filter_map(|id| id.parse().ok()).collect()
 }
 
-pub fn is_helper(process: &Facts) -> bool {
+pub fn is_helper(process: &ProcessInfo) -> bool {
     process.stat.name.strip_prefix("gpulock-").is_some_and(|role| HELPERS.contains(&role))
 }
 

@@ -3,7 +3,7 @@
 
 use std::time::Instant;
 
-use super::{Census, Job};
+use super::{JobProcesses, ProcessTable};
 use crate::ledger::{DRIVER_STEP, Id, Kind};
 use crate::sys;
 use crate::sys::moment::Moment;
@@ -14,7 +14,7 @@ use crate::sys::procfs::{self, FileId};
 const MAX_ROUNDS: usize = 50;
 
 pub struct Tracker {
-    pub job: Job,
+    pub job: JobProcesses,
     start: Moment,
     /// The children that were born before this are known.
     followed: Moment,
@@ -24,7 +24,7 @@ impl Tracker {
     /// Must be made before the command can start anything.
     pub fn new(id: Id, kind: Kind, command: Option<ProcessId>, lifeline: Option<FileId>) -> Tracker {
         let start = Moment::now();
-        let job = Job {
+        let job = JobProcesses {
             id,
             owner: sys::uid(),
             known: command.into_iter().collect(),
@@ -37,7 +37,7 @@ impl Tracker {
     }
 
     /// For a job that began before we did.
-    pub fn of(job: Job) -> Tracker {
+    pub fn of(job: JobProcesses) -> Tracker {
         Tracker { start: job.since, followed: job.since, job }
     }
 
@@ -64,7 +64,7 @@ impl Tracker {
         let new = std::mem::replace(&mut self.followed, now).pids_until(now);
         // Reading descriptors costs the most, and whoever has the lifeline will be found by it later.
         let lifeline = self.job.lifeline.take();
-        let found = self.job.processes(&Census::default(), &new);
+        let found = self.job.processes(&ProcessTable::default(), &new);
         self.job.known.retain(|process| process.is_alive());
         self.job.known.extend(found);
         self.job.lifeline = lifeline;
@@ -72,19 +72,19 @@ impl Tracker {
 
     /// The job's live processes, oldest first. If there is none, their GPU memory is free too.
     pub fn processes(&mut self) -> Vec<ProcessId> {
-        let census = Census::default();
+        let table = ProcessTable::default();
         let mut pids: Vec<_> = self.job.known.iter().map(|process| process.pid).collect();
         pids.retain(|_| procfs::is_ours());
-        let (mut found, mut from) = (self.job.processes(&census, &pids), self.start);
+        let (mut found, mut from) = (self.job.processes(&table, &pids), self.start);
         // A process can fork and exit while we read, so go on until a round brings no new pid.
         for _ in 0..MAX_ROUNDS {
             let now = Moment::now();
             let mut new = std::mem::replace(&mut from, now).pids_until(now);
-            new.retain(|pid| !(census.has_seen(*pid) && pids.contains(pid)));
+            new.retain(|pid| !(table.has_seen(*pid) && pids.contains(pid)));
             if new.is_empty() {
                 break;
             }
-            found.extend(self.job.processes(&census, &new));
+            found.extend(self.job.processes(&table, &new));
             pids.extend(new);
             if from.has_the_last_pid() {
                 break;
@@ -93,16 +93,16 @@ impl Tracker {
         found.sort_unstable();
         found.dedup();
         if found.is_empty() {
-            self.wait_for_the_dying(&census, &pids);
+            self.wait_for_the_dying(&table, &pids);
         }
         self.job.known = found.iter().copied().collect();
         found
     }
 
     /// A process loses its variables and descriptors before its GPU memory, so any that is dying may be ours.
-    fn wait_for_the_dying(&self, census: &Census, pids: &[i32]) {
+    fn wait_for_the_dying(&self, table: &ProcessTable, pids: &[i32]) {
         let deadline = Instant::now() + DRIVER_STEP;
-        for process in pids.iter().filter_map(|pid| census.get(*pid)) {
+        for process in pids.iter().filter_map(|pid| table.get(*pid)) {
             let could_be_ours = !self.job.since.is_after(process.id)
                 && !process.stat.ended
                 && !super::is_helper(&process)

@@ -3,7 +3,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use super::{Census, Job};
+use super::{JobProcesses, ProcessTable};
 use crate::ledger::{Reservation, Stage};
 use crate::sys::moment;
 use crate::sys::process::ProcessId;
@@ -22,36 +22,36 @@ struct Window {
 /// and of their servers. `on_gpus` is asked only if there is such a window. `is_jobs_keeper` says that we have the
 /// variables that the job began with.
 pub fn spared(
-    job: &Job,
+    job: &JobProcesses,
     members: &[ProcessId],
     is_jobs_keeper: bool,
     on_gpus: impl FnOnce() -> Vec<i32>,
 ) -> HashSet<i32> {
-    let census = Census::default();
+    let table = ProcessTable::default();
     let home = windows_in(|name| std::env::var(name).ok().filter(|_| is_jobs_keeper));
     let is_jobs = |window: &Window| {
         !home.iter().any(|home| home.server == window.server)
-            && !census
+            && !table
                 .get(window.server)
                 .is_some_and(|server| job.since.is_after(server.id) && !members.contains(&server.id))
     };
     let in_own_right = |process: &ProcessId| {
-        let variables = Environment::of(process.pid, census.files())?;
+        let variables = Environment::of(process.pid, table.files())?;
         let window = windows_in(|name| variables.get(name)).into_iter().find(is_jobs)?;
         Some((process.pid, window))
     };
     let stated: HashMap<i32, Window> = members.iter().filter_map(in_own_right).collect();
     // The outermost counts, as a later window may start a server of its own.
     let later_window = |pid: i32| {
-        let windows = census.ancestry(pid).filter_map(|process| stated.get(&process.id.pid).copied());
-        windows.filter(|window| !is_first(&census, pid, *window)).last()
+        let windows = table.ancestry(pid).filter_map(|process| stated.get(&process.id.pid).copied());
+        windows.filter(|window| !is_first(&table, pid, *window)).last()
     };
     let mut later: HashMap<i32, Window> =
         members.iter().filter_map(|process| Some((process.pid, later_window(process.pid)?))).collect();
     if !later.is_empty() {
         // With a reservation of its own, it is a neighbour on a shared GPU.
         let has_its_own = |pid: &i32| {
-            census.get(*pid).is_some_and(|it| it.job_ids().is_some_and(|ids| !ids.is_empty() && !ids.contains(&job.id)))
+            table.get(*pid).is_some_and(|it| it.job_ids().is_some_and(|ids| !ids.is_empty() && !ids.contains(&job.id)))
         };
         let using: Vec<_> =
             on_gpus().iter().filter(|pid| !has_its_own(pid)).filter_map(|pid| later.get(pid).copied()).collect();
@@ -84,10 +84,10 @@ fn windows_in(variable: impl Fn(&str) -> Option<String>) -> Vec<Window> {
 }
 
 /// screen gives the number 0 out again, so the window must also be about as old as its server.
-fn is_first(census: &Census, pid: i32, window: Window) -> bool {
-    let top = census.ancestry(pid).find(|process| process.stat.parent == window.server);
+fn is_first(table: &ProcessTable, pid: i32, window: Window) -> bool {
+    let top = table.ancestry(pid).find(|process| process.stat.parent == window.server);
     let is_late = top
-        .zip(census.get(window.server))
+        .zip(table.get(window.server))
         .is_some_and(|(top, server)| top.id.started > server.id.started + 5 * moment::ticks_per_second());
     window.number == Some(0) && !is_late
 }

@@ -8,8 +8,8 @@ use nix::sys::signal::Signal;
 
 use crate::config::Config;
 use crate::gpu::{Detail, Driver, Uuid};
-use crate::job::{Census, Job, Tracker, windows};
-use crate::ledger::{Cause, JobKey, Ledger, Note, Order, Reservation, Stage, Turn};
+use crate::job::{JobProcesses, ProcessTable, Tracker, windows};
+use crate::ledger::{Cause, JobEvent, JobKey, Ledger, Order, Reservation, SigtermTurn, Stage};
 use crate::sys::process::{Process, ProcessId, refuses_our_signals};
 use crate::sys::procfs;
 use crate::{sys, text};
@@ -21,7 +21,7 @@ pub struct Ending {
     cause: Cause,
     kill_at: Instant,
     /// Nested runs, whose own keepers tell them. Many programs take a second SIGTERM for "skip the checkpoint".
-    nested: Vec<Job>,
+    nested: Vec<JobProcesses>,
     /// The job's owner, where we stand in for its keeper.
     stands_in_for: Option<u32>,
     /// Another keeper has told the job already. That one may be stopped or killed, so we still see to the SIGKILL.
@@ -41,7 +41,7 @@ pub struct Progress {
 }
 
 impl Ending {
-    pub fn new(cause: Cause, nested: Vec<Job>) -> Ending {
+    pub fn new(cause: Cause, nested: Vec<JobProcesses>) -> Ending {
         Ending {
             cause,
             kill_at: Instant::now() + GRACE,
@@ -55,7 +55,7 @@ impl Ending {
     }
 
     /// Even as root, it signals only what the owner could. The owner's files say who is in the job, and may lie.
-    pub fn for_owner(cause: Cause, nested: Vec<Job>, owner: u32) -> Ending {
+    pub fn for_owner(cause: Cause, nested: Vec<JobProcesses>, owner: u32) -> Ending {
         Ending { stands_in_for: Some(owner), ..Ending::new(cause, nested) }
     }
 
@@ -65,7 +65,7 @@ impl Ending {
     }
 
     /// Signals whoever is due. `on_gpus` gives the pids on the job's GPUs.
-    pub fn press(
+    pub fn step(
         &mut self,
         tracker: &mut Tracker,
         command: Option<&Process>,
@@ -94,10 +94,9 @@ impl Ending {
             self.announce(&tracker.job, command, &targets);
         }
 
-        let census = Census::default();
-        let is_ours_to_tell = |process: &&ProcessId| {
-            !self.only_kills && !self.nested.iter().any(|job| job.includes(&census, process.pid))
-        };
+        let table = ProcessTable::default();
+        let is_ours_to_tell =
+            |process: &&ProcessId| !self.only_kills && !self.nested.iter().any(|job| job.includes(&table, process.pid));
         let due: Vec<_> = targets.iter().filter(|process| killing || is_ours_to_tell(process)).collect();
         let send = |process: &Process| {
             process.signal(if killing { Signal::SIGKILL } else { Signal::SIGTERM });
@@ -117,7 +116,7 @@ impl Ending {
     }
 
     /// Before any signal, as the job's stderr can be reached only through a process that lives.
-    fn announce(&self, job: &Job, command: Option<&Process>, targets: &[ProcessId]) {
+    fn announce(&self, job: &JobProcesses, command: Option<&Process>, targets: &[ProcessId]) {
         let mut words = format!("ending job {}: {}", job.id, self.cause);
         if !self.out_of_reach.is_empty() {
             let pids: Vec<_> = self.out_of_reach.iter().map(|process| process.pid).collect();
@@ -160,22 +159,22 @@ pub fn pass_on(ledger: &Ledger, job: JobKey, cause: Cause) {
 
 /// The same for a run, whose end also takes the nested runs that have no keeper. Returns those that have one, which
 /// will signal them.
-pub fn end_nested(ledger: &Ledger, job: JobKey, cause: Cause) -> Vec<Job> {
+pub fn end_nested(ledger: &Ledger, job: JobKey, cause: Cause) -> Vec<JobProcesses> {
     let nested = ledger.holders_within(job).and_then(|nested| ledger.with_labels(nested)).unwrap_or_default();
     let runs = nested.iter().filter(|inner| !ledger.is_hold(inner));
-    let has_stand_in = |inner: &Reservation| matches!(ledger.take_turn_to_tell(&inner.holder), Turn::Anothers);
+    let has_stand_in = |inner: &Reservation| matches!(ledger.take_sigterm_turn(&inner.holder), SigtermTurn::Anothers);
     let (kept, lost): (Vec<_>, Vec<_>) = runs.partition(|inner| inner.holder.has_keeper || has_stand_in(inner));
     lost.iter().for_each(|inner| note_cut_short(ledger, inner, cause));
-    let census = Census::default();
-    let jobs = kept.iter().map(|inner| Job::of(ledger, inner, &census)).collect();
+    let table = ProcessTable::default();
+    let jobs = kept.iter().map(|inner| JobProcesses::of(ledger, inner, &table)).collect();
     pass_on(ledger, job, cause);
     jobs
 }
 
 /// For a run that has no keeper to say so.
 pub fn note_cut_short(ledger: &Ledger, run: &Reservation, cause: Cause) {
-    let note = if run.stage == Stage::Lingering { Note::LeftoversEnded } else { Note::Ended(cause) };
-    ledger.tell_submission(run.holder.key(), note);
+    let note = if run.stage == Stage::Lingering { JobEvent::LeftoversEnded } else { JobEvent::Ended(cause) };
+    ledger.tell_supervisor(run.holder.key(), note);
 }
 
 /// Empty if the driver cannot tell in good time.
@@ -188,7 +187,7 @@ pub fn pids_on(config: &Config, gpus: &[Uuid]) -> Vec<i32> {
 /// Writes one line on a process's stderr, if that can be done.
 pub fn tell(process: &Process, words: &str) {
     let Some(process) = Process::open(process.pid).filter(|_| !process.has_ended()) else { return };
-    let line = format!("gpulock: {}\n", text::inert(words));
+    let line = format!("gpulock: {}\n", text::escape(words));
     // On a thread, because a full pipe or a dead file server must not put off the end.
     let (done, finished) = std::sync::mpsc::channel();
     let write = move || done.send(process.stderr().map(|mut stderr| stderr.write_all(line.as_bytes())));

@@ -55,7 +55,7 @@ impl Helpers {
     }
 
     /// Notes which have died, and starts those that are due. `process` is the one that the reservation is for.
-    pub fn tend(&mut self, ledger: &Ledger, claim: &mut Claim, process: &Process) {
+    pub fn restart_dead(&mut self, ledger: &Ledger, claim: &mut Claim, process: &Process) {
         let touches = self.touches.extract_if(.., |touch| touch.has_failed()).map(|touch| Role::Touch(touch.gpu));
         let mut died: Vec<_> = touches.collect();
         died.extend(self.anchor.take_if(|anchor| anchor.has_ended()).map(|_| Role::Anchor));
@@ -84,6 +84,6 @@ impl Helpers {
 /// A process that already runs cannot inherit the locks, so this one holds them for it. A hold then
 /// survives the loss of its keeper, as a run does.
 fn anchor(locks: Vec<BorrowedFd>, process: &Process) -> Result<Option<Process>> {
-    let keep = fork::Keep::of(locks.into_iter().chain(process.fd()));
+    let keep = fork::KeptFds::of(locks.into_iter().chain(process.fd()));
     fork::detach(c"gpulock-anchor", keep, || _ = process.ends_by(None)).map(Process::open)
 }

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use super::helpers::Pause;
 use crate::config::Config;
 use crate::gpu::{BusyRule, Detail, Driver, Usage};
-use crate::job::{self, Census, Job, Membership};
+use crate::job::{self, JobProcesses, Membership, ProcessTable};
 use crate::ledger::{Claim, ReservationLabel};
 
 pub struct IdleWatch<'a> {
@@ -34,22 +34,22 @@ impl IdleWatch<'_> {
 
     /// Wakes poll when the driver answers.
     pub fn fd(&self) -> Option<BorrowedFd<'_>> {
-        self.driver.awaited().map(|(fd, _)| fd)
+        self.driver.pending_answer().map(|(fd, _)| fd)
     }
 
     pub fn wake_at(&self) -> Instant {
-        self.driver.awaited().map_or(self.next_look, |(_, deadline)| deadline)
+        self.driver.pending_answer().map_or(self.next_look, |(_, deadline)| deadline)
     }
 
     /// Takes the next step, if one is due. Returns whether the limit has passed.
-    pub fn has_expired(&mut self, job: &Job, claim: &Claim) -> bool {
-        if self.driver.awaited().is_none() && Instant::now() < self.next_look {
+    pub fn has_expired(&mut self, job: &JobProcesses, claim: &Claim) -> bool {
+        if self.driver.pending_answer().is_none() && Instant::now() < self.next_look {
             return false;
         }
         let Some(reading) = self.driver.poll_reading(&claim.gpus(), Detail::Busy) else { return false };
         let Some(usage) = reading.ok().and_then(|it| it.usage.into_iter().collect::<Result<Vec<_>, _>>().ok()) else {
             // What cannot be told counts as use: a GPU is never freed on a guess.
-            self.driver.rest();
+            self.driver.stop_helper();
             (self.unused_since, self.next_look) = (None, self.pause.next());
             return false;
         };
@@ -64,12 +64,12 @@ impl IdleWatch<'_> {
         is_due && !is_used
     }
 
-    fn is_used(&mut self, job: &Job, label: &ReservationLabel, usage: &[Usage], afresh: bool) -> bool {
-        let (census, touches) = (Census::default(), &label.touch_pids);
+    fn is_used(&mut self, job: &JobProcesses, label: &ReservationLabel, usage: &[Usage], afresh: bool) -> bool {
+        let (table, touches) = (ProcessTable::default(), &label.touch_pids);
         // Usually a process that we know of is on it, and then the others there need not be looked at.
         let is_known = |pid| pid == label.job.pid || label.kept_by.contains(&pid);
         let if_known = |pid| {
-            if is_known(pid) && !self.ended.contains(&pid) { job.membership(&census, pid) } else { Membership::Outside }
+            if is_known(pid) && !self.ended.contains(&pid) { job.membership(&table, pid) } else { Membership::Outside }
         };
         if usage.iter().any(|usage| job::may_use(self.rule, usage, touches, if_known)) {
             return true;
@@ -77,12 +77,12 @@ impl IdleWatch<'_> {
         let is_stranger = |pid: &i32| {
             self.ended.contains(pid)
                 || (!afresh && self.strangers.contains(pid))
-                || job.membership(&census, *pid) == Membership::Outside
+                || job.membership(&table, *pid) == Membership::Outside
         };
         let listed = || usage.iter().flat_map(|usage| &usage.processes).map(|client| client.pid);
         self.strangers = listed().filter(is_stranger).collect();
         let membership =
-            |pid| if self.strangers.contains(&pid) { Membership::Outside } else { job.membership(&census, pid) };
+            |pid| if self.strangers.contains(&pid) { Membership::Outside } else { job.membership(&table, pid) };
         usage.iter().any(|usage| job::may_use(self.rule, usage, touches, membership))
     }
 }

@@ -6,13 +6,13 @@ use std::time::{Duration, Instant};
 
 use super::ending::{self, Ending};
 use super::helpers::Helpers;
+use super::history_writer::HistoryWriter;
 use super::idle::IdleWatch;
-use super::record::Record;
-use super::yielding::Yielding;
+use super::preemption::PreemptionWatch;
 use crate::config::Config;
 use crate::history::Outcome;
 use crate::job::Tracker;
-use crate::ledger::{Cause, Claim, HEARTBEAT, JobKey, Kind, Ledger, Note, Order};
+use crate::ledger::{Cause, Claim, HEARTBEAT, JobEvent, JobKey, Kind, Ledger, Order};
 use crate::reserve::Grant;
 use crate::sys::fd::{self, earliest};
 use crate::sys::process::{Process, ProcessId};
@@ -22,7 +22,7 @@ const SETTLING: Duration = Duration::from_secs(1);
 /// Each takes room in the label.
 const MAX_NAMED: usize = 100;
 
-enum State {
+enum KeeperState {
     /// The command, or the held process, lives.
     Running,
     /// The command has just ended. Until this passes, others expect the GPUs to be free in a moment.
@@ -47,7 +47,7 @@ pub struct Keeper<'a> {
     process: &'a Process,
     tracker: Tracker,
     helpers: Helpers,
-    record: Record,
+    history: HistoryWriter,
     idle_limit: Option<Duration>,
     deadline: Option<Instant>,
     /// Why it was cut short, if it was.
@@ -55,7 +55,7 @@ pub struct Keeper<'a> {
     started: Instant,
     next_beat: Instant,
     /// For a preemptible job, until it is told to end.
-    yielding: Option<Yielding>,
+    preemption: Option<PreemptionWatch>,
 }
 
 impl<'a> Keeper<'a> {
@@ -68,19 +68,19 @@ impl<'a> Keeper<'a> {
         idle_limit: Option<Duration>,
         deadline: Option<Instant>,
     ) -> Keeper<'a> {
-        let record = Record::begin(config, &mut grant);
+        let history = HistoryWriter::begin(config, &mut grant);
         let (ledger, mut claim, started) = (grant.ledger, grant.claim.without_job_end(), Instant::now());
         claim.label.keeper_pid = Some(std::process::id() as i32);
         let (cause, next_beat) = (None, started + beat_after(Duration::ZERO));
         Keeper {
-            yielding: claim.label.is_preemptible.then(Yielding::new),
+            preemption: claim.label.is_preemptible.then(PreemptionWatch::new),
             config,
             ledger,
             claim,
             process,
             tracker,
             helpers,
-            record,
+            history,
             idle_limit,
             deadline,
             cause,
@@ -90,15 +90,15 @@ impl<'a> Keeper<'a> {
     }
 
     pub fn keep(mut self) {
-        let mut state = State::Running;
+        let mut state = KeeperState::Running;
         loop {
             state = match state {
-                State::Running => self.run(),
-                State::Settling { until } => self.settle(until),
-                State::Lingering { ended } => self.linger(ended),
-                State::Ending(cause) => self.end(cause),
-                State::Closing => self.close(),
-                State::Over => return self.release(),
+                KeeperState::Running => self.run(),
+                KeeperState::Settling { until } => self.settle(until),
+                KeeperState::Lingering { ended } => self.linger(ended),
+                KeeperState::Ending(cause) => self.end(cause),
+                KeeperState::Closing => self.close(),
+                KeeperState::Over => return self.release(),
             }
         }
     }
@@ -117,7 +117,7 @@ impl<'a> Keeper<'a> {
         self.claim.label.kind == Kind::Hold
     }
 
-    fn run(&mut self) -> State {
+    fn run(&mut self) -> KeeperState {
         let process = self.process;
         let mut idle =
             self.idle_limit.filter(|_| self.is_hold()).map(|limit| IdleWatch::new(self.config, limit, Vec::new()));
@@ -127,28 +127,28 @@ impl<'a> Keeper<'a> {
             }
             if idle.as_mut().is_some_and(|idle| idle.has_expired(&self.tracker.job, &self.claim)) {
                 self.expire("it has reached its idle limit");
-                return State::Closing;
+                return KeeperState::Closing;
             }
             self.sleep_on(Some(process), idle.as_ref(), None);
         }
         // A hold's background processes keep nothing.
         let settling = self.idle_limit.unwrap_or_default().min(SETTLING);
-        if self.is_hold() { State::Closing } else { State::Settling { until: Instant::now() + settling } }
+        if self.is_hold() { KeeperState::Closing } else { KeeperState::Settling { until: Instant::now() + settling } }
     }
 
-    fn settle(&mut self, until: Instant) -> State {
-        let Some(left) = self.left_behind() else { return State::Closing };
+    fn settle(&mut self, until: Instant) -> KeeperState {
+        let Some(left) = self.left_behind() else { return KeeperState::Closing };
         match self.interruption(true) {
             Some(state) => state,
-            None if Instant::now() >= until => State::Lingering { ended: Vec::new() },
+            None if Instant::now() >= until => KeeperState::Lingering { ended: Vec::new() },
             None => {
                 self.sleep_on_the_oldest(&left, None, Some(until));
-                State::Settling { until }
+                KeeperState::Settling { until }
             }
         }
     }
 
-    fn linger(&mut self, ended: Vec<i32>) -> State {
+    fn linger(&mut self, ended: Vec<i32>) -> KeeperState {
         let mut idle = self.idle_limit.map(|limit| IdleWatch::new(self.config, limit, ended));
         while let Some(left) = self.left_behind() {
             self.publish(true, &left);
@@ -158,21 +158,21 @@ impl<'a> Keeper<'a> {
                     return state;
                 }
                 if idle.as_mut().is_some_and(|idle| idle.has_expired(&self.tracker.job, &self.claim)) {
-                    return State::Closing;
+                    return KeeperState::Closing;
                 }
                 self.sleep_on_the_oldest(&left, idle.as_ref(), None);
             }
         }
-        State::Closing
+        KeeperState::Closing
     }
 
-    fn end(&mut self, cause: Cause) -> State {
+    fn end(&mut self, cause: Cause) -> KeeperState {
         self.cause.get_or_insert(cause);
-        self.yielding = None;
+        self.preemption = None;
         if !self.process.has_ended() {
-            self.ledger.tell_submission(self.key(), Note::Ended(cause));
+            self.ledger.tell_supervisor(self.key(), JobEvent::Ended(cause));
         } else if self.left_behind().is_some() {
-            self.ledger.tell_submission(self.key(), Note::LeftoversEnded);
+            self.ledger.tell_supervisor(self.key(), JobEvent::LeftoversEnded);
         }
         self.claim.relabel(|label| label.is_leaving = true);
         self.claim.close_to_nested_runs(&self.ledger);
@@ -181,18 +181,18 @@ impl<'a> Keeper<'a> {
             if cause != Cause::TimeLimit {
                 ending::pass_on(&self.ledger, self.key(), cause);
             }
-            return State::Closing;
+            return KeeperState::Closing;
         }
         let (mut ending, mut ended) =
             (Ending::new(cause, ending::end_nested(&self.ledger, self.key(), cause)), Vec::new());
         loop {
             let (config, gpus) = (self.config, self.claim.gpus());
-            let progress = ending.press(&mut self.tracker, Some(self.process), || ending::pids_on(config, &gpus));
+            let progress = ending.step(&mut self.tracker, Some(self.process), || ending::pids_on(config, &gpus));
             self.publish_out_of_reach(if ending.is_stuck() { &ending.out_of_reach } else { &[] });
             let Some((next, until)) = progress.waiting_for else {
                 // What was spared, or cannot be seen, keeps the GPUs only while it may be on them.
                 self.idle_limit = Some(Duration::ZERO);
-                return State::Lingering { ended };
+                return KeeperState::Lingering { ended };
             };
             if !progress.found.is_empty() {
                 ended.extend(progress.found.iter().map(|process| process.pid));
@@ -206,13 +206,13 @@ impl<'a> Keeper<'a> {
         }
     }
 
-    fn close(&mut self) -> State {
+    fn close(&mut self) -> KeeperState {
         self.claim.close_to_nested_runs(&self.ledger);
         // Any one of them will do to sleep on.
         let nested = self.ledger.holders_within(self.key());
         let watched = match nested.and_then(|all| all.first().map(|one| self.ledger.watch(one)).transpose()) {
-            Ok(None) => return State::Over,
-            Ok(Some(None)) => return State::Closing,
+            Ok(None) => return KeeperState::Over,
+            Ok(Some(None)) => return KeeperState::Closing,
             Ok(Some(lifeline)) => lifeline,
             Err(_) => None,
         };
@@ -222,7 +222,7 @@ impl<'a> Keeper<'a> {
             None => {
                 let retry = watched.is_none().then(|| Instant::now() + HEARTBEAT);
                 self.sleep(watched.as_ref().map(AsFd::as_fd).as_slice(), retry);
-                State::Closing
+                KeeperState::Closing
             }
         }
     }
@@ -237,14 +237,14 @@ impl<'a> Keeper<'a> {
             None => (status.is_none() && !self.process.has_ended()).then_some(Outcome::Ok),
         };
         // First, as Slurm may kill us while a touch is closing.
-        self.record.note_end(outcome, status);
+        self.history.note_end(outcome, status);
         self.helpers.stop();
         self.claim.release(&self.ledger);
-        self.record.finish();
+        self.history.finish();
     }
 
     /// The state that an order, the time limit or a waiter calls for, if any.
-    fn interruption(&mut self, can_be_released: bool) -> Option<State> {
+    fn interruption(&mut self, can_be_released: bool) -> Option<KeeperState> {
         // First, so that every extension that was made before the limit counts.
         let now = Instant::now();
         if let Some(deadline) = self.deadline.as_mut().filter(|_| self.cause.is_none()) {
@@ -252,16 +252,16 @@ impl<'a> Keeper<'a> {
         }
         let has_expired = self.deadline.take_if(|deadline| now >= *deadline).is_some();
         match self.claim.new_order() {
-            Some(Order::Force(cause)) => Some(State::Ending(cause)),
-            _ if has_expired && self.cause.is_none() => Some(State::Ending(Cause::TimeLimit)),
-            Some(Order::Release) if can_be_released => Some(State::Closing),
-            _ => self.preempting_user().map(|by| State::Ending(Cause::Preempted { by })),
+            Some(Order::Force(cause)) => Some(KeeperState::Ending(cause)),
+            _ if has_expired && self.cause.is_none() => Some(KeeperState::Ending(Cause::TimeLimit)),
+            Some(Order::Release) if can_be_released => Some(KeeperState::Closing),
+            _ => self.preempting_user().map(|by| KeeperState::Ending(Cause::Preempted { by })),
         }
     }
 
     fn preempting_user(&mut self) -> Option<u32> {
         let job = self.key();
-        self.yielding.as_mut()?.preempting_user(&self.ledger, job)
+        self.preemption.as_mut()?.preempting_user(&self.ledger, job)
     }
 
     /// None once the job is wholly gone. The list is empty if only processes that we cannot see have its lifeline.
@@ -308,16 +308,16 @@ impl<'a> Keeper<'a> {
     /// Sleeps until something happens, and does the chores that every state shares.
     fn sleep(&mut self, on: &[BorrowedFd], until: Option<Instant>) {
         let fds: Vec<_> = on.iter().copied().chain([self.claim.bell()]).chain(self.helpers.fds()).collect();
-        let next_plan = self.yielding.as_ref().map(Yielding::wake_at);
+        let next_plan = self.preemption.as_ref().map(PreemptionWatch::wake_at);
         fd::wait(&fds, earliest([until, next_plan, Some(self.next_beat), self.helpers.next_start()]));
         if self.claim.empty_bell() {
-            self.yielding.iter_mut().for_each(Yielding::note_ring);
+            self.preemption.iter_mut().for_each(PreemptionWatch::note_ring);
             self.claim.repair(&self.ledger);
         }
-        self.helpers.tend(&self.ledger, &mut self.claim, self.process);
+        self.helpers.restart_dead(&self.ledger, &mut self.claim, self.process);
         if Instant::now() >= self.next_beat {
             self.next_beat = Instant::now() + beat_after(self.started.elapsed());
-            self.record.note_alive();
+            self.history.note_alive();
             self.claim.repair(&self.ledger);
             self.tracker.follow();
         }

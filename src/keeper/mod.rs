@@ -5,11 +5,11 @@
 
 mod ending;
 mod helpers;
+mod history_writer;
 mod idle;
 mod life;
-mod record;
+mod preemption;
 mod stand_in;
-mod yielding;
 
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
@@ -41,13 +41,13 @@ pub fn start(config: &Config, mut grant: Grant, process: &Process, idle_limit: O
     label.touch_pids = grant.touches.iter().map(|touch| touch.helper.pid).collect();
     label.since_ticks = Some(tracker.since_ticks());
     if kind == Kind::Run {
-        let left_open = grant.claim.job_fds().into_iter().try_for_each(sys::fd::bequeath);
+        let left_open = grant.claim.job_fds().into_iter().try_for_each(sys::fd::keep_across_exec);
         left_open.context("cannot pass the locks to the command; raise `ulimit -n`")?;
     }
     let helpers = Helpers::start(std::mem::take(&mut grant.touches), &grant.claim, process)?;
 
     let keep = grant.ledger.fds().into_iter().chain(grant.claim.keeper_fds()).chain(helpers.fds()).chain(process.fd());
-    let keep = fork::Keep::of(keep.chain(grant.status_from_parent.as_ref().map(AsFd::as_fd)));
+    let keep = fork::KeptFds::of(keep.chain(grant.status_from_parent.as_ref().map(AsFd::as_fd)));
     // The keeper takes these out of its copy of our memory. Ours stay.
     let mut owned = Some((grant, helpers));
     let started = fork::detach(NAME, keep, || {
@@ -79,13 +79,13 @@ pub fn start_without_gpus(id: Id, process: &Process, limit: Duration) -> Result<
             end_without_gpus(&mut tracker, process, Cause::TimeLimit);
         }
     };
-    fork::detach(NAME, fork::Keep::of(process.fd()), keep).map(drop)
+    fork::detach(NAME, fork::KeptFds::of(process.fd()), keep).map(drop)
 }
 
 /// Returns once the job has gone.
 pub fn end_without_gpus(tracker: &mut Tracker, process: &Process, cause: Cause) {
     let mut ending = ending::Ending::new(cause, Vec::new());
-    while let Some((next, until)) = ending.press(tracker, Some(process), Vec::new).waiting_for {
+    while let Some((next, until)) = ending.step(tracker, Some(process), Vec::new).waiting_for {
         next.map(|next| next.ends_by(Some(until)));
     }
 }

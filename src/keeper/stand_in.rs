@@ -9,8 +9,8 @@ use nix::sys::signal::Signal;
 
 use super::ending::{self, Ending};
 use crate::config::Config;
-use crate::job::{Census, Job, Tracker};
-use crate::ledger::{Cause, DRIVER_STEP, Ledger, Order, Reservation, Turn};
+use crate::job::{JobProcesses, ProcessTable, Tracker};
+use crate::ledger::{Cause, DRIVER_STEP, Ledger, Order, Reservation, SigtermTurn};
 use crate::sys::process::{Process, ProcessId};
 use crate::sys::{fork, procfs};
 
@@ -24,12 +24,13 @@ pub struct StandIn {
 
 impl StandIn {
     pub fn start(config: &Config, ledger: &Ledger, lost: &Reservation, order: Order) -> Result<StandIn> {
-        let (job, owner) = (Job::without_keeper(ledger, lost), lost.holder.owner);
-        let processes = job.processes(&Census::default(), &procfs::pids());
-        let turn = ledger.take_turn_to_tell(&lost.holder);
+        let (job, owner) = (JobProcesses::without_keeper(ledger, lost), lost.holder.owner);
+        let processes = job.processes(&ProcessTable::default(), &procfs::pids());
+        let turn = ledger.take_sigterm_turn(&lost.holder);
         // With this the claim lasts until the whole job has gone, and not just those that have its descriptors.
         let lifeline = ledger.join(&lost.holder);
-        let keep = fork::Keep::of(ledger.fds().into_iter().chain(lifeline.as_ref().map(AsFd::as_fd)).chain(turn.fd()));
+        let keep =
+            fork::KeptFds::of(ledger.fds().into_iter().chain(lifeline.as_ref().map(AsFd::as_fd)).chain(turn.fd()));
         let work = || {
             // A hold's process is never signalled. If an older version's label is lost, the anchor tells what it is.
             let anchors = anchors(&job);
@@ -55,9 +56,9 @@ impl StandIn {
     }
 }
 
-fn anchors(job: &Job) -> Vec<Process> {
-    let census = Census::default();
-    let found = procfs::pids().into_iter().filter_map(|pid| census.get(pid)).filter(|it| job.is_anchor(it));
+fn anchors(job: &JobProcesses) -> Vec<Process> {
+    let table = ProcessTable::default();
+    let found = procfs::pids().into_iter().filter_map(|pid| table.get(pid)).filter(|it| job.is_anchor(it));
     found.filter_map(|anchor| anchor.id.open()).collect()
 }
 
@@ -74,15 +75,15 @@ fn end_hold(ledger: &Ledger, hold: &Reservation, order: Order, anchors: &[Proces
     }
 }
 
-fn end_run(config: &Config, ledger: &Ledger, run: &Reservation, cause: Cause, job: Job, turn: &Turn) {
+fn end_run(config: &Config, ledger: &Ledger, run: &Reservation, cause: Cause, job: JobProcesses, turn: &SigtermTurn) {
     ending::note_cut_short(ledger, run, cause);
     let mut ending = Ending::for_owner(cause, ending::end_nested(ledger, run.holder.key(), cause), run.holder.owner);
-    ending.only_kills = matches!(turn, Turn::Anothers);
+    ending.only_kills = matches!(turn, SigtermTurn::Anothers);
     let gpus: Vec<_> = run.holder.claims.keys().cloned().collect();
     let command = run.label.as_ref().and_then(|label| label.job.process()).filter(|it| job.knows(*it));
     let (command, mut tracker) = (command.and_then(ProcessId::open), Tracker::of(job));
     let on_gpus = || ending::pids_on(config, &gpus);
-    while let Some((next, until)) = ending.press(&mut tracker, command.as_ref(), on_gpus).waiting_for {
+    while let Some((next, until)) = ending.step(&mut tracker, command.as_ref(), on_gpus).waiting_for {
         next.map(|next| next.ends_by(Some(until)));
     }
 }

@@ -51,7 +51,7 @@ pub struct Claim {
     pub id: Id,
     pub bids: Vec<Bid>,
     pub label: ReservationLabel,
-    files: Files,
+    files: ClaimFiles,
     locks: Vec<File>,
     /// None if it could not be made. That costs the description, not the GPU.
     label_file: Option<File>,
@@ -61,7 +61,7 @@ pub struct Claim {
 }
 
 /// A reservation's lifelines and marks, and their names.
-struct Files {
+struct ClaimFiles {
     claim_names: Vec<String>,
     job_names: [String; 2],
     keeper_end: File,
@@ -128,7 +128,7 @@ impl Ledger {
     }
 
     /// Leaves no claim behind if it fails.
-    fn publish_claims(&self, claim_names: Vec<String>, id: Id, tag: Option<Id>, kind: Kind) -> Result<Files> {
+    fn publish_claims(&self, claim_names: Vec<String>, id: Id, tag: Option<Id>, kind: Kind) -> Result<ClaimFiles> {
         let (job_names, marks_name) = (names::job(id, tag), names::marks(id, tag));
         let (first, others) = claim_names.split_first().context("no GPU to claim")?;
         let keeper_end = self.held.publish_lifeline(first, lifeline::MODE)?;
@@ -144,7 +144,7 @@ impl Ledger {
             job_names.iter().chain(&claim_names).for_each(|name| self.held.owned_by(sys::uid()).remove(name));
             unusable("write in", &self.held.path_of(""), errno)
         })?;
-        Ok(Files { claim_names, job_names, keeper_end, job_end: Some(job_end), job_watch, marks_name, marks })
+        Ok(ClaimFiles { claim_names, job_names, keeper_end, job_end: Some(job_end), job_watch, marks_name, marks })
     }
 }
 

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Id, JobKey};
 use crate::gpu::Uuid;
-use crate::rules::Order;
+use crate::rules::QueueOrder;
 use crate::sys::process::ProcessId;
 use crate::sys::{self, procfs};
 use crate::units::WHOLE;
@@ -146,7 +146,7 @@ pub struct Terms {
     pub is_in_order: bool,
     pub time_limit: Option<Duration>,
     pub asked_by: Vec<Id>,
-    pub order: Order,
+    pub order: QueueOrder,
     pub short_job: Duration,
     pub max_parts: Option<u64>,
     /// For a preemptible job. Its ticket's name has the lowest, so that version 0.1 does not wait behind it.
@@ -156,9 +156,9 @@ pub struct Terms {
 /// What a waiter has learnt while waiting. Times are uptime.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Watch {
+pub struct WaitState {
     /// What it has found in the way outside gpulock, and keeps looking at for everyone.
-    pub reports: Vec<Report>,
+    pub reports: Vec<Obstacle>,
     /// When an idle GPU was first kept for it.
     pub kept_since: Option<Duration>,
     /// It knows that GPUs are kept for it now, and looks at them on each heartbeat.
@@ -169,9 +169,9 @@ pub struct Watch {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Report {
+pub struct Obstacle {
     pub gpu: Uuid,
-    pub obstacle: Obstacle,
+    pub obstacle: ObstacleKind,
     /// Words that follow "GPU 0 is".
     pub why: String,
     #[serde(default)]
@@ -182,7 +182,7 @@ pub struct Report {
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Obstacle {
+pub enum ObstacleKind {
     /// These two hold only for waiters with the reporter's rule.
     Busy,
     /// Too little memory is left for the reporter's share.
@@ -191,9 +191,9 @@ pub enum Obstacle {
     Failing,
 }
 
-impl Obstacle {
+impl ObstacleKind {
     pub fn depends_on_rule(self) -> bool {
-        matches!(self, Obstacle::Busy | Obstacle::Full)
+        matches!(self, ObstacleKind::Busy | ObstacleKind::Full)
     }
 }
 
@@ -221,7 +221,7 @@ pub struct TicketLabel {
     pub share: Option<f64>,
     pub terms: Option<Terms>,
     #[serde(default)]
-    pub watch: Watch,
+    pub watch: WaitState,
 }
 
 impl TicketLabel {

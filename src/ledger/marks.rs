@@ -101,17 +101,17 @@ impl AsFd for MarksFile {
 }
 
 /// Who sends the SIGTERM to a job that has lost its keeper.
-pub enum Turn {
+pub enum SigtermTurn {
     /// For as long as this file is open. A job that has no marks has none.
     Ours(Option<File>),
     Anothers,
 }
 
-impl Turn {
+impl SigtermTurn {
     pub fn fd(&self) -> Option<BorrowedFd<'_>> {
         match self {
-            Turn::Ours(file) => file.as_ref().map(AsFd::as_fd),
-            Turn::Anothers => None,
+            SigtermTurn::Ours(file) => file.as_ref().map(AsFd::as_fd),
+            SigtermTurn::Anothers => None,
         }
     }
 }
@@ -122,10 +122,10 @@ impl Ledger {
     }
 
     /// Two who ended one job would each send SIGTERM, and many programs take a second for "skip the checkpoint".
-    pub fn take_turn_to_tell(&self, holder: &Holder) -> Turn {
+    pub fn take_sigterm_turn(&self, holder: &Holder) -> SigtermTurn {
         match self.marks_file(holder) {
-            Some(MarksFile(file)) if matches!(try_lock(&file, LockMode::Exclusive), Ok(false)) => Turn::Anothers,
-            marks => Turn::Ours(marks.map(|marks| marks.0)),
+            Some(MarksFile(file)) if matches!(try_lock(&file, LockMode::Exclusive), Ok(false)) => SigtermTurn::Anothers,
+            marks => SigtermTurn::Ours(marks.map(|marks| marks.0)),
         }
     }
 

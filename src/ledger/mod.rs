@@ -33,18 +33,19 @@ pub use claim::{Bid, Claim, Claimed};
 pub use holders::{Holder, Portion, taken};
 pub use id::Id;
 pub use label::{
-    Excess, JobLabel, Kind, Obstacle, Report, ReservationLabel, Terms, TicketLabel, TimeLimit, Variables, Want, Watch,
+    Excess, JobLabel, Kind, Obstacle, ObstacleKind, ReservationLabel, Terms, TicketLabel, TimeLimit, Variables,
+    WaitState, Want,
 };
 pub use lockfile::{LOCKFILE_MODE, LockMode};
-pub use marks::Turn;
+pub use marks::SigtermTurn;
 pub use names::{Place, fingerprint};
 pub use orders::{Cause, Order};
 pub use own_ticket::OwnTicket;
 pub use ownership::JobKey;
-pub use patience::Patience;
+pub use patience::StepWait;
 pub use queue::{HEARTBEAT, STALE, Ticket};
 pub use reservations::{BRIEF_WAIT, DRIVER_STEP, Reservation, SHORT_STEP, Stage};
-pub use submissions::{Note, OwnSubmission};
+pub use submissions::{JobEvent, OwnSubmission};
 
 use crate::config::{Config, HOST_DIR};
 use crate::sys;

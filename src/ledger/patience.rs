@@ -4,14 +4,14 @@ use std::time::{Duration, Instant};
 
 /// A slow step can end with a quick one: a keeper waits for the driver, and then removes its label just before its
 /// claim. So the whole wait gets the time of its longest step.
-pub struct Patience {
+pub struct StepWait {
     since: Instant,
     longest_step: Duration,
 }
 
-impl Patience {
-    pub fn since(since: Instant) -> Patience {
-        Patience { since, longest_step: Duration::ZERO }
+impl StepWait {
+    pub fn since(since: Instant) -> StepWait {
+        StepWait { since, longest_step: Duration::ZERO }
     }
 
     /// Whether to wait on. `step` is how long the present step may take, or zero if there is none.
@@ -28,8 +28,8 @@ mod tests {
     const QUICK: Duration = Duration::from_millis(100);
     const SLOW: Duration = Duration::from_secs(3600);
 
-    fn after_a_second() -> Patience {
-        Patience::since(Instant::now() - Duration::from_secs(1))
+    fn after_a_second() -> StepWait {
+        StepWait::since(Instant::now() - Duration::from_secs(1))
     }
 
     #[test]

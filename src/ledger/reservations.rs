@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
-use super::{Holder, JobKey, Kind, Ledger, Patience, ReservationLabel, Ticket};
+use super::{Holder, JobKey, Kind, Ledger, ReservationLabel, StepWait, Ticket};
 use crate::sys;
 use crate::sys::process::{self, ProcessId};
 
@@ -105,7 +105,7 @@ impl Ledger {
     }
 
     /// Has these jobs put their labels back, and waits a moment for that.
-    pub fn call_for_labels(&self, jobs: &[JobKey]) -> Result<()> {
+    pub fn request_labels(&self, jobs: &[JobKey]) -> Result<()> {
         let mut holders = self.holders()?;
         holders.retain(|holder| jobs.contains(&holder.key()));
         holders.iter().try_for_each(|holder| self.ring_keeper(holder))?;
@@ -163,7 +163,7 @@ impl Ledger {
         let start = Instant::now();
         let mut all = self.reservations()?;
         // Later arrivals are not waited for, or a busy host would never settle.
-        let mut first: HashMap<_, _> = all.iter().map(|r| (r.holder.key(), Patience::since(start))).collect();
+        let mut first: HashMap<_, _> = all.iter().map(|r| (r.holder.key(), StepWait::since(start))).collect();
         loop {
             let mut must_wait = false;
             for reservation in &all {

@@ -29,7 +29,7 @@ pub struct Submission {
 
 /// What a job's processes tell the one that stays with it.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub enum Note {
+pub enum JobEvent {
     Refused,
     Started,
     Ended(Cause),
@@ -68,8 +68,8 @@ impl Ledger {
     }
 
     /// Does nothing for a job that was not submitted.
-    pub fn tell_submission(&self, job: JobKey, note: Note) {
-        if let (Ok(Some(mut lifeline)), Ok(line)) = (self.watch_submission(job), serde_json::to_string(&note)) {
+    pub fn tell_supervisor(&self, job: JobKey, event: JobEvent) {
+        if let (Ok(Some(mut lifeline)), Ok(line)) = (self.watch_submission(job), serde_json::to_string(&event)) {
             let _ = lifeline.write(format!("\n{line}\n").as_bytes());
         }
     }
@@ -77,7 +77,7 @@ impl Ledger {
     /// No further try of it starts after this.
     pub fn cancel_submission(&self, job: JobKey) -> Result<()> {
         if job.owner != sys::uid() {
-            self.tell_submission(job, Note::CancelledByRoot);
+            self.tell_supervisor(job, JobEvent::CancelledByRoot);
         }
         if let Some(lifeline) = self.watch_submission(job)? {
             lifeline.set_permissions(Permissions::from_mode(CANCELLED))?;
@@ -115,7 +115,7 @@ impl OwnSubmission {
     }
 
     /// Those that have come since the last call.
-    pub fn notes(&self) -> Vec<Note> {
+    pub fn events(&self) -> Vec<JobEvent> {
         let mut bytes = [0; 4096];
         let length = (&self.0).read(&mut bytes).unwrap_or(0);
         bytes[..length].split(|byte| *byte == b'\n').filter_map(|line| serde_json::from_slice(line).ok()).collect()

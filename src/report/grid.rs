@@ -57,7 +57,7 @@ pub struct Cell {
 
 impl Cell {
     pub fn new(text: impl ToString) -> Cell {
-        Cell { text: text::inert(&text.to_string()), ink: Ink::Plain }
+        Cell { text: text::escape(&text.to_string()), ink: Ink::Plain }
     }
 
     /// Unknown is never shown as zero or as blank.
@@ -109,7 +109,7 @@ pub fn render(headings: &[&str], rows: &[Row], screen: Screen) -> String {
 
     let mut out = String::new();
     for row in [&header].into_iter().chain(rows) {
-        let mut line = Line::new(screen);
+        let mut line = ScreenLine::new(screen);
         // Where the last cell's column begins, and where the next one's does.
         let (mut last, mut next) = (0, 0);
         for (column, width) in &widths {
@@ -124,7 +124,7 @@ pub fn render(headings: &[&str], rows: &[Row], screen: Screen) -> String {
             // As nearly under the last cell as they fit.
             match screen.columns.checked_sub(needed).filter(|start| *start >= indent) {
                 Some(start) => {
-                    out += &std::mem::replace(&mut line, Line::new(screen)).finish();
+                    out += &std::mem::replace(&mut line, ScreenLine::new(screen)).finish();
                     at = start.min(last);
                 }
                 None => wrapped = &row.asides,
@@ -140,16 +140,16 @@ pub fn render(headings: &[&str], rows: &[Row], screen: Screen) -> String {
     out
 }
 
-struct Line {
+struct ScreenLine {
     screen: Screen,
     text: String,
     /// In columns.
     used: usize,
 }
 
-impl Line {
-    fn new(screen: Screen) -> Line {
-        Line { screen, text: String::new(), used: 0 }
+impl ScreenLine {
+    fn new(screen: Screen) -> ScreenLine {
+        ScreenLine { screen, text: String::new(), used: 0 }
     }
 
     fn put(&mut self, column: usize, cell: &Cell) {

@@ -14,7 +14,7 @@ use serde::Serialize;
 use super::grid::{self, Cell, Ink, Row, Screen};
 use super::table::{note, span};
 use crate::gpu::Uuid;
-use crate::history::{Entry, Outcome};
+use crate::history::{HistoryEntry, Outcome};
 use crate::ledger::Id;
 use crate::{sys, text, units};
 
@@ -40,12 +40,12 @@ pub struct Live {
     pub since: Timestamp,
 }
 
-pub struct Report {
+pub struct HistoryReport {
     query: Query,
     live: Vec<Live>,
     now: Timestamp,
     /// Only for a list as a table or as CSV.
-    jobs: Vec<Job>,
+    jobs: Vec<ReportedJob>,
     spool: json::Spool,
     totals: BTreeMap<String, Total>,
     unknown_ends: usize,
@@ -53,7 +53,7 @@ pub struct Report {
 
 /// An entry as `history --json` gives it.
 #[derive(Serialize)]
-struct Job {
+struct ReportedJob {
     id: Id,
     user: String,
     command: String,
@@ -87,9 +87,9 @@ struct Total {
     id_from: Timestamp,
 }
 
-impl Report {
-    pub fn new(query: Query, live: Vec<Live>, now: Timestamp) -> Report {
-        Report {
+impl HistoryReport {
+    pub fn new(query: Query, live: Vec<Live>, now: Timestamp) -> HistoryReport {
+        HistoryReport {
             query,
             live,
             now,
@@ -101,11 +101,11 @@ impl Report {
     }
 
     /// Counts the job if it had a GPU at any time in the period.
-    pub fn add(&mut self, uid: u32, entry: Entry) -> Result<()> {
-        let Entry { id, parent, command, note, gpus, ids, share, queued, started, ended, .. } = entry;
+    pub fn add(&mut self, uid: u32, entry: HistoryEntry) -> Result<()> {
+        let HistoryEntry { id, parent, command, note, gpus, ids, share, queued, started, ended, .. } = entry;
         let is_this = |live: &Live| live.id == id && live.owner == uid && live.since <= started;
         let running = ended.is_none() && self.live.iter().any(is_this);
-        let job = Job {
+        let job = ReportedJob {
             id,
             user: sys::user_name(uid),
             command,
@@ -137,26 +137,26 @@ impl Report {
         Ok(())
     }
 
-    fn oldest_first(&self) -> Vec<&Job> {
+    fn oldest_first(&self) -> Vec<&ReportedJob> {
         let mut jobs: Vec<_> = self.jobs.iter().collect();
         jobs.sort_unstable_by_key(|job| (job.started, job.id));
         jobs
     }
 
     /// If its keeper was killed, this is when it was last seen, which version 0.1 did not record.
-    fn end(&self, job: &Job) -> Option<Timestamp> {
+    fn end(&self, job: &ReportedJob) -> Option<Timestamp> {
         job.ended.or(job.running.then_some(self.now)).or(job.last_seen)
     }
 
     /// On each of its GPUs, within the period. A nested run's time is its parent's, and is not counted again.
-    fn hours(&self, job: &Job) -> Option<f64> {
+    fn hours(&self, job: &ReportedJob) -> Option<f64> {
         let held = self.end(job)?.min(self.query.until).duration_since(job.started.max(self.query.from));
         let fraction = if job.parent.is_some() { 0.0 } else { job.share.unwrap_or(1.0) };
         Some(held.as_secs_f64().max(0.0) / 3600.0 * fraction)
     }
 
     pub fn list(&self, zone: &TimeZone, screen: Screen) -> String {
-        let row = |job: &Job| {
+        let row = |job: &ReportedJob| {
             let share = job.share.map(|share| format!(" {}", units::show_share(share))).unwrap_or_default();
             let mut row = Row::from(vec![
                 Cell::new(zone.to_datetime(job.started).strftime("%Y-%m-%d %H:%M")),
@@ -176,7 +176,7 @@ impl Report {
         render(&["STARTED", "USER", "GPUS", ">WAITED", ">HELD", "COMMAND"], &rows, screen)
     }
 
-    fn sum(&mut self, job: &Job, by: Grouping) {
+    fn sum(&mut self, job: &ReportedJob, by: Grouping) {
         let hours = self.hours(job);
         self.unknown_ends += usize::from(hours.is_none());
         let mut add = |key: String, id: &str, gpus: usize| {
@@ -240,7 +240,7 @@ impl Report {
 }
 
 /// How a job ended, unless it ended well.
-fn ending(job: &Job) -> Option<String> {
+fn ending(job: &ReportedJob) -> Option<String> {
     match (job.outcome, job.exit_status) {
         (Some(Outcome::TimeLimit), _) => Some("time limit".to_owned()),
         (Some(Outcome::Cancelled), _) => Some("cancelled".to_owned()),

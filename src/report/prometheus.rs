@@ -2,19 +2,19 @@
 
 use std::collections::BTreeMap;
 
-use super::snapshot::{Gpu, ReservationState, Snapshot, State};
+use super::snapshot::{GpuState, GpuStatus, ReservationState, Snapshot};
 use crate::text;
 use crate::units::MIB;
 
 type Sample = (String, f64);
 
 pub fn render(snapshot: &Snapshot) -> String {
-    let gpu_labels = |gpu: &Gpu| {
+    let gpu_labels = |gpu: &GpuStatus| {
         let uuid = gpu.uuid.as_ref().map(ToString::to_string).unwrap_or_default();
         format!("{},{}", label("gpu", &gpu.id), label("uuid", &uuid))
     };
     // A value that is unknown has no sample.
-    let per_gpu = |value: &dyn Fn(&Gpu) -> Option<f64>| {
+    let per_gpu = |value: &dyn Fn(&GpuStatus) -> Option<f64>| {
         snapshot.gpus.iter().filter_map(|gpu| Some((gpu_labels(gpu), value(gpu)?))).collect()
     };
     let single = |value: f64| vec![(String::new(), value)];
@@ -22,14 +22,14 @@ pub fn render(snapshot: &Snapshot) -> String {
     let bytes = |mib: Option<u64>| Some(mib? as f64 * MIB as f64);
 
     let states = snapshot.gpus.iter().flat_map(|gpu| {
-        State::ALL
+        GpuState::ALL
             .map(|state| (format!("{},{}", gpu_labels(gpu), label("state", state.into())), flag(gpu.state == state)))
     });
     let names = snapshot
         .gpus
         .iter()
         .map(|gpu| (format!("{},{}", gpu_labels(gpu), label("name", gpu.name.as_deref().unwrap_or_default())), 1.0));
-    let outsiders = |gpu: &Gpu| {
+    let outsiders = |gpu: &GpuStatus| {
         let each = gpu.processes.iter().map(|process| process.outside.map(u32::from));
         Some(each.sum::<Option<u32>>().filter(|_| gpu.uuid.is_some())?.into())
     };
@@ -83,5 +83,5 @@ pub fn render(snapshot: &Snapshot) -> String {
 }
 
 fn label(name: &str, value: &str) -> String {
-    format!("{name}=\"{}\"", text::inert(value).replace('\\', r"\\").replace('"', "\\\""))
+    format!("{name}=\"{}\"", text::escape(value).replace('\\', r"\\").replace('"', "\\\""))
 }

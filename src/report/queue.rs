@@ -6,18 +6,18 @@ use std::time::Duration;
 use anyhow::Result;
 use jiff::Timestamp;
 
-use super::snapshot::{self, State};
+use super::snapshot::{self, GpuState};
 use crate::config::Config;
 use crate::gpu::{Gpu, Uuid};
 use crate::ledger::{JobKey, JobLabel, Ledger, Reservation};
-use crate::reserve::lookout;
-use crate::reserve::observe::{Entry, Observation, Plan};
+use crate::reserve::finder;
+use crate::reserve::observe::{Observation, Plan, QueueEntry};
 use crate::reserve::reason::{kept_for, reason};
 use crate::schedule::{self, Verdict};
 use crate::sys::{self, procfs};
 
-pub fn entries(ledger: &Ledger) -> Result<Vec<Entry>> {
-    ledger.all_places()?.iter().filter_map(|place| Entry::read(ledger, place).transpose()).collect()
+pub fn entries(ledger: &Ledger) -> Result<Vec<QueueEntry>> {
+    ledger.all_places()?.iter().filter_map(|place| QueueEntry::read(ledger, place).transpose()).collect()
 }
 
 /// The host as `status` has just found it.
@@ -32,9 +32,9 @@ pub struct Host<'a> {
 
 impl Host<'_> {
     /// The host's own waiters in serving order, and then the nested ones. Also says of each free GPU whom it is kept for.
-    pub fn waiters(&self, entries: &[Entry], rows: &mut [snapshot::Gpu]) -> Vec<snapshot::Waiter> {
+    pub fn waiters(&self, entries: &[QueueEntry], rows: &mut [snapshot::GpuStatus]) -> Vec<snapshot::WaiterStatus> {
         let mut waiters = Vec::new();
-        let parent_of = |entry: &Entry| entry.place.parent.map(|id| JobKey { id, owner: entry.owner });
+        let parent_of = |entry: &QueueEntry| entry.place.parent.map(|id| JobKey { id, owner: entry.owner });
         for parent_key in entries.iter().map(parent_of).collect::<BTreeSet<_>>() {
             let parent = self.reservations.iter().map(|r| &r.holder).find(|holder| Some(holder.key()) == parent_key);
             let queue = entries.iter().filter(|entry| parent_of(entry) == parent_key).cloned().collect();
@@ -58,19 +58,19 @@ impl Host<'_> {
     }
 
     /// Our reading is fresher than the waiters' reports.
-    fn correct(&self, seen: &mut Observation, rows: &[snapshot::Gpu]) {
-        let rule = lookout::busy_rule(self.config, None);
+    fn correct(&self, seen: &mut Observation, rows: &[snapshot::GpuStatus]) {
+        let rule = finder::busy_rule(self.config, None);
         for (gpu, row) in rows.iter().filter_map(|row| Some((row.uuid.as_ref()?, row))) {
             let why = row.reason.as_deref().unwrap_or_default();
             match row.state {
-                State::Busy => seen.note_obstacle(&lookout::busy_report(gpu, why, Duration::ZERO), rule),
-                State::Unavailable => seen.note_obstacle(&lookout::failing_report(gpu, why, Duration::ZERO), rule),
-                State::Free => seen.note_clear(gpu, rule),
-                State::Reserved | State::Shared => {}
+                GpuState::Busy => seen.note_obstacle(&finder::busy_report(gpu, why, Duration::ZERO), rule),
+                GpuState::Unavailable => seen.note_obstacle(&finder::failing_report(gpu, why, Duration::ZERO), rule),
+                GpuState::Free => seen.note_clear(gpu, rule),
+                GpuState::Reserved | GpuState::Shared => {}
             }
         }
         for (gpu, pid) in self.flocks {
-            seen.note_obstacle(&lookout::locked_report(gpu, *pid, Duration::ZERO), rule);
+            seen.note_obstacle(&finder::locked_report(gpu, *pid, Duration::ZERO), rule);
         }
     }
 }
@@ -84,21 +84,22 @@ fn order(seen: &mut Observation) -> Vec<usize> {
     schedule::serving_order(&plan.world).into_iter().map(|at| plan.entries[at]).chain(unplanned).collect()
 }
 
-fn note_kept(rows: &mut [snapshot::Gpu], seen: &Observation, plan: &Plan) {
+fn note_kept(rows: &mut [snapshot::GpuStatus], seen: &Observation, plan: &Plan) {
     for (at, verdict) in plan.entries.iter().zip(&plan.verdicts) {
         let gpus = match verdict {
             Verdict::Take(chosen) => chosen.iter().map(|choice| choice.gpu).collect(),
             Verdict::Wait(wait) => wait.keeps.clone(),
         };
-        let is_kept = |row: &&mut snapshot::Gpu| gpus.iter().any(|gpu| row.uuid.as_ref() == Some(&plan.gpus[*gpu]));
-        for row in rows.iter_mut().filter(|row| row.state == State::Free).filter(is_kept) {
+        let is_kept =
+            |row: &&mut snapshot::GpuStatus| gpus.iter().any(|gpu| row.uuid.as_ref() == Some(&plan.gpus[*gpu]));
+        for row in rows.iter_mut().filter(|row| row.state == GpuState::Free).filter(is_kept) {
             row.reason.get_or_insert_with(|| kept_for(&seen.entries[*at]));
         }
     }
 }
 
 /// None for the moment in which its label is missing. One that has no room for a label is shown without.
-fn row(entry: &Entry, place: usize, reason: String, starts: Option<Timestamp>) -> Option<snapshot::Waiter> {
+fn row(entry: &QueueEntry, place: usize, reason: String, starts: Option<Timestamp>) -> Option<snapshot::WaiterStatus> {
     let (label, job) = (entry.label.as_ref(), entry.label.as_ref().map(|label| &label.job));
     let since = match job {
         Some(job) => job.queued,
@@ -112,7 +113,7 @@ fn row(entry: &Entry, place: usize, reason: String, starts: Option<Timestamp>) -
         job.and_then(JobLabel::process).filter(|it| it.is_alive() && procfs::owner(it.pid) == Some(entry.owner));
     let words =
         process.zip(job.and_then(|job| job.words)).and_then(|(it, words)| procfs::last_arguments(it.pid, words));
-    Some(snapshot::Waiter {
+    Some(snapshot::WaiterStatus {
         place,
         command_line: words.map(|words| words.join(" ").chars().take(500).collect()),
         preemptible: label.is_some_and(|label| label.priority_if_preemptible().is_some()),

@@ -10,10 +10,10 @@ use crate::ledger::Id;
 pub struct Snapshot {
     pub version: u32,
     pub driver_error: Option<String>,
-    pub gpus: Vec<Gpu>,
-    pub reservations: Vec<Reservation>,
+    pub gpus: Vec<GpuStatus>,
+    pub reservations: Vec<ReservationStatus>,
     /// In serving order.
-    pub queue: Vec<Waiter>,
+    pub queue: Vec<WaiterStatus>,
     #[serde(skip)]
     pub now: Timestamp,
     #[serde(skip)]
@@ -32,7 +32,7 @@ impl Snapshot {
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 #[serde(into = "&str")]
-pub enum State {
+pub enum GpuState {
     Free,
     Reserved,
     Shared,
@@ -40,40 +40,41 @@ pub enum State {
     Unavailable,
 }
 
-impl State {
-    pub const ALL: [State; 5] = [State::Free, State::Reserved, State::Shared, State::Busy, State::Unavailable];
+impl GpuState {
+    pub const ALL: [GpuState; 5] =
+        [GpuState::Free, GpuState::Reserved, GpuState::Shared, GpuState::Busy, GpuState::Unavailable];
 }
 
-impl From<State> for &'static str {
-    fn from(state: State) -> &'static str {
+impl From<GpuState> for &'static str {
+    fn from(state: GpuState) -> &'static str {
         match state {
-            State::Free => "free",
-            State::Reserved => "reserved",
-            State::Shared => "shared",
-            State::Busy => "busy",
-            State::Unavailable => "unavailable",
+            GpuState::Free => "free",
+            GpuState::Reserved => "reserved",
+            GpuState::Shared => "shared",
+            GpuState::Busy => "busy",
+            GpuState::Unavailable => "unavailable",
         }
     }
 }
 
 #[derive(Serialize)]
-pub struct Gpu {
+pub struct GpuStatus {
     pub id: String,
     pub uuid: Option<Uuid>,
     pub name: Option<String>,
-    pub state: State,
+    pub state: GpuState,
     pub reason: Option<String>,
     pub memory_total_mib: Option<u64>,
     pub memory_used_mib: Option<u64>,
     pub utilization: Option<u32>,
-    pub processes: Vec<Process>,
+    pub processes: Vec<ProcessStatus>,
     /// The reservations that are known not to be using it, each with its user.
     #[serde(skip)]
     pub unused_by: Vec<(Id, String)>,
 }
 
 #[derive(Serialize)]
-pub struct Process {
+pub struct ProcessStatus {
     pub pid: i32,
     pub user: Option<String>,
     pub memory_mib: Option<u64>,
@@ -92,7 +93,7 @@ pub enum ReservationState {
 }
 
 #[derive(Serialize)]
-pub struct Reservation {
+pub struct ReservationStatus {
     pub id: Id,
     pub state: ReservationState,
     pub user: String,
@@ -132,7 +133,7 @@ pub struct OutOfReach {
 
 /// What is optional here is unknown while the lock folder has no room for its label.
 #[derive(Serialize)]
-pub struct Waiter {
+pub struct WaiterStatus {
     pub id: Id,
     pub user: String,
     pub pid: Option<i32>,

@@ -6,28 +6,28 @@ use anyhow::{Result, anyhow};
 use jiff::Timestamp;
 
 use super::queue;
-use super::snapshot::{self, Lingerer, OutOfReach, ReservationState, Snapshot, State};
+use super::snapshot::{self, GpuState, Lingerer, OutOfReach, ReservationState, Snapshot};
 use crate::config::Config;
 use crate::exit::Stop;
-use crate::gpu::{Client, Detail, Driver, Gpu, Meanwhile, Usage, Uuid};
-use crate::job::{self, Census, Job, Membership};
+use crate::gpu::{Client, Detail, Driver, Gpu, Usage, Uuid, WhileWaiting};
+use crate::job::{self, JobProcesses, Membership, ProcessTable};
 use crate::ledger::{Kind, Ledger, Reservation, Stage};
 use crate::sys::process::ProcessId;
 use crate::sys::{self, procfs};
 use crate::text;
 use crate::units::MIB;
 
-type Holding<'a> = (&'a Reservation, Job);
+type Holding<'a> = (&'a Reservation, JobProcesses);
 type Cards = (Vec<Gpu>, BTreeMap<Uuid, Result<Usage, String>>);
 
 impl Snapshot {
-    pub fn take(config: &Config, driver: &mut Driver, meanwhile: Meanwhile) -> Result<Snapshot> {
-        let inventory = driver.inventory(meanwhile);
+    pub fn take(config: &Config, driver: &mut Driver, while_waiting: WhileWaiting) -> Result<Snapshot> {
+        let inventory = driver.inventory(while_waiting);
         Snapshot::with(config, || {
             let mut inventory = inventory?;
             inventory.exclude(&config.exclude);
             let uuids = inventory.uuids();
-            let usage = driver.read(&uuids, Detail::Full, meanwhile)?.usage;
+            let usage = driver.read(&uuids, Detail::Full, while_waiting)?.usage;
             Ok((inventory.gpus, uuids.into_iter().zip(usage).collect()))
         })
     }
@@ -49,8 +49,8 @@ impl Snapshot {
         };
 
         reservations.sort_by_key(|r| (r.label.as_ref().map(|label| label.since), r.holder.id));
-        let census = Census::default();
-        let holdings: Vec<Holding> = reservations.iter().map(|r| (r, Job::of(&ledger, r, &census))).collect();
+        let table = ProcessTable::default();
+        let holdings: Vec<Holding> = reservations.iter().map(|r| (r, JobProcesses::of(&ledger, r, &table))).collect();
         let pids = std::cell::LazyCell::new(procfs::pids);
         let unclaimed = usage.keys().filter(|gpu| !holdings.iter().any(|(r, _)| r.holder.claims.contains_key(gpu)));
         let flocks = ledger.locked(&unclaimed.collect::<Vec<_>>());
@@ -59,7 +59,7 @@ impl Snapshot {
             let unlockable = gpu.uuid.as_ref().and_then(|uuid| ledger.check_lockfile(uuid).err());
             let gpu = &Gpu { fault: gpu.fault.clone().or(unlockable.as_ref().map(text::one_line)), ..gpu.clone() };
             let flock = flocks.iter().find(|(locked, _)| Some(locked) == gpu.uuid.as_ref()).map(|(_, pid)| *pid);
-            gpu_row(config, gpu, usage, &holdings, &census, flock)
+            gpu_row(config, gpu, usage, &holdings, &table, flock)
         });
         let mut rows: Vec<_> = rows.collect();
         let host = queue::Host { config, ledger: &ledger, gpus: &gpus, reservations: &reservations, flocks: &flocks };
@@ -68,7 +68,7 @@ impl Snapshot {
             version: 1,
             driver_error,
             gpus: rows,
-            reservations: holdings.iter().map(|holding| reservation_row(holding, &gpus, &census, || &pids)).collect(),
+            reservations: holdings.iter().map(|holding| reservation_row(holding, &gpus, &table, || &pids)).collect(),
             queue,
             now: Timestamp::now(),
             is_mine_only: false,
@@ -81,9 +81,9 @@ fn gpu_row(
     gpu: &Gpu,
     usage: Option<Result<Usage, String>>,
     all: &[Holding],
-    census: &Census,
+    table: &ProcessTable,
     flock: Option<Option<i32>>,
-) -> snapshot::Gpu {
+) -> snapshot::GpuStatus {
     let (usage, fault) = match usage.transpose() {
         Ok(usage) => (usage.unwrap_or_default(), gpu.fault.clone()),
         Err(why) => (Usage::default(), gpu.fault.clone().or(Some(why))),
@@ -95,42 +95,42 @@ fn gpu_row(
     let mut outermost = here.iter().filter(|(r, _)| r.holder.parent.is_none()).filter_map(|(r, _)| portion(r));
 
     let (state, reason) = match (fault, flock) {
-        (Some(fault), _) if here.is_empty() => (State::Unavailable, Some(fault)),
+        (Some(fault), _) if here.is_empty() => (GpuState::Unavailable, Some(fault)),
         (fault, _) if !here.is_empty() => {
-            (if outermost.all(|portion| portion.shared) { State::Shared } else { State::Reserved }, fault)
+            (if outermost.all(|portion| portion.shared) { GpuState::Shared } else { GpuState::Reserved }, fault)
         }
         (_, Some(pid)) => (
-            State::Reserved,
+            GpuState::Reserved,
             Some(format!(
                 "locked by {} with no reservation, as by flock(1)",
                 pid.map_or("a process".to_owned(), procfs::describe)
             )),
         ),
-        _ => config.busy.reason(&usage, |_| false).map_or((State::Free, None), |why| (State::Busy, Some(why))),
+        _ => config.busy.reason(&usage, |_| false).map_or((GpuState::Free, None), |why| (GpuState::Busy, Some(why))),
     };
     let process = |client: &Client| {
         let owner =
-            here.iter().find(|(r, job)| r.touch_pids().contains(&client.pid) || job.includes(census, client.pid));
-        let is_stranger = || here.iter().all(|(_, job)| job.membership(census, client.pid) == Membership::Outside);
+            here.iter().find(|(r, job)| r.touch_pids().contains(&client.pid) || job.includes(table, client.pid));
+        let is_stranger = || here.iter().all(|(_, job)| job.membership(table, client.pid) == Membership::Outside);
         let reservation = owner.map(|(r, _)| r.holder.id);
         let outside = match reservation.is_none() && config.busy.blames(client) {
             true => (flock.is_none() && is_stranger()).then_some(true),
             false => Some(false),
         };
-        snapshot::Process {
+        snapshot::ProcessStatus {
             pid: client.pid,
             user: procfs::owner(client.pid).map(sys::user_name),
             memory_mib: client.memory.map(|bytes| bytes / MIB),
             reservation,
             outside,
-            command_line: command_line(census, client.pid),
+            command_line: command_line(table, client.pid),
         }
     };
     let is_unused =
-        |(r, job): &&&Holding| !job::may_use(&config.busy, &usage, r.touch_pids(), |pid| job.membership(census, pid));
+        |(r, job): &&&Holding| !job::may_use(&config.busy, &usage, r.touch_pids(), |pid| job.membership(table, pid));
     // A simulated GPU is never in use, and one that reports nothing tells nothing.
     let observable = !config.source.is_simulated() && usage.memory.is_some();
-    snapshot::Gpu {
+    snapshot::GpuStatus {
         id: gpu.id(),
         uuid: gpu.uuid.clone(),
         name: gpu.name.clone(),
@@ -152,19 +152,19 @@ fn gpu_row(
 fn reservation_row<'a>(
     (reservation, job): &Holding,
     gpus: &[Gpu],
-    census: &Census,
+    table: &ProcessTable,
     pids: impl FnOnce() -> &'a [i32],
-) -> snapshot::Reservation {
+) -> snapshot::ReservationStatus {
     let (holder, label) = (&reservation.holder, reservation.label.as_ref());
     let lingering = matches!(reservation.stage, Stage::Lingering | Stage::Ending);
-    let lingerer = |it: ProcessId| Some(Lingerer { pid: it.pid, command: census.get(it.pid)?.stat.name.clone() });
+    let lingerer = |it: ProcessId| Some(Lingerer { pid: it.pid, command: table.get(it.pid)?.stat.name.clone() });
     let out_of_reach = |pid: &i32| Some(OutOfReach { pid: *pid, user: sys::user_name(procfs::owner(*pid)?) });
     let mut held: Vec<Uuid> = holder.claims.keys().cloned().collect();
     held.sort_by_key(|uuid| gpus.iter().position(|gpu| gpu.uuid.as_ref() == Some(uuid)));
     let running = label
         .and_then(|label| label.job.local_pid())
         .filter(|pid| reservation.stage == Stage::Running && procfs::owner(*pid) == Some(holder.owner));
-    snapshot::Reservation {
+    snapshot::ReservationStatus {
         id: holder.id,
         state: if lingering { ReservationState::Lingering } else { ReservationState::Running },
         user: sys::user_name(holder.owner),
@@ -179,7 +179,7 @@ fn reservation_row<'a>(
         until: label.and_then(|label| label.until).filter(|_| holder.has_keeper),
         parent: holder.parent,
         kept_by: if lingering {
-            job.processes(census, pids()).into_iter().filter_map(lingerer).collect()
+            job.processes(table, pids()).into_iter().filter_map(lingerer).collect()
         } else {
             Vec::new()
         },
@@ -187,10 +187,10 @@ fn reservation_row<'a>(
         out_of_reach: reservation.out_of_reach().iter().take(100).filter_map(out_of_reach).collect(),
         is_hold: label.is_some_and(|label| label.kind == Kind::Hold),
         lost_keeper: !holder.has_keeper,
-        command_line: running.and_then(|pid| command_line(census, pid)),
+        command_line: running.and_then(|pid| command_line(table, pid)),
     }
 }
 
-fn command_line(census: &Census, pid: i32) -> Option<String> {
-    Some(procfs::command_line(pid, census.files())?.join(" ").chars().take(500).collect())
+fn command_line(table: &ProcessTable, pid: i32) -> Option<String> {
+    Some(procfs::command_line(pid, table.files())?.join(" ").chars().take(500).collect())
 }

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use jiff::Timestamp;
 
 use super::grid::{self, Cell, Ink, Row, Screen};
-use super::snapshot::{Gpu, Process, Reservation, ReservationState, Snapshot, State};
+use super::snapshot::{GpuState, GpuStatus, ProcessStatus, ReservationState, ReservationStatus, Snapshot};
 use crate::gpu::Uuid;
 use crate::ledger::Id;
 use crate::{text, units};
@@ -29,7 +29,7 @@ pub fn render(snapshot: &Snapshot, screen: Screen) -> String {
         title.map(|name| screen.paragraph(0, &Cell::new(format!("{} × {name}", snapshot.gpus.len())).ink(Ink::Dim))),
     );
 
-    let is_shown = |gpu: &&Gpu| !snapshot.is_mine_only || !table.on(gpu.uuid.as_ref(), None).is_empty();
+    let is_shown = |gpu: &&GpuStatus| !snapshot.is_mine_only || !table.on(gpu.uuid.as_ref(), None).is_empty();
     let mut rows: Vec<_> =
         snapshot.gpus.iter().filter(is_shown).flat_map(|gpu| table.gpu_rows(gpu, title.is_none())).collect();
     rows.extend(table.rows_out_of_sight());
@@ -52,12 +52,12 @@ struct Table<'a> {
 }
 
 impl Table<'_> {
-    fn gpu_rows(&self, gpu: &Gpu, named: bool) -> Vec<Row> {
+    fn gpu_rows(&self, gpu: &GpuStatus, named: bool) -> Vec<Row> {
         let state = Cell::new(<&str>::from(gpu.state)).ink(match gpu.state {
-            State::Free => Ink::Green,
-            State::Reserved | State::Shared => Ink::Cyan,
-            State::Busy => Ink::Yellow,
-            State::Unavailable => Ink::Red,
+            GpuState::Free => Ink::Green,
+            GpuState::Reserved | GpuState::Shared => Ink::Cyan,
+            GpuState::Busy => Ink::Yellow,
+            GpuState::Unavailable => Ink::Red,
         });
         let name = if named { Cell::known(gpu.name.as_deref().map(short_name)) } else { Cell::default() };
         let load = Cell::known(gpu.utilization.map(|percent| format!("{percent}%")));
@@ -67,14 +67,14 @@ impl Table<'_> {
         let mut outsiders = gpu.processes.iter().filter(|process| process.outside == Some(true));
         let holders = self.on(gpu.uuid.as_ref(), None);
         let mut rows = match (gpu.state, &holders[..]) {
-            (State::Reserved, [holder]) => self.family_rows(lead, holder, gpu.uuid.as_ref(), 0),
-            (State::Busy, _) if gpu.processes.iter().any(|process| process.outside == Some(true)) => {
+            (GpuState::Reserved, [holder]) => self.family_rows(lead, holder, gpu.uuid.as_ref(), 0),
+            (GpuState::Busy, _) if gpu.processes.iter().any(|process| process.outside == Some(true)) => {
                 let leads = [lead].into_iter().chain(std::iter::repeat(vec![Cell::default(); 5]));
                 return leads.zip(outsiders).map(|(lead, process)| self.outsider_row(lead, process)).collect();
             }
             _ => {
                 let mut first = Row::from(lead);
-                if gpu.state == State::Shared && !self.snapshot.is_mine_only {
+                if gpu.state == GpuState::Shared && !self.snapshot.is_mine_only {
                     let taken: f64 = holders.iter().filter_map(|holder| holder.share).sum();
                     first.asides.push(Cell::new(format!("{} taken", units::show_share(taken))).ink(Ink::Dim));
                 }
@@ -96,7 +96,7 @@ impl Table<'_> {
         let mut rows = Vec::new();
         for uuid in held.into_iter().filter(|uuid| self.find(uuid).is_none()) {
             for holder in self.on(Some(uuid), None) {
-                let state = if holder.share.is_some() { State::Shared } else { State::Reserved };
+                let state = if holder.share.is_some() { GpuState::Shared } else { GpuState::Reserved };
                 let mut lead = vec![Cell::default(); 4];
                 lead[0] = Cell::new(format!("{:.12}", uuid.to_string()));
                 lead.push(Cell::new(<&str>::from(state)).ink(Ink::Cyan));
@@ -106,27 +106,27 @@ impl Table<'_> {
         rows
     }
 
-    fn find(&self, uuid: &Uuid) -> Option<&Gpu> {
+    fn find(&self, uuid: &Uuid) -> Option<&GpuStatus> {
         self.snapshot.gpus.iter().find(|gpu| gpu.uuid.as_ref() == Some(uuid))
     }
 
-    fn on(&self, gpu: Option<&Uuid>, parent: Option<Id>) -> Vec<&Reservation> {
-        let is_here = |r: &&Reservation| r.parent == parent && gpu.is_some_and(|gpu| r.gpus.contains(gpu));
+    fn on(&self, gpu: Option<&Uuid>, parent: Option<Id>) -> Vec<&ReservationStatus> {
+        let is_here = |r: &&ReservationStatus| r.parent == parent && gpu.is_some_and(|gpu| r.gpus.contains(gpu));
         self.snapshot.reservations.iter().filter(is_here).collect()
     }
 
     /// A reservation's row, and those of the runs nested in it.
-    fn family_rows(&self, lead: Vec<Cell>, holder: &Reservation, gpu: Option<&Uuid>, depth: usize) -> Vec<Row> {
+    fn family_rows(&self, lead: Vec<Cell>, holder: &ReservationStatus, gpu: Option<&Uuid>, depth: usize) -> Vec<Row> {
         let mut rows = vec![self.holder_row(lead, holder, gpu)];
         // Forged records could name each other as parents, or copy an id.
-        let is_inner = |inner: &&Reservation| inner.id != holder.id && inner.user == holder.user && depth < 12;
+        let is_inner = |inner: &&ReservationStatus| inner.id != holder.id && inner.user == holder.user && depth < 12;
         for inner in self.on(gpu, Some(holder.id)).into_iter().filter(is_inner) {
             rows.extend(self.family_rows(branch(inner, depth), inner, gpu, depth + 1));
         }
         rows
     }
 
-    fn holder_row(&self, mut cells: Vec<Cell>, holder: &Reservation, gpu: Option<&Uuid>) -> Row {
+    fn holder_row(&self, mut cells: Vec<Cell>, holder: &ReservationStatus, gpu: Option<&Uuid>) -> Row {
         let left = holder.until.map(|until| Cell::new(span(self.snapshot.now, until))).unwrap_or_default();
         let command = Cell::known(holder.command_line.as_ref().or(holder.command.as_ref()));
         let age = Cell::known(holder.since.map(|since| span(since, self.snapshot.now)));
@@ -163,7 +163,7 @@ impl Table<'_> {
         row
     }
 
-    fn outsider_row(&self, mut cells: Vec<Cell>, process: &Process) -> Row {
+    fn outsider_row(&self, mut cells: Vec<Cell>, process: &ProcessStatus) -> Row {
         let command = Cell::known(process.command_line.as_ref());
         cells.extend([
             self.user(process.user.as_ref()),
@@ -179,7 +179,7 @@ impl Table<'_> {
         Cell::known(name).at_most(if self.wide { 20 } else { 9 })
     }
 
-    fn memory(&self, gpu: &Gpu) -> Cell {
+    fn memory(&self, gpu: &GpuStatus) -> Cell {
         let gib = |mib: Option<u64>| mib.map_or("?".to_owned(), |mib| ((mib + 512) / 1024).to_string());
         match (gpu.memory_used_mib, gpu.memory_total_mib) {
             (None, None) => Cell::new("?"),
@@ -189,14 +189,14 @@ impl Table<'_> {
 }
 
 /// The first cells of a row that hangs beneath its GPU's.
-fn branch(holder: &Reservation, depth: usize) -> Vec<Cell> {
+fn branch(holder: &ReservationStatus, depth: usize) -> Vec<Cell> {
     let what = holder.share.map_or("nested".to_owned(), units::show_share);
     let mut cells = vec![Cell::default(); 4];
     cells.push(Cell::new(format!("{:depth$}└ {what}", "", depth = depth.min(3))).ink(Ink::Cyan));
     cells
 }
 
-fn intruder(process: &Process, reserved: bool) -> Cell {
+fn intruder(process: &ProcessStatus, reserved: bool) -> Cell {
     let user = process.user.as_deref().unwrap_or("?");
     let memory = process.memory_mib.map(|mib| format!(", {mib} MiB")).unwrap_or_default();
     let command = text::fit(process.command_line.as_deref().unwrap_or("?"), 30);

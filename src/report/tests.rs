@@ -6,8 +6,10 @@ use jiff::tz::TimeZone;
 use serde_json::json;
 use unicode_width::UnicodeWidthStr;
 
-use super::history::{Grouping, Live, Query, Report};
-use super::snapshot::{Gpu, Lingerer, Process, Reservation, ReservationState, State, Waiter};
+use super::history::{Grouping, HistoryReport, Live, Query};
+use super::snapshot::{
+    GpuState, GpuStatus, Lingerer, ProcessStatus, ReservationState, ReservationStatus, WaiterStatus,
+};
 use super::{Screen, Snapshot, prometheus, table};
 use crate::gpu::Uuid;
 use crate::ledger::Id;
@@ -28,8 +30,8 @@ fn id(pid: i32) -> Id {
     format!("{pid:012x}").parse().unwrap()
 }
 
-fn gpu(card: usize, state: State, used: u64, processes: Vec<Process>) -> Gpu {
-    Gpu {
+fn gpu(card: usize, state: GpuState, used: u64, processes: Vec<ProcessStatus>) -> GpuStatus {
+    GpuStatus {
         id: card.to_string(),
         uuid: Some(uuid(card)),
         name: Some("NVIDIA H100 80GB HBM3".into()),
@@ -43,13 +45,13 @@ fn gpu(card: usize, state: State, used: u64, processes: Vec<Process>) -> Gpu {
     }
 }
 
-fn outsider(pid: i32, user: &str) -> Process {
+fn outsider(pid: i32, user: &str) -> ProcessStatus {
     let (user, command_line) = (Some(user.into()), Some("python eval.py".into()));
-    Process { pid, user, memory_mib: Some(700), reservation: None, outside: Some(true), command_line }
+    ProcessStatus { pid, user, memory_mib: Some(700), reservation: None, outside: Some(true), command_line }
 }
 
-fn reservation(pid: i32, user: &str, cards: &[usize], line: &str) -> Reservation {
-    Reservation {
+fn reservation(pid: i32, user: &str, cards: &[usize], line: &str) -> ReservationStatus {
+    ReservationStatus {
         id: id(pid),
         state: ReservationState::Running,
         user: user.into(),
@@ -71,8 +73,8 @@ fn reservation(pid: i32, user: &str, cards: &[usize], line: &str) -> Reservation
     }
 }
 
-fn waiter(pid: i32, user: &str, count: usize, cards: std::ops::Range<usize>) -> Waiter {
-    Waiter {
+fn waiter(pid: i32, user: &str, count: usize, cards: std::ops::Range<usize>) -> WaiterStatus {
+    WaiterStatus {
         id: id(pid),
         user: user.into(),
         pid: Some(pid),
@@ -93,92 +95,101 @@ fn waiter(pid: i32, user: &str, count: usize, cards: std::ops::Range<usize>) -> 
     }
 }
 
-fn host(gpus: Vec<Gpu>, reservations: Vec<Reservation>, queue: Vec<Waiter>) -> Snapshot {
+fn host(gpus: Vec<GpuStatus>, reservations: Vec<ReservationStatus>, queue: Vec<WaiterStatus>) -> Snapshot {
     Snapshot { version: 1, driver_error: None, gpus, reservations, queue, now: minutes_ago(0), is_mine_only: false }
 }
 
 fn busy_host() -> Snapshot {
-    let own = Process { reservation: Some(id(41210)), outside: Some(false), ..outsider(41210, "user1") };
+    let own = ProcessStatus { reservation: Some(id(41210)), outside: Some(false), ..outsider(41210, "user1") };
     let gpus = vec![
-        gpu(0, State::Reserved, 62000, vec![own]),
-        gpu(1, State::Reserved, 40700, vec![outsider(50901, "user3")]),
-        Gpu { unused_by: vec![(id(42000), "user2".into())], ..gpu(2, State::Reserved, 0, vec![]) },
-        gpu(3, State::Shared, 30000, vec![]),
-        gpu(4, State::Reserved, 9000, vec![]),
-        Gpu {
+        gpu(0, GpuState::Reserved, 62000, vec![own]),
+        gpu(1, GpuState::Reserved, 40700, vec![outsider(50901, "user3")]),
+        GpuStatus { unused_by: vec![(id(42000), "user2".into())], ..gpu(2, GpuState::Reserved, 0, vec![]) },
+        gpu(3, GpuState::Shared, 30000, vec![]),
+        gpu(4, GpuState::Reserved, 9000, vec![]),
+        GpuStatus {
             reason: Some("in use".into()),
-            ..gpu(5, State::Busy, 12000, vec![outsider(50877, "user3"), outsider(50878, "user3")])
+            ..gpu(5, GpuState::Busy, 12000, vec![outsider(50877, "user3"), outsider(50878, "user3")])
         },
-        gpu(6, State::Reserved, 500, vec![]),
-        Gpu {
+        gpu(6, GpuState::Reserved, 500, vec![]),
+        GpuStatus {
             reason: Some("kept for user1 (pid 60001), who waits for 2 GPUs".into()),
-            ..gpu(7, State::Free, 0, vec![])
+            ..gpu(7, GpuState::Free, 0, vec![])
         },
     ];
     let reservations = vec![
-        Reservation {
+        ReservationStatus {
             note: Some("fold 3".into()),
             until: Some(minutes_ago(-45)),
             ..reservation(41210, "user1", &[0, 1], "python train.py")
         },
-        Reservation { is_hold: true, ..reservation(42000, "user2", &[2], "bash") },
-        Reservation { share: Some(0.25), ..reservation(43000, "user2", &[3], "jupyter lab") },
-        Reservation {
+        ReservationStatus { is_hold: true, ..reservation(42000, "user2", &[2], "bash") },
+        ReservationStatus { share: Some(0.25), ..reservation(43000, "user2", &[3], "jupyter lab") },
+        ReservationStatus {
             share: Some(0.5),
             lost_keeper: true,
             keeper_pid: None,
             ..reservation(43100, "a-very-long-user-name", &[3], "vllm serve")
         },
         reservation(44000, "user1", &[4], "xargs -P 16 -n 1 gpulock run -- ./task --with many --more arguments"),
-        Reservation {
+        ReservationStatus {
             parent: Some(id(44000)),
             since: Some(minutes_ago(1)),
             ..reservation(44010, "user1", &[4], "task 17")
         },
-        Reservation {
+        ReservationStatus {
             state: ReservationState::Lingering,
             kept_by: vec![Lingerer { pid: 45007, command: "sccache".into() }],
             ..reservation(45000, "user2", &[6], "make")
         },
     ];
     let queue = vec![
-        Waiter {
+        WaiterStatus {
             priority: 5,
             starts: Some(minutes_ago(-45)),
             note: Some("deadline".into()),
             ..waiter(60001, "user1", 2, 0..8)
         },
-        Waiter { share: Some(0.5), ..waiter(60002, "user2", 1, 3..4) },
-        Waiter { stopped: true, reason: "it is stopped, so others pass it".into(), ..waiter(60003, "user3", 1, 0..4) },
+        WaiterStatus { share: Some(0.5), ..waiter(60002, "user2", 1, 3..4) },
+        WaiterStatus {
+            stopped: true,
+            reason: "it is stopped, so others pass it".into(),
+            ..waiter(60003, "user3", 1, 0..4)
+        },
     ];
     host(gpus, reservations, queue)
 }
 
 /// Mixed, sliced, silent and lost cards, a damaged label, and a note that tries its luck.
 fn odd_host() -> Snapshot {
-    let named = |card, name: &str| Gpu { name: Some(name.into()), ..gpu(card, State::Free, 0, vec![]) };
-    let unknown = |gpu| Gpu { memory_total_mib: None, memory_used_mib: None, utilization: None, ..gpu };
+    let named = |card, name: &str| GpuStatus { name: Some(name.into()), ..gpu(card, GpuState::Free, 0, vec![]) };
+    let unknown = |gpu| GpuStatus { memory_total_mib: None, memory_used_mib: None, utilization: None, ..gpu };
     let gpus = vec![
-        Gpu {
+        GpuStatus {
             id: "0:0".into(),
-            state: State::Reserved,
+            state: GpuState::Reserved,
             utilization: None,
             memory_total_mib: Some(20096),
             ..named(0, "NVIDIA H100 80GB HBM3 MIG 2g.20gb")
         },
-        Gpu { state: State::Reserved, ..unknown(named(1, "NVIDIA GB10 \"\\\n")) },
-        Gpu {
+        GpuStatus { state: GpuState::Reserved, ..unknown(named(1, "NVIDIA GB10 \"\\\n")) },
+        GpuStatus {
             uuid: None,
             name: None,
-            state: State::Unavailable,
+            state: GpuState::Unavailable,
             reason: Some("the card does not answer".into()),
             ..unknown(named(2, ""))
         },
     ];
-    let damaged =
-        Reservation { pid: None, command: None, command_line: None, since: None, ..reservation(2, "user2", &[1], "") };
+    let damaged = ReservationStatus {
+        pid: None,
+        command: None,
+        command_line: None,
+        since: None,
+        ..reservation(2, "user2", &[1], "")
+    };
     let note = Some("\x1b[2J\nforged_metric 1\u{202e} 実験".into());
-    host(gpus, vec![Reservation { note, ..reservation(1, "user\"1", &[0], "sh \x07") }, damaged], vec![])
+    host(gpus, vec![ReservationStatus { note, ..reservation(1, "user\"1", &[0], "sh \x07") }, damaged], vec![])
 }
 
 #[test]
@@ -190,20 +201,20 @@ fn tables() {
         table::render(&busy_host(), Screen { columns: 120, colour: true }).replace('\x1b', "␛")
     );
     assert_snapshot!("odd_80", table::render(&odd_host(), plain(80)));
-    assert_snapshot!("idle", table::render(&host(vec![gpu(0, State::Free, 0, vec![])], vec![], vec![]), plain(80)));
+    assert_snapshot!("idle", table::render(&host(vec![gpu(0, GpuState::Free, 0, vec![])], vec![], vec![]), plain(80)));
     let driver_error = Some("cannot use the NVIDIA driver: NVIDIA driver is not loaded".into());
     assert_snapshot!("no_driver", table::render(&Snapshot { driver_error, gpus: vec![], ..busy_host() }, plain(80)));
 }
 
 #[test]
 fn sweeps_are_folded_unless_they_are_ours() {
-    let run = |at: i32| Waiter {
+    let run = |at: i32| WaiterStatus {
         command_line: Some(format!("python train.py --seed {at}")),
         ..waiter(60001 + at, ["user1", "user2"][(at % 2 == 1 && at < 4) as usize], 1, 0..8)
     };
     let sweep = || Snapshot {
         queue: (0..9).map(run).collect(),
-        ..host(vec![gpu(0, State::Reserved, 0, vec![])], vec![], vec![])
+        ..host(vec![gpu(0, GpuState::Reserved, 0, vec![])], vec![], vec![])
     };
     assert_snapshot!("sweep", table::render(&sweep(), plain(80)));
     assert_snapshot!("sweep_mine", table::render(&Snapshot { is_mine_only: true, ..sweep() }, plain(80)));
@@ -227,7 +238,7 @@ fn json_and_metrics() {
     }
 }
 
-fn history(from: Timestamp, by: Option<Grouping>, as_json: bool) -> Report {
+fn history(from: Timestamp, by: Option<Grouping>, as_json: bool) -> HistoryReport {
     let entry = |number: i32, uid: u32, cards: &[usize], started, ended: Option<i64>, extra: serde_json::Value| {
         let (gpus, ids): (Vec<_>, Vec<_>) = cards.iter().map(|card| (uuid(*card), card.to_string())).unzip();
         let mut entry = json!({"v": 1, "id": id(number), "command": "python", "gpus": gpus, "ids": ids,
@@ -243,7 +254,7 @@ fn history(from: Timestamp, by: Option<Grouping>, as_json: bool) -> Report {
         entry(5, 61002, &[1], 90, None, json!({})),
     ];
     let live = vec![Live { owner: 61002, id: id(5), since: minutes_ago(90) }];
-    let mut report = Report::new(Query { from, until: Timestamp::MAX, by, as_json }, live, minutes_ago(0));
+    let mut report = HistoryReport::new(Query { from, until: Timestamp::MAX, by, as_json }, live, minutes_ago(0));
     entries.into_iter().for_each(|(uid, entry)| report.add(uid, entry).unwrap());
     report
 }

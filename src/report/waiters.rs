@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use super::grid::{self, Cell, Ink, Row, Screen};
-use super::snapshot::{Snapshot, State, Waiter};
+use super::snapshot::{GpuState, Snapshot, WaiterStatus};
 use super::table::{WIDE, note, span};
 use crate::{text, units};
 
@@ -36,7 +36,7 @@ pub fn render(snapshot: &Snapshot, screen: Screen) -> String {
     grid::render(&HEADINGS, &rows, screen)
 }
 
-fn row(snapshot: &Snapshot, waiter: &Waiter, wide: bool) -> Row {
+fn row(snapshot: &Snapshot, waiter: &WaiterStatus, wide: bool) -> Row {
     let has_priorities = snapshot.queue.iter().any(|other| other.priority != 0);
     let starts = waiter.starts.map(|starts| format!("in {}", span(snapshot.now, starts)));
     let mut row = Row::from(vec![
@@ -60,8 +60,8 @@ fn row(snapshot: &Snapshot, waiter: &Waiter, wide: bool) -> Row {
     row
 }
 
-fn wants(snapshot: &Snapshot, waiter: &Waiter) -> Option<String> {
-    let usable = snapshot.gpus.iter().filter(|gpu| gpu.state != State::Unavailable);
+fn wants(snapshot: &Snapshot, waiter: &WaiterStatus) -> Option<String> {
+    let usable = snapshot.gpus.iter().filter(|gpu| gpu.state != GpuState::Unavailable);
     let (wanted, unwanted): (Vec<_>, Vec<_>) =
         usable.partition(|gpu| gpu.uuid.as_ref().is_some_and(|uuid| waiter.gpus.contains(uuid)));
     let ids = text::join(wanted.iter().map(|gpu| &gpu.id), ",");

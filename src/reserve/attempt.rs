@@ -8,13 +8,13 @@ use anyhow::{Context, Result};
 use jiff::Timestamp;
 
 use super::OutsideUse;
-use super::lookout::Lookout;
+use super::finder::ObstacleFinder;
 use super::observe::{Observation, Plan};
 use super::scope::Scope;
-use super::spot::Spot;
+use super::waiter::Waiter;
 use crate::gpu::Uuid;
 use crate::ledger::{Bid, Claim, Claimed, JobKey, LockMode, Place, Portion, ReservationLabel, SHORT_STEP};
-use crate::schedule::{self, Choice, Outside, Verdict, Wait};
+use crate::schedule::{self, Choice, Outside, Verdict, WaitVerdict};
 use crate::text;
 
 /// An answer this old, as after Ctrl-Z, no longer shows that a GPU is clear.
@@ -22,7 +22,7 @@ const MAX_READING_AGE: Duration = Duration::from_secs(1);
 
 pub enum Attempt {
     Won(Box<Claim>),
-    Blocked(Box<View>),
+    Blocked(Box<Blockage>),
     /// We ran into a rival in mid-step, or what we saw is out of date. Try again in a moment.
     Again,
     /// This GPU turned out to be unusable, and why.
@@ -32,12 +32,12 @@ pub enum Attempt {
 }
 
 /// How things stand for a request that has to wait.
-pub struct View {
+pub struct Blockage {
     pub seen: Observation,
     pub plan: Plan,
     /// Our index among the entries.
     pub me: usize,
-    pub wait: Wait,
+    pub wait: WaitVerdict,
 }
 
 /// The lifelines of claims that we have withdrawn. A job keeps its id, so the next claim may have the same name.
@@ -56,34 +56,34 @@ impl Withdrawn {
 pub fn attempt(
     scope: &Scope,
     places: &[Place],
-    spot: &mut Spot,
-    lookout: &mut Lookout,
+    waiter: &mut Waiter,
+    finder: &mut ObstacleFinder,
     withdrawn: &mut Withdrawn,
     mut on_plan: impl FnMut(&Observation, &Plan) -> Result<()>,
 ) -> Result<Attempt> {
-    let observe = |places: &[Place], spot: &Spot| {
-        Observation::read(&scope.ledger, scope.parent.as_ref(), places, Some(&spot.entry()))
+    let observe = |places: &[Place], waiter: &Waiter| {
+        Observation::read(&scope.ledger, scope.parent.as_ref(), places, Some(&waiter.entry()))
     };
-    let mut seen = observe(places, spot)?;
-    lookout.begin(scope, &seen);
+    let mut seen = observe(places, waiter)?;
+    finder.begin(scope, &seen);
     loop {
-        lookout.correct(scope, &mut seen, spot.place.id);
+        finder.correct(scope, &mut seen, waiter.place.id);
         let plan = seen.plan();
         on_plan(&seen, &plan)?;
-        let me = plan.find(JobKey::ours(spot.place.id)).context("lost our own place in the queue")?;
+        let me = plan.find(JobKey::ours(waiter.place.id)).context("lost our own place in the queue")?;
 
         // The driver is asked before any lock is taken, so that a hang costs others nothing.
-        let unasked = lookout.unasked(worth_asking(scope, &seen, &plan, me, spot, lookout).into_iter());
+        let unasked = finder.unasked(worth_asking(scope, &seen, &plan, me, waiter, finder).into_iter());
         if !unasked.is_empty() {
             let asked = Instant::now();
-            if !lookout.ask(unasked, scope, &seen, spot)? {
+            if !finder.ask(unasked, scope, &seen, waiter)? {
                 return Ok(Attempt::Again);
             }
-            if let Some((gpu, why)) = lookout.take_broken_card() {
+            if let Some((gpu, why)) = finder.take_broken_card() {
                 return Ok(Attempt::Faulty(gpu, why));
             }
             if asked.elapsed() >= SHORT_STEP {
-                seen = observe(&scope.places()?, spot)?;
+                seen = observe(&scope.places()?, waiter)?;
             }
             continue;
         }
@@ -94,25 +94,25 @@ pub fn attempt(
                 // No GPU is to be kept idle, and no job ended, for the sake of one that we could not lock.
                 let mut idle: Vec<_> = match wait.preempts.is_empty() {
                     true => wait.keeps.iter().map(|gpu| &plan.gpus[*gpu]).collect(),
-                    false => spot.label.want.gpus.iter().collect(),
+                    false => waiter.label.want.gpus.iter().collect(),
                 };
-                idle.retain(|gpu| spot.is_queued() && seen.taken(gpu) == 0);
+                idle.retain(|gpu| waiter.is_queued() && seen.taken(gpu) == 0);
                 for gpu in idle.iter().filter(|_| !wait.preempts.is_empty()) {
                     if let Err(error) = scope.ledger.check_lockfile(gpu) {
                         return Ok(Attempt::Faulty((*gpu).clone(), text::one_line(&error)));
                     }
                 }
-                if lookout.find_locks(scope, idle.into_iter()) {
+                if finder.find_locks(scope, idle.into_iter()) {
                     continue;
                 }
-                return Ok(Attempt::Blocked(Box::new(View { seen, me: plan.entries[me], plan, wait })));
+                return Ok(Attempt::Blocked(Box::new(Blockage { seen, me: plan.entries[me], plan, wait })));
             }
         };
-        if has_a_choice(&seen, &plan, me) && lookout.learn_links(scope) {
+        if has_a_choice(&seen, &plan, me) && finder.learn_links(scope) {
             continue;
         }
         let bid = |choice: &Choice| {
-            let (gpu, shared) = (plan.gpus[choice.gpu].clone(), spot.request.share.is_some());
+            let (gpu, shared) = (plan.gpus[choice.gpu].clone(), waiter.request.share.is_some());
             Bid {
                 lock: LockMode::beside(seen.taken(&gpu)),
                 excess: choice.excess,
@@ -121,11 +121,16 @@ pub fn attempt(
             }
         };
         let bids = chosen.iter().map(bid).collect();
-        match scope.ledger.claim(spot.place.id, scope.parent.as_ref(), bids, label(spot, passed(&plan, me, &chosen)))? {
+        match scope.ledger.claim(
+            waiter.place.id,
+            scope.parent.as_ref(),
+            bids,
+            label(waiter, passed(&plan, me, &chosen)),
+        )? {
             Claimed::Won(claim) => {
-                let is_fresh = lookout.age_of_answers(claim.bids.iter().map(|bid| &bid.gpu)) < MAX_READING_AGE;
+                let is_fresh = finder.age_of_answers(claim.bids.iter().map(|bid| &bid.gpu)) < MAX_READING_AGE;
                 // `cancel` marks us and then looks for our claim, so one of us sees the other.
-                let may_keep = spot.check().and_then(|()| Ok(is_fresh && is_within_cap(scope)?));
+                let may_keep = waiter.check().and_then(|()| Ok(is_fresh && is_within_cap(scope)?));
                 if let Ok(true) = may_keep {
                     return Ok(Attempt::Won(claim));
                 }
@@ -141,7 +146,7 @@ pub fn attempt(
             Claimed::Unlockable(gpu, why) => return Ok(Attempt::Faulty(gpu, why)),
             // The rival may be a first share, which is better joined than left alone, or may have been served from
             // the queue. Either way, its claim will show in a moment.
-            Claimed::Locked(gpu) => lookout.note_locked(&gpu),
+            Claimed::Locked(gpu) => finder.note_locked(&gpu),
         }
         return Ok(Attempt::Again);
     }
@@ -149,11 +154,11 @@ pub fn attempt(
 
 /// Whether the links could change which GPUs we take. One GPU can spare a pair only among three or more.
 fn has_a_choice(seen: &Observation, plan: &Plan, me: usize) -> bool {
-    let waiter = &plan.world.waiters[me];
+    let wanted = &plan.world.waiters[me];
     let is_open = |it: &&Choice| {
         it.outside == Outside::Clear && seen.taken(&plan.gpus[it.gpu]) + it.parts <= plan.world.capacities[it.gpu]
     };
-    waiter.choices.iter().filter(is_open).count() > waiter.count.max(2)
+    wanted.choices.iter().filter(is_open).count() > wanted.count.max(2)
 }
 
 fn worth_asking<'a>(
@@ -161,25 +166,25 @@ fn worth_asking<'a>(
     seen: &Observation,
     plan: &'a Plan,
     me: usize,
-    spot: &'a Spot,
-    lookout: &Lookout,
+    waiter: &'a Waiter,
+    finder: &ObstacleFinder,
 ) -> Vec<&'a Uuid> {
-    let could_matter = |gpu: &&Uuid| lookout.could_matter(scope, seen, gpu);
+    let could_matter = |gpu: &&Uuid| finder.could_matter(scope, seen, gpu);
     let taken_by = |at: usize| match &plan.verdicts[at] {
         Verdict::Take(chosen) => chosen.iter().map(|choice| &plan.gpus[choice.gpu]).collect(),
         Verdict::Wait(_) => Vec::new(),
     };
     match &plan.verdicts[me] {
-        Verdict::Take(_) if lookout.compares_all() => {
-            spot.label.want.gpus.iter().filter(could_matter).chain(taken_by(me)).collect()
+        Verdict::Take(_) if finder.compares_all() => {
+            waiter.label.want.gpus.iter().filter(could_matter).chain(taken_by(me)).collect()
         }
         // If another's GPU is busy, ours may be due to that one.
         Verdict::Take(_) => {
             (0..plan.verdicts.len()).flat_map(taken_by).filter(could_matter).chain(taken_by(me)).collect()
         }
         // To say why we wait, and to keep no GPU idle in vain.
-        Verdict::Wait(wait) if !spot.is_queued() || !wait.keeps.is_empty() || !wait.preempts.is_empty() => {
-            spot.label.want.gpus.iter().filter(could_matter).collect()
+        Verdict::Wait(wait) if !waiter.is_queued() || !wait.keeps.is_empty() || !wait.preempts.is_empty() => {
+            waiter.label.want.gpus.iter().filter(could_matter).collect()
         }
         Verdict::Wait(_) => Vec::new(),
     }
@@ -208,11 +213,11 @@ fn is_within_cap(scope: &Scope) -> Result<bool> {
     Ok(scope.ledger.reservations()?.iter().map(|r| r.counted_for(crate::sys::uid())).sum::<u64>() <= most)
 }
 
-fn label(spot: &Spot, ahead_of: Vec<JobKey>) -> ReservationLabel {
-    let applicant = spot.applicant;
+fn label(waiter: &Waiter, ahead_of: Vec<JobKey>) -> ReservationLabel {
+    let requester = waiter.requester;
     let mut label = ReservationLabel {
-        job: applicant.job.clone(),
-        kind: applicant.kind,
+        job: requester.job.clone(),
+        kind: requester.kind,
         since: Timestamp::now(),
         since_ticks: None,
         until: None,
@@ -223,14 +228,14 @@ fn label(spot: &Spot, ahead_of: Vec<JobKey>) -> ReservationLabel {
         waits_for_kept_by: false,
         kept_by: Vec::new(),
         kept_by_ticks: None,
-        accepts_outsiders: Some(spot.request.outside_use != OutsideUse::Avoided),
-        is_preemptible: spot.request.is_preemptible,
+        accepts_outsiders: Some(waiter.request.outside_use != OutsideUse::Avoided),
+        is_preemptible: waiter.request.is_preemptible,
         is_leaving: false,
         out_of_reach: Vec::new(),
         ahead_of: ahead_of.iter().map(|job| job.id).collect(),
         ahead_of_owners: ahead_of.iter().map(|job| job.owner).collect(),
-        before: applicant.before.clone(),
+        before: requester.before.clone(),
     };
-    label.start_time_limit(spot.label.terms.as_ref().and_then(|terms| terms.time_limit));
+    label.start_time_limit(waiter.label.terms.as_ref().and_then(|terms| terms.time_limit));
     label
 }

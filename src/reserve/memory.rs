@@ -2,7 +2,7 @@
 
 use super::observe::Observation;
 use crate::gpu::{BusyRule, Client, Usage, Uuid};
-use crate::job::{self, Census, Job, Membership};
+use crate::job::{self, JobProcesses, Membership, ProcessTable};
 use crate::ledger::{Excess, Ledger, Reservation};
 use crate::units::WHOLE;
 
@@ -18,14 +18,14 @@ pub fn excess(
 ) -> Excess {
     let as_parts =
         |bytes: u64| (u128::from(bytes) * u128::from(WHOLE) / u128::from(total.max(1))).min(WHOLE.into()) as u64;
-    let (census, mut overuse, mut yielding) = (Census::default(), 0, 0);
+    let (table, mut overuse, mut yielding) = (ProcessTable::default(), 0, 0);
     let (own, mut untraced): (Vec<_>, Vec<_>) = usage.processes.iter().partition(|client| Some(client.pid) == excused);
     let mut traced: u64 = own.iter().filter_map(|client| client.memory).sum();
     for reservation in &seen.reservations {
         let Some(portion) = reservation.holder.claims.get(gpu).filter(|_| !untraced.is_empty()) else { continue };
-        let job = Job::of(ledger, reservation, &census);
+        let job = JobProcesses::of(ledger, reservation, &table);
         let its =
-            untraced.extract_if(.., |it| reservation.touch_pids().contains(&it.pid) || job.includes(&census, it.pid));
+            untraced.extract_if(.., |it| reservation.touch_pids().contains(&it.pid) || job.includes(&table, it.pid));
         let bytes: u64 = its.filter_map(|client| client.memory).sum();
         traced += bytes;
         let beyond = as_parts(bytes).saturating_sub(portion.parts);
@@ -52,11 +52,11 @@ pub fn busy_without_jobs(
     rule: &BusyRule,
     excused: Option<i32>,
 ) -> Option<String> {
-    let census = Census::default();
-    let jobs: Vec<_> = seen.holders_of(gpu).map(|it| (it.touch_pids(), Job::of(ledger, it, &census))).collect();
+    let table = ProcessTable::default();
+    let jobs: Vec<_> = seen.holders_of(gpu).map(|it| (it.touch_pids(), JobProcesses::of(ledger, it, &table))).collect();
     let is_a_jobs = |pid: i32| {
-        let is_nested_touch = || !jobs.is_empty() && census.get(pid).is_some_and(|it| job::is_helper(&it));
-        jobs.iter().any(|(touches, job)| touches.contains(&pid) || job.includes(&census, pid)) || is_nested_touch()
+        let is_nested_touch = || !jobs.is_empty() && table.get(pid).is_some_and(|it| job::is_helper(&it));
+        jobs.iter().any(|(touches, job)| touches.contains(&pid) || job.includes(&table, pid)) || is_nested_touch()
     };
     let is_excused = |client: &Client| Some(client.pid) == excused || is_a_jobs(client.pid);
     if jobs.is_empty() || seen.holders_of(gpu).any(Reservation::accepts_outsiders) {
@@ -64,7 +64,7 @@ pub fn busy_without_jobs(
     }
     // The GPU was clear when these jobs took it, so use that cannot be traced is most likely theirs.
     let is_intruder = |client: &Client| {
-        let is_outside = || jobs.iter().all(|(_, job)| job.membership(&census, client.pid) == Membership::Outside);
+        let is_outside = || jobs.iter().all(|(_, job)| job.membership(&table, client.pid) == Membership::Outside);
         rule.blames(client) && !client.is_mps_server && !is_excused(client) && is_outside()
     };
     usage.processes.iter().any(is_intruder).then(|| rule.reason(usage, |client| !is_intruder(client)))?

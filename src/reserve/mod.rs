@@ -2,7 +2,7 @@
 
 mod attempt;
 pub mod environment;
-pub mod lookout;
+pub mod finder;
 mod memory;
 mod notice;
 pub mod observe;
@@ -11,8 +11,8 @@ pub mod preemption;
 pub mod reason;
 mod request;
 mod scope;
-mod spot;
 mod wait;
+mod waiter;
 
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
@@ -20,18 +20,18 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-pub use request::{Applicant, Count, OutsideUse, Request, Submitted, TouchMode};
+pub use request::{Count, OutsideUse, Request, Requester, Submitted, TouchMode};
 
 use crate::config::Config;
-use crate::gpu::touch::{self, Touch};
+use crate::gpu::touch::{self, Touch, TouchResult};
 use crate::gpu::{Gpu, Uuid};
 use crate::ledger::{Claim, Holder, Id, Ledger};
 use crate::text;
-use lookout::Lookout;
-use notice::Notice;
+use finder::ObstacleFinder;
+use notice::WaitNotice;
 use scope::Scope;
-use spot::Spot;
-use wait::{Outcome, Wait};
+use wait::{WaitEnd, WaitLoop};
+use waiter::Waiter;
 
 pub struct Grant {
     pub ledger: Arc<Ledger>,
@@ -47,23 +47,23 @@ pub struct Grant {
     pub status_from_parent: Option<UnixStream>,
 }
 
-pub fn reserve(config: &Config, request: &Request, applicant: &Applicant) -> Result<Grant> {
+pub fn reserve(config: &Config, request: &Request, requester: &Requester) -> Result<Grant> {
     request.check(&config.rules)?;
-    let spot = Spot::new(request, applicant);
+    let waiter = Waiter::new(request, requester);
     let mut driver = config.driver();
     let mut inventory = driver.inventory(&mut || Ok(()))?;
-    let mut scope = Scope::new(config.clone(), request, applicant, &inventory)?;
-    let lookout = Lookout::new(config, request, applicant, driver, scope.pool.uuids())?;
-    let mut wait = Wait::new(spot, lookout, Notice::new(config.flags.quiet));
+    let mut scope = Scope::new(config.clone(), request, requester, &inventory)?;
+    let finder = ObstacleFinder::new(config, request, requester, driver, scope.pool.uuids())?;
+    let mut wait = WaitLoop::new(waiter, finder, WaitNotice::new(config.flags.quiet));
     loop {
         let faults = match wait.run(&scope)? {
-            Outcome::Won(claim) => {
+            WaitEnd::Won(claim) => {
                 let gpus: Vec<_> = claim.bids.iter().filter_map(|bid| inventory.find(&bid.gpu)).cloned().collect();
-                wait.lookout.driver.rest();
+                wait.finder.driver.stop_helper();
                 let (touches, faults) = touch(config, request, &gpus, scope.parent.is_some())?;
                 if faults.is_empty() {
                     let ancestors = scope.parent.as_ref().map(Holder::lineage).unwrap_or_default();
-                    let (priority, indices_are_stable) = (request.priority, wait.lookout.indices_are_stable);
+                    let (priority, indices_are_stable) = (request.priority, wait.finder.indices_are_stable);
                     return Ok(Grant {
                         time_limit: scope.time_limit(request),
                         ledger: scope.ledger,
@@ -73,20 +73,20 @@ pub fn reserve(config: &Config, request: &Request, applicant: &Applicant) -> Res
                         priority,
                         indices_are_stable,
                         touches,
-                        status_from_parent: applicant.submitted.and_then(|it| it.status_from_parent.try_clone().ok()),
+                        status_from_parent: requester.submitted.and_then(|it| it.status_from_parent.try_clone().ok()),
                     });
                 }
                 wait.withdrawn.add(claim.release(&scope.ledger));
                 faults
             }
-            Outcome::Faulty(gpu, why) => vec![(gpu, why)],
-            Outcome::Outdated => Vec::new(),
+            WaitEnd::Faulty(gpu, why) => vec![(gpu, why)],
+            WaitEnd::Outdated => Vec::new(),
         };
         faults.iter().for_each(|(gpu, why)| inventory.mark_faulty(gpu, why.clone()));
         let settings = scope.changed_settings().unwrap_or_else(|| scope.settings.clone());
         // A parent that only we keep alive must be let go of before we look for one again.
         drop(scope);
-        scope = Scope::new(settings, request, applicant, &inventory)?;
+        scope = Scope::new(settings, request, requester, &inventory)?;
         for (gpu, why) in faults.iter().filter(|_| !config.flags.quiet) {
             text::say(&format!("passing over GPU {}: {why}", inventory.find(gpu).map(Gpu::id).unwrap_or_default()));
         }
@@ -104,11 +104,11 @@ fn touch(config: &Config, request: &Request, gpus: &[Gpu], nested: bool) -> Resu
     for ((outcome, uuid), gpu) in touch::open(&uuids, config.driver_timeout)?.into_iter().zip(uuids).zip(gpus) {
         match outcome {
             // In exclusive-process mode, a kept context would lock the command out.
-            touch::Outcome::Open(touch) if mode == TouchMode::Keep && !gpu.exclusive_process => kept.push(touch),
-            touch::Outcome::Open(touch) => brief.push(touch),
+            TouchResult::Open(touch) if mode == TouchMode::Keep && !gpu.exclusive_process => kept.push(touch),
+            TouchResult::Open(touch) => brief.push(touch),
             // A GPU that others have filled shows as taken already.
-            touch::Outcome::Occupied(_) if expects_company => {}
-            touch::Outcome::Occupied(why) | touch::Outcome::Failed(why) => {
+            TouchResult::Occupied(_) if expects_company => {}
+            TouchResult::Occupied(why) | TouchResult::Failed(why) => {
                 faults.push((uuid, format!("it failed the touch: {why}")))
             }
         }

@@ -5,18 +5,18 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
-use super::attempt::View;
-use super::observe::{Entry, Observation};
+use super::attempt::Blockage;
+use super::observe::{Observation, QueueEntry};
 use super::pool::Pool;
 use super::reason::reason;
 use super::scope::Scope;
-use super::spot::Spot;
+use super::waiter::Waiter;
 use crate::{schedule, text, units};
 
 /// In a longer queue, an exact place is not worth reading every ticket at each arrival.
 const MAX_COUNTED: usize = 20;
 
-pub struct Notice {
+pub struct WaitNotice {
     quiet: bool,
     since: Instant,
     announced: bool,
@@ -28,9 +28,9 @@ pub struct Notice {
     ahead: Option<(usize, Instant)>,
 }
 
-impl Notice {
-    pub fn new(quiet: bool) -> Notice {
-        Notice {
+impl WaitNotice {
+    pub fn new(quiet: bool) -> WaitNotice {
+        WaitNotice {
             quiet,
             since: Instant::now(),
             announced: false,
@@ -46,10 +46,10 @@ impl Notice {
     }
 
     /// `length` is roughly that of the queue.
-    pub fn announce(&mut self, scope: &Scope, spot: &Spot, view: &View, length: usize) -> Result<()> {
+    pub fn announce(&mut self, scope: &Scope, waiter: &Waiter, blockage: &Blockage, length: usize) -> Result<()> {
         self.announced = true;
         if !self.quiet {
-            text::say(&format!("waiting for {}: {}", wanted(&scope.pool), explain(scope, spot, view, length)?));
+            text::say(&format!("waiting for {}: {}", wanted(&scope.pool), explain(scope, waiter, blockage, length)?));
             self.live = text::can_redraw(io::stderr());
         }
         Ok(())
@@ -62,12 +62,12 @@ impl Notice {
         }
     }
 
-    pub fn refusal(&self, scope: &Scope, spot: &Spot, view: &View, length: usize) -> Result<String> {
+    pub fn refusal(&self, scope: &Scope, waiter: &Waiter, blockage: &Blockage, length: usize) -> Result<String> {
         if self.quiet {
             return Ok(String::new());
         }
-        let (wanted, why) = (wanted(&scope.pool), explain(scope, spot, view, length)?);
-        Ok(match spot.request.timeout.filter(|timeout| !timeout.is_zero()).map(humantime::format_duration) {
+        let (wanted, why) = (wanted(&scope.pool), explain(scope, waiter, blockage, length)?);
+        Ok(match waiter.request.timeout.filter(|timeout| !timeout.is_zero()).map(humantime::format_duration) {
             Some(timeout) => {
                 format!("did not get {wanted} within {timeout}: {why}\nTry again later, or raise --timeout.")
             }
@@ -76,7 +76,7 @@ impl Notice {
     }
 
     /// Updates the live line, and returns when to do so next.
-    pub fn redraw(&mut self, scope: &Scope, spot: &Spot, length: usize) -> Result<Option<Instant>> {
+    pub fn redraw(&mut self, scope: &Scope, waiter: &Waiter, length: usize) -> Result<Option<Instant>> {
         if !self.live {
             return Ok(None);
         }
@@ -88,7 +88,7 @@ impl Notice {
         // Counting costs more the longer the queue is, so it is then done less often.
         let (ahead, _) = match self.ahead {
             Some(counted) if now < counted.1 => counted,
-            _ => *self.ahead.insert((count_ahead(scope, spot)?, now + Duration::from_millis(200 * length as u64))),
+            _ => *self.ahead.insert((count_ahead(scope, waiter)?, now + Duration::from_millis(200 * length as u64))),
         };
         let waited = humantime::format_duration(Duration::from_secs(self.since.elapsed().as_secs()));
         let line = format!("gpulock: place {} in the queue, waited {waited}", ahead + 1);
@@ -113,24 +113,24 @@ fn wanted(pool: &Pool) -> String {
     pool.share().map_or(gpus.clone(), |share| format!("{} of {gpus}", units::show_share(share)))
 }
 
-fn explain(scope: &Scope, spot: &Spot, view: &View, length: usize) -> Result<String> {
+fn explain(scope: &Scope, waiter: &Waiter, blockage: &Blockage, length: usize) -> Result<String> {
     let queue = match length {
         0 => String::new(),
-        1..=MAX_COUNTED => match count_ahead(scope, spot)? {
+        1..=MAX_COUNTED => match count_ahead(scope, waiter)? {
             0 => String::new(),
             ahead => format!("; {ahead} ahead in the queue"),
         },
         _ => format!("; {length} in the queue"),
     };
-    Ok(format!("{}{queue}{}", reason(&view.seen, &view.plan, view.me, &scope.gpus), scope.mask_hint))
+    Ok(format!("{}{queue}{}", reason(&blockage.seen, &blockage.plan, blockage.me, &scope.gpus), scope.mask_hint))
 }
 
-fn count_ahead(scope: &Scope, spot: &Spot) -> Result<usize> {
-    let (ledger, me) = (&scope.ledger, spot.place.id);
+fn count_ahead(scope: &Scope, waiter: &Waiter) -> Result<usize> {
+    let (ledger, me) = (&scope.ledger, waiter.place.id);
     let places = scope.places()?;
     let others =
-        places.iter().filter(|place| place.id != me).filter_map(|place| Entry::read(ledger, place).transpose());
-    let entries = others.chain([Ok(spot.entry())]).collect::<Result<_>>()?;
+        places.iter().filter(|place| place.id != me).filter_map(|place| QueueEntry::read(ledger, place).transpose());
+    let entries = others.chain([Ok(waiter.entry())]).collect::<Result<_>>()?;
     let world = Observation::of(ledger, scope.parent.as_ref(), entries, ledger.reservations()?).plan().world;
     Ok(schedule::serving_order(&world).iter().position(|at| world.waiters[*at].id == me).unwrap_or(0))
 }

@@ -9,16 +9,16 @@ use jiff::Timestamp;
 
 use crate::gpu::{Links, MAX_GPUS, Uuid};
 use crate::ledger::{
-    self, Excess, Holder, Id, JobKey, Ledger, Obstacle, Place, Report, Reservation, Stage, TicketLabel,
+    self, Excess, Holder, Id, JobKey, Ledger, Obstacle, ObstacleKind, Place, Reservation, Stage, TicketLabel,
 };
-use crate::rules::Order;
-use crate::schedule::{self, Choice, Outside, Start, Verdict, World};
+use crate::rules::QueueOrder;
+use crate::schedule::{self, Choice, Outside, StartedAt, Verdict, World};
 use crate::sys;
 use crate::units::WHOLE;
 
 /// A live waiter.
 #[derive(Clone)]
-pub struct Entry {
+pub struct QueueEntry {
     pub place: Place,
     pub owner: u32,
     pub is_awake: bool,
@@ -29,14 +29,14 @@ pub struct Entry {
 pub struct Observation {
     pub now: Duration,
     /// In the order of their places.
-    pub entries: Vec<Entry>,
+    pub entries: Vec<QueueEntry>,
     /// Those that compete with them.
     pub reservations: Vec<Reservation>,
     /// The parent's part of each GPU, in a nested queue.
     capacities: BTreeMap<Uuid, u64>,
     served: BTreeMap<u32, Duration>,
     /// What is in the way outside gpulock: under one rule for busy, or under None for everyone.
-    obstacles: HashMap<(Uuid, Option<u64>), Report>,
+    obstacles: HashMap<(Uuid, Option<u64>), Obstacle>,
     /// The GPUs that are still in the mask of a process whose hold has expired.
     after_expired_hold: Vec<Uuid>,
     /// False if others would not have read our own label.
@@ -58,7 +58,12 @@ pub struct Plan {
 impl Observation {
     /// Reads as much as deciding takes. `places` must have been listed first, so that a waiter that is served
     /// meanwhile is seen twice and not missed. Our own entry, if we have one, is taken from memory.
-    pub fn read(ledger: &Ledger, parent: Option<&Holder>, places: &[Place], me: Option<&Entry>) -> Result<Observation> {
+    pub fn read(
+        ledger: &Ledger,
+        parent: Option<&Holder>,
+        places: &[Place],
+        me: Option<&QueueEntry>,
+    ) -> Result<Observation> {
         let mut reservations = ledger.reservations()?;
         let (mut entries, mut has_lost_one, mut is_in_sight) = (Vec::new(), false, true);
         // Of waiters that want the same, only as many as could start matter, and one more.
@@ -71,7 +76,7 @@ impl Observation {
             let is_needed = quotas.get(&kind) != Some(&0);
             let entry = match is_me(place) {
                 Some(me) => Some(me.clone()).inspect(|_| is_in_sight = is_needed),
-                None if is_needed => Entry::read(ledger, place)?,
+                None if is_needed => QueueEntry::read(ledger, place)?,
                 None => continue,
             };
             has_lost_one |= entry.is_none();
@@ -99,7 +104,7 @@ impl Observation {
     pub fn of(
         ledger: &Ledger,
         parent: Option<&Holder>,
-        mut entries: Vec<Entry>,
+        mut entries: Vec<QueueEntry>,
         mut reservations: Vec<Reservation>,
     ) -> Observation {
         reservations.retain(|r| r.holder.parent_key() == parent.map(Holder::key));
@@ -132,14 +137,14 @@ impl Observation {
     /// Drops what others have reported of a GPU, as the driver now shows it clear by this rule.
     pub fn note_clear(&mut self, gpu: &Uuid, rule: u64) {
         self.obstacles.remove(&(gpu.clone(), Some(rule)));
-        self.obstacles.retain(|(other, _), report| other != gpu || report.obstacle != Obstacle::Failing);
+        self.obstacles.retain(|(other, _), report| other != gpu || report.obstacle != ObstacleKind::Failing);
     }
 
-    pub fn note_obstacle(&mut self, report: &Report, rule: u64) {
+    pub fn note_obstacle(&mut self, report: &Obstacle, rule: u64) {
         // Two who see the same must agree on when it began.
         let known = self.obstacles.get(&key(report, rule)).map_or(Duration::MAX, |known| known.lasting_from);
         self.obstacles
-            .insert(key(report, rule), Report { lasting_from: report.lasting_from.min(known), ..report.clone() });
+            .insert(key(report, rule), Obstacle { lasting_from: report.lasting_from.min(known), ..report.clone() });
     }
 
     /// How much of a GPU is claimed in this queue's reservations.
@@ -158,11 +163,11 @@ impl Observation {
     }
 
     /// What keeps a waiter off a GPU, apart from reservations.
-    pub fn obstacle(&self, label: &TicketLabel, gpu: &Uuid) -> Option<&Report> {
+    pub fn obstacle(&self, label: &TicketLabel, gpu: &Uuid) -> Option<&Obstacle> {
         let find = |rule| (!self.obstacles.is_empty()).then(|| self.obstacles.get(&(gpu.clone(), rule))).flatten();
         let parts = || label.want.gpus.iter().position(|other| other == gpu).and_then(|at| label.parts(at));
-        let applies = |report: &&Report| match report.obstacle {
-            Obstacle::Full => parts().is_some_and(|parts| self.taken(gpu) + parts + report.excess.total() > WHOLE),
+        let applies = |report: &&Obstacle| match report.obstacle {
+            ObstacleKind::Full => parts().is_some_and(|parts| self.taken(gpu) + parts + report.excess.total() > WHOLE),
             _ => self.can_be_busy(gpu, parts().unwrap_or(WHOLE)),
         };
         find(None).or_else(|| find(Some(label.want.rule)).filter(applies))
@@ -178,7 +183,7 @@ impl Observation {
     }
 
     /// The GPUs that a waiter has no hope of for now.
-    pub fn lastingly_blocked(&self, label: &TicketLabel, wait: &schedule::Wait) -> Vec<Uuid> {
+    pub fn lastingly_blocked(&self, label: &TicketLabel, wait: &schedule::WaitVerdict) -> Vec<Uuid> {
         label
             .want
             .gpus
@@ -192,7 +197,9 @@ impl Observation {
         let parts = || label.want.gpus.iter().position(|other| other == gpu).and_then(|at| label.parts(at));
         match self.obstacle(label, gpu) {
             // There will be room once the shares that are there have ended.
-            Some(report) if report.obstacle == Obstacle::Full && parts() <= WHOLE.checked_sub(report.excess.other) => {
+            Some(report)
+                if report.obstacle == ObstacleKind::Full && parts() <= WHOLE.checked_sub(report.excess.other) =>
+            {
                 Outside::Clear
             }
             Some(report) if self.now < report.lasting_from => Outside::Recent,
@@ -231,7 +238,7 @@ impl Observation {
         self.capacities.get(gpu).copied().unwrap_or(WHOLE)
     }
 
-    fn holder<'a>(&self, reservation: &'a Reservation, gpus: &mut Numbering<'a>) -> schedule::Holder {
+    fn holder<'a>(&self, reservation: &'a Reservation, gpus: &mut Numbering<'a>) -> schedule::WorldHolder {
         let holder = &reservation.holder;
         // Version 0.1 gives only the time of day.
         let from_clock = |until: Timestamp| {
@@ -240,19 +247,24 @@ impl Observation {
         // With its keeper, its limit has gone.
         let label = reservation.label.as_ref().filter(|_| holder.has_keeper);
         let until = label.and_then(|label| label.until_uptime.or(label.until.map(from_clock)));
-        let since = label.and_then(|label| Some(Start { ticks: label.since_ticks?, time_of_day: label.since }));
-        schedule::Holder {
+        let since = label.and_then(|label| Some(StartedAt { ticks: label.since_ticks?, time_of_day: label.since }));
+        schedule::WorldHolder {
             id: holder.id,
             owner: holder.owner,
             parts: holder.claims.iter().map(|(gpu, portion)| (gpus.of(gpu), portion.parts)).collect(),
-            since: since.unwrap_or(Start::LATEST),
+            since: since.unwrap_or(StartedAt::LATEST),
             is_preemptible: reservation.is_preemptible(),
             is_leaving: reservation.stage == Stage::Ending || label.is_some_and(|label| label.is_leaving),
             until: if reservation.stage == Stage::Ending { Some(self.now) } else { until },
         }
     }
 
-    fn waiter<'a>(&self, entry: &'a Entry, gpus: &mut Numbering<'a>, patience: Duration) -> Option<schedule::Waiter> {
+    fn waiter<'a>(
+        &self,
+        entry: &'a QueueEntry,
+        gpus: &mut Numbering<'a>,
+        patience: Duration,
+    ) -> Option<schedule::WorldWaiter> {
         let (place, label) = (&entry.place, entry.label.as_ref());
         let terms = label.and_then(|label| label.terms.as_ref());
         let choices: Vec<_> = match label {
@@ -267,7 +279,7 @@ impl Observation {
             }
             None => return None,
         };
-        Some(schedule::Waiter {
+        Some(schedule::WorldWaiter {
             id: place.id,
             owner: entry.owner,
             priority: entry.priority(),
@@ -281,21 +293,21 @@ impl Observation {
             kept_since: label.and_then(|label| label.watch.kept_since),
             asked_by: terms.map(|terms| terms.asked_by.clone()).unwrap_or_default(),
             // Version 0.1 waits for every earlier ticket, so none of those may wait for it.
-            wants_arrival_order: !place.plans() || terms.is_some_and(|terms| terms.order == Order::Arrival),
+            wants_arrival_order: !place.plans() || terms.is_some_and(|terms| terms.order == QueueOrder::Arrival),
             short_job: terms.map(|terms| terms.short_job).unwrap_or_default(),
         })
     }
 
     fn choice(
         &self,
-        entry: &Entry,
+        entry: &QueueEntry,
         label: &TicketLabel,
         wanted: (usize, &Uuid),
         gpu: usize,
         patience: Duration,
     ) -> Choice {
         let (at, uuid) = wanted;
-        let is_passing = |report: &Report| report.obstacle == Obstacle::Locked && !patience.is_zero();
+        let is_passing = |report: &Obstacle| report.obstacle == ObstacleKind::Locked && !patience.is_zero();
         let outside = match self.outside(label, uuid) {
             Outside::Recent if self.obstacle(label, uuid).is_some_and(is_passing) => Outside::Clear,
             _ if !entry.place.plans() && self.is_blocked_by_its_own_account(entry, uuid) => Outside::Lasting,
@@ -319,14 +331,14 @@ impl Observation {
     }
 
     /// In version 0.1, the first waiter of each shape says what is in the way of them all.
-    fn is_blocked_by_its_own_account(&self, entry: &Entry, gpu: &Uuid) -> bool {
+    fn is_blocked_by_its_own_account(&self, entry: &QueueEntry, gpu: &Uuid) -> bool {
         let first = self.entries.iter().find(|other| other.is_awake && other.place.shape == entry.place.shape);
         let want = first.and_then(|first| first.label.as_ref()).map(|label| &label.want);
         want.is_some_and(|want| want.busy.contains(gpu) || want.locked.contains(gpu)) && self.taken(gpu) == 0
     }
 }
 
-impl Entry {
+impl QueueEntry {
     pub fn key(&self) -> JobKey {
         JobKey { id: self.place.id, owner: self.owner }
     }
@@ -335,8 +347,8 @@ impl Entry {
         self.label.as_ref().and_then(TicketLabel::priority_if_preemptible).unwrap_or(self.place.priority.0)
     }
 
-    pub fn read(ledger: &Ledger, place: &Place) -> Result<Option<Entry>> {
-        let entry = |ticket: ledger::Ticket| Entry {
+    pub fn read(ledger: &Ledger, place: &Place) -> Result<Option<QueueEntry>> {
+        let entry = |ticket: ledger::Ticket| QueueEntry {
             label: ledger.ticket_label(ticket.key()),
             owner: ticket.owner,
             is_awake: ticket.is_awake,
@@ -353,7 +365,7 @@ impl Plan {
     }
 }
 
-fn key(report: &Report, rule: u64) -> (Uuid, Option<u64>) {
+fn key(report: &Obstacle, rule: u64) -> (Uuid, Option<u64>) {
     (report.gpu.clone(), report.obstacle.depends_on_rule().then_some(rule))
 }
 

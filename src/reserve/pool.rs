@@ -103,7 +103,7 @@ impl Pool {
 
 fn refusal_line(alike: &[(String, String)]) -> String {
     let why = alike.first().map_or("", |(_, why)| why);
-    format!("GPU {}: {}\n", text::join(alike.iter().map(|(id, _)| id), ","), text::inert(why))
+    format!("GPU {}: {}\n", text::join(alike.iter().map(|(id, _)| id), ","), text::escape(why))
 }
 
 /// Why `--model` or `--min-memory` rules the GPU out.

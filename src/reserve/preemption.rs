@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-use super::attempt::View;
-use super::observe::{Entry, Observation};
+use super::attempt::Blockage;
+use super::observe::{Observation, QueueEntry};
 use crate::ledger::{HEARTBEAT, JobKey, Ledger, Ticket};
 use crate::schedule::Verdict;
 use crate::sys;
@@ -35,7 +35,7 @@ pub fn preempting_user(ledger: &Ledger, job: JobKey) -> Result<Option<u32>> {
     Ok(None)
 }
 
-fn is_ready(waiter: &Entry) -> bool {
+fn is_ready(waiter: &QueueEntry) -> bool {
     let Some(label) = &waiter.label else { return false };
     let is_of_older_version = label.job.id.is_none();
     is_of_older_version || label.watch.ready_to_preempt.is_some_and(|at| sys::uptime().abs_diff(at) < VALID_FOR)
@@ -43,8 +43,8 @@ fn is_ready(waiter: &Entry) -> bool {
 
 /// For a queued waiter that has just looked: what its label is to say. `before` is what it says now, which is kept
 /// while it is fresh, as each change wakes the planner.
-pub(super) fn readiness(view: &View, before: Option<Duration>) -> Option<Duration> {
-    let needs_an_end = view.wait.preempts.iter().any(|at| !view.plan.world.holders[*at].is_leaving);
+pub(super) fn readiness(blockage: &Blockage, before: Option<Duration>) -> Option<Duration> {
+    let needs_an_end = blockage.wait.preempts.iter().any(|at| !blockage.plan.world.holders[*at].is_leaving);
     let now = sys::uptime();
     needs_an_end.then(|| before.filter(|at| now.saturating_sub(*at) < VALID_FOR / 2).unwrap_or(now))
 }

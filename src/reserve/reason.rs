@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use super::observe::{Entry, Observation, Plan};
+use super::observe::{Observation, Plan, QueueEntry};
 use crate::gpu::{Gpu, Uuid};
 use crate::ledger::{Reservation, Stage};
-use crate::schedule::{Verdict, Wait};
+use crate::schedule::{Verdict, WaitVerdict};
 use crate::{sys, text, units};
 
 const MAX_NAMED: usize = 4;
@@ -44,7 +44,7 @@ pub fn reason(seen: &Observation, plan: &Plan, at: usize, gpus: &[Gpu]) -> Strin
     holders.sort_by_key(|(first, r)| (*first, r.holder.id));
 
     let blocked =
-        obstacles.iter().map(|it| format!("{} is {}", name(&mut [&it.gpu].into_iter()), text::inert(&it.why)));
+        obstacles.iter().map(|it| format!("{} is {}", name(&mut [&it.gpu].into_iter()), text::escape(&it.why)));
     let held = holders.iter().map(|(_, r)| {
         let its = name(&mut wanted.iter().filter(|gpu| r.holder.claims.contains_key(gpu)));
         format!("{its} is held by {}", describe_holder(r))
@@ -63,7 +63,7 @@ pub fn reason(seen: &Observation, plan: &Plan, at: usize, gpus: &[Gpu]) -> Strin
     if parts.is_empty() { "the waiters ahead of it are taking the GPUs".to_owned() } else { parts.join("; ") }
 }
 
-pub fn kept_for(entry: &Entry) -> String {
+pub fn kept_for(entry: &QueueEntry) -> String {
     let user = sys::user_name(entry.owner);
     match &entry.label {
         Some(label) => {
@@ -73,7 +73,7 @@ pub fn kept_for(entry: &Entry) -> String {
     }
 }
 
-fn hint(wait: &Wait, short_job: Duration) -> String {
+fn hint(wait: &WaitVerdict, short_job: Duration) -> String {
     // A gap that ends at a set time shrinks while the advice is being typed.
     let lasting = |window: Duration| {
         if window == short_job { window } else { window - (window / 3).min(Duration::from_secs(30)) }
@@ -90,7 +90,7 @@ fn hint(wait: &Wait, short_job: Duration) -> String {
 fn describe_holder(reservation: &Reservation) -> String {
     let user = sys::user_name(reservation.holder.owner);
     let Some(label) = &reservation.label else { return user };
-    let command = text::fit(&text::inert(&label.job.command), 30);
+    let command = text::fit(&text::escape(&label.job.command), 30);
     match reservation.stage {
         _ if !reservation.out_of_reach().is_empty() => {
             format!("{user} ({command}, which is over but for another user's process; see `gpulock status`)")

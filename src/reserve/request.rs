@@ -68,7 +68,7 @@ impl Request {
     }
 }
 
-pub struct Applicant<'a> {
+pub struct Requester<'a> {
     pub id: Id,
     pub job: JobLabel,
     pub kind: Kind,

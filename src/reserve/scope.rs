@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Result, anyhow, ensure};
 
 use super::pool::Pool;
-use super::{Applicant, Request, environment};
+use super::{Request, Requester, environment};
 use crate::config::Config;
 use crate::gpu::{Gpu, Inventory, mask};
 use crate::job::windows;
@@ -31,10 +31,10 @@ pub struct Scope {
 }
 
 impl Scope {
-    pub fn new(settings: Config, request: &Request, applicant: &Applicant, inventory: &Inventory) -> Result<Scope> {
+    pub fn new(settings: Config, request: &Request, requester: &Requester, inventory: &Inventory) -> Result<Scope> {
         let ledger = Ledger::create(&settings)?;
         ledger.make_lockfiles(&inventory.uuids());
-        let (ids, mask) = (environment::inherited_ids(), applicant.mask.as_deref());
+        let (ids, mask) = (environment::inherited_ids(), requester.mask.as_deref());
         let (mut found, mut mask_hint) = (None, String::new());
         if let Some(mask) = mask.filter(|_| !ids.is_empty()) {
             let mut holders = ledger.holders()?;

@@ -10,17 +10,17 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 
-use super::attempt::{Attempt, View, Withdrawn, attempt};
-use super::lookout::{Lookout, POLL};
-use super::notice::Notice;
+use super::attempt::{Attempt, Blockage, Withdrawn, attempt};
+use super::finder::{ObstacleFinder, POLL};
+use super::notice::WaitNotice;
 use super::observe::{Observation, Plan};
 use super::preemption;
 use super::scope::Scope;
-use super::spot::Spot;
+use super::waiter::Waiter;
 use crate::exit::Stop;
 use crate::gpu::{Uuid, touch};
 use crate::ledger::{
-    Claim, DRIVER_STEP, HEARTBEAT, Id, JobKey, Patience, Place, SHORT_STEP, Stage, Ticket, Watch, is_out_of_room,
+    Claim, DRIVER_STEP, HEARTBEAT, Id, JobKey, Place, SHORT_STEP, Stage, StepWait, Ticket, WaitState, is_out_of_room,
 };
 use crate::schedule::Verdict;
 use crate::sys::fd::{self, earliest};
@@ -29,7 +29,7 @@ use crate::sys::fd::{self, earliest};
 const HITCH: Duration = Duration::from_millis(20);
 
 /// How a wait in one scope ends.
-pub enum Outcome {
+pub enum WaitEnd {
     Won(Box<Claim>),
     /// This GPU turned out to be unusable, and why.
     Faulty(Uuid, String),
@@ -38,24 +38,24 @@ pub enum Outcome {
 }
 
 /// All that lasts from a request's arrival to its grant.
-pub struct Wait<'a> {
-    pub spot: Spot<'a>,
-    pub lookout: Lookout<'a>,
-    pub notice: Notice,
+pub struct WaitLoop<'a> {
+    pub waiter: Waiter<'a>,
+    pub finder: ObstacleFinder<'a>,
+    pub notice: WaitNotice,
     pub withdrawn: Withdrawn,
     /// When something last happened. Pauses grow from there.
     changed: Instant,
     /// Begins when we first find the way blocked.
-    before_announcing: Option<Patience>,
+    before_announcing: Option<StepWait>,
     /// Begins when we first do so with no time left.
-    before_refusing: Option<Patience>,
+    before_refusing: Option<StepWait>,
 }
 
-impl<'a> Wait<'a> {
-    pub fn new(spot: Spot<'a>, lookout: Lookout<'a>, notice: Notice) -> Wait<'a> {
-        Wait {
-            spot,
-            lookout,
+impl<'a> WaitLoop<'a> {
+    pub fn new(waiter: Waiter<'a>, finder: ObstacleFinder<'a>, notice: WaitNotice) -> WaitLoop<'a> {
+        WaitLoop {
+            waiter,
+            finder,
             notice,
             withdrawn: Withdrawn::default(),
             changed: Instant::now(),
@@ -64,11 +64,11 @@ impl<'a> Wait<'a> {
         }
     }
 
-    pub fn run(&mut self, scope: &Scope) -> Result<Outcome> {
+    pub fn run(&mut self, scope: &Scope) -> Result<WaitEnd> {
         let outcome = match self.wait(scope) {
             // A cleaner took an empty folder from under us.
-            Err(error) if !error.is::<Stop>() && !scope.ledger.is_intact() => Ok(Outcome::Outdated),
-            Err(error) if is_out_of_room(&error) => self.wait_for_room(&error).map(|()| Outcome::Outdated),
+            Err(error) if !error.is::<Stop>() && !scope.ledger.is_intact() => Ok(WaitEnd::Outdated),
+            Err(error) if is_out_of_room(&error) => self.wait_for_room(&error).map(|()| WaitEnd::Outdated),
             outcome => outcome,
         };
         self.notice.clear();
@@ -77,30 +77,30 @@ impl<'a> Wait<'a> {
 
     /// A ticket or a claim needs no space, but it does need an inode.
     fn wait_for_room(&mut self, error: &anyhow::Error) -> Result<()> {
-        if self.spot.is_overdue() {
-            bail!(Stop::With(self.spot.request.refusal_status, error.to_string()));
+        if self.waiter.is_overdue() {
+            bail!(Stop::With(self.waiter.request.refusal_status, error.to_string()));
         }
-        (self.spot.applicant.before_waiting)()?;
+        (self.waiter.requester.before_waiting)()?;
         self.notice.announce_no_room(error);
-        self.spot.applicant.submitted.iter().for_each(|submitted| (submitted.once_queued)());
+        self.waiter.requester.submitted.iter().for_each(|submitted| (submitted.once_queued)());
         // The queue itself may have the last inodes. We keep our time of arrival, and so come back to the same place.
-        self.spot.check()?;
-        self.spot.leave();
-        self.spot.pause(POLL)
+        self.waiter.check()?;
+        self.waiter.leave();
+        self.waiter.pause(POLL)
     }
 
-    fn wait(&mut self, scope: &Scope) -> Result<Outcome> {
-        self.spot.describe(scope, self.lookout.rule(scope), &self.lookout.preferred)?;
-        let (ledger, mut must_look, mut has_news) = (&scope.ledger, true, self.spot.is_queued());
+    fn wait(&mut self, scope: &Scope) -> Result<WaitEnd> {
+        self.waiter.describe(scope, self.finder.rule(scope), &self.finder.preferred)?;
+        let (ledger, mut must_look, mut has_news) = (&scope.ledger, true, self.waiter.is_queued());
         loop {
-            self.spot.check()?;
-            if self.before_announcing.is_some() && (!self.spot.is_intact() || scope.is_outdated()) {
-                return Ok(Outcome::Outdated);
+            self.waiter.check()?;
+            if self.before_announcing.is_some() && (!self.waiter.is_intact() || scope.is_outdated()) {
+                return Ok(WaitEnd::Outdated);
             }
-            must_look |= self.spot.was_rung() || self.spot.is_overdue();
+            must_look |= self.waiter.was_rung() || self.waiter.is_overdue();
             let places = scope.places()?;
-            let ahead = &places[..places.partition_point(|place| *place < self.spot.place)];
-            let before = if self.spot.is_queued() { ledger.first_planner(ahead.iter().rev())? } else { None };
+            let ahead = &places[..places.partition_point(|place| *place < self.waiter.place)];
+            let before = if self.waiter.is_queued() { ledger.first_planner(ahead.iter().rev())? } else { None };
             if std::mem::take(&mut has_news) {
                 ring_planner(scope, ahead)?;
             }
@@ -109,22 +109,23 @@ impl<'a> Wait<'a> {
                 continue;
             }
 
-            let (is_planner, me) = (self.spot.is_queued() && before.is_none(), JobKey::ours(self.spot.place.id));
+            let (is_planner, me) = (self.waiter.is_queued() && before.is_none(), JobKey::ours(self.waiter.place.id));
             let mut rung = HashSet::from([me]);
             let ring = |seen: &Observation, plan: &Plan| {
                 if is_planner { ring_due(scope, seen, plan, &mut rung) } else { Ok(()) }
             };
-            let view = match attempt(scope, &places, &mut self.spot, &mut self.lookout, &mut self.withdrawn, ring)? {
+            let blockage = match attempt(scope, &places, &mut self.waiter, &mut self.finder, &mut self.withdrawn, ring)?
+            {
                 Attempt::Won(claim) => {
-                    (scope.parent.is_none() && !self.spot.request.is_preemptible).then(|| ledger.note_served());
-                    self.spot.leave();
+                    (scope.parent.is_none() && !self.waiter.request.is_preemptible).then(|| ledger.note_served());
+                    self.waiter.leave();
                     // It must learn of the new holder. If we were the planner, our leaving wakes the next.
                     let _ = (!is_planner).then(|| ring_planner(scope, &places));
-                    return Ok(Outcome::Won(claim));
+                    return Ok(WaitEnd::Won(claim));
                 }
-                Attempt::Blocked(view) => view,
-                Attempt::Faulty(gpu, why) => return Ok(Outcome::Faulty(gpu, why)),
-                Attempt::Displaced => return pause_at_random().map(|()| Outcome::Outdated),
+                Attempt::Blocked(blockage) => blockage,
+                Attempt::Faulty(gpu, why) => return Ok(WaitEnd::Faulty(gpu, why)),
+                Attempt::Displaced => return pause_at_random().map(|()| WaitEnd::Outdated),
                 Attempt::Again => {
                     pause_at_random()?;
                     must_look = true;
@@ -132,15 +133,15 @@ impl<'a> Wait<'a> {
                 }
             };
 
-            if !is_planner && view.wait.is_behind_own_request {
-                ring_those_served(scope, &view)?;
+            if !is_planner && blockage.wait.is_behind_own_request {
+                ring_those_served(scope, &blockage)?;
             }
-            let was_queued = self.spot.is_queued();
-            let (is_news, next_look) = self.stand_in_line(scope, &view, places.len())?;
+            let was_queued = self.waiter.is_queued();
+            let (is_news, next_look) = self.stand_in_line(scope, &blockage, places.len())?;
             (has_news, must_look) = (is_news, next_look.is_some());
             if is_planner {
-                self.watch_for_everyone(scope, &view, next_look)?;
-            } else if next_look.is_some() && (was_queued || !self.spot.is_queued()) && !has_news {
+                self.watch_for_everyone(scope, &blockage, next_look)?;
+            } else if next_look.is_some() && (was_queued || !self.waiter.is_queued()) && !has_news {
                 let stale_at = before.as_ref().map(|before| before.fresh_until().unwrap_or_else(Instant::now));
                 self.sleep(
                     scope,
@@ -154,39 +155,41 @@ impl<'a> Wait<'a> {
 
     /// Gives up, or joins the queue, or brings our label up to date. Returns whether the planner should hear of it,
     /// and when to look again without being rung.
-    fn stand_in_line(&mut self, scope: &Scope, view: &View, length: usize) -> Result<(bool, Option<Instant>)> {
-        let is_overdue = self.spot.is_overdue();
-        let step = if is_overdue || !self.notice.has_announced() { self.patience(view) } else { Duration::ZERO };
-        let begin = || Patience::since(Instant::now());
+    fn stand_in_line(&mut self, scope: &Scope, blockage: &Blockage, length: usize) -> Result<(bool, Option<Instant>)> {
+        let is_overdue = self.waiter.is_overdue();
+        let step = if is_overdue || !self.notice.has_announced() { self.patience(blockage) } else { Duration::ZERO };
+        let begin = || StepWait::since(Instant::now());
         let stays_quiet = self.before_announcing.get_or_insert_with(begin).lasts_for(step);
         if is_overdue {
             if !self.before_refusing.get_or_insert_with(begin).lasts_for(step) {
                 bail!(Stop::With(
-                    self.spot.request.refusal_status,
-                    self.notice.refusal(scope, &self.spot, view, length)?
+                    self.waiter.request.refusal_status,
+                    self.notice.refusal(scope, &self.waiter, blockage, length)?
                 ));
             }
             return Ok((false, Some(self.after_a_pause(Duration::from_millis(1), HITCH))));
         }
 
-        let has_new_lock = self.lookout.has_new_lock();
-        let (reports, keeps) = (self.lookout.reports(&view.seen, &self.spot), !view.wait.keeps.is_empty());
+        let has_new_lock = self.finder.has_new_lock();
+        let (reports, keeps) = (self.finder.reports(&blockage.seen, &self.waiter), !blockage.wait.keeps.is_empty());
         let is_polling = !reports.is_empty();
-        let kept_since = self.spot.label.watch.kept_since.or(keeps.then_some(view.seen.now));
-        let ready_to_preempt =
-            preemption::readiness(view, self.spot.label.watch.ready_to_preempt).filter(|_| self.spot.is_queued());
-        let watch = Watch { reports, kept_since, minds_kept_gpus: keeps, has_driver_trouble: false, ready_to_preempt };
-        let mut is_news = self.spot.publish(watch, view.seen.lastingly_blocked(&self.spot.label, &view.wait));
-        if !self.spot.is_queued() {
-            self.spot.join(scope)?;
+        let kept_since = self.waiter.label.watch.kept_since.or(keeps.then_some(blockage.seen.now));
+        let ready_to_preempt = preemption::readiness(blockage, self.waiter.label.watch.ready_to_preempt)
+            .filter(|_| self.waiter.is_queued());
+        let watch =
+            WaitState { reports, kept_since, minds_kept_gpus: keeps, has_driver_trouble: false, ready_to_preempt };
+        let mut is_news =
+            self.waiter.publish(watch, blockage.seen.lastingly_blocked(&self.waiter.label, &blockage.wait));
+        if !self.waiter.is_queued() {
+            self.waiter.join(scope)?;
             is_news = true;
         }
         if !self.notice.has_announced() && !stays_quiet {
-            if self.spot.request.touch.is_some() && !scope.settings.source.is_simulated() {
-                touch::rehearse(scope.settings.driver_timeout)?;
+            if self.waiter.request.touch.is_some() && !scope.settings.source.is_simulated() {
+                touch::check_possible(scope.settings.driver_timeout)?;
             }
-            self.notice.announce(scope, &self.spot, view, length)?;
-            self.spot.applicant.submitted.iter().for_each(|submitted| (submitted.once_queued)());
+            self.notice.announce(scope, &self.waiter, blockage, length)?;
+            self.waiter.requester.submitted.iter().for_each(|submitted| (submitted.once_queued)());
         }
         let next_look = match () {
             () if has_new_lock => Some(self.after_a_pause(Duration::from_millis(1), HITCH)),
@@ -197,13 +200,14 @@ impl<'a> Wait<'a> {
     }
 
     /// How long it is worth waiting, even with `--nonblock`, for what is in the way to go by itself.
-    fn patience(&self, view: &View) -> Duration {
+    fn patience(&self, blockage: &Blockage) -> Duration {
         let would_start = |patience: &Duration| {
-            let plan = view.seen.plan_after(*patience);
-            plan.find(JobKey::ours(self.spot.place.id)).is_some_and(|me| matches!(plan.verdicts[me], Verdict::Take(_)))
+            let plan = blockage.seen.plan_after(*patience);
+            plan.find(JobKey::ours(self.waiter.place.id))
+                .is_some_and(|me| matches!(plan.verdicts[me], Verdict::Take(_)))
         };
         let has_passing =
-            self.lookout.has_new_lock() || view.seen.reservations.iter().any(|r| !r.stage.patience().is_zero());
+            self.finder.has_new_lock() || blockage.seen.reservations.iter().any(|r| !r.stage.patience().is_zero());
         [SHORT_STEP, DRIVER_STEP].into_iter().filter(|_| has_passing).find(would_start).unwrap_or_default()
     }
 
@@ -213,7 +217,7 @@ impl<'a> Wait<'a> {
 
     /// Sleeps until we are rung, or the waiter before us has gone or stopped. It costs the same at any depth.
     fn follow(&mut self, scope: &Scope, before: &Ticket, length: usize) -> Result<()> {
-        self.lookout.rest();
+        self.finder.rest();
         let mut settings_read = Instant::now();
         while let Some(stale_at) = before.fresh_until() {
             let was_woken = self.sleep(scope, &[before.as_fd()], Some(stale_at), length)?;
@@ -221,7 +225,7 @@ impl<'a> Wait<'a> {
             let is_due = settings_read.elapsed() > HEARTBEAT;
             settings_read = if is_due { Instant::now() } else { settings_read };
             let has_new_settings = || is_due && scope.changed_settings().is_some();
-            if was_woken || self.spot.is_overdue() || !self.spot.is_intact() || has_new_settings() {
+            if was_woken || self.waiter.is_overdue() || !self.waiter.is_intact() || has_new_settings() {
                 break;
             }
         }
@@ -229,14 +233,14 @@ impl<'a> Wait<'a> {
     }
 
     /// The planner's sleep: until a holder goes, or a waiter that GPUs are set aside for.
-    fn watch_for_everyone(&mut self, scope: &Scope, view: &View, next_look: Option<Instant>) -> Result<()> {
+    fn watch_for_everyone(&mut self, scope: &Scope, blockage: &Blockage, next_look: Option<Instant>) -> Result<()> {
         // We are likely to be next. If not, one open driver makes the others' start quick.
-        let _ = self.lookout.driver.wake();
-        let (seen, plan) = (&view.seen, &view.plan);
+        let _ = self.finder.driver.start_helper();
+        let (seen, plan) = (&blockage.seen, &blockage.plan);
         let budget = fd::limit().saturating_sub(64).min(1000);
         let matters = |(at, verdict): &(&usize, &Verdict)| {
             let has_reports = seen.entries[**at].label.as_ref().is_some_and(|label| !label.watch.reports.is_empty());
-            **at != view.me && (has_reports || !matches!(verdict, Verdict::Wait(wait) if wait.keeps.is_empty()))
+            **at != blockage.me && (has_reports || !matches!(verdict, Verdict::Wait(wait) if wait.keeps.is_empty()))
         };
         let waiters = plan.entries.iter().zip(&plan.verdicts).filter(matters).take(budget / 4);
         let tickets = waiters.map(|(at, _)| scope.ledger.ticket(&seen.entries[*at].place));
@@ -266,9 +270,9 @@ impl<'a> Wait<'a> {
         until: Option<Instant>,
         length: usize,
     ) -> Result<bool> {
-        let redraw = self.notice.redraw(scope, &self.spot, length)?;
-        let deadline = self.spot.deadline.filter(|_| self.before_refusing.is_none());
-        let was_woken = self.spot.sleep(on, earliest([until, redraw, deadline]));
+        let redraw = self.notice.redraw(scope, &self.waiter, length)?;
+        let deadline = self.waiter.deadline.filter(|_| self.before_refusing.is_none());
+        let was_woken = self.waiter.sleep(on, earliest([until, redraw, deadline]));
         if was_woken {
             self.changed = Instant::now();
         }
@@ -317,9 +321,9 @@ fn ring_due(scope: &Scope, seen: &Observation, plan: &Plan, rung: &mut HashSet<J
 }
 
 /// A planner of version 0.2 does not know why we wait. It sets GPUs aside for us, and rings nobody else for them.
-fn ring_those_served(scope: &Scope, view: &View) -> Result<()> {
-    for (at, verdict) in view.plan.entries.iter().zip(&view.plan.verdicts) {
-        let place = &view.seen.entries[*at].place;
+fn ring_those_served(scope: &Scope, blockage: &Blockage) -> Result<()> {
+    for (at, verdict) in blockage.plan.entries.iter().zip(&blockage.plan.verdicts) {
+        let place = &blockage.seen.entries[*at].place;
         if matches!(verdict, Verdict::Take(_)) && place.plans() {
             scope.ledger.ticket(place)?.iter().for_each(Ticket::ring);
         }

@@ -5,14 +5,14 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::gpu::NEVER;
-use super::{Holder, Waiter, World};
+use super::{World, WorldHolder, WorldWaiter};
 
 /// For each user, and each amount that an earlier request waits for: the longest job that would not delay that.
 #[derive(Default)]
 pub struct KeptCaps(BTreeMap<u32, BTreeMap<u64, Duration>>);
 
 impl KeptCaps {
-    pub fn keep(&mut self, waiter: &Waiter, window: Duration) {
+    pub fn keep(&mut self, waiter: &WorldWaiter, window: Duration) {
         if waiter.max_parts.is_some() {
             let kept = self.0.entry(waiter.owner).or_default().entry(waiter.amount()).or_insert(window);
             *kept = window.min(*kept);
@@ -20,7 +20,7 @@ impl KeptCaps {
     }
 
     /// Whether serving this waiter would leave an earlier one too little of the cap. Its user has `held` already.
-    pub fn holds_back(&self, waiter: &Waiter, held: u64) -> bool {
+    pub fn holds_back(&self, waiter: &WorldWaiter, held: u64) -> bool {
         let (Some(most), Some(kept)) = (waiter.max_parts, self.0.get(&waiter.owner)) else { return false };
         let left = most.saturating_sub(held).saturating_sub(waiter.amount());
         kept.iter().any(|(amount, window)| *amount > left && waiter.time_limit.is_none_or(|limit| limit > *window))
@@ -28,19 +28,19 @@ impl KeptCaps {
 }
 
 /// Whether serving the later of two waiters now would leave the earlier one too little of its user's cap.
-pub fn takes_cap_from(world: &World, later: &Waiter, earlier: &Waiter) -> bool {
+pub fn takes_cap_from(world: &World, later: &WorldWaiter, earlier: &WorldWaiter) -> bool {
     let Some(most) = earlier.max_parts.filter(|_| earlier.owner == later.owner) else { return false };
-    let held: u64 = counted(world, later.owner).map(Holder::amount).sum();
+    let held: u64 = counted(world, later.owner).map(WorldHolder::amount).sum();
     earlier.has_hope() && held.saturating_add(later.amount()).saturating_add(earlier.amount()) > most
 }
 
 /// The holders that count towards a user's cap.
-fn counted(world: &World, user: u32) -> impl Iterator<Item = &Holder> {
+fn counted(world: &World, user: u32) -> impl Iterator<Item = &WorldHolder> {
     world.holders.iter().filter(move |holder| holder.owner == user && !holder.is_preemptible)
 }
 
 /// For a waiter that is over the cap: the longest job that ends before its user's own jobs have made room for it.
-pub fn window(world: &World, waiter: &Waiter) -> Duration {
+pub fn window(world: &World, waiter: &WorldWaiter) -> Duration {
     let own = counted(world, waiter.owner);
     let mut stays: Vec<_> = own.map(|holder| (holder.until.unwrap_or(NEVER), holder.amount())).collect();
     stays.sort_unstable();

@@ -2,17 +2,17 @@
 
 use std::time::Duration;
 
-use super::{Choice, Outside, Waiter, World};
+use super::{Choice, Outside, World, WorldWaiter};
 
 /// The end of a job that has no time limit.
 pub const NEVER: Duration = Duration::MAX;
 
-pub struct Gpu {
+pub struct GpuSchedule {
     pub capacity: u64,
     pub taken: u64,
     /// The first to end is first.
     stays: Vec<Stay>,
-    keep: Option<Keep>,
+    keep: Option<KeptFor>,
 }
 
 #[derive(Clone, Copy)]
@@ -25,10 +25,10 @@ struct Stay {
 
 /// What the waiters that keep a GPU leave to those after them.
 #[derive(Clone, Copy)]
-struct Keep {
+struct KeptFor {
     first: usize,
     /// When the last of them could start.
-    start: Start,
+    start: StartRange,
     /// The longest job that delays none of them (rule 4).
     window: Duration,
     /// The same, leaving out those that wait for a job that asks for a further GPU (rule 5).
@@ -38,15 +38,15 @@ struct Keep {
 
 /// When something can be had, if every holder with a limit runs to it.
 #[derive(Clone, Copy)]
-struct Start {
+struct StartRange {
     /// If those with no limit end now.
     soonest: Duration,
     /// If they never end.
     surely: Duration,
 }
 
-pub fn gpus_of(world: &World) -> Vec<Gpu> {
-    let empty = |capacity: &u64| Gpu { capacity: *capacity, taken: 0, stays: Vec::new(), keep: None };
+pub fn gpus_of(world: &World) -> Vec<GpuSchedule> {
+    let empty = |capacity: &u64| GpuSchedule { capacity: *capacity, taken: 0, stays: Vec::new(), keep: None };
     let mut gpus: Vec<_> = world.capacities.iter().map(empty).collect();
     let askers: Vec<_> = world.waiters.iter().filter(|waiter| !waiter.asked_by.is_empty()).collect();
     for holder in &world.holders {
@@ -60,7 +60,7 @@ pub fn gpus_of(world: &World) -> Vec<Gpu> {
     gpus
 }
 
-impl Gpu {
+impl GpuSchedule {
     pub fn give(&mut self, parts: u64, until: Duration) {
         self.add(Stay { until, parts, asks: false });
     }
@@ -99,14 +99,14 @@ impl Gpu {
     }
 
     /// When a waiter can have it: once there is room, and after those that keep it, unless it fits before them.
-    fn start_for(&self, choice: &Choice, limit: Option<Duration>, now: Duration) -> Start {
-        let room = Start {
+    fn start_for(&self, choice: &Choice, limit: Option<Duration>, now: Duration) -> StartRange {
+        let room = StartRange {
             soonest: self.has_room_at(choice.parts + choice.excess, now, |stay| stay.until != NEVER),
             surely: self.has_room_at(choice.parts + choice.excess, now, |_| true),
         };
         match self.keep {
             Some(keep) if (room.surely - now).saturating_add(limit.unwrap_or(NEVER)) > keep.window => {
-                Start { soonest: room.soonest.max(keep.start.soonest), surely: room.surely.max(keep.start.surely) }
+                StartRange { soonest: room.soonest.max(keep.start.soonest), surely: room.surely.max(keep.start.surely) }
             }
             _ => room,
         }
@@ -115,17 +115,22 @@ impl Gpu {
 
 /// Keeps every GPU that a waiter could use, so that it cannot starve. Returns the idle ones that nobody kept yet,
 /// and the longest job that would not delay it. None if it has no hope.
-pub fn keep(gpus: &mut [Gpu], now: Duration, waiter: &Waiter, at: usize) -> Option<(Vec<usize>, Duration)> {
+pub fn keep(
+    gpus: &mut [GpuSchedule],
+    now: Duration,
+    waiter: &WorldWaiter,
+    at: usize,
+) -> Option<(Vec<usize>, Duration)> {
     if !waiter.has_hope() {
         return None;
     }
     let usable: Vec<_> = waiter.choices.iter().filter(|choice| choice.outside != Outside::Lasting).collect();
     let starts: Vec<_> =
         usable.iter().map(|choice| gpus[choice.gpu].start_for(choice, waiter.time_limit, now)).collect();
-    let enough_at = |time: fn(&Start) -> Duration| {
+    let enough_at = |time: fn(&StartRange) -> Duration| {
         *starts.iter().map(time).collect::<Vec<_>>().select_nth_unstable(waiter.count - 1).1
     };
-    let start = Start { soonest: enough_at(|start| start.soonest), surely: enough_at(|start| start.surely) };
+    let start = StartRange { soonest: enough_at(|start| start.soonest), surely: enough_at(|start| start.surely) };
     let window = if start.surely == NEVER { waiter.short_job.max(start.soonest - now) } else { start.surely - now };
     // Whatever a label says, a job with no limit never fits.
     let window = window.min(NEVER - Duration::from_secs(1));
@@ -145,9 +150,9 @@ pub fn keep(gpus: &mut [Gpu], now: Duration, waiter: &Waiter, at: usize) -> Opti
         let is_idle = gpu.taken == 0 || (gpu.room() > 0 && choice.parts < gpu.capacity);
         newly_kept.extend((gpu.keep.is_none() && is_idle).then_some(choice.gpu));
         let keep =
-            gpu.keep.get_or_insert(Keep { first: at, start, window, window_for_further, has_stuck_waiter: false });
+            gpu.keep.get_or_insert(KeptFor { first: at, start, window, window_for_further, has_stuck_waiter: false });
         keep.start =
-            Start { soonest: keep.start.soonest.max(start.soonest), surely: keep.start.surely.max(start.surely) };
+            StartRange { soonest: keep.start.soonest.max(start.soonest), surely: keep.start.surely.max(start.surely) };
         keep.window = keep.window.min(window);
         keep.window_for_further = keep.window_for_further.min(window_for_further);
         keep.has_stuck_waiter |= is_stuck;

@@ -15,5 +15,5 @@ mod world;
 pub use cap::takes_cap_from;
 pub use estimate::starts;
 pub use order::serving_order;
-pub use plan::{Verdict, Wait, plan};
-pub use world::{Choice, Holder, Outside, Start, Waiter, World};
+pub use plan::{Verdict, WaitVerdict, plan};
+pub use world::{Choice, Outside, StartedAt, World, WorldHolder, WorldWaiter};

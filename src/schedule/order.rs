@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
-use super::{Waiter, World};
+use super::{World, WorldWaiter};
 
 /// Gives the waiters' indices in turn. The order depends on who has been served on the way.
 pub struct Turns<'a> {
@@ -49,7 +49,7 @@ impl Turns<'_> {
     }
 
     /// Whether serving this waiter would take its user past max_gpus_per_user.
-    pub fn is_over_cap(&self, waiter: &Waiter) -> bool {
+    pub fn is_over_cap(&self, waiter: &WorldWaiter) -> bool {
         waiter.max_parts.is_some_and(|most| self.held_by(waiter.owner).saturating_add(waiter.amount()) > most)
     }
 
@@ -100,7 +100,7 @@ impl Turns<'_> {
     }
 }
 
-fn class(waiter: &Waiter) -> (bool, i32) {
+fn class(waiter: &WorldWaiter) -> (bool, i32) {
     (!waiter.is_preemptible, waiter.priority)
 }
 

@@ -4,18 +4,18 @@ use std::time::Duration;
 
 use super::cap::{self, KeptCaps};
 use super::choose::choose;
-use super::gpu::{Gpu, NEVER, gpus_of, keep};
+use super::gpu::{GpuSchedule, NEVER, gpus_of, keep};
 use super::order::Turns;
-use super::{Choice, Outside, Waiter, World, preempt};
+use super::{Choice, Outside, World, WorldWaiter, preempt};
 
 #[derive(Clone, Debug)]
 pub enum Verdict {
     Take(Vec<Choice>),
-    Wait(Wait),
+    Wait(WaitVerdict),
 }
 
 #[derive(Clone, Debug, Default)]
-pub struct Wait {
+pub struct WaitVerdict {
     /// The idle GPUs that are kept for this waiter before any other.
     pub keeps: Vec<usize>,
     /// The GPUs that have room for it, each with the earlier waiter that it is kept for.
@@ -41,7 +41,9 @@ pub fn plan(world: &World) -> Vec<Verdict> {
         yielding,
         freed: vec![0; world.capacities.len()],
     };
-    let waits = |waiter| Verdict::Wait(Wait { is_over_cap: planner.turns.is_over_cap(waiter), ..Wait::default() });
+    let waits = |waiter| {
+        Verdict::Wait(WaitVerdict { is_over_cap: planner.turns.is_over_cap(waiter), ..WaitVerdict::default() })
+    };
     let mut verdicts: Vec<_> = world.waiters.iter().map(waits).collect();
     while planner.has_something_to_give()
         && let Some(at) = planner.turns.next()
@@ -53,7 +55,7 @@ pub fn plan(world: &World) -> Vec<Verdict> {
 
 struct Planner<'a> {
     world: &'a World,
-    gpus: Vec<Gpu>,
+    gpus: Vec<GpuSchedule>,
     turns: Turns<'a>,
     kept_caps: KeptCaps,
     /// The preemptible holders that no waiter has claimed yet.
@@ -77,12 +79,16 @@ impl Planner<'_> {
             if waiter.has_hope() {
                 self.kept_caps.keep(waiter, cap::window(self.world, waiter));
             }
-            return Verdict::Wait(Wait { is_over_cap: true, ..Wait::default() });
+            return Verdict::Wait(WaitVerdict { is_over_cap: true, ..WaitVerdict::default() });
         }
         let is_further = self.world.holders.iter().any(|holder| waiter.is_asked_by(holder));
         // The earlier request may be waiting for the very job that makes this one.
         if !is_further && self.kept_caps.holds_back(waiter, self.turns.held_by(waiter.owner)) {
-            return Verdict::Wait(Wait { is_over_cap: true, is_behind_own_request: true, ..Wait::default() });
+            return Verdict::Wait(WaitVerdict {
+                is_over_cap: true,
+                is_behind_own_request: true,
+                ..WaitVerdict::default()
+            });
         }
         let window = |choice: &Choice| self.gpus[choice.gpu].window(is_further);
         let may_use = |choice: &Choice| waiter.is_preemptible || waiter.time_limit.unwrap_or(NEVER) <= window(choice);
@@ -97,16 +103,16 @@ impl Planner<'_> {
         }
         // It keeps nothing and ends nobody.
         if waiter.is_preemptible {
-            return Verdict::Wait(Wait::default());
+            return Verdict::Wait(WaitVerdict::default());
         }
         if let Some(preempts) = self.preempt_for(waiter, &allowed) {
-            return Verdict::Wait(Wait { preempts, ..Wait::default() });
+            return Verdict::Wait(WaitVerdict { preempts, ..WaitVerdict::default() });
         }
         windows.sort_unstable_by(|a, b| b.cmp(a));
-        let mut wait = Wait {
+        let mut wait = WaitVerdict {
             would_start_with: windows.get(waiter.count - open.len() - 1).copied(),
             kept_for: kept.iter().filter_map(|it| Some((it.gpu, self.gpus[it.gpu].kept_for()?))).collect(),
-            ..Wait::default()
+            ..WaitVerdict::default()
         };
         if let Some((idle, window)) = keep(&mut self.gpus, self.world.now, waiter, at) {
             self.kept_caps.keep(waiter, window);
@@ -116,7 +122,7 @@ impl Planner<'_> {
     }
 
     /// Sets the best of these aside for a waiter, if they are enough.
-    fn give(&mut self, waiter: &Waiter, open: &[Choice]) -> Option<Vec<Choice>> {
+    fn give(&mut self, waiter: &WorldWaiter, open: &[Choice]) -> Option<Vec<Choice>> {
         let links = if waiter.is_in_order { &[] } else { &self.world.links[..] };
         let taken = |gpu: usize| if waiter.is_in_order { 0 } else { self.gpus[gpu].taken };
         let chosen = choose(open, waiter.count, taken, links)?;
@@ -127,7 +133,7 @@ impl Planner<'_> {
     }
 
     /// Sets GPUs aside that preemptible jobs have, if that lets the waiter start. Returns the jobs to end for it.
-    fn preempt_for(&mut self, waiter: &Waiter, allowed: &[Choice]) -> Option<Vec<usize>> {
+    fn preempt_for(&mut self, waiter: &WorldWaiter, allowed: &[Choice]) -> Option<Vec<usize>> {
         let holders = &self.world.holders;
         let is_on = |at: &usize| holders[*at].parts.iter().any(|(gpu, _)| allowed.iter().any(|it| it.gpu == *gpu));
         let candidates: Vec<_> =

@@ -2,13 +2,13 @@
 
 use std::cmp::Reverse;
 
-use super::{Choice, Holder};
+use super::{Choice, WorldHolder};
 
 /// The holders to end, and the choices that have room then. None if ending all of them would not do.
 ///
 /// `candidates` are the indices of the holders that may be ended. `room` is a GPU's, with none of them ended.
 pub fn victims(
-    holders: &[Holder],
+    holders: &[WorldHolder],
     candidates: &[usize],
     choices: &[Choice],
     count: usize,
@@ -46,7 +46,7 @@ pub fn victims(
     };
     let cost = |ended: &Vec<usize>| {
         let new = ended.iter().map(|at| &holders[*at]).filter(|holder| !holder.is_leaving);
-        (new.clone().count(), new.map(Holder::amount).sum::<u64>(), Reverse(ended.len()))
+        (new.clone().count(), new.map(WorldHolder::amount).sum::<u64>(), Reverse(ended.len()))
     };
     // Sparing the small ones first ends the fewest jobs, and sparing the large ones first the fewest GPUs.
     let ended = [needed(|size| size as i64), needed(|size| -(size as i64))].into_iter().min_by_key(cost)?;

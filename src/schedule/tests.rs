@@ -79,7 +79,7 @@ impl Day {
                 self.has_arrived[at] = true;
                 let choice = |gpu: &usize| Choice::plain(*gpu, task.parts);
                 self.waiting.push(at);
-                self.world.waiters.push(Waiter {
+                self.world.waiters.push(WorldWaiter {
                     id: id(at),
                     owner: task.user,
                     priority: task.priority,
@@ -139,17 +139,17 @@ impl Day {
     }
 }
 
-fn taken(world: &World, gpu: usize, counts: impl Fn(&Holder) -> bool) -> u64 {
+fn taken(world: &World, gpu: usize, counts: impl Fn(&WorldHolder) -> bool) -> u64 {
     let parts = world.holders.iter().filter(|holder| counts(holder)).flat_map(|holder| &holder.parts);
     parts.filter(|(other, _)| *other == gpu).map(|(_, parts)| parts).sum()
 }
 
-fn fits(world: &World, waiter: &Waiter, counts: impl Fn(&Holder) -> bool) -> bool {
+fn fits(world: &World, waiter: &WorldWaiter, counts: impl Fn(&WorldHolder) -> bool) -> bool {
     waiter.choices.iter().filter(|it| taken(world, it.gpu, &counts) + it.parts <= WHOLE).count() >= waiter.count
 }
 
 /// By trying each holder's end in turn.
-fn could_start(world: &World, waiter: &Waiter, unlimited_stay: bool) -> Option<Duration> {
+fn could_start(world: &World, waiter: &WorldWaiter, unlimited_stay: bool) -> Option<Duration> {
     let ends = world.holders.iter().filter_map(|holder| holder.until).chain([world.now]);
     let fits_at =
         |time: &Duration| fits(world, waiter, |holder| holder.until.map_or(unlimited_stay, |until| until > *time));
@@ -208,7 +208,7 @@ proptest! {
                 (_, None) => {
                     let bound = could_start(world, first, false).max(Some(world.now + seconds(SHORT_JOB)));
                     assert!(could_start(&after, first, false) <= bound);
-                    let is_in_its_way = |it: &&Holder| it.parts.iter().any(|(gpu, _)| first.choices.iter().any(|c| c.gpu == *gpu));
+                    let is_in_its_way = |it: &&WorldHolder| it.parts.iter().any(|(gpu, _)| first.choices.iter().any(|c| c.gpu == *gpu));
                     assert!(after.holders[world.holders.len()..].iter().filter(is_in_its_way).all(|it| it.until.is_some()));
                 }
             }
@@ -219,7 +219,7 @@ proptest! {
     fn the_time_limit_that_is_advised_starts_the_job_and_a_longer_one_does_not(tasks in days()) {
         Day::new(tasks, false).run(|world, verdicts| {
             for (at, verdict) in verdicts.iter().enumerate() {
-                let Verdict::Wait(Wait { would_start_with: Some(limit), .. }) = verdict else { continue };
+                let Verdict::Wait(WaitVerdict { would_start_with: Some(limit), .. }) = verdict else { continue };
                 for (limit, starts) in [(*limit, true), (*limit + seconds(1), false)] {
                     let mut world = world.clone();
                     world.waiters[at].time_limit = Some(limit);

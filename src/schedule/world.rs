@@ -15,40 +15,40 @@ pub struct World {
     pub capacities: Vec<u64>,
     /// Between each two GPUs. Empty if they are not known.
     pub links: Vec<Vec<Link>>,
-    pub holders: Vec<Holder>,
+    pub holders: Vec<WorldHolder>,
     /// Those that are awake.
-    pub waiters: Vec<Waiter>,
+    pub waiters: Vec<WorldWaiter>,
     /// When each user was last given GPUs.
     pub served: BTreeMap<u32, Duration>,
 }
 
 /// Tells only which of two holders is older.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Start {
+pub struct StartedAt {
     pub ticks: u64,
     /// It can be set back, so it decides only between jobs that started within one tick.
     pub time_of_day: Timestamp,
 }
 
-impl Start {
-    pub const LATEST: Start = Start { ticks: u64::MAX, time_of_day: Timestamp::MAX };
+impl StartedAt {
+    pub const LATEST: StartedAt = StartedAt { ticks: u64::MAX, time_of_day: Timestamp::MAX };
 }
 
 #[derive(Clone, Debug)]
-pub struct Holder {
+pub struct WorldHolder {
     pub id: Id,
     pub owner: u32,
     /// Each GPU, and how much of it.
     pub parts: Vec<(usize, u64)>,
     /// When its time limit ends it.
     pub until: Option<Duration>,
-    pub since: Start,
+    pub since: StartedAt,
     pub is_preemptible: bool,
     /// It has been told to end.
     pub is_leaving: bool,
 }
 
-impl Holder {
+impl WorldHolder {
     pub fn key(&self) -> JobKey {
         JobKey { id: self.id, owner: self.owner }
     }
@@ -59,7 +59,7 @@ impl Holder {
 }
 
 #[derive(Clone, Debug)]
-pub struct Waiter {
+pub struct WorldWaiter {
     pub id: Id,
     pub owner: u32,
     pub priority: i32,
@@ -81,8 +81,8 @@ pub struct Waiter {
     pub max_parts: Option<u64>,
 }
 
-impl Waiter {
-    pub fn is_asked_by(&self, holder: &Holder) -> bool {
+impl WorldWaiter {
+    pub fn is_asked_by(&self, holder: &WorldHolder) -> bool {
         self.owner == holder.owner && self.asked_by.contains(&holder.id)
     }
 
@@ -143,12 +143,12 @@ impl World {
     pub(super) fn grant(&mut self, waiter: usize, taken: &[Choice]) {
         let waiter = &self.waiters[waiter];
         self.served.extend((!waiter.is_preemptible).then_some((waiter.owner, self.now)));
-        self.holders.push(Holder {
+        self.holders.push(WorldHolder {
             id: waiter.id,
             owner: waiter.owner,
             parts: taken.iter().map(|choice| (choice.gpu, choice.parts)).collect(),
             until: waiter.time_limit.map(|limit| self.now.saturating_add(limit)),
-            since: Start::LATEST,
+            since: StartedAt::LATEST,
             is_preemptible: waiter.is_preemptible,
             is_leaving: false,
         });

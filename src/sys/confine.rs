@@ -35,7 +35,7 @@ pub fn load_cuda_module() {
 }
 
 /// Tries it in another process, so that a host that forbids it is known before any wait.
-pub fn rehearse() -> Result<()> {
+pub fn check_allowed() -> Result<()> {
     let complaint = fork::in_child(|_| to_minors(&[]).err().map(|error| error.to_string()).unwrap_or_default())?;
     ensure!(complaint.is_empty(), "{complaint}");
     Ok(())

@@ -43,7 +43,7 @@ pub fn earliest(deadlines: impl IntoIterator<Item = Option<Instant>>) -> Option<
 }
 
 /// Leaves a copy that survives exec, numbered clear of a script's `exec 3>log` or `exec 200>lock`.
-pub fn bequeath(fd: BorrowedFd) -> nix::Result<()> {
+pub fn keep_across_exec(fd: BorrowedFd) -> nix::Result<()> {
     fcntl(fd, FcntlArg::F_DUPFD(300)).or_else(|_| fcntl(fd, FcntlArg::F_DUPFD(10))).map(drop)
 }
 

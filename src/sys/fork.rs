@@ -65,13 +65,13 @@ pub fn in_child(work: impl FnOnce(BorrowedFd) -> String) -> Result<String> {
 }
 
 /// The descriptors that a detached process keeps, in rising order.
-pub struct Keep(Vec<RawFd>);
+pub struct KeptFds(Vec<RawFd>);
 
-impl Keep {
-    pub fn of<'a>(fds: impl IntoIterator<Item = BorrowedFd<'a>>) -> Keep {
+impl KeptFds {
+    pub fn of<'a>(fds: impl IntoIterator<Item = BorrowedFd<'a>>) -> KeptFds {
         let mut numbers: Vec<_> = fds.into_iter().map(|fd| fd.as_raw_fd()).collect();
         numbers.sort_unstable();
-        Keep(numbers)
+        KeptFds(numbers)
     }
 }
 
@@ -79,7 +79,7 @@ impl Keep {
 /// only the descriptors in `keep`, and is deaf to every signal that can be blocked. Returns its pid.
 ///
 /// `work` must use no descriptor from outside but those in `keep`.
-pub fn detach(name: &CStr, keep: Keep, work: impl FnOnce()) -> Result<i32> {
+pub fn detach(name: &CStr, keep: KeptFds, work: impl FnOnce()) -> Result<i32> {
     let _blocked = Blocked::new(&SigSet::all())?;
     // A subreaper would get the orphan back as its child.
     let subreaper = prctl::get_child_subreaper() == Ok(true) && prctl::set_child_subreaper(false).is_ok();
@@ -108,9 +108,9 @@ pub fn detach(name: &CStr, keep: Keep, work: impl FnOnce()) -> Result<i32> {
 }
 
 /// One end of a conversation in lines of JSON, where the two ends take turns.
-pub struct Line(UnixStream);
+pub struct Channel(UnixStream);
 
-impl Line {
+impl Channel {
     pub fn send(&self, message: &impl Serialize) {
         if let Ok(text) = serde_json::to_string(message) {
             // A failure shows as the end of the conversation.
@@ -129,14 +129,14 @@ impl Line {
 /// A detached process for work that may hang. It ends when the last copy of this handle closes.
 pub struct Helper {
     pub pid: i32,
-    pub line: Line,
+    pub channel: Channel,
 }
 
 impl Helper {
-    pub fn spawn(name: &CStr, keep: &[BorrowedFd], work: impl FnOnce(&Line) + Send) -> Result<Helper> {
+    pub fn spawn(name: &CStr, keep: &[BorrowedFd], work: impl FnOnce(&Channel) + Send) -> Result<Helper> {
         let (ours, theirs) = UnixStream::pair().context("cannot make a socket; check `ulimit -n`")?;
-        let theirs = Line(theirs);
-        let pid = detach(name, Keep::of(keep.iter().copied().chain([theirs.0.as_fd()])), || {
+        let theirs = Channel(theirs);
+        let pid = detach(name, KeptFds::of(keep.iter().copied().chain([theirs.0.as_fd()])), || {
             std::thread::scope(|scope| {
                 // A driver's code gets an ordinary thread, with a guarded stack of the usual size.
                 let worker = std::thread::Builder::new().stack_size(8 << 20).spawn_scoped(scope, || {
@@ -149,7 +149,7 @@ impl Helper {
                 exit(0)
             })
         })?;
-        Ok(Helper { pid, line: Line(ours) })
+        Ok(Helper { pid, channel: Channel(ours) })
     }
 
     /// Whether it spoke or ended before the deadline.
@@ -160,12 +160,12 @@ impl Helper {
 
 impl AsFd for Helper {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.line.0.as_fd()
+        self.channel.0.as_fd()
     }
 }
 
 /// Sets a variable in a helper, for a library that it has yet to load.
-pub fn set_helper_variable(_helper: &Line, name: &str, value: &str) {
+pub fn set_helper_variable(_helper: &Channel, name: &str, value: &str) {
     // SAFETY: a helper's only other thread sleeps in poll and never reads the environment.
     unsafe { std::env::set_var(name, value) }
 }

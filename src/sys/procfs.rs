@@ -165,7 +165,7 @@ impl Environment {
 /// For a message: `ana (python, pid 41210)`.
 pub fn describe(pid: i32) -> String {
     match owner(pid).zip(stat(pid)) {
-        Some((uid, stat)) => format!("{} ({}, pid {pid})", super::user_name(uid), crate::text::inert(&stat.name)),
+        Some((uid, stat)) => format!("{} ({}, pid {pid})", super::user_name(uid), crate::text::escape(&stat.name)),
         None => format!("pid {pid}"),
     }
 }

@@ -88,7 +88,7 @@ pub fn folder(config: &Config, inventory: &Inventory) -> Result<Finding> {
 }
 
 pub fn history(config: &Config) -> Finding {
-    match History::new(config).rehearse() {
+    match History::new(config).check_writable() {
         Ok(dir) => Finding::Ok(dir.display().to_string()),
         Err(error) => Finding::Warn(format!(
             "{error:#}, so jobs may run unrecorded\nFree some space, or run `sudo gpulock setup`; check any history_dir in the settings."
@@ -134,7 +134,7 @@ pub fn container(config: &Config) -> Finding {
 
 /// Leaves an orphan, as each job's keeper is one, and sees whether anything collects it.
 pub fn init() -> Result<Finding> {
-    let orphan = fork::detach(c"gpulock-orphan", fork::Keep::of([]), || {})?;
+    let orphan = fork::detach(c"gpulock-orphan", fork::KeptFds::of([]), || {})?;
     let start = Instant::now();
     // Some inits collect only once a second.
     while start.elapsed() < Duration::from_millis(2500) {

@@ -30,11 +30,11 @@ impl From<Result<Finding>> for Finding {
 
 /// Prints each finding as it is made, so that a step that hangs can be told.
 #[derive(Default)]
-struct Report {
+struct Findings {
     has_failure: bool,
 }
 
-impl Report {
+impl Findings {
     fn add(&mut self, topic: &str, finding: impl Into<Finding>) -> Result<()> {
         let finding = finding.into();
         self.has_failure |= matches!(finding, Finding::Fail(_));
@@ -44,7 +44,7 @@ impl Report {
             Finding::Fail(words) => ("FAIL", words),
             Finding::Skip(words) => ("skip", words),
         };
-        let words = text::join(words.lines().map(text::inert), &format!("\n{:19}", ""));
+        let words = text::join(words.lines().map(text::escape), &format!("\n{:19}", ""));
         text::print(&format!("{verdict:<4}  {topic:<11}  {words}\n")).map(drop)
     }
 
@@ -57,7 +57,7 @@ pub fn doctor(flags: Flags, test: bool) -> Result<u8> {
     if test && let Some(status) = test_job::run_if_asked()? {
         return Ok(status);
     }
-    let mut report = Report::default();
+    let mut report = Findings::default();
     let config = match Config::load(flags) {
         Ok(config) => config,
         Err(error) => return report.add("settings", Err(error)).map(|()| report.status()),
@@ -78,7 +78,7 @@ pub fn doctor(flags: Flags, test: bool) -> Result<u8> {
     Ok(report.status())
 }
 
-fn examine(config: &Config, report: &mut Report) -> Result<Inventory> {
+fn examine(config: &Config, report: &mut Findings) -> Result<Inventory> {
     let mut driver = config.driver();
     let surveyed = driver.inventory(&mut || Ok(())).and_then(|mut inventory| {
         inventory.exclude(&config.exclude);

@@ -5,14 +5,14 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 
 use super::test_job::{self, Message, TestJob};
-use super::{Finding, Report};
+use super::{Finding, Findings};
 use crate::config::Config;
 use crate::exit::{self, Stop};
 use crate::gpu::cuda::Failure;
 use crate::gpu::{Detail, Driver, Gpu, Inventory, Uuid, mask};
 use crate::ledger::Id;
 use crate::report::Snapshot;
-use crate::report::snapshot::{self, State};
+use crate::report::snapshot::{self, GpuState};
 use crate::sys::procfs;
 use crate::text;
 
@@ -25,7 +25,7 @@ pub fn versions() -> Result<Finding> {
     Ok(Finding::Ok(format!("gpulock {}, Linux {kernel} on {machine}", env!("CARGO_PKG_VERSION"))))
 }
 
-pub fn run(config: &Config, inventory: &Inventory, report: &mut Report) -> Result<()> {
+pub fn run(config: &Config, inventory: &Inventory, report: &mut Findings) -> Result<()> {
     let all = &inventory.gpus;
     let pool = mask::inherited().map_or_else(|| Ok(all.iter().collect()), |mask| mask::visible(&mask, all))?;
     let (mut driver, mut tried) = (config.driver(), 0);
@@ -55,7 +55,7 @@ struct Test<'a> {
     gpu: &'a Gpu,
     uuid: &'a Uuid,
     driver: &'a mut Driver,
-    report: &'a mut Report,
+    report: &'a mut Findings,
     topic: String,
     step_began: Instant,
 }
@@ -64,7 +64,7 @@ impl Test<'_> {
     /// Returns false if the GPU was not to be had.
     fn run(&mut self) -> Result<bool> {
         let state = self.look()?.0.state;
-        if state != State::Free {
+        if state != GpuState::Free {
             return self.skip(&format!("it is {}", <&str>::from(state)));
         }
         self.step_began = Instant::now();
@@ -151,9 +151,9 @@ impl Test<'_> {
         loop {
             let (row, reservations) = self.look()?;
             // Someone else may have it by now.
-            let is_taken = matches!(row.state, State::Reserved | State::Shared)
+            let is_taken = matches!(row.state, GpuState::Reserved | GpuState::Shared)
                 || row.processes.iter().any(|process| process.outside == Some(true));
-            if !reservations.contains(&id) && (row.state == State::Free || is_taken) {
+            if !reservations.contains(&id) && (row.state == GpuState::Free || is_taken) {
                 return self.pass("it is free again");
             }
             ensure!(
@@ -167,7 +167,7 @@ impl Test<'_> {
     }
 
     /// This GPU as `status` shows it, and the id of every reservation.
-    fn look(&mut self) -> Result<(snapshot::Gpu, Vec<Id>)> {
+    fn look(&mut self) -> Result<(snapshot::GpuStatus, Vec<Id>)> {
         let snapshot = Snapshot::take(self.config, self.driver, &mut || Ok(()))?;
         let row = snapshot.gpus.into_iter().find(|row| row.uuid.as_ref() == Some(self.uuid));
         let row = row.with_context(|| snapshot.driver_error.unwrap_or("the driver no longer offers it".to_owned()))?;

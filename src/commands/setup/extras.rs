@@ -12,9 +12,9 @@ use crate::text;
 const TIMER: &str = "gpulock-guard.timer";
 
 /// Each path with its contents.
-pub type Files = Vec<(&'static str, String)>;
+pub type FilesToWrite = Vec<(&'static str, String)>;
 
-pub fn hide() -> Files {
+pub fn hide() -> FilesToWrite {
     // Debian's csh reads a folder of its own, and fish never reads /etc/profile.d.
     let has_login_d = Path::new("/etc/csh/login.d").is_dir() || Path::new("/etc/debian_version").exists();
     let csh = if has_login_d { "/etc/csh/login.d/gpulock.csh" } else { "/etc/profile.d/gpulock.csh" };
@@ -25,7 +25,7 @@ pub fn hide() -> Files {
     ]
 }
 
-pub fn guard(config: &Config, program: &Path) -> Files {
+pub fn guard(config: &Config, program: &Path) -> FilesToWrite {
     // The service has none of our variables and options, but follows the host's settings.
     let is_our_own = config.flags.dir.is_some()
         || ["GPULOCK_DIR", "GPULOCK_CONFIG"].into_iter().any(|name| config::variable(name).is_some());
@@ -40,7 +40,7 @@ pub fn guard(config: &Config, program: &Path) -> Files {
 
 /// One word of a unit's command line.
 fn word(path: &Path) -> String {
-    let word = text::inert(&path.to_string_lossy().replace('\\', r"\\").replace('"', "\\\"").replace('%', "%%"));
+    let word = text::escape(&path.to_string_lossy().replace('\\', r"\\").replace('"', "\\\"").replace('%', "%%"));
     if word.contains([' ', '\'', '\\', ';']) { format!("\"{word}\"") } else { word }
 }
 

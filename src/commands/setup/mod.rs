@@ -8,14 +8,14 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 
-use crate::cli::Setup;
+use crate::cli::SetupArgs;
 use crate::config::Config;
 use crate::ledger::{self, LOCKFILE_MODE, Ledger};
 use crate::{history, sys, text};
 
 const TMPFILES: &str = "/etc/tmpfiles.d/gpulock.conf";
 
-pub fn setup(config: &Config, args: &Setup) -> Result<()> {
+pub fn setup(config: &Config, args: &SetupArgs) -> Result<()> {
     ensure!(
         !config.source.is_simulated(),
         "a simulated pool needs no setup\nLeave out --simulate and GPULOCK_SIMULATE."
@@ -95,7 +95,7 @@ fn check_is_ours(folder: &Path) -> Result<()> {
 
 /// A line of tmpfiles.d(5).
 fn rule(kind: char, path: PathBuf, mode: u32) -> String {
-    let path = text::inert(&path.to_string_lossy().replace('\\', r"\\").replace('"', "\\\"").replace('%', "%%"));
+    let path = text::escape(&path.to_string_lossy().replace('\\', r"\\").replace('"', "\\\"").replace('%', "%%"));
     let quote = if path.contains([' ', '\'', '\\']) { "\"" } else { "" };
     format!("{kind} {quote}{path}{quote} {mode:o} root root -\n")
 }

@@ -2,13 +2,13 @@
 
 use anyhow::Result;
 
-use super::{Grouping, Report};
+use super::{Grouping, HistoryReport};
 use crate::text;
 
 const JOB_COLUMNS: &str =
     "id,user,command,note,gpus,share,priority,queued,started,ended,running,outcome,exit_status,parent,gpu_hours";
 
-impl Report {
+impl HistoryReport {
     pub fn csv(&self) -> Result<String> {
         let mut out = csv::Writer::from_writer(Vec::new());
         if let Some(by) = self.query.by {
@@ -50,7 +50,7 @@ fn as_text(words: &str) -> String {
         let is_formula = first.starts_with(['=', '+', '-', '@', '＝', '＋', '－', '＠']);
         format!("{}{piece}", if is_formula { "'" } else { "" })
     };
-    text::join(text::inert(words).split(';').map(defuse), ";")
+    text::join(text::escape(words).split(';').map(defuse), ";")
 }
 
 #[cfg(test)]

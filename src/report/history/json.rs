@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use jiff::Timestamp;
 use tempfile::SpooledTempFile;
 
-use super::{Job, Report};
+use super::{HistoryReport, ReportedJob};
 use crate::ledger::Id;
 use crate::text;
 
@@ -26,7 +26,7 @@ impl Spool {
         Spool { file: SpooledTempFile::new(KEPT_IN_MEMORY), length: 0, places: Vec::new() }
     }
 
-    pub(super) fn push(&mut self, job: &Job) -> Result<()> {
+    pub(super) fn push(&mut self, job: &ReportedJob) -> Result<()> {
         let line = text::json(job)?;
         let object = line.trim_end();
         self.file.write_all(object.as_bytes()).context(NO_ROOM)?;
@@ -36,7 +36,7 @@ impl Spool {
     }
 }
 
-impl Report {
+impl HistoryReport {
     /// `print` returns false once the reader has gone.
     pub fn write_json(mut self, mut print: impl FnMut(&str) -> Result<bool>) -> Result<()> {
         let Spool { file, places, .. } = &mut self.spool;

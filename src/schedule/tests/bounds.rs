@@ -10,25 +10,25 @@ use crate::schedule::*;
 const GPUS: usize = 4;
 const WHOLE: u64 = 12;
 
-fn holder(owner: u32, gpus: &[usize], parts: u64, is_preemptible: bool) -> Holder {
+fn holder(owner: u32, gpus: &[usize], parts: u64, is_preemptible: bool) -> WorldHolder {
     let parts = gpus.iter().map(|gpu| (*gpu, parts)).collect();
-    Holder {
+    WorldHolder {
         id: Id::from_bits(0),
         owner,
         parts,
         until: None,
-        since: Start::default(),
+        since: StartedAt::default(),
         is_preemptible,
         is_leaving: false,
     }
 }
 
-fn preemptible(gpus: &[usize]) -> Holder {
+fn preemptible(gpus: &[usize]) -> WorldHolder {
     holder(9, gpus, WHOLE, true)
 }
 
-fn waiter(owner: u32, count: usize, parts: u64) -> Waiter {
-    Waiter {
+fn waiter(owner: u32, count: usize, parts: u64) -> WorldWaiter {
+    WorldWaiter {
         id: Id::from_bits(0),
         owner,
         priority: 0,
@@ -47,7 +47,7 @@ fn waiter(owner: u32, count: usize, parts: u64) -> Waiter {
 }
 
 /// Both lists are oldest first.
-fn world(mut holders: Vec<Holder>, mut waiters: Vec<Waiter>) -> World {
+fn world(mut holders: Vec<WorldHolder>, mut waiters: Vec<WorldWaiter>) -> World {
     for (at, holder) in (1..).zip(&mut holders) {
         (holder.id, holder.since.ticks) = (Id::from_bits(at << 16), at);
     }
@@ -82,7 +82,7 @@ fn any_parts() -> impl Strategy<Value = u64> {
 }
 
 /// Those that would overbook a GPU are left out.
-fn any_holders() -> impl Strategy<Value = Vec<Holder>> {
+fn any_holders() -> impl Strategy<Value = Vec<WorldHolder>> {
     let gpus = prop::sample::subsequence((0..GPUS).collect::<Vec<_>>(), 1..=2);
     prop::collection::vec((0..3u32, gpus, any_parts(), prop::bool::weighted(0.7)), 0..14).prop_map(|wishes| {
         let (mut taken, mut holders) = ([0; GPUS], Vec::new());
@@ -96,7 +96,7 @@ fn any_holders() -> impl Strategy<Value = Vec<Holder>> {
     })
 }
 
-fn any_waiter() -> impl Strategy<Value = Waiter> {
+fn any_waiter() -> impl Strategy<Value = WorldWaiter> {
     (0..3u32, prop_oneof![Just(1), 1..=GPUS], any_parts()).prop_map(|(owner, count, parts)| waiter(owner, count, parts))
 }
 
@@ -138,8 +138,8 @@ proptest! {
             let counted = world.holders.iter().filter(|it| it.owner == user && !it.is_preemptible);
             counted.flat_map(|it| &it.parts).map(|(_, parts)| parts).sum::<u64>()
         };
-        let size = |waiter: &Waiter| waiter.choices[0].parts * waiter.count as u64;
-        let winners = |world: &World| -> Vec<Waiter> {
+        let size = |waiter: &WorldWaiter| waiter.choices[0].parts * waiter.count as u64;
+        let winners = |world: &World| -> Vec<WorldWaiter> {
             world.waiters.iter().zip(served(world)).filter(|(_, is_served)| *is_served).map(|(it, _)| it.clone()).collect()
         };
         for user in 0..3 {
@@ -182,7 +182,7 @@ fn what_one_job_gives_back_serves_two_waiters() {
 
 #[test]
 fn nothing_ends_for_a_waiter_that_is_preemptible_capped_kept_out_or_its_own() {
-    let changes: [fn(&mut Waiter, Id); 4] = [
+    let changes: [fn(&mut WorldWaiter, Id); 4] = [
         |waiter, _| waiter.is_preemptible = true,
         |waiter, _| waiter.max_parts = Some(WHOLE),
         |waiter, _| waiter.choices.iter_mut().for_each(|choice| choice.outside = Outside::Lasting),
@@ -199,20 +199,20 @@ fn nothing_ends_for_a_waiter_that_is_preemptible_capped_kept_out_or_its_own() {
 #[test]
 fn only_a_preemptible_waiter_takes_a_kept_gpu() {
     let waiters =
-        vec![waiter(1, GPUS, WHOLE), waiter(1, 1, WHOLE), Waiter { is_preemptible: true, ..waiter(1, 1, WHOLE) }];
+        vec![waiter(1, GPUS, WHOLE), waiter(1, 1, WHOLE), WorldWaiter { is_preemptible: true, ..waiter(1, 1, WHOLE) }];
     assert_eq!(served(&world(vec![holder(0, &[0], WHOLE, false)], waiters)), [false, false, true]);
 }
 
 #[test]
 fn the_cap_counts_what_the_same_plan_gives_and_no_preemptible_job() {
-    let capped = |parts| Waiter { max_parts: Some(2 * WHOLE), ..waiter(9, 1, parts) };
+    let capped = |parts| WorldWaiter { max_parts: Some(2 * WHOLE), ..waiter(9, 1, parts) };
     let world = world(vec![preemptible(&[0])], vec![capped(WHOLE), capped(6), capped(WHOLE), capped(6)]);
     assert_eq!(served(&world), [true, true, false, false]);
     assert!(matches!(&plan(&world)[2], Verdict::Wait(wait) if wait.is_over_cap && wait.keeps.is_empty()));
 }
 
-fn capped(count: usize) -> Waiter {
-    Waiter { max_parts: Some(2 * WHOLE), ..waiter(9, count, WHOLE) }
+fn capped(count: usize) -> WorldWaiter {
+    WorldWaiter { max_parts: Some(2 * WHOLE), ..waiter(9, count, WHOLE) }
 }
 
 #[test]
@@ -224,7 +224,8 @@ fn a_request_over_the_cap_holds_back_its_users_later_ones_and_no_others() {
 
 #[test]
 fn a_request_that_waits_for_certain_gpus_keeps_its_part_of_the_cap() {
-    let picky = |count| Waiter { choices: (0..count).map(|gpu| Choice::plain(gpu, WHOLE)).collect(), ..capped(count) };
+    let picky =
+        |count| WorldWaiter { choices: (0..count).map(|gpu| Choice::plain(gpu, WHOLE)).collect(), ..capped(count) };
     let others = || vec![holder(1, &[0], WHOLE, false)];
     assert_eq!(served(&world(others(), vec![picky(2), capped(1)])), [false, false]);
     assert_eq!(served(&world(others(), vec![picky(1), picky(1), capped(1), capped(1)])), [false, false, true, false]);
@@ -238,8 +239,8 @@ fn a_later_request_passes_if_it_cannot_delay_the_earlier_or_that_waits_for_it() 
         |world| world.waiters[0].choices.iter_mut().for_each(|choice| choice.outside = Outside::Lasting),
     ];
     for (at, change) in changes.into_iter().enumerate() {
-        let running = Holder { until: Some(Duration::from_secs(160)), ..holder(9, &[0], WHOLE, false) };
-        let too_long = Waiter { time_limit: Some(Duration::from_secs(61)), ..capped(1) };
+        let running = WorldHolder { until: Some(Duration::from_secs(160)), ..holder(9, &[0], WHOLE, false) };
+        let too_long = WorldWaiter { time_limit: Some(Duration::from_secs(61)), ..capped(1) };
         let mut world = world(vec![running], vec![capped(2), too_long]);
         assert_eq!(served(&world), [false, false]);
         change(&mut world);

@@ -6,12 +6,12 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
 
-use super::observe::Entry;
+use super::observe::QueueEntry;
 use super::scope::Scope;
-use super::{Applicant, Request, environment};
+use super::{Request, Requester, environment};
 use crate::exit::Stop;
 use crate::gpu::Uuid;
-use crate::ledger::{Cause, Kind, OwnTicket, Place, Terms, TicketLabel, Want, Watch};
+use crate::ledger::{Cause, Kind, OwnTicket, Place, Terms, TicketLabel, WaitState, Want};
 use crate::sys;
 use crate::sys::fd::{self, earliest};
 use crate::sys::signals::{CANCELLING, Catcher};
@@ -19,9 +19,9 @@ use crate::sys::signals::{CANCELLING, Catcher};
 /// How often a label that found no room is tried again unasked. Seldom, so that the room goes to those who are next.
 const LABEL_RETRY: Duration = Duration::from_secs(10);
 
-pub struct Spot<'a> {
+pub struct Waiter<'a> {
     pub request: &'a Request,
-    pub applicant: &'a Applicant<'a>,
+    pub requester: &'a Requester<'a>,
     pub place: Place,
     pub label: TicketLabel,
     pub deadline: Option<Instant>,
@@ -30,17 +30,17 @@ pub struct Spot<'a> {
     label_retried: Instant,
 }
 
-impl<'a> Spot<'a> {
+impl<'a> Waiter<'a> {
     /// It wants nothing until `describe` is called.
-    pub fn new(request: &'a Request, applicant: &'a Applicant) -> Spot<'a> {
+    pub fn new(request: &'a Request, requester: &'a Requester) -> Waiter<'a> {
         let priority = if request.is_preemptible { i32::MIN } else { request.priority };
         let (priority, arrival) = (Reverse(priority), sys::uptime().as_nanos() as u64);
         let (want, watch) = Default::default();
-        Spot {
+        Waiter {
             request,
-            applicant,
-            place: Place { priority, arrival, id: applicant.id, parent: None, shape: 0, rest: String::new() },
-            label: TicketLabel { job: applicant.job.clone(), want, share: None, terms: None, watch },
+            requester,
+            place: Place { priority, arrival, id: requester.id, parent: None, shape: 0, rest: String::new() },
+            label: TicketLabel { job: requester.job.clone(), want, share: None, terms: None, watch },
             deadline: request.timeout.map(|timeout| Instant::now() + timeout),
             queued: None,
             label_retried: Instant::now(),
@@ -68,10 +68,10 @@ impl<'a> Spot<'a> {
     }
 
     /// Without our reports, as the caller has fresher ones.
-    pub fn entry(&self) -> Entry {
+    pub fn entry(&self) -> QueueEntry {
         let mut label = self.label.clone();
         label.watch.reports.clear();
-        Entry { place: self.place.clone(), owner: sys::uid(), is_awake: true, label: Some(label) }
+        QueueEntry { place: self.place.clone(), owner: sys::uid(), is_awake: true, label: Some(label) }
     }
 
     pub fn is_queued(&self) -> bool {
@@ -92,7 +92,7 @@ impl<'a> Spot<'a> {
     }
 
     pub fn join(&mut self, scope: &Scope) -> Result<()> {
-        (self.applicant.before_waiting)()?;
+        (self.requester.before_waiting)()?;
         let signals = Catcher::new(&CANCELLING)?;
         self.queued = Some((OwnTicket::new(&scope.ledger, &self.place, &self.label)?, signals));
         Ok(())
@@ -103,14 +103,14 @@ impl<'a> Spot<'a> {
     }
 
     /// Returns whether that is news. `blocked` is for version 0.1, which reads no reports.
-    pub fn publish(&mut self, watch: Watch, blocked: Vec<Uuid>) -> bool {
+    pub fn publish(&mut self, watch: WaitState, blocked: Vec<Uuid>) -> bool {
         let is_news = (&watch, &blocked) != (&self.label.watch, &self.label.want.busy);
         (self.label.watch, self.label.want.busy) = (watch, blocked);
         self.queued.as_mut().is_some_and(|(ticket, _)| (is_news || ticket.is_bare()) && ticket.relabel(&self.label))
     }
 
     pub fn note_driver_trouble(&mut self, has_driver_trouble: bool) {
-        self.publish(Watch { has_driver_trouble, ..self.label.watch.clone() }, self.label.want.busy.clone());
+        self.publish(WaitState { has_driver_trouble, ..self.label.watch.clone() }, self.label.want.busy.clone());
     }
 
     pub fn beat(&mut self) {
@@ -120,7 +120,7 @@ impl<'a> Spot<'a> {
     /// Fails if there is no point in waiting on.
     pub fn check(&mut self) -> Result<()> {
         let as_submitted =
-            || self.applicant.submitted.filter(|it| (it.is_cancelled)()).map(|_| Cause::Cancelled { by: None });
+            || self.requester.submitted.filter(|it| (it.is_cancelled)()).map(|_| Cause::Cancelled { by: None });
         if let Some(cause) = self.queued.as_mut().and_then(|(ticket, _)| ticket.cancellation()).or_else(as_submitted) {
             bail!(Stop::Cancelled(format!("job {} has left the queue: {cause}", self.place.id)));
         }
@@ -128,9 +128,9 @@ impl<'a> Spot<'a> {
             bail!(Stop::Signal(signal));
         }
         ensure!(
-            self.applicant.kind == Kind::Run || !self.applicant.process.has_ended(),
+            self.requester.kind == Kind::Run || !self.requester.process.has_ended(),
             "process {} ended before a GPU was free, so nothing is held",
-            self.applicant.process.pid
+            self.requester.process.pid
         );
         Ok(())
     }
@@ -138,7 +138,7 @@ impl<'a> Spot<'a> {
     /// Sleeps no longer than until the next heartbeat. Returns whether something happened, as opposed to time passing.
     pub fn sleep(&mut self, on: &[BorrowedFd], until: Option<Instant>) -> bool {
         let own = self.queued.iter().flat_map(|(ticket, signals)| [ticket.bell(), signals.as_fd()]);
-        let fds: Vec<_> = on.iter().copied().chain(own).chain(self.applicant.process.fd()).collect();
+        let fds: Vec<_> = on.iter().copied().chain(own).chain(self.requester.process.fd()).collect();
         let next_beat = self.queued.as_ref().map(|(ticket, _)| ticket.next_beat);
         let was_woken = fd::wait(&fds, earliest([until, next_beat]));
         if next_beat.is_some_and(|next_beat| Instant::now() >= next_beat) {

@@ -10,7 +10,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 
 use crate::config::Config;
-use crate::history::{Entry, History, Outcome};
+use crate::history::{History, HistoryEntry, Outcome};
 use crate::reserve::Grant;
 
 enum News {
@@ -18,13 +18,13 @@ enum News {
     Ended(Timestamp, Option<Outcome>, Option<u8>),
 }
 
-pub struct Record {
+pub struct HistoryWriter {
     news: Sender<News>,
     writer: Option<JoinHandle<()>>,
 }
 
-impl Record {
-    pub fn begin(config: &Config, grant: &mut Grant) -> Record {
+impl HistoryWriter {
+    pub fn begin(config: &Config, grant: &mut Grant) -> HistoryWriter {
         let parent = grant.status_from_parent.take();
         let (history, mut entry) = (History::new(config), entry_of(grant));
         let (news, inbox) = mpsc::channel();
@@ -42,7 +42,7 @@ impl Record {
                 }
             }
         };
-        Record { news, writer: std::thread::Builder::new().stack_size(256 * 1024).spawn(write).ok() }
+        HistoryWriter { news, writer: std::thread::Builder::new().stack_size(256 * 1024).spawn(write).ok() }
     }
 
     /// So that the job's hours count even if its keeper is killed, as Slurm does.
@@ -68,9 +68,9 @@ fn ask(mut parent: UnixStream) -> Option<u8> {
     parent.read_exact(&mut status).ok().map(|()| status[0])
 }
 
-fn entry_of(grant: &Grant) -> Entry {
+fn entry_of(grant: &Grant) -> HistoryEntry {
     let (claim, job) = (&grant.claim, &grant.claim.label.job);
-    Entry {
+    HistoryEntry {
         version: crate::history::VERSION,
         id: claim.id,
         parent: grant.ancestors.last().copied(),

@@ -10,12 +10,12 @@ use crate::sys::process::ProcessId;
 use crate::sys::procfs::{self, Environment, FileId, MemoryFiles, Stat, Status};
 
 #[derive(Default)]
-pub struct Census {
-    facts: RefCell<HashMap<i32, Option<Rc<Facts>>>>,
+pub struct ProcessTable {
+    facts: RefCell<HashMap<i32, Option<Rc<ProcessInfo>>>>,
     files: Rc<MemoryFiles>,
 }
 
-pub struct Facts {
+pub struct ProcessInfo {
     pub id: ProcessId,
     pub stat: Stat,
     files: Rc<MemoryFiles>,
@@ -25,14 +25,14 @@ pub struct Facts {
     lifelines: OnceCell<Vec<FileId>>,
 }
 
-impl Census {
+impl ProcessTable {
     /// None for a pid that is no process's.
-    pub fn get(&self, pid: i32) -> Option<Rc<Facts>> {
+    pub fn get(&self, pid: i32) -> Option<Rc<ProcessInfo>> {
         let read = || {
             let stat = procfs::stat(pid).filter(|stat| !stat.is_thread)?;
             let id = ProcessId { started: stat.started, pid };
             let (status, in_container, job_ids, lifelines) = Default::default();
-            Some(Rc::new(Facts { id, stat, files: self.files.clone(), status, in_container, job_ids, lifelines }))
+            Some(Rc::new(ProcessInfo { id, stat, files: self.files.clone(), status, in_container, job_ids, lifelines }))
         };
         self.facts.borrow_mut().entry(pid).or_insert_with(read).clone()
     }
@@ -47,14 +47,15 @@ impl Census {
     }
 
     /// The process, its parent, and so on.
-    pub fn ancestry(&self, pid: i32) -> impl Iterator<Item = Rc<Facts>> {
+    pub fn ancestry(&self, pid: i32) -> impl Iterator<Item = Rc<ProcessInfo>> {
         // A parent that is younger than its child is another process under the same pid.
-        let parent = |child: &Rc<Facts>| self.get(child.stat.parent).filter(|up| up.id.started <= child.id.started);
+        let parent =
+            |child: &Rc<ProcessInfo>| self.get(child.stat.parent).filter(|up| up.id.started <= child.id.started);
         std::iter::successors(self.get(pid), parent).take(1000)
     }
 }
 
-impl Facts {
+impl ProcessInfo {
     fn status(&self) -> Option<&Status> {
         self.status.get_or_init(|| procfs::status(self.id.pid)).as_ref()
     }

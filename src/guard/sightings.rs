@@ -26,7 +26,7 @@ pub struct Sighting {
     pub was_in_doubt: bool,
 }
 
-pub struct Memory {
+pub struct Sightings {
     path: PathBuf,
     earlier: Vec<Sighting>,
     current: Vec<Sighting>,
@@ -34,9 +34,9 @@ pub struct Memory {
     _lock: File,
 }
 
-impl Memory {
+impl Sightings {
     /// Each lock folder has its own.
-    pub fn open(lock_folder: &Path) -> Result<Memory> {
+    pub fn open(lock_folder: &Path) -> Result<Sightings> {
         let made = DirBuilder::new().mode(0o700).create(FOLDER);
         let made = made.or_else(|error| if error.kind() == ErrorKind::AlreadyExists { Ok(()) } else { Err(error) });
         let metadata = made.and_then(|()| fs::symlink_metadata(FOLDER)).with_context(unwritable)?;
@@ -48,7 +48,7 @@ impl Memory {
         let path = Path::new(FOLDER).join(format!("{:016x}.json", fingerprint(&lock_folder.to_string_lossy())));
         // Without the file, everyone is seen for the first time.
         let earlier = fs::read(&path).ok().and_then(|bytes| serde_json::from_slice(&bytes).ok()).unwrap_or_default();
-        Ok(Memory { path, earlier, current: Vec::new(), _lock: lock })
+        Ok(Sightings { path, earlier, current: Vec::new(), _lock: lock })
     }
 
     pub fn note(&mut self, process: ProcessId) -> &mut Sighting {

@@ -9,16 +9,16 @@ use std::time::Instant;
 use crate::ledger::{HEARTBEAT, JobKey, Ledger, SHORT_STEP};
 use crate::reserve::preemption;
 
-pub struct Yielding {
+pub struct PreemptionWatch {
     /// Version 0.1 does not ring, so we also look unasked.
     next_plan: Instant,
     /// Some while a plan is being made.
     answer: Option<Receiver<Option<u32>>>,
 }
 
-impl Yielding {
-    pub fn new() -> Yielding {
-        Yielding { next_plan: Instant::now(), answer: None }
+impl PreemptionWatch {
+    pub fn new() -> PreemptionWatch {
+        PreemptionWatch { next_plan: Instant::now(), answer: None }
     }
 
     pub fn note_ring(&mut self) {

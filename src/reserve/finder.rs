@@ -10,12 +10,12 @@ use super::observe::Observation;
 use super::pool::Candidate;
 use super::reason::DRIVER_TROUBLE;
 use super::scope::Scope;
-use super::spot::Spot;
-use super::{Applicant, OutsideUse, Request, memory};
+use super::waiter::Waiter;
+use super::{OutsideUse, Request, Requester, memory};
 use crate::config::Config;
 use crate::exit::Stop;
 use crate::gpu::{Detail, Driver, DriverError, Links, Reading, Usage, Uuid};
-use crate::ledger::{self, Excess, Id, Kind, LockMode, Obstacle, Report, SHORT_STEP, STALE};
+use crate::ledger::{self, Excess, Id, Kind, LockMode, Obstacle, ObstacleKind, SHORT_STEP, STALE};
 use crate::units::{MIB, WHOLE};
 use crate::{sys, text};
 
@@ -26,7 +26,7 @@ const DRAINING: Duration = Duration::from_secs(2);
 /// The rule of a request that no use makes a GPU busy for.
 const IGNORES_USE: u64 = 0;
 
-pub struct Lookout<'a> {
+pub struct ObstacleFinder<'a> {
     config: &'a Config,
     request: &'a Request,
     /// The process to be held for, whose own use makes no GPU busy.
@@ -35,7 +35,7 @@ pub struct Lookout<'a> {
     /// The GPUs that it is on already.
     pub preferred: Vec<Uuid>,
     /// Each with when we first saw it.
-    found: BTreeMap<Uuid, (Report, Instant)>,
+    found: BTreeMap<Uuid, (Obstacle, Instant)>,
     /// When the driver answered for each GPU, in the present attempt.
     asked: BTreeMap<Uuid, Duration>,
     /// How little we like each GPU, where that goes by its memory.
@@ -51,41 +51,41 @@ pub fn busy_rule(config: &Config, excused: Option<i32>) -> u64 {
     ledger::fingerprint(&(config.busy.memory, &config.busy.ignore, excused))
 }
 
-pub fn busy_report(gpu: &Uuid, why: &str, lasting_from: Duration) -> Report {
-    Report {
+pub fn busy_report(gpu: &Uuid, why: &str, lasting_from: Duration) -> Obstacle {
+    Obstacle {
         gpu: gpu.clone(),
-        obstacle: Obstacle::Busy,
+        obstacle: ObstacleKind::Busy,
         excess: Excess::default(),
         why: text::fit(&format!("busy, {why}"), 200),
         lasting_from,
     }
 }
 
-pub fn locked_report(gpu: &Uuid, by: Option<i32>, lasting_from: Duration) -> Report {
+pub fn locked_report(gpu: &Uuid, by: Option<i32>, lasting_from: Duration) -> Obstacle {
     let why = format!("locked by {}", by.map_or("another process".to_owned(), sys::procfs::describe));
-    Report { gpu: gpu.clone(), obstacle: Obstacle::Locked, excess: Excess::default(), why, lasting_from }
+    Obstacle { gpu: gpu.clone(), obstacle: ObstacleKind::Locked, excess: Excess::default(), why, lasting_from }
 }
 
-pub fn failing_report(gpu: &Uuid, why: &str, lasting_from: Duration) -> Report {
-    Report {
+pub fn failing_report(gpu: &Uuid, why: &str, lasting_from: Duration) -> Obstacle {
+    Obstacle {
         gpu: gpu.clone(),
-        obstacle: Obstacle::Failing,
+        obstacle: ObstacleKind::Failing,
         excess: Excess::default(),
         why: format!("unavailable, {why}"),
         lasting_from,
     }
 }
 
-impl<'a> Lookout<'a> {
+impl<'a> ObstacleFinder<'a> {
     /// `gpus` are all that the request could ever use.
     pub fn new(
         config: &'a Config,
         request: &'a Request,
-        applicant: &Applicant,
+        requester: &Requester,
         mut driver: Driver,
         gpus: Vec<Uuid>,
-    ) -> Result<Lookout<'a>> {
-        let excused = (applicant.kind == Kind::Hold).then_some(applicant.job.pid);
+    ) -> Result<ObstacleFinder<'a>> {
+        let excused = (requester.kind == Kind::Hold).then_some(requester.job.pid);
         let mut preferred = Vec::new();
         if excused.is_some() {
             let usage = driver.read(&gpus, Detail::Busy, &mut || Ok(()))?.usage;
@@ -93,7 +93,7 @@ impl<'a> Lookout<'a> {
             preferred.extend(gpus.into_iter().zip(usage).filter(|(_, on)| on.as_ref().is_ok_and(is_on)).map(|it| it.0));
         }
         let (found, asked, loads, links, failing_since, is_slow) = Default::default();
-        Ok(Lookout {
+        Ok(ObstacleFinder {
             config,
             request,
             excused,
@@ -155,9 +155,9 @@ impl<'a> Lookout<'a> {
             let Some(candidate) = scope.pool.find(gpu) else { return false };
             let taken = seen.taken(gpu);
             match report.obstacle {
-                Obstacle::Busy => seen.can_be_busy(gpu, candidate.portion.parts),
-                Obstacle::Full | Obstacle::Failing => true,
-                Obstacle::Locked => {
+                ObstacleKind::Busy => seen.can_be_busy(gpu, candidate.portion.parts),
+                ObstacleKind::Full | ObstacleKind::Failing => true,
+                ObstacleKind::Locked => {
                     let has_room = taken + candidate.portion.parts <= candidate.capacity;
                     let is_locked = has_room && scope.ledger.is_locked(scope.parent_id(), gpu, LockMode::beside(taken));
                     // Finding who has it is slow, and most locks are gone or explained before this.
@@ -181,7 +181,7 @@ impl<'a> Lookout<'a> {
 
     /// Those of the GPUs, and of the ones that we are watching, that this attempt has not asked about.
     pub fn unasked<'g>(&'g self, gpus: impl Iterator<Item = &'g Uuid>) -> Vec<Uuid> {
-        let watched = self.found.iter().filter(|(_, (report, _))| report.obstacle != Obstacle::Locked);
+        let watched = self.found.iter().filter(|(_, (report, _))| report.obstacle != ObstacleKind::Locked);
         let all = gpus.chain(watched.map(|(gpu, _)| gpu)).filter(|gpu| !self.asked.contains_key(gpu));
         all.cloned().collect::<std::collections::BTreeSet<_>>().into_iter().collect()
     }
@@ -192,22 +192,24 @@ impl<'a> Lookout<'a> {
     }
 
     /// Guarantee 11. Returns false if the driver was in trouble, in which case the attempt must begin again.
-    pub fn ask(&mut self, gpus: Vec<Uuid>, scope: &Scope, seen: &Observation, spot: &mut Spot) -> Result<bool> {
-        let Some(reading) = self.read_patiently(&gpus, spot)? else { return Ok(false) };
+    pub fn ask(&mut self, gpus: Vec<Uuid>, scope: &Scope, seen: &Observation, waiter: &mut Waiter) -> Result<bool> {
+        let Some(reading) = self.read_patiently(&gpus, waiter)? else { return Ok(false) };
         self.indices_are_stable = reading.indices_are_stable;
-        let lasting_from = reading.taken + if spot.is_queued() { DRAINING } else { Duration::ZERO };
+        let lasting_from = reading.taken + if waiter.is_queued() { DRAINING } else { Duration::ZERO };
         for (gpu, usage) in gpus.into_iter().zip(reading.usage) {
             let report = match usage {
                 Ok(usage) => scope.pool.find(&gpu).and_then(|it| self.judge(scope, seen, it, &usage, lasting_from)),
                 Err(why) => {
                     // A fresh start may fix it.
-                    self.driver.rest();
+                    self.driver.stop_helper();
                     Some(failing_report(&gpu, &why, lasting_from))
                 }
             };
             match report {
                 Some(report) => self.note(report),
-                None => self.found.retain(|other, (report, _)| *other != gpu || report.obstacle == Obstacle::Locked),
+                None => {
+                    self.found.retain(|other, (report, _)| *other != gpu || report.obstacle == ObstacleKind::Locked)
+                }
             }
             self.asked.insert(gpu, reading.taken);
         }
@@ -222,7 +224,7 @@ impl<'a> Lookout<'a> {
         it: &Candidate,
         usage: &Usage,
         lasting_from: Duration,
-    ) -> Option<Report> {
+    ) -> Option<Obstacle> {
         let (gpu, rule, taken) = (&it.uuid, &self.config.busy, seen.taken(&it.uuid));
         let find_use = || memory::busy_without_jobs(&scope.ledger, seen, gpu, usage, rule, self.excused);
         let busy = seen.can_be_busy(gpu, it.portion.parts).then(find_use).flatten();
@@ -254,9 +256,9 @@ impl<'a> Lookout<'a> {
         };
         self.loads.insert(gpu.clone(), load);
         let why = format!("short of memory, with {} MiB neither in use nor promised", free / MIB);
-        (excess.total() > 0 && self.request.outside_use != OutsideUse::Ignored).then(|| Report {
+        (excess.total() > 0 && self.request.outside_use != OutsideUse::Ignored).then(|| Obstacle {
             gpu: gpu.clone(),
-            obstacle: Obstacle::Full,
+            obstacle: ObstacleKind::Full,
             why,
             excess,
             lasting_from,
@@ -265,32 +267,36 @@ impl<'a> Lookout<'a> {
 
     /// A waiter waits out a driver that fails for less than `driver_timeout`, and keeps its turn meanwhile.
     /// While a call hangs it gives no heartbeat, so if the trouble is its own, the others soon pass it.
-    fn read_patiently(&mut self, gpus: &[Uuid], spot: &mut Spot) -> Result<Option<Reading>> {
-        if !spot.is_queued() {
-            return self.driver.read(gpus, Detail::Busy, &mut || spot.check()).map(Some);
+    fn read_patiently(&mut self, gpus: &[Uuid], waiter: &mut Waiter) -> Result<Option<Reading>> {
+        if !waiter.is_queued() {
+            return self.driver.read(gpus, Detail::Busy, &mut || waiter.check()).map(Some);
         }
         let start = Instant::now();
         let is_late = || start.elapsed() >= STALE - Duration::from_secs(1);
-        let in_trouble = |spot: &mut Spot| {
-            spot.note_driver_trouble(true);
+        let in_trouble = |waiter: &mut Waiter| {
+            waiter.note_driver_trouble(true);
             let why =
                 if self.config.flags.quiet { String::new() } else { format!("gave up waiting: {DRIVER_TROUBLE}") };
-            if spot.is_overdue() { Err(Stop::With(spot.request.refusal_status, why).into()) } else { spot.check() }
+            if waiter.is_overdue() {
+                Err(Stop::With(waiter.request.refusal_status, why).into())
+            } else {
+                waiter.check()
+            }
         };
-        spot.beat();
+        waiter.beat();
         let reading =
-            self.driver.read(gpus, Detail::Busy, &mut || if is_late() { in_trouble(spot) } else { spot.check() });
-        spot.beat();
+            self.driver.read(gpus, Detail::Busy, &mut || if is_late() { in_trouble(waiter) } else { waiter.check() });
+        waiter.beat();
         let failing_since = self.failing_since.take().unwrap_or(start);
         match reading {
             Err(error) if error.is::<DriverError>() && failing_since.elapsed() < self.config.driver_timeout => {
                 self.failing_since = Some(failing_since);
-                in_trouble(spot).and_then(|()| spot.pause(POLL)).map(|()| None)
+                in_trouble(waiter).and_then(|()| waiter.pause(POLL)).map(|()| None)
             }
             // Those ahead of us may have hung too, and need a moment to be back. One that is always slow waits only once.
             Ok(_) if is_late() && !std::mem::replace(&mut self.is_slow, true) => {
-                spot.note_driver_trouble(false);
-                spot.pause(POLL).map(|()| None)
+                waiter.note_driver_trouble(false);
+                waiter.pause(POLL).map(|()| None)
             }
             reading => reading.map(Some),
         }
@@ -299,7 +305,7 @@ impl<'a> Lookout<'a> {
     /// For a waiter that has nothing to ask. One whose driver is slow keeps it, or it would miss its next turn too.
     pub fn rest(&mut self) {
         if !self.is_slow {
-            self.driver.rest();
+            self.driver.stop_helper();
         }
     }
 
@@ -316,10 +322,10 @@ impl<'a> Lookout<'a> {
         self.note(locked_report(gpu, None, sys::uptime() + SHORT_STEP));
     }
 
-    fn note(&mut self, report: Report) {
+    fn note(&mut self, report: Obstacle) {
         match self.found.get_mut(&report.gpu) {
             Some((known, _)) if known.obstacle == report.obstacle => {
-                *known = Report { lasting_from: known.lasting_from, ..report }
+                *known = Obstacle { lasting_from: known.lasting_from, ..report }
             }
             _ => _ = self.found.insert(report.gpu.clone(), (report, Instant::now())),
         }
@@ -327,36 +333,41 @@ impl<'a> Lookout<'a> {
 
     /// Whether some lock is most likely a rival's, who is about to publish its claim.
     pub fn has_new_lock(&self) -> bool {
-        self.found.values().any(|(report, since)| report.obstacle == Obstacle::Locked && since.elapsed() < SHORT_STEP)
+        self.found
+            .values()
+            .any(|(report, since)| report.obstacle == ObstacleKind::Locked && since.elapsed() < SHORT_STEP)
     }
 
     /// A card that has given errors for `driver_timeout`, and what they are.
     pub fn take_broken_card(&mut self) -> Option<(Uuid, String)> {
-        let is_broken = |_: &Uuid, (report, since): &mut (Report, Instant)| {
-            report.obstacle == Obstacle::Failing && since.elapsed() >= self.config.driver_timeout
+        let is_broken = |_: &Uuid, (report, since): &mut (Obstacle, Instant)| {
+            report.obstacle == ObstacleKind::Failing && since.elapsed() >= self.config.driver_timeout
         };
         let gpu = self.found.iter_mut().find_map(|(gpu, found)| is_broken(gpu, found).then(|| gpu.clone()))?;
         self.found.remove(&gpu).map(|(report, _)| (gpu, report.why.replacen("unavailable, ", "", 1)))
     }
 
     /// What we shall watch for everyone. What another waiter watches is left to that one, so that few ask the driver.
-    pub fn reports(&mut self, seen: &Observation, spot: &Spot) -> Vec<Report> {
-        let has = |label: &ledger::TicketLabel, report: &Report| {
-            let has_same_rule = !report.obstacle.depends_on_rule() || label.want.rule == spot.label.want.rule;
+    pub fn reports(&mut self, seen: &Observation, waiter: &Waiter) -> Vec<Obstacle> {
+        let has = |label: &ledger::TicketLabel, report: &Obstacle| {
+            let has_same_rule = !report.obstacle.depends_on_rule() || label.want.rule == waiter.label.want.rule;
             has_same_rule
                 && label.watch.reports.iter().any(|it| (&it.gpu, it.obstacle) == (&report.gpu, report.obstacle))
         };
         self.found.retain(|_, (report, _)| {
             // Of two that watch the same, the later one stops.
-            let mut others =
-                seen.entries.iter().filter(|it| it.is_awake && (it.place < spot.place || !has(&spot.label, report)));
-            let hinders_us = seen.obstacle(&spot.label, &report.gpu).is_some();
+            let mut others = seen
+                .entries
+                .iter()
+                .filter(|it| it.is_awake && (it.place < waiter.place || !has(&waiter.label, report)));
+            let hinders_us = seen.obstacle(&waiter.label, &report.gpu).is_some();
             hinders_us
                 && seen.is_in_sight
                 && !others.any(|entry| entry.label.as_ref().is_some_and(|label| has(label, report)))
         });
-        let is_sure =
-            |(report, since): &&(Report, Instant)| report.obstacle != Obstacle::Locked || since.elapsed() >= SHORT_STEP;
+        let is_sure = |(report, since): &&(Obstacle, Instant)| {
+            report.obstacle != ObstacleKind::Locked || since.elapsed() >= SHORT_STEP
+        };
         self.found.values().filter(is_sure).map(|(report, _)| report.clone()).collect()
     }
 }
