@@ -10,14 +10,15 @@ use directories::ProjectDirs;
 use toml::Value;
 
 use crate::gpu::{BusyRule, Driver, Selector, Source};
+use crate::ledger::{Location, compat};
 use crate::rules::{self, Rules};
 use crate::units;
 
 pub const HOST_FILE: &str = "/etc/gpulock.toml";
-/// For keys that version 0.1 lacks. It refuses to run if it finds one in the host's file.
+/// More files of the host's. A key that is unknown is only skipped here, so this is where new keys go.
 pub const HOST_FOLDER: &str = "/etc/gpulock.d";
-const FIRST_KEYS: [&str; 6] = ["dir", "history_dir", "exclude", "busy_memory", "ignore_processes", "driver_timeout"];
-pub const HOST_DIR: &str = "/run/lock/gpulock";
+/// All the keys but the rules.
+const KEYS: [&str; 6] = ["dir", "history_dir", "exclude", "busy_memory", "ignore_processes", "driver_timeout"];
 const LARGEST_FILE: u64 = 64 * 1024;
 
 /// The options that every command takes.
@@ -111,6 +112,10 @@ impl Config {
         Ok(config)
     }
 
+    pub fn lock_folder(&self) -> Location<'_> {
+        Location { dir: self.dir.as_deref(), is_simulated: self.source.is_simulated() }
+    }
+
     pub fn driver(&self) -> Driver {
         Driver::new(self.source, self.driver_timeout, self.flags.quiet)
     }
@@ -138,18 +143,19 @@ impl Config {
         ensure!(text.len() as u64 <= LARGEST_FILE, "the file is over 64 KiB; shorten it");
         for (key, value) in text.parse::<toml::Table>()? {
             let is_rule = rules::KEYS.contains(&key.as_str());
-            if origin == Origin::HostFolder && !is_rule && !FIRST_KEYS.contains(&key.as_str()) {
+            if origin == Origin::HostFolder && !is_rule && !KEYS.contains(&key.as_str()) {
                 self.warnings.push(format!("{} has the unknown key {key:?}, which is skipped", path.display()));
                 continue;
             }
-            if origin == Origin::Host && is_rule {
-                self.warnings
-                    .push(format!("gpulock 0.1 cannot run while {key} is in {HOST_FILE}; move it to {HOST_FOLDER}"));
-            }
-            if origin == Origin::HostFolder && key == "exclude" {
-                self.warnings.push(format!("gpulock 0.1 does not see {key} in {HOST_FOLDER}; move it to {HOST_FILE}"));
-            }
-            self.set(&key, &value, origin).with_context(|| format!("key {key:?}"))?;
+            let context = || format!("key {key:?}");
+            self.warnings.extend(match origin {
+                Origin::Host => compat::check_key_in_host_file(&key, HOST_FILE, HOST_FOLDER),
+                Origin::HostFolder => {
+                    compat::check_key_in_host_folder(&key, HOST_FILE, HOST_FOLDER).with_context(context)?
+                }
+                Origin::User | Origin::Named => None,
+            });
+            self.set(&key, &value, origin).with_context(context)?;
         }
         Ok(())
     }
@@ -158,9 +164,6 @@ impl Config {
         match key {
             "dir" if origin == Origin::User => {
                 bail!("a user's file cannot set it, as everyone must share one folder; move it to {HOST_FILE}")
-            }
-            "dir" if origin == Origin::HostFolder => {
-                bail!("gpulock 0.1 would not see it here, and so hand out the GPUs again; move it to {HOST_FILE}")
             }
             _ if origin == Origin::User && rules::KEYS.contains(&key) => {
                 bail!("a user's file cannot set it, as it is a rule of the host; move it to a file in {HOST_FOLDER}")
@@ -189,7 +192,7 @@ impl Config {
             }
             "default_time_limit" => self.rules.default_time_limit = Some(units::limit(&scalar(value)?)?),
             "max_time_limit" => self.rules.max_time_limit = Some(units::limit(&scalar(value)?)?),
-            _ => bail!("unknown; the keys are {}, {}", FIRST_KEYS.join(", "), rules::KEYS.join(", ")),
+            _ => bail!("unknown; the keys are {}, {}", KEYS.join(", "), rules::KEYS.join(", ")),
         }
         Ok(())
     }

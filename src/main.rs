@@ -3,6 +3,7 @@
 //! `main` is the C one, because Rust's own would change what the command inherits.
 #![cfg_attr(not(test), no_main)]
 
+mod batch;
 mod cli;
 mod commands;
 mod config;
@@ -13,11 +14,10 @@ mod history;
 mod job;
 mod keeper;
 mod ledger;
+mod plan;
 mod report;
 mod reserve;
-mod results;
 mod rules;
-mod schedule;
 mod shell;
 #[allow(unsafe_code)]
 mod sys;

@@ -5,8 +5,8 @@ use std::time::Instant;
 
 use anyhow::{Result, anyhow, ensure};
 
-use super::ending::{self, ANSWER};
-use super::jobs::{self, LiveState};
+use super::shared::ending::{self, ANSWER};
+use super::shared::live_jobs::{self, LiveState};
 use crate::cli::CancelArgs;
 use crate::config::Config;
 use crate::keeper::GRACE;
@@ -14,7 +14,7 @@ use crate::ledger::{Cause, Holder, JobEvent, JobKey, Ledger, Order};
 use crate::sys;
 
 pub fn cancel(config: &Config, args: &CancelArgs) -> Result<()> {
-    let ledger = Ledger::open(config)?;
+    let ledger = Ledger::open(config.lock_folder())?;
     // Asked first, as what we cancel frees some.
     let may_miss_some = args.mine && ledger.is_out_of_inodes();
     cancel_listed(config, &ledger, args)?;
@@ -27,9 +27,9 @@ pub fn cancel(config: &Config, args: &CancelArgs) -> Result<()> {
 }
 
 fn cancel_listed(config: &Config, ledger: &Ledger, args: &CancelArgs) -> Result<()> {
-    let all = jobs::list_for(ledger, &args.jobs)?;
+    let all = live_jobs::list_for(ledger, &args.jobs)?;
     // Every name is checked before anything is changed.
-    let named = args.jobs.iter().map(|name| jobs::find(&all, *name)).collect::<Result<Vec<_>>>();
+    let named = args.jobs.iter().map(|name| live_jobs::find(&all, *name)).collect::<Result<Vec<_>>>();
     let has_others = args.mine || args.jobs.len() > 1;
     let named = named.map_err(|error| if has_others { anyhow!("{error}\nNothing was cancelled.") } else { error })?;
     let mine = all.iter().filter(|job| args.mine && job.key.owner == sys::uid());

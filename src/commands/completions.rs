@@ -5,7 +5,7 @@ use anyhow::Result;
 use clap::{Arg, Command, CommandFactory, ValueHint};
 use clap_complete::Shell;
 
-use super::jobs;
+use super::shared::live_jobs;
 use crate::cli::{Cli, CompletionShell};
 use crate::config::Config;
 use crate::ledger::Ledger;
@@ -45,9 +45,10 @@ pub fn script(shell: CompletionShell) -> String {
 
 /// A line for each of the user's jobs: its id, a tab, and what it is. It does not ask the driver.
 pub fn jobs(config: &Config) -> Result<String> {
-    let mine = jobs::list(&Ledger::open(config)?)?.into_iter().filter(|job| job.key.owner == sys::uid());
-    let line = |job: jobs::LiveJob| {
-        let state = if job.state == jobs::LiveState::Waiting { "waiting" } else { "running" };
+    let mine =
+        live_jobs::list(&Ledger::open(config.lock_folder())?)?.into_iter().filter(|job| job.key.owner == sys::uid());
+    let line = |job: live_jobs::LiveJob| {
+        let state = if job.state == live_jobs::LiveState::Waiting { "waiting" } else { "running" };
         let what = job.label.map(|label| format!("{} {}", label.command, label.note.unwrap_or_default()));
         format!("{}\t{state} {}\n", job.key.id, text::fit(&text::escape(what.unwrap_or_default().trim()), 40))
     };

@@ -4,21 +4,22 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::ending::{self, ANSWER};
-use super::jobs::{self, LiveJob, LiveState};
+use super::shared::ending::{self, ANSWER};
+use super::shared::live_jobs::{self, LiveJob, LiveState};
 use crate::cli::{ExtendArgs, JobName};
 use crate::config::Config;
-use crate::ledger::{BRIEF_WAIT, JobKey, Ledger, Reservation, TimeLimit};
+use crate::ledger::{BRIEF_WAIT, JobKey, Ledger, Reservation, TimeLimit, compat};
+use crate::plan::Observation;
+use crate::plan::planner;
 use crate::reserve::environment;
-use crate::reserve::observe::{Observation, QueueEntry};
 use crate::sys::procfs;
-use crate::{schedule, sys, text, units};
+use crate::{sys, text, units};
 
 pub fn extend(config: &Config, args: &ExtendArgs) -> Result<()> {
-    let ledger = Ledger::open(config)?;
-    let all = jobs::list_for(&ledger, args.job.or(args.more.as_job).as_slice())?;
+    let ledger = Ledger::open(config.lock_folder())?;
+    let all = live_jobs::list_for(&ledger, args.job.or(args.more.as_job).as_slice())?;
     let name = args.job.map_or_else(|| own_job(&all, args), Ok)?;
-    let found = jobs::find(&all, name)?;
+    let found = live_jobs::find(&all, name)?;
     ensure!(
         found.iter().all(|job| job.key.id == found[0].key.id),
         "process {name} has several reservations\nGive the id of one."
@@ -113,10 +114,8 @@ fn present_limit(ledger: &Ledger, job: JobKey) -> Result<(Reservation, TimeLimit
     }
     let label = reservation.label.as_ref();
     let Some(limit) = ledger.time_limit(&reservation) else {
-        match label.and_then(|label| label.until) {
-            Some(_) => bail!("job {id} was started by gpulock 0.1, which cannot extend\nLet it run out."),
-            None => bail!("job {id} has no time limit\nThere is nothing to extend."),
-        }
+        compat::check_is_not_0_1(id, label)?;
+        bail!("job {id} has no time limit\nThere is nothing to extend.")
     };
     ensure!(
         sys::uptime() < limit.until
@@ -139,19 +138,18 @@ fn check_delays_nobody(
     if !places.iter().any(|place| label.ahead_of.contains(&place.id)) {
         return Ok(());
     }
-    let entries =
-        places.iter().filter_map(|place| QueueEntry::read(ledger, place).transpose()).collect::<Result<_>>()?;
+    let entries = ledger.queue_entries(&places)?;
     let reservations = ledger.reservations()?;
     let parent =
         reservations.iter().map(|r| r.holder.clone()).find(|holder| Some(holder.key()) == job.holder.parent_key());
     let mut world = Observation::of(ledger, parent.as_ref(), entries, reservations).plan().world;
-    let before = schedule::starts(&world);
+    let before = planner::starts(&world);
     world
         .holders
         .iter_mut()
         .filter(|holder| holder.key() == job.holder.key())
         .for_each(|holder| holder.until = Some(until));
-    for ((waiter, before), after) in world.waiters.iter().zip(before).zip(schedule::starts(&world)) {
+    for ((waiter, before), after) in world.waiters.iter().zip(before).zip(planner::starts(&world)) {
         // Where nobody knows when it could start, only a short job may be in its way.
         let is_delayed =
             before.map_or(total > config.rules.short_job, |before| after.is_none_or(|after| after > before));

@@ -9,7 +9,6 @@ use crate::config::Config;
 use crate::gpu::Driver;
 use crate::guard::{self, Intruder, Sightings};
 use crate::keeper::GRACE;
-use crate::ledger::Ledger;
 use crate::sys::process::ProcessId;
 use crate::sys::{self, procfs, terminal};
 use crate::{text, units};
@@ -19,7 +18,7 @@ pub fn guard(config: &Config, kill_after: Option<Duration>) -> Result<()> {
         sys::uid() == 0,
         "guard needs root\nRun `sudo gpulock guard`; `gpulock status` shows anyone who is on a reserved GPU."
     );
-    let mut sightings = Sightings::open(&Ledger::path(config))?;
+    let mut sightings = Sightings::open(&config.lock_folder().path())?;
     let mut driver = config.driver();
     let (mut report, mut due) = (String::new(), Vec::new());
     for intruder in guard::intruders(config, &mut driver)? {

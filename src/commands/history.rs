@@ -20,7 +20,8 @@ pub fn history(config: &Config, args: &cli::HistoryArgs) -> Result<()> {
         "--since must be earlier than --until\nA date means the start of that day. For one day, give the next day as --until."
     );
     // Only to tell a job that runs from one whose keeper was killed, so a broken lock folder is no obstacle.
-    let reservations = Ledger::open(config).and_then(|ledger| ledger.settled_reservations()).unwrap_or_default();
+    let reservations =
+        Ledger::open(config.lock_folder()).and_then(|ledger| ledger.settled_reservations()).unwrap_or_default();
     let query = Query { from, until, by: args.by, as_json: format == HistoryFormat::Json };
     let mut report = HistoryReport::new(query, reservations.iter().map(live).collect(), Timestamp::now());
 
@@ -29,9 +30,8 @@ pub fn history(config: &Config, args: &cli::HistoryArgs) -> Result<()> {
         let starts = reservations.iter().map(live).filter(|live| live.owner == owner).map(|live| live.since);
         args.user.is_none_or(|user| user == owner).then(|| starts.fold(from, Timestamp::min))
     };
-    let history = History::new(config);
-    history.scan(written_since, |owner, entry| report.add(owner, entry))?;
-    if let Some(path) = history.untrusted_file().filter(|_| !config.flags.quiet) {
+    let untrusted = History::new(config).scan(written_since, |owner, entry| report.add(owner, entry))?;
+    if let Some(path) = untrusted.filter(|_| !config.flags.quiet) {
         text::say(&format!(
             "{} is left out, because other users can write to it\n\
              If its entries are true, its owner or root can bring them back with `chmod go-w`.",

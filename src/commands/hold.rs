@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 
-use super::saved::Saved;
+use super::shared::saved_variables::Saved;
 use crate::cli::{HoldArgs, HoldFormat};
 use crate::config::{Config, Flags};
 use crate::exit::{self, Stop};

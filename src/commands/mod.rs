@@ -3,22 +3,17 @@
 mod cancel;
 mod completions;
 mod doctor;
-mod ending;
 mod extend;
 mod guard;
 mod history;
 mod hold;
-mod init;
-mod jobs;
-mod launchers;
 mod release;
 mod run;
-mod saved;
 mod setup;
+mod shared;
 mod status;
 mod submit;
 mod wait;
-mod watch;
 
 use anyhow::Result;
 

@@ -4,8 +4,8 @@ use std::io::IsTerminal;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::saved::Saved;
-use super::{ending, jobs};
+use super::shared::saved_variables::Saved;
+use super::shared::{ending, live_jobs};
 use crate::cli::ReleaseArgs;
 use crate::config::{self, Config};
 use crate::ledger::{Cause, Id, JobKey, Ledger, Order, Reservation, Stage, Variables};
@@ -58,14 +58,14 @@ fn restoring(config: &Config, args: &ReleaseArgs) -> Result<String> {
 }
 
 fn is_hold(config: &Config, id: Option<Id>) -> bool {
-    let (Some(id), Ok(ledger)) = (id, Ledger::open(config)) else { return false };
+    let (Some(id), Ok(ledger)) = (id, Ledger::open(config.lock_folder())) else { return false };
     ledger.reservation(JobKey::ours(id)).ok().flatten().is_some_and(|reservation| ledger.is_hold(&reservation))
 }
 
 /// Returns the variables as they were before, if it was a hold of our own. None if there is no such reservation.
 /// With `is_ours`, another user's reservation of that id is known to be forged.
 pub fn end(config: &Config, id: Id, is_ours: bool, force: bool) -> Result<Option<Variables>> {
-    let ledger = Ledger::open(config)?;
+    let ledger = Ledger::open(config.lock_folder())?;
     let mut all = ledger.settled_reservations()?;
     let unlabelled: Vec<_> =
         all.iter().filter(|r| r.holder.id == id && r.label.is_none()).map(|r| r.holder.key()).collect();
@@ -76,8 +76,8 @@ pub fn end(config: &Config, id: Id, is_ours: bool, force: bool) -> Result<Option
     // Root cannot tell which of several users' reservations with one id are forged, and so ends them all.
     let mut found: Vec<_> = all.iter().filter(|r| r.holder.id == id).collect();
     found.retain(|r| !is_ours || r.holder.owner == sys::uid());
-    jobs::prefer(&mut found, |r| r.holder.owner == sys::uid());
-    found.iter().try_for_each(|r| jobs::check_owner(r.holder.key()))?;
+    live_jobs::prefer(&mut found, |r| r.holder.owner == sys::uid());
+    found.iter().try_for_each(|r| live_jobs::check_owner(r.holder.key()))?;
 
     if force {
         let keys: Vec<_> = found.iter().map(|r| r.holder.key()).collect();

@@ -1,5 +1,7 @@
 //! `gpulock run`: reserve, start a keeper, become the command.
 
+mod pid_1;
+
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
@@ -18,7 +20,7 @@ use crate::sys::process::Process;
 use crate::sys::{self, confine};
 
 pub fn run(flags: Flags, args: &RunArgs) -> Result<u8> {
-    if let Some(status) = super::init::stay_as_pid_1()? {
+    if let Some(status) = pid_1::stay_as_pid_1()? {
         return Ok(status);
     }
     launch(flags, args, None)
@@ -30,7 +32,7 @@ pub fn launch(flags: Flags, args: &RunArgs, submitted: Option<Submitted>) -> Res
     let program = args.command.first().context("no command was given")?;
     let myself = Process::open(std::process::id() as i32).context("cannot watch this process; is /proc mounted?")?;
     if !flags.quiet {
-        super::launchers::warn(args);
+        super::shared::launchers::warn(args);
     }
     if args.confine {
         confine::check_allowed()?;

@@ -1,5 +1,7 @@
 //! `gpulock status`.
 
+mod watch;
+
 use anyhow::Result;
 
 use crate::cli::{StatusArgs, StatusFormat};
@@ -16,12 +18,12 @@ pub fn status(config: &Config, args: &StatusArgs) -> Result<()> {
     };
     let is_table = format == StatusFormat::Table;
     if args.watch && is_table && text::can_redraw(std::io::stdout()) {
-        return super::watch::watch(config, args.mine);
+        return watch::watch(config, args.mine);
     }
     let mut driver = config.driver();
     let between = if args.watch && is_table { "\n" } else { "" };
     while text::print(&(render(Snapshot::take(config, &mut driver, &mut || Ok(()))?)? + between))? && args.watch {
-        std::thread::sleep(super::watch::PERIOD);
+        std::thread::sleep(watch::PERIOD);
     }
     Ok(())
 }

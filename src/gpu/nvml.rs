@@ -1,6 +1,21 @@
 //! Asks NVML. Any call here can hang for good, so this runs only in the driver's helper.
 //!
-//! docs/drivers.md says what each call's failure, or its silence, is taken to prove.
+//! The table says what each call's failure is taken to prove. "Unsupported" also covers a call that is missing or not
+//! permitted. Where a call has several versions, each is tried.
+//!
+//! | Call | Unsupported | Any other error |
+//! |---|---|---|
+//! | Starting NVML, counting the cards | The driver has failed | The same |
+//! | A card's handle or UUID | If not permitted, a cgroup hides the card | The card is lost |
+//! | MIG mode | MIG is off | The card is lost |
+//! | A MIG slot | It is empty or hidden | That slice is lost |
+//! | Memory | Unknown | The card is lost |
+//! | Compute processes | The GPU is never idle | The card is lost |
+//! | MPS clients | With an MPS server there, the GPU is never idle | The same |
+//! | Graphics processes | No process is excused as a desktop | The same, and the GPU is not idle |
+//! | NUMA node | The memory figure can be trusted | The same |
+//! | Compute mode | Default | The same |
+//! | Name, minor number, MIG instances, load, persistence mode, version | Unknown | The same |
 
 use std::collections::HashMap;
 use std::path::Path;

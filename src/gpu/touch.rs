@@ -2,6 +2,7 @@
 //!
 //! A context does not survive exec, so each lives in a helper of its own. That also pins a failure
 //! on one card, and suits MIG, where a process gets only one slice.
+//! The context has its stack, printf and heap limits at 0, and a single connection.
 
 use std::time::{Duration, Instant};
 

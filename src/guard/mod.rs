@@ -45,7 +45,7 @@ pub fn intruders(config: &Config, driver: &mut Driver) -> Result<Vec<Intruder>> 
     let inventory = driver.inventory(&mut || Ok(()))?;
     let uuids = inventory.uuids();
     let usage = driver.read(&uuids, Detail::Busy, &mut || Ok(()))?.usage;
-    let ledger = Ledger::open(config)?;
+    let ledger = Ledger::open(config.lock_folder())?;
     let reservations = ledger.settled_reservations()?;
     let table = ProcessTable::default();
 

@@ -14,7 +14,7 @@ pub use process_table::ProcessTable;
 pub use tracker::Tracker;
 
 use crate::gpu::{BusyRule, Client, Usage};
-use crate::ledger::{Id, Kind, Ledger, Reservation, Stage};
+use crate::ledger::{Id, Kind, Ledger, Reservation, Stage, compat};
 use crate::sys::moment::Moment;
 use crate::sys::process::ProcessId;
 use crate::sys::procfs::{self, FileId};
@@ -24,8 +24,8 @@ pub const ID: &str = "GPULOCK_ID";
 /// The ids around a nested reservation, outermost first. Should it end, its job is still within those.
 pub const PARENTS: &str = "GPULOCK_PARENTS";
 
-/// gpulock's own processes inherit a job's variables, and are no part of it. The last four are version 0.1's.
-const HELPERS: [&str; 9] = ["keeper", "anchor", "driver", "touch", "submit", "idle", "sentry", "timer", "confine"];
+/// gpulock's own processes inherit a job's variables, and are no part of it.
+const HELPERS: [&str; 5] = ["keeper", "anchor", "driver", "touch", "submit"];
 /// Programs that have a daemon start the work.
 const CONTAINER_CLIENTS: [&str; 6] = ["docker", "docker-compose", "nvidia-docker", "podman", "nerdctl", "ctr"];
 
@@ -80,9 +80,9 @@ impl JobProcesses {
         let all = procfs::pids().into_iter().filter_map(|pid| table.get(pid));
         let marked: HashSet<_> = all.filter(|it| !is_helper(it) && job.marks(it)).map(|it| it.id).collect();
         let label = reservation.label.as_ref().filter(|label| {
-            label.job.process().is_some_and(|command| label.job.id.is_some() || marked.contains(&command))
+            label.job.process().is_some_and(|command| !compat::may_be_swapped(&label.job) || marked.contains(&command))
         });
-        // In an older version's label, only the command has more than a pid, which may have been given out again.
+        // A pid with no start time may have been given out again.
         let is_sure = |process: ProcessId| {
             label.is_some_and(|it| it.kept_by_ticks.is_some() || it.job.process() == Some(process))
         };
@@ -168,7 +168,11 @@ pub fn ids_in(variable: impl Fn(&str) -> Option<String>) -> Vec<Id> {
 }
 
 pub fn is_helper(process: &ProcessInfo) -> bool {
-    process.stat.name.strip_prefix("gpulock-").is_some_and(|role| HELPERS.contains(&role))
+    process
+        .stat
+        .name
+        .strip_prefix("gpulock-")
+        .is_some_and(|role| HELPERS.contains(&role) || compat::HELPERS_OF_0_1.contains(&role))
 }
 
 /// Whether a job is, or may be, on a GPU. `touches` are the pids of its touch contexts, which are not use.

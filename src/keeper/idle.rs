@@ -1,5 +1,8 @@
 //! Notices when a job has been off its GPUs for a time (guarantee 4). It never waits for the driver,
 //! so one that hangs cannot make the keeper miss the job's end.
+//!
+//! The driver is asked every 2 s while the GPUs are unused and every 30 s while they are used, or every tenth of the
+//! limit if that is sooner.
 
 use std::collections::HashSet;
 use std::os::fd::BorrowedFd;

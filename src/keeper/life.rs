@@ -1,4 +1,12 @@
-//! A reservation from its grant to its release, as states. docs/jobs.md describes them.
+//! A reservation from its grant to its release, as states.
+//!
+//! - Running: sleeps on the command, or the held process. Then Settling, or for a hold Closing.
+//! - Settling: finds the job's other processes, and gives them 1 s to follow. `--nonblock` and `status` wait for this.
+//!   Then Closing, or Lingering.
+//! - Lingering: sleeps on the oldest of those processes, and watches the GPUs for use. Then Closing.
+//! - Ending: says why, and signals. A time limit, a cancel or a preemption leads here from any state. Then Lingering,
+//!   with no time allowed.
+//! - Closing: waits for nested runs. Then it writes the history and releases.
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;

@@ -32,7 +32,7 @@ impl StandIn {
         let keep =
             fork::KeptFds::of(ledger.fds().into_iter().chain(lifeline.as_ref().map(AsFd::as_fd)).chain(turn.fd()));
         let work = || {
-            // A hold's process is never signalled. If an older version's label is lost, the anchor tells what it is.
+            // A hold's process is never signalled. If its label and its marks are lost, the anchor tells what it is.
             let anchors = anchors(&job);
             let is_run = !ledger.is_hold(lost) && anchors.is_empty();
             match order {

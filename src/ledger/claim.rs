@@ -13,9 +13,9 @@ use super::lockfile::{try_lock, unlock};
 use super::marks::MarksFile;
 use super::names::{self, ClaimName};
 use super::orders::{Inbox, Order};
-use super::ownership::{is_owners_word, under_a_free_name};
+use super::ownership::{is_written_only_by_owner, under_a_free_name};
 use super::{
-    Holder, Id, JobKey, Kind, Ledger, LockMode, Portion, ReservationLabel, extension, is_out_of_room, label_file,
+    Holder, Id, JobKey, Kind, Ledger, LockMode, Portion, ReservationLabel, compat, is_out_of_room, label_file,
     lifeline, taken, unusable,
 };
 use crate::gpu::Uuid;
@@ -225,9 +225,9 @@ impl Claim {
     /// How much time has been added since the last call.
     pub fn new_extension(&mut self) -> Option<Duration> {
         let (old, marked) = (self.label.until_uptime?, self.files.marks.until());
-        let new = marked.max(extension::requested_end(&self.files.keeper_end))?;
+        let new = marked.max(compat::end_sent_to(&self.files.keeper_end))?;
         let more = new.checked_sub(old).filter(|more| !more.is_zero())?;
-        // Only for version 0.2's `extend`. Otherwise this could undo one that has come meanwhile.
+        // Only if the marks are behind. Otherwise this could undo an extension that has come meanwhile.
         if marked < Some(new) {
             let _ = self.files.marks.set_times(None, Some(new));
         }
@@ -256,7 +256,7 @@ impl Claim {
         }
         let name = names::reservation_label(self.id);
         let ours = self.label_file.as_ref().and_then(|file| fstat(file).ok());
-        let ours = ours.filter(|stat| stat.st_size > 0 && is_owners_word(stat));
+        let ours = ours.filter(|stat| stat.st_size > 0 && is_written_only_by_owner(stat));
         if ours.is_some_and(|ours| ledger.labels.stat(&name).is_ok_and(|named| named.st_ino == ours.st_ino)) {
             return;
         }

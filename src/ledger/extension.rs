@@ -1,17 +1,14 @@
-//! Moving a time limit. The new end goes into the job's marks. A job of version 0.2 has none, and takes it from the
-//! access time of its keeper's lifeline.
+//! Moving a time limit. The new end goes into the job's marks.
 
 use std::fs::File;
 use std::os::unix::fs::MetadataExt;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use nix::sys::time::TimeSpec;
 
 use super::lifeline::Probe;
-use super::lockfile::try_lock;
 use super::marks::MarksFile;
-use super::{BRIEF_WAIT, Holder, Id, Ledger, LockMode, Reservation, TimeLimit, lifeline, marks, names, orders};
+use super::{Holder, Id, Ledger, Reservation, TimeLimit, compat, lifeline, names, orders};
 
 /// The right to extend one job. It is held from reading the old limit to seeing the new one, so that two add up.
 pub struct Extension<'a> {
@@ -37,7 +34,7 @@ impl Ledger {
             let lifeline = self.held.publish_lifeline(&name, lifeline::MODE).ok();
             let extension = Extension { ledger: self, keeper, marks: self.marks_file(holder), lifeline, name };
             if !extension.has_a_rival(holder)? {
-                return extension.wait_for_version_0_2().map(|()| extension);
+                return compat::wait_for_extend_of_0_2(&extension.keeper).map(|()| extension);
             }
             drop(extension);
             ensure!(Instant::now() < deadline, "another extension of job {id} has not finished\nTry again.");
@@ -65,15 +62,6 @@ impl Extension<'_> {
         Ok(false)
     }
 
-    /// That version takes turns by this flock. Anyone can take it, so it is not waited for long.
-    fn wait_for_version_0_2(&self) -> Result<()> {
-        let deadline = Instant::now() + BRIEF_WAIT;
-        while !try_lock(&self.keeper, LockMode::Exclusive)? && Instant::now() < deadline {
-            std::thread::sleep(Duration::from_millis(2));
-        }
-        Ok(())
-    }
-
     /// Records the new end, as uptime. Returns true if the keeper is sure to find it before the old one.
     pub fn record(&self, old: TimeLimit, until: Duration) -> bool {
         let is_recorded = |marks: &MarksFile| marks.set_times(None, Some(until)).is_ok() && !marks.is_removed();
@@ -82,7 +70,7 @@ impl Extension<'_> {
 
     /// Sends it to the keeper. It is safe to repeat, and must be, as anyone's `touch` can wipe it out.
     pub fn send(&self, until: Duration) -> Result<()> {
-        nix::sys::stat::futimens(&self.keeper, &until.into(), &TimeSpec::UTIME_OMIT).context("cannot reach the job")?;
+        compat::send_end(&self.keeper, until)?;
         orders::ring(&self.keeper);
         Ok(())
     }
@@ -94,10 +82,4 @@ impl Drop for Extension<'_> {
             self.ledger.held.remove(&self.name);
         }
     }
-}
-
-/// The end that was last sent to a keeper.
-pub(super) fn requested_end(keeper: &File) -> Option<Duration> {
-    let metadata = keeper.metadata().ok()?;
-    marks::as_uptime(metadata.atime(), metadata.atime_nsec())
 }

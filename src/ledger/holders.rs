@@ -11,17 +11,8 @@ use anyhow::Result;
 
 use super::lifeline::Probe;
 use super::names::{self, ClaimName};
-use super::{Id, JobKey, Ledger};
+use super::{Id, JobKey, Ledger, Portion};
 use crate::gpu::Uuid;
-use crate::units::WHOLE;
-
-/// How much of a GPU a claim takes.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Portion {
-    pub parts: u64,
-    /// False if it takes all there is: the GPU, or all of its parent's share.
-    pub shared: bool,
-}
 
 #[derive(Clone, Debug)]
 pub struct Holder {
@@ -61,14 +52,6 @@ impl Holder {
 
     pub fn share(&self) -> Option<f64> {
         Portion::share(self.claims.values().copied())
-    }
-}
-
-impl Portion {
-    /// The fraction to report. A size is a different part of each model; the smallest is safe on all.
-    pub fn share(portions: impl IntoIterator<Item = Portion>) -> Option<f64> {
-        let partial = portions.into_iter().filter(|portion| portion.shared || portion.parts < WHOLE);
-        partial.map(|portion| portion.parts).min().map(crate::units::fraction)
     }
 }
 
@@ -143,7 +126,7 @@ impl Ledger {
 
     /// Some while any process of the job still has its end.
     pub fn job_lifeline(&self, holder: &Holder) -> Result<Option<File>> {
-        // In this order, as versions before 0.3 rename it from the first to the second.
+        // In this order, because it can lose the first name at any moment, and then has the second.
         let held = self.held.owned_by(holder.owner);
         holder.job_names().iter().find_map(|name| held.lifeline(name).transpose()).transpose()
     }

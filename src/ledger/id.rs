@@ -6,6 +6,8 @@ use std::str::FromStr;
 use anyhow::{Context, Result, anyhow};
 use serde::{Deserialize, Serialize};
 
+use crate::sys;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct Id(u64);
@@ -57,5 +59,18 @@ impl From<Id> for String {
 impl fmt::Display for Id {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         write!(f, "{:012x}", self.0)
+    }
+}
+
+/// Names one job. The id alone does not, as another user can copy it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct JobKey {
+    pub id: Id,
+    pub owner: u32,
+}
+
+impl JobKey {
+    pub fn ours(id: Id) -> JobKey {
+        JobKey { id, owner: sys::uid() }
     }
 }

@@ -1,4 +1,6 @@
 //! Labels say who holds or wants a GPU. Only the order of service depends on them, never exclusion.
+//!
+//! Add fields, and never enum values. A new field is an `Option` or has a default, because older releases leave it out.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -7,6 +9,7 @@ use anyhow::{Result, ensure};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use super::obstacle::Obstacle;
 use super::{Id, JobKey};
 use crate::gpu::Uuid;
 use crate::rules::QueueOrder;
@@ -14,7 +17,7 @@ use crate::sys::process::ProcessId;
 use crate::sys::{self, procfs};
 use crate::units::WHOLE;
 
-/// Version 0.1 reads no label past 64 KiB, which is four of these.
+/// In this format a label has at most 64 KiB, which is four of these.
 pub(super) const LARGEST_RESERVATION_LINE: usize = 16 * 1024;
 
 /// Environment variables to set, or with None to remove.
@@ -22,7 +25,7 @@ pub type Variables = BTreeMap<String, Option<String>>;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct JobLabel {
-    /// The job that this describes, as anyone can rename a label. Versions before 0.3 do not say.
+    /// The job that this describes, as anyone can rename a label.
     pub id: Option<Id>,
     pub pid: i32,
     pub pid_namespace: Option<u64>,
@@ -96,7 +99,7 @@ pub struct ReservationLabel {
     pub kept_by: Vec<i32>,
     /// When the newest of those started, in clock ticks. A later process has only been given one's pid.
     pub kept_by_ticks: Option<u64>,
-    /// Whether it took its GPUs despite outside use. Version 0.1 does not say.
+    /// Whether it took its GPUs despite outside use.
     pub accepts_outsiders: Option<bool>,
     #[serde(default)]
     pub is_preemptible: bool,
@@ -109,7 +112,7 @@ pub struct ReservationLabel {
     /// Some of the waiters that it was let in ahead of, because of its time limit.
     #[serde(default)]
     pub ahead_of: Vec<Id>,
-    /// The owner of each. Versions before 0.3 do not say.
+    /// The owner of each.
     #[serde(default)]
     pub ahead_of_owners: Vec<u32>,
     /// What a hold changed, as it was before.
@@ -123,7 +126,7 @@ pub struct TimeLimit {
     pub until: Duration,
 }
 
-/// What a waiter wants, as every version knows it.
+/// What a waiter wants.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Want {
     /// Any `count` of these, in order of preference.
@@ -131,13 +134,13 @@ pub struct Want {
     pub count: usize,
     /// Equal for two waiters that judge outside use alike.
     pub rule: u64,
-    /// These two are the GPUs that something outside gpulock keeps it off, as version 0.1 writes and reads them.
+    /// Only `compat` uses these two.
     pub busy: Vec<Uuid>,
     #[serde(default)]
     pub locked: Vec<Uuid>,
 }
 
-/// The rest of what the planner needs. Version 0.1 gives none.
+/// The rest of what the planner needs.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Terms {
     /// For a share, how much of each wanted GPU.
@@ -149,7 +152,7 @@ pub struct Terms {
     pub order: QueueOrder,
     pub short_job: Duration,
     pub max_parts: Option<u64>,
-    /// For a preemptible job. Its ticket's name has the lowest, so that version 0.1 does not wait behind it.
+    /// For a preemptible job. Its ticket's name has the lowest, so that it sorts last.
     pub priority_if_preemptible: Option<i32>,
 }
 
@@ -158,7 +161,8 @@ pub struct Terms {
 #[serde(default)]
 pub struct WaitState {
     /// What it has found in the way outside gpulock, and keeps looking at for everyone.
-    pub reports: Vec<Obstacle>,
+    #[serde(rename = "reports")]
+    pub obstacles: Vec<Obstacle>,
     /// When an idle GPU was first kept for it.
     pub kept_since: Option<Duration>,
     /// It knows that GPUs are kept for it now, and looks at them on each heartbeat.
@@ -168,49 +172,19 @@ pub struct WaitState {
     pub ready_to_preempt: Option<Duration>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Obstacle {
-    pub gpu: Uuid,
-    pub obstacle: ObstacleKind,
-    /// Words that follow "GPU 0 is".
-    pub why: String,
-    #[serde(default)]
-    pub excess: Excess,
-    /// Until then, it is expected to pass.
-    pub lasting_from: Duration,
-}
+impl WaitState {
+    /// How long `ready_to_preempt` counts.
+    const READY_FOR: Duration = Duration::from_secs(2);
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum ObstacleKind {
-    /// These two hold only for waiters with the reporter's rule.
-    Busy,
-    /// Too little memory is left for the reporter's share.
-    Full,
-    Locked,
-    Failing,
-}
-
-impl ObstacleKind {
-    pub fn depends_on_rule(self) -> bool {
-        matches!(self, ObstacleKind::Busy | ObstacleKind::Full)
+    pub fn is_ready_to_preempt(&self) -> bool {
+        self.ready_to_preempt.is_some_and(|at| sys::uptime().abs_diff(at) < WaitState::READY_FOR)
     }
-}
 
-/// The parts of a GPU's memory that are in use beyond its shares' sizes.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Excess {
-    /// By those shares, so it ends with them.
-    pub overuse: u64,
-    pub other: u64,
-    /// How much of `overuse` ends with the preemptible ones.
-    #[serde(default)]
-    pub yielding: u64,
-}
-
-impl Excess {
-    pub fn total(self) -> u64 {
-        self.overuse.saturating_add(self.other).min(WHOLE)
+    /// The new `ready_to_preempt` of a waiter that has just looked. The old time is kept while it is fresh, because
+    /// each change of a label wakes the first waiter.
+    pub fn renewed_readiness(&self) -> Duration {
+        let now = sys::uptime();
+        self.ready_to_preempt.filter(|at| now.saturating_sub(*at) < WaitState::READY_FOR / 2).unwrap_or(now)
     }
 }
 

@@ -10,15 +10,14 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::label::LARGEST_RESERVATION_LINE;
-use super::{Holder, Id, JobKey, Ledger, ReservationLabel, TicketLabel, names};
+use super::{Holder, Id, JobKey, Ledger, ReservationLabel, TicketLabel, compat, names};
 
 const LARGEST_FILE: u64 = 128 * 1024;
 
 impl Ledger {
     pub(super) fn reservation_label(&self, holder: &Holder) -> Option<ReservationLabel> {
         let label: ReservationLabel = self.read_label(&names::reservation_label(holder.id), holder.owner)?;
-        // A label that names no job is an older version's, and a job with marks is not.
-        let is_misplaced = label.job.id.is_none() && self.marks(holder).is_some();
+        let is_misplaced = compat::is_misplaced(&label.job, || self.marks(holder).is_some());
         (label.job.may_describe(holder.id) && !is_misplaced).then_some(label)
     }
 

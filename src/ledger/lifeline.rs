@@ -10,10 +10,10 @@ use std::os::unix::fs::FileTypeExt;
 use anyhow::Result;
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
+use nix::sys::stat::{FileStat, SFlag};
 
 use super::folder::Folder;
 use super::names::UNBORN;
-use super::ownership::is_fifo;
 use super::{Id, unusable};
 
 /// Only the owner can read it, and so keep it alive. The sticky bit keeps systemd-tmpfiles from ageing it out.
@@ -25,6 +25,12 @@ pub enum Probe {
     Dead(u32),
     /// Or not a lifeline at all.
     Missing,
+}
+
+/// A stranger can give any name to a label, and to any file that everyone may write, such as a lockfile. Neither is a
+/// FIFO, so a name that is to prove something must be one.
+pub(super) fn is_fifo(stat: &FileStat) -> bool {
+    SFlag::from_bits_truncate(stat.st_mode) & SFlag::S_IFMT == SFlag::S_IFIFO
 }
 
 impl Folder {

@@ -1,7 +1,7 @@
 //! What must be known of a reservation even when its label is lost.
 //!
 //! It is kept in the mode and the times of an empty file. These take no space, and as the file is private, another
-//! user cannot so much as `touch` them. Versions before 0.3 have no such file.
+//! user cannot so much as `touch` them.
 
 use std::fs::{File, Permissions};
 use std::os::fd::{AsFd, BorrowedFd};
@@ -14,6 +14,7 @@ use nix::sys::time::TimeSpec;
 
 use super::folder::Folder;
 use super::lockfile::try_lock;
+use super::timing::as_uptime;
 use super::{Cause, Holder, Kind, Ledger, LockMode, names};
 
 const MODE: u32 = 0o1600;
@@ -41,12 +42,6 @@ impl Marks {
             until: as_uptime(stat.st_atime, stat.st_atime_nsec),
         })
     }
-}
-
-/// A file's time as uptime. None for a time of day, which is what a new or touched file has.
-pub(super) fn as_uptime(seconds: i64, nanos: i64) -> Option<Duration> {
-    let time = Duration::new(seconds.try_into().ok()?, nanos.try_into().ok()?);
-    (time <= crate::sys::uptime() + crate::units::LONGEST).then_some(time)
 }
 
 pub(super) struct MarksFile(File);

@@ -2,7 +2,9 @@
 //!
 //! Everyone can write to the folder, so nothing in it is trusted (guarantee 12).
 
+mod cause;
 mod claim;
+pub mod compat;
 mod evidence;
 mod expired;
 mod extension;
@@ -15,13 +17,16 @@ mod lifeline;
 mod lockfile;
 mod marks;
 pub mod names;
+mod obstacle;
 mod orders;
 mod own_ticket;
 mod ownership;
-mod patience;
+mod portion;
 mod queue;
+mod queue_entry;
 mod reservations;
 mod submissions;
+mod timing;
 mod wiring;
 
 use std::os::fd::BorrowedFd;
@@ -29,30 +34,57 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow, bail};
 
+pub use cause::Cause;
 pub use claim::{Bid, Claim, Claimed};
-pub use holders::{Holder, Portion, taken};
-pub use id::Id;
-pub use label::{
-    Excess, JobLabel, Kind, Obstacle, ObstacleKind, ReservationLabel, Terms, TicketLabel, TimeLimit, Variables,
-    WaitState, Want,
-};
+pub use holders::{Holder, taken};
+pub use id::{Id, JobKey};
+pub use label::{JobLabel, Kind, ReservationLabel, Terms, TicketLabel, TimeLimit, Variables, WaitState, Want};
 pub use lockfile::{LOCKFILE_MODE, LockMode};
 pub use marks::SigtermTurn;
 pub use names::{Place, fingerprint};
-pub use orders::{Cause, Order};
+pub use obstacle::{Excess, Obstacle, ObstacleKind, busy_rule_id};
+pub use orders::Order;
 pub use own_ticket::OwnTicket;
-pub use ownership::JobKey;
-pub use patience::StepWait;
-pub use queue::{HEARTBEAT, STALE, Ticket};
-pub use reservations::{BRIEF_WAIT, DRIVER_STEP, Reservation, SHORT_STEP, Stage};
+pub use portion::Portion;
+pub use queue::Ticket;
+pub use queue_entry::QueueEntry;
+pub use reservations::{Reservation, Stage};
 pub use submissions::{JobEvent, OwnSubmission};
+pub use timing::{BRIEF_WAIT, DRIVER_STEP, HEARTBEAT, SHORT_STEP, STALE, StepWait};
 
-use crate::config::{Config, HOST_DIR};
 use crate::sys;
 use folder::{Folder, STICKY};
 
 /// Labels take space, so anyone may sweep a dead user's away. None of the guarantees depends on one.
 const PARTS: [(&str, u32); 4] = [("held", STICKY), ("queue", STICKY), ("submitted", STICKY), ("labels", 0o777)];
+
+pub const HOST_LOCK_FOLDER: &str = "/run/lock/gpulock";
+
+/// Where the lock folder is.
+pub struct Location<'a> {
+    /// None for the default.
+    pub dir: Option<&'a Path>,
+    pub is_simulated: bool,
+}
+
+impl Location<'_> {
+    pub fn path(&self) -> PathBuf {
+        match self.dir {
+            Some(dir) => dir.to_owned(),
+            // Not TMPDIR, which differs between a login shell and cron.
+            None if self.is_simulated => format!("/tmp/gpulock-simulated-{}", sys::uid()).into(),
+            None => HOST_LOCK_FOLDER.into(),
+        }
+    }
+
+    /// The lock folder and the folders in it, parents first, each with its mode.
+    pub fn folders(&self) -> Vec<(PathBuf, u32)> {
+        let root = self.path();
+        let format = root.join(names::format(self.is_simulated));
+        let parts = PARTS.map(|(part, mode)| (format.join(part), mode));
+        [(root, STICKY), (format, STICKY)].into_iter().chain(parts).collect()
+    }
+}
 
 pub struct Ledger {
     root: Folder,
@@ -64,41 +96,22 @@ pub struct Ledger {
 }
 
 impl Ledger {
-    pub fn path(config: &Config) -> PathBuf {
-        match &config.dir {
-            Some(dir) => dir.clone(),
-            // Not TMPDIR, which differs between a login shell and cron.
-            None if config.source.is_simulated() => format!("/tmp/gpulock-simulated-{}", sys::uid()).into(),
-            None => HOST_DIR.into(),
-        }
-    }
-
-    /// The lock folder and the folders in it, parents first, each with its mode.
-    pub fn folders(config: &Config) -> Vec<(PathBuf, u32)> {
-        let root = Ledger::path(config);
-        let format = root.join(names::format(config.source.is_simulated()));
-        [(root, STICKY), (format.clone(), STICKY)]
-            .into_iter()
-            .chain(PARTS.map(|(part, mode)| (format.join(part), mode)))
-            .collect()
-    }
-
     /// Whether gpulock would give this name to something directly in the lock folder.
     pub fn is_own_name(name: &str) -> bool {
         names::gpu_of_lockfile(name).is_some() || [true, false].map(names::format).iter().any(|format| format == name)
     }
 
     /// For looking. What does not exist yet reads as empty.
-    pub fn open(config: &Config) -> Result<Ledger> {
-        Ledger::reach(config, false)
+    pub fn open(location: Location) -> Result<Ledger> {
+        Ledger::open_or_create(location, false)
     }
 
-    pub fn create(config: &Config) -> Result<Ledger> {
-        Ledger::reach(config, true)
+    pub fn create(location: Location) -> Result<Ledger> {
+        Ledger::open_or_create(location, true)
     }
 
-    fn reach(config: &Config, create: bool) -> Result<Ledger> {
-        let path = Ledger::path(config);
+    fn open_or_create(location: Location, create: bool) -> Result<Ledger> {
+        let path = location.path();
         let root = Folder::root(&path, create)?;
         if let Some(kind) = root.network_filesystem() {
             bail!(
@@ -106,10 +119,10 @@ impl Ledger {
                 path.display()
             );
         }
-        if config.dir.is_none() && config.source.is_simulated() && root.owner().is_some_and(|uid| uid != sys::uid()) {
+        if location.dir.is_none() && location.is_simulated && root.owner().is_some_and(|uid| uid != sys::uid()) {
             bail!("{} belongs to another user\nName a folder of your own with --dir.", path.display());
         }
-        let format = root.child(&names::format(config.source.is_simulated()), STICKY, create)?;
+        let format = root.child(&names::format(location.is_simulated), STICKY, create)?;
         let [held, queue, submitted, labels] = PARTS.map(|(part, mode)| format.child(part, mode, create));
         Ok(Ledger { root, format, held: held?, queue: queue?, submitted: submitted?, labels: labels? })
     }

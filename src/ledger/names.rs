@@ -87,7 +87,7 @@ pub fn stray(tag: Id) -> String {
     format!("stray.{tag}")
 }
 
-/// Under cgroups each job sees other cards, so each set of them has its own. Version 0.2 has a file without the `.2`.
+/// Under cgroups each job sees other cards, so each set of them has its own. The `.2` is the version of the contents.
 pub fn links(gpus: &[Uuid]) -> String {
     format!("links.{:x}.2", fingerprint(&gpus))
 }
@@ -189,17 +189,12 @@ pub struct Place {
     pub rest: String,
 }
 
-/// A shape's first 24 bits, in every version that plans. Version 0.1 used all 64 for its hash.
-const PLANS: u64 = 0x91_a2_00;
+/// The first 24 bits of a shape. The other 40 are a hash of the request.
+pub(super) const SHAPE_PREFIX: u64 = 0x91_a2_00;
 
 impl Place {
     pub fn shape_of(want: &impl Serialize) -> u64 {
-        PLANS << 40 | fingerprint(want) >> 24
-    }
-
-    /// False for a waiter of version 0.1, which neither plans for others nor can be rung.
-    pub fn plans(&self) -> bool {
-        self.shape >> 40 == PLANS
+        SHAPE_PREFIX << 40 | fingerprint(want) >> 24
     }
 
     /// True for a waiter that cannot write its label, and so has to look after itself.

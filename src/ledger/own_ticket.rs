@@ -8,11 +8,10 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use nix::sys::stat::futimens;
-use nix::sys::time::TimeSpec;
 
 use super::orders::Inbox;
 use super::ownership::under_a_free_name;
-use super::{Cause, HEARTBEAT, Ledger, Place, TicketLabel, lifeline, names};
+use super::{Cause, HEARTBEAT, Ledger, Place, TicketLabel, compat, lifeline, names};
 use crate::sys;
 
 /// Dropping it only tidies: a killed waiter's ticket is dead all the same.
@@ -85,8 +84,7 @@ impl OwnTicket {
         let now = sys::uptime();
         // On the half second, because waking many waiters together costs far less than waking each alone.
         self.next_beat = Instant::now() + HEARTBEAT - Duration::from_nanos(u64::from(now.subsec_nanos() % 500_000_000));
-        // Version 0.1 reads the second of these.
-        let _ = futimens(&self.lifeline, &now.into(), &TimeSpec::UTIME_NOW);
+        let _ = futimens(&self.lifeline, &now.into(), &compat::TICKET_MTIME);
     }
 
     /// Wakes poll when someone rings.

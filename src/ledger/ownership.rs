@@ -12,25 +12,11 @@ use nix::fcntl::OFlag;
 use nix::sys::stat::{FileStat, SFlag, fstat};
 
 use super::folder::Folder;
-use super::lifeline::Probe;
+use super::lifeline::{Probe, is_fifo};
 use super::{Id, is_out_of_room};
-use crate::sys;
 
 /// To take a random name first, a stranger must win a race of microseconds, and win it this many times running.
 const TRIES: usize = 20;
-
-/// Names one job. The id alone does not, as another user can copy it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct JobKey {
-    pub id: Id,
-    pub owner: u32,
-}
-
-impl JobKey {
-    pub fn ours(id: Id) -> JobKey {
-        JobKey { id, owner: sys::uid() }
-    }
-}
 
 /// A folder with everything left out that is not one user's.
 pub(super) struct Owned<'a> {
@@ -44,14 +30,8 @@ impl Folder {
     }
 }
 
-/// A stranger can give any name to a label, and to any file that everyone may write, such as a lockfile. Neither is a
-/// FIFO, so a name that is to prove something must be one.
-pub(super) fn is_fifo(stat: &FileStat) -> bool {
-    SFlag::from_bits_truncate(stat.st_mode) & SFlag::S_IFMT == SFlag::S_IFIFO
-}
-
 /// Whether it is a plain file that only its owner can write.
-pub(super) fn is_owners_word(stat: &FileStat) -> bool {
+pub(super) fn is_written_only_by_owner(stat: &FileStat) -> bool {
     SFlag::from_bits_truncate(stat.st_mode) & SFlag::S_IFMT == SFlag::S_IFREG && stat.st_mode & 0o022 == 0
 }
 
@@ -66,12 +46,12 @@ impl Owned<'_> {
     }
 
     pub fn stat_file(&self, name: &str) -> Option<FileStat> {
-        self.stat(name).filter(is_owners_word)
+        self.stat(name).filter(is_written_only_by_owner)
     }
 
     /// For reading.
     pub fn open_file(&self, name: &str) -> Option<File> {
-        self.open(name, is_owners_word)
+        self.open(name, is_written_only_by_owner)
     }
 
     /// Alive or not.

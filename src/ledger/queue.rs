@@ -6,24 +6,17 @@
 use std::fs::{File, Metadata};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::MetadataExt;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use nix::fcntl::OFlag;
-use nix::sys::signal::Signal;
 use nix::sys::stat::futimens;
 use nix::sys::time::TimeSpec;
 
 use super::lifeline::Probe;
-use super::marks::as_uptime;
-use super::{Cause, JobKey, Ledger, Order, Place, names, orders};
-use crate::sys::process::Process;
-use crate::sys::{self, procfs};
-
-/// How often a waiter shows that it is awake.
-pub const HEARTBEAT: Duration = Duration::from_secs(2);
-/// A waiter that has not done so for this long is passed over (guarantee 8).
-pub const STALE: Duration = Duration::from_secs(4);
+use super::timing::as_uptime;
+use super::{Cause, JobKey, Ledger, Order, Place, QueueEntry, STALE, compat, names, orders};
+use crate::sys;
 
 /// A live ticket. Its descriptor wakes poll when that waiter is served, leaves or dies.
 pub struct Ticket {
@@ -52,23 +45,15 @@ impl Ticket {
     /// From now on others pass it over, even if it is stopped and cannot leave.
     pub fn cancel(&self, cause: Cause) -> Result<()> {
         orders::send(&self.lifeline, Order::Force(cause))?;
-        if !self.place.plans() {
-            // Version 0.1 takes no orders. Its process is the one that keeps this very ticket alive.
-            let ticket = procfs::file_id(&self.lifeline.metadata()?);
-            let has_it = |pid: &i32| procfs::files_open_for_reading(*pid, &self.place.id.to_string()).contains(&ticket);
-            let owners = procfs::pids().into_iter().filter(|pid| procfs::owner(*pid) == Some(self.owner));
-            let found = owners.filter(has_it).filter_map(Process::open).find(|process| has_it(&process.pid));
-            found.iter().for_each(|process| process.signal(Signal::SIGTERM));
-        }
-        Ok(())
+        compat::signal_waiter_of_0_1(&self.place, self.owner, &self.lifeline)
     }
 }
 
 fn fresh_until(place: &Place, lifeline: &Metadata) -> Option<Instant> {
     // A time far in the future is no fresher than one far in the past.
-    let age = match place.plans() {
-        true => sys::uptime().abs_diff(as_uptime(lifeline.atime(), lifeline.atime_nsec())?),
-        false => SystemTime::now().duration_since(lifeline.modified().ok()?).unwrap_or_else(|ahead| ahead.duration()),
+    let age = match compat::ticket_age(place, lifeline) {
+        Some(age) => age,
+        None => sys::uptime().abs_diff(as_uptime(lifeline.atime(), lifeline.atime_nsec())?),
     };
     Some(Instant::now() + STALE.checked_sub(age)?)
 }
@@ -125,9 +110,30 @@ impl Ledger {
         Ok(None)
     }
 
+    /// None if that waiter has gone, or is cancelled.
+    pub fn queue_entry(&self, place: &Place) -> Result<Option<QueueEntry>> {
+        let Some(ticket) = self.ticket(place)? else { return Ok(None) };
+        let label = self.ticket_label(ticket.key());
+        Ok(Some(QueueEntry { place: ticket.place, owner: ticket.owner, is_awake: ticket.is_awake, label }))
+    }
+
+    /// The live waiters at these places, in the same order.
+    pub fn queue_entries(&self, places: &[Place]) -> Result<Vec<QueueEntry>> {
+        places.iter().filter_map(|place| self.queue_entry(place).transpose()).collect()
+    }
+
+    /// Makes the waiter at this place look at the folder again. Does nothing if it has gone.
+    pub fn ring_waiter(&self, place: &Place) -> Result<()> {
+        if let Some(ticket) = self.ticket(place)? {
+            ticket.ring();
+        }
+        Ok(())
+    }
+
     /// The first among these that is awake and can plan.
-    pub fn first_planner<'a>(&self, places: impl Iterator<Item = &'a Place>) -> Result<Option<Ticket>> {
-        let mut tickets = places.filter(|place| place.plans()).filter_map(|place| self.ticket(place).transpose());
+    pub fn first_awake_ticket<'a>(&self, places: impl Iterator<Item = &'a Place>) -> Result<Option<Ticket>> {
+        let mut tickets =
+            places.filter(|place| !compat::is_0_1(place)).filter_map(|place| self.ticket(place).transpose());
         tickets.find(|ticket| !ticket.as_ref().is_ok_and(|ticket| !ticket.is_awake)).transpose()
     }
 

@@ -6,16 +6,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
-use super::{Holder, JobKey, Kind, Ledger, ReservationLabel, StepWait, Ticket};
+use super::{BRIEF_WAIT, DRIVER_STEP, Holder, JobKey, Kind, Ledger, ReservationLabel, SHORT_STEP, StepWait};
 use crate::sys;
 use crate::sys::process::{self, ProcessId};
-
-/// How long to wait for another process to finish a step that takes it microseconds.
-pub const SHORT_STEP: Duration = Duration::from_millis(100);
-/// The same for a step that involves the driver.
-pub const DRIVER_STEP: Duration = Duration::from_millis(2500);
-/// How long to wait for an answer that we can do without.
-pub const BRIEF_WAIT: Duration = SHORT_STEP.saturating_mul(5);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Stage {
@@ -111,7 +104,7 @@ impl Ledger {
         holders.iter().try_for_each(|holder| self.ring_keeper(holder))?;
         for place in self.all_places()?.iter().filter(|place| !place.is_bare()) {
             if jobs.iter().any(|job| job.id == place.id) {
-                self.ticket(place)?.iter().for_each(Ticket::ring);
+                self.ring_waiter(place)?;
             }
         }
         let has_one = |job: &JobKey| match holders.iter().find(|holder| holder.key() == *job) {

@@ -9,7 +9,8 @@ use std::time::Instant;
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
-use super::ownership::{is_fifo, under_a_free_name};
+use super::lifeline::is_fifo;
+use super::ownership::under_a_free_name;
 use super::{Cause, Id, JobKey, Ledger, names};
 use crate::sys;
 

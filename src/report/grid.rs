@@ -20,6 +20,11 @@ impl Screen {
         Screen { columns: columns.unwrap_or(80).min(1000), colour: text::can_redraw(std::io::stdout()) && !no_colour }
     }
 
+    /// Whether there is room to shorten nothing.
+    pub fn is_wide(self) -> bool {
+        self.columns >= 110
+    }
+
     fn paint(self, text: &str, ink: Ink) -> String {
         match ink {
             _ if !self.colour || text.is_empty() => text.to_owned(),

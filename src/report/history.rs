@@ -11,8 +11,8 @@ use jiff::Timestamp;
 use jiff::tz::TimeZone;
 use serde::Serialize;
 
+use super::cells::{note, span};
 use super::grid::{self, Cell, Ink, Row, Screen};
-use super::table::{note, span};
 use crate::gpu::Uuid;
 use crate::history::{HistoryEntry, Outcome};
 use crate::ledger::Id;
@@ -143,7 +143,7 @@ impl HistoryReport {
         jobs
     }
 
-    /// If its keeper was killed, this is when it was last seen, which version 0.1 did not record.
+    /// If its keeper was killed, this is when it was last seen, if that was recorded.
     fn end(&self, job: &ReportedJob) -> Option<Timestamp> {
         job.ended.or(job.running.then_some(self.now)).or(job.last_seen)
     }

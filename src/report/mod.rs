@@ -1,5 +1,6 @@
 //! What people and monitors see: one snapshot, shown three ways, and the history.
 
+mod cells;
 mod grid;
 pub mod history;
 pub mod prometheus;

@@ -3,22 +3,17 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use anyhow::Result;
 use jiff::Timestamp;
 
 use super::snapshot::{self, GpuState};
 use crate::config::Config;
 use crate::gpu::{Gpu, Uuid};
-use crate::ledger::{JobKey, JobLabel, Ledger, Reservation};
-use crate::reserve::finder;
-use crate::reserve::observe::{Observation, Plan, QueueEntry};
-use crate::reserve::reason::{kept_for, reason};
-use crate::schedule::{self, Verdict};
+use crate::ledger::QueueEntry;
+use crate::ledger::{self, JobKey, JobLabel, Ledger, Obstacle, Reservation};
+use crate::plan::planner::{self, Verdict};
+use crate::plan::reason::{kept_for, reason};
+use crate::plan::{Observation, Plan};
 use crate::sys::{self, procfs};
-
-pub fn entries(ledger: &Ledger) -> Result<Vec<QueueEntry>> {
-    ledger.all_places()?.iter().filter_map(|place| QueueEntry::read(ledger, place).transpose()).collect()
-}
 
 /// The host as `status` has just found it.
 pub struct Host<'a> {
@@ -46,7 +41,7 @@ impl Host<'_> {
             if parent_key.is_none() {
                 note_kept(rows, &seen, &plan);
             }
-            let starts: BTreeMap<_, _> = plan.entries.iter().zip(schedule::starts(&plan.world)).collect();
+            let starts: BTreeMap<_, _> = plan.entries.iter().zip(planner::starts(&plan.world)).collect();
             let clock = Timestamp::now();
             for at in order(&mut seen) {
                 let starts = starts.get(&at).copied().flatten();
@@ -59,18 +54,18 @@ impl Host<'_> {
 
     /// Our reading is fresher than the waiters' reports.
     fn correct(&self, seen: &mut Observation, rows: &[snapshot::GpuStatus]) {
-        let rule = finder::busy_rule(self.config, None);
+        let rule = ledger::busy_rule_id(&self.config.busy, None);
         for (gpu, row) in rows.iter().filter_map(|row| Some((row.uuid.as_ref()?, row))) {
             let why = row.reason.as_deref().unwrap_or_default();
             match row.state {
-                GpuState::Busy => seen.note_obstacle(&finder::busy_report(gpu, why, Duration::ZERO), rule),
-                GpuState::Unavailable => seen.note_obstacle(&finder::failing_report(gpu, why, Duration::ZERO), rule),
+                GpuState::Busy => seen.note_obstacle(&Obstacle::busy(gpu, why, Duration::ZERO), rule),
+                GpuState::Unavailable => seen.note_obstacle(&Obstacle::failing(gpu, why, Duration::ZERO), rule),
                 GpuState::Free => seen.note_clear(gpu, rule),
                 GpuState::Reserved | GpuState::Shared => {}
             }
         }
         for (gpu, pid) in self.flocks {
-            seen.note_obstacle(&finder::locked_report(gpu, *pid, Duration::ZERO), rule);
+            seen.note_obstacle(&Obstacle::locked(gpu, *pid, Duration::ZERO), rule);
         }
     }
 }
@@ -81,7 +76,7 @@ fn order(seen: &mut Observation) -> Vec<usize> {
     let plan = seen.plan();
     seen.entries.iter_mut().zip(awake).for_each(|(entry, is_awake)| entry.is_awake = is_awake);
     let unplanned = (0..seen.entries.len()).filter(|at| plan.entries.binary_search(at).is_err());
-    schedule::serving_order(&plan.world).into_iter().map(|at| plan.entries[at]).chain(unplanned).collect()
+    planner::serving_order(&plan.world).into_iter().map(|at| plan.entries[at]).chain(unplanned).collect()
 }
 
 fn note_kept(rows: &mut [snapshot::GpuStatus], seen: &Observation, plan: &Plan) {

@@ -37,10 +37,10 @@ impl Snapshot {
     }
 
     fn with(config: &Config, ask_driver: impl FnOnce() -> Result<Cards>) -> Result<Snapshot> {
-        let ledger = Ledger::open(config)?;
+        let ledger = Ledger::open(config.lock_folder())?;
         // In this order, a waiter that is served meanwhile is seen twice, not missed; and the use
         // of a job that has just ended is not taken for an outsider's.
-        let entries = queue::entries(&ledger)?;
+        let entries = ledger.queue_entries(&ledger.all_places()?)?;
         let mut reservations = ledger.settled_reservations()?;
         let ((gpus, mut usage), driver_error) = match ask_driver() {
             Ok(surveyed) => (surveyed, None),

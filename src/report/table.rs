@@ -2,20 +2,17 @@
 
 use std::collections::BTreeSet;
 
-use jiff::Timestamp;
-
+use super::cells::{note, span};
 use super::grid::{self, Cell, Ink, Row, Screen};
 use super::snapshot::{GpuState, GpuStatus, ProcessStatus, ReservationState, ReservationStatus, Snapshot};
 use crate::gpu::Uuid;
 use crate::ledger::Id;
 use crate::{text, units};
 
-/// From this many columns on, nothing is shortened to make room.
-pub(super) const WIDE: usize = 110;
 const HEADINGS: [&str; 10] = ["GPU", "NAME", ">MEMORY", ">UTIL", "STATE", "USER", ">PID", ">FOR", ">LEFT", "COMMAND"];
 
 pub fn render(snapshot: &Snapshot, screen: Screen) -> String {
-    let table = Table { snapshot, wide: screen.columns >= WIDE };
+    let table = Table { snapshot, wide: screen.is_wide() };
     let mut out = String::new();
     if let Some(error) = &snapshot.driver_error {
         out += &screen.paragraph(0, &Cell::new(error).ink(Ink::Red));
@@ -202,14 +199,6 @@ fn intruder(process: &ProcessStatus, reserved: bool) -> Cell {
     let command = text::fit(process.command_line.as_deref().unwrap_or("?"), 30);
     let what = if reserved { "intruder" } else { "no reservation" };
     Cell::new(format!("! {what}: {user}, pid {}{memory}: {command}", process.pid)).ink(Ink::Red)
-}
-
-pub(super) fn note(note: &Option<String>) -> Option<Cell> {
-    note.as_ref().filter(|note| !note.is_empty()).map(|note| Cell::new(format!("# {note}")).ink(Ink::Dim))
-}
-
-pub(super) fn span(from: Timestamp, to: Timestamp) -> String {
-    units::show_duration(to.duration_since(from).try_into().unwrap_or_default())
 }
 
 /// What tells one card from another: a slice's profile, or the model without its maker.

@@ -2,9 +2,9 @@
 
 use std::collections::HashMap;
 
+use super::cells::{note, span};
 use super::grid::{self, Cell, Ink, Row, Screen};
 use super::snapshot::{GpuState, Snapshot, WaiterStatus};
-use super::table::{WIDE, note, span};
 use crate::{text, units};
 
 const HEADINGS: [&str; 9] = ["WAITING", "ID", "USER", ">PID", "WANTS", ">PRIO", ">FOR", ">STARTS", "COMMAND"];
@@ -19,7 +19,7 @@ pub fn render(snapshot: &Snapshot, screen: Screen) -> String {
     for waiter in &snapshot.queue {
         let total = totals[&*waiter.user];
         let ahead: usize = *seen.entry(&waiter.user).and_modify(|ahead| *ahead += 1).or_insert(0);
-        let mut row = row(snapshot, waiter, screen.columns >= WIDE);
+        let mut row = row(snapshot, waiter, screen.is_wide());
         if snapshot.is_mine_only || total <= MAX_UNFOLDED || ahead < SHOWN_BEFORE_FOLD {
             // A sweep's waiters all wait for the same reason, which is given once.
             if last_reason.replace(&waiter.reason) != Some(&waiter.reason) {

@@ -8,13 +8,13 @@ use anyhow::{Context, Result};
 use jiff::Timestamp;
 
 use super::OutsideUse;
-use super::finder::ObstacleFinder;
-use super::observe::{Observation, Plan};
+use super::obstacles::ObstacleFinder;
 use super::scope::Scope;
 use super::waiter::Waiter;
 use crate::gpu::Uuid;
 use crate::ledger::{Bid, Claim, Claimed, JobKey, LockMode, Place, Portion, ReservationLabel, SHORT_STEP};
-use crate::schedule::{self, Choice, Outside, Verdict, WaitVerdict};
+use crate::plan::planner::{self, Choice, Outside, Verdict, WaitVerdict};
+use crate::plan::{Observation, Plan};
 use crate::text;
 
 /// An answer this old, as after Ctrl-Z, no longer shows that a GPU is clear.
@@ -199,10 +199,10 @@ fn passed(plan: &Plan, me: usize, chosen: &[Choice]) -> Vec<JobKey> {
         let Verdict::Wait(wait) = &plan.verdicts[*at] else { return false };
         let wants_ours = waiters[*at].choices.iter().any(|it| chosen.iter().any(|ours| ours.gpu == it.gpu));
         (wants_ours && !wait.is_over_cap)
-            || (schedule::takes_cap_from(world, &waiters[me], &waiters[*at]) && amounts.insert(waiters[*at].amount()))
+            || (planner::takes_cap_from(world, &waiters[me], &waiters[*at]) && amounts.insert(waiters[*at].amount()))
     };
     let may_pass = waiters[me].time_limit.is_some() && !waiters[me].is_preemptible;
-    let order = if may_pass { schedule::serving_order(world) } else { Vec::new() };
+    let order = if may_pass { planner::serving_order(world) } else { Vec::new() };
     let ahead = order.into_iter().take_while(|at| *at != me).filter(is_passed);
     ahead.take(32).map(|at| JobKey { id: waiters[at].id, owner: waiters[at].owner }).collect()
 }

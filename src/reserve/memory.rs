@@ -1,9 +1,9 @@
 //! How much of a GPU's memory is in use beyond what its shares account for.
 
-use super::observe::Observation;
 use crate::gpu::{BusyRule, Client, Usage, Uuid};
 use crate::job::{self, JobProcesses, Membership, ProcessTable};
 use crate::ledger::{Excess, Ledger, Reservation};
+use crate::plan::Observation;
 use crate::units::WHOLE;
 
 /// Each share counts as the more of its size and its use. Use that cannot be traced to a share is counted

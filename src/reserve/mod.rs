@@ -2,14 +2,12 @@
 
 mod attempt;
 pub mod environment;
-pub mod finder;
 mod memory;
 mod notice;
-pub mod observe;
+mod obstacles;
 mod pool;
-pub mod preemption;
-pub mod reason;
 mod request;
+mod ring;
 mod scope;
 mod wait;
 mod waiter;
@@ -27,8 +25,8 @@ use crate::gpu::touch::{self, Touch, TouchResult};
 use crate::gpu::{Gpu, Uuid};
 use crate::ledger::{Claim, Holder, Id, Ledger};
 use crate::text;
-use finder::ObstacleFinder;
 use notice::WaitNotice;
+use obstacles::ObstacleFinder;
 use scope::Scope;
 use wait::{WaitEnd, WaitLoop};
 use waiter::Waiter;

@@ -6,12 +6,13 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 
 use super::attempt::Blockage;
-use super::observe::{Observation, QueueEntry};
 use super::pool::Pool;
-use super::reason::reason;
 use super::scope::Scope;
 use super::waiter::Waiter;
-use crate::{schedule, text, units};
+use crate::plan::Observation;
+use crate::plan::planner;
+use crate::plan::reason::reason;
+use crate::{text, units};
 
 /// In a longer queue, an exact place is not worth reading every ticket at each arrival.
 const MAX_COUNTED: usize = 20;
@@ -128,9 +129,8 @@ fn explain(scope: &Scope, waiter: &Waiter, blockage: &Blockage, length: usize) -
 fn count_ahead(scope: &Scope, waiter: &Waiter) -> Result<usize> {
     let (ledger, me) = (&scope.ledger, waiter.place.id);
     let places = scope.places()?;
-    let others =
-        places.iter().filter(|place| place.id != me).filter_map(|place| QueueEntry::read(ledger, place).transpose());
+    let others = places.iter().filter(|place| place.id != me).filter_map(|place| ledger.queue_entry(place).transpose());
     let entries = others.chain([Ok(waiter.entry())]).collect::<Result<_>>()?;
     let world = Observation::of(ledger, scope.parent.as_ref(), entries, ledger.reservations()?).plan().world;
-    Ok(schedule::serving_order(&world).iter().position(|at| world.waiters[*at].id == me).unwrap_or(0))
+    Ok(planner::serving_order(&world).iter().position(|at| world.waiters[*at].id == me).unwrap_or(0))
 }

@@ -32,7 +32,7 @@ pub struct Scope {
 
 impl Scope {
     pub fn new(settings: Config, request: &Request, requester: &Requester, inventory: &Inventory) -> Result<Scope> {
-        let ledger = Ledger::create(&settings)?;
+        let ledger = Ledger::create(settings.lock_folder())?;
         ledger.make_lockfiles(&inventory.uuids());
         let (ids, mask) = (environment::inherited_ids(), requester.mask.as_deref());
         let (mut found, mut mask_hint) = (None, String::new());

@@ -11,18 +11,18 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail};
 
 use super::attempt::{Attempt, Blockage, Withdrawn, attempt};
-use super::finder::{ObstacleFinder, POLL};
 use super::notice::WaitNotice;
-use super::observe::{Observation, Plan};
-use super::preemption;
+use super::obstacles::{ObstacleFinder, POLL};
+use super::ring;
 use super::scope::Scope;
 use super::waiter::Waiter;
 use crate::exit::Stop;
 use crate::gpu::{Uuid, touch};
 use crate::ledger::{
-    Claim, DRIVER_STEP, HEARTBEAT, Id, JobKey, Place, SHORT_STEP, Stage, StepWait, Ticket, WaitState, is_out_of_room,
+    Claim, DRIVER_STEP, HEARTBEAT, Id, JobKey, SHORT_STEP, Stage, StepWait, Ticket, WaitState, compat, is_out_of_room,
 };
-use crate::schedule::Verdict;
+use crate::plan::planner::Verdict;
+use crate::plan::{Observation, Plan};
 use crate::sys::fd::{self, earliest};
 
 /// The shortest pause between two looks at something that sends no event.
@@ -100,19 +100,19 @@ impl<'a> WaitLoop<'a> {
             must_look |= self.waiter.was_rung() || self.waiter.is_overdue();
             let places = scope.places()?;
             let ahead = &places[..places.partition_point(|place| *place < self.waiter.place)];
-            let before = if self.waiter.is_queued() { ledger.first_planner(ahead.iter().rev())? } else { None };
+            let before = if self.waiter.is_queued() { ledger.first_awake_ticket(ahead.iter().rev())? } else { None };
             if std::mem::take(&mut has_news) {
-                ring_planner(scope, ahead)?;
+                ring::first_waiter(ledger, ahead)?;
             }
             if let Some(before) = before.as_ref().filter(|_| !must_look) {
                 self.follow(scope, before, places.len())?;
                 continue;
             }
 
-            let (is_planner, me) = (self.waiter.is_queued() && before.is_none(), JobKey::ours(self.waiter.place.id));
+            let (is_first, me) = (self.waiter.is_queued() && before.is_none(), JobKey::ours(self.waiter.place.id));
             let mut rung = HashSet::from([me]);
             let ring = |seen: &Observation, plan: &Plan| {
-                if is_planner { ring_due(scope, seen, plan, &mut rung) } else { Ok(()) }
+                if is_first { ring::those_due(ledger, seen, plan, &mut rung) } else { Ok(()) }
             };
             let blockage = match attempt(scope, &places, &mut self.waiter, &mut self.finder, &mut self.withdrawn, ring)?
             {
@@ -120,7 +120,7 @@ impl<'a> WaitLoop<'a> {
                     (scope.parent.is_none() && !self.waiter.request.is_preemptible).then(|| ledger.note_served());
                     self.waiter.leave();
                     // It must learn of the new holder. If we were the planner, our leaving wakes the next.
-                    let _ = (!is_planner).then(|| ring_planner(scope, &places));
+                    let _ = (!is_first).then(|| ring::first_waiter(ledger, &places));
                     return Ok(WaitEnd::Won(claim));
                 }
                 Attempt::Blocked(blockage) => blockage,
@@ -133,13 +133,13 @@ impl<'a> WaitLoop<'a> {
                 }
             };
 
-            if !is_planner && blockage.wait.is_behind_own_request {
-                ring_those_served(scope, &blockage)?;
+            if !is_first && blockage.wait.is_behind_own_request {
+                compat::ring_for_planner_of_0_2(ledger, blockage.plan.places_served(&blockage.seen))?;
             }
             let was_queued = self.waiter.is_queued();
             let (is_news, next_look) = self.stand_in_line(scope, &blockage, places.len())?;
             (has_news, must_look) = (is_news, next_look.is_some());
-            if is_planner {
+            if is_first {
                 self.watch_for_everyone(scope, &blockage, next_look)?;
             } else if next_look.is_some() && (was_queued || !self.waiter.is_queued()) && !has_news {
                 let stale_at = before.as_ref().map(|before| before.fresh_until().unwrap_or_else(Instant::now));
@@ -171,13 +171,15 @@ impl<'a> WaitLoop<'a> {
         }
 
         let has_new_lock = self.finder.has_new_lock();
-        let (reports, keeps) = (self.finder.reports(&blockage.seen, &self.waiter), !blockage.wait.keeps.is_empty());
-        let is_polling = !reports.is_empty();
+        let (obstacles, keeps) =
+            (self.finder.select_to_publish(&blockage.seen, &self.waiter), !blockage.wait.keeps.is_empty());
+        let is_polling = !obstacles.is_empty();
         let kept_since = self.waiter.label.watch.kept_since.or(keeps.then_some(blockage.seen.now));
-        let ready_to_preempt = preemption::readiness(blockage, self.waiter.label.watch.ready_to_preempt)
-            .filter(|_| self.waiter.is_queued());
+        let must_end_a_job = blockage.wait.preempts.iter().any(|at| !blockage.plan.world.holders[*at].is_leaving);
+        let ready_to_preempt =
+            (must_end_a_job && self.waiter.is_queued()).then(|| self.waiter.label.watch.renewed_readiness());
         let watch =
-            WaitState { reports, kept_since, minds_kept_gpus: keeps, has_driver_trouble: false, ready_to_preempt };
+            WaitState { obstacles, kept_since, minds_kept_gpus: keeps, has_driver_trouble: false, ready_to_preempt };
         let mut is_news =
             self.waiter.publish(watch, blockage.seen.lastingly_blocked(&self.waiter.label, &blockage.wait));
         if !self.waiter.is_queued() {
@@ -239,7 +241,7 @@ impl<'a> WaitLoop<'a> {
         let (seen, plan) = (&blockage.seen, &blockage.plan);
         let budget = fd::limit().saturating_sub(64).min(1000);
         let matters = |(at, verdict): &(&usize, &Verdict)| {
-            let has_reports = seen.entries[**at].label.as_ref().is_some_and(|label| !label.watch.reports.is_empty());
+            let has_reports = seen.entries[**at].label.as_ref().is_some_and(|label| !label.watch.obstacles.is_empty());
             **at != blockage.me && (has_reports || !matches!(verdict, Verdict::Wait(wait) if wait.keeps.is_empty()))
         };
         let waiters = plan.entries.iter().zip(&plan.verdicts).filter(matters).take(budget / 4);
@@ -248,13 +250,12 @@ impl<'a> WaitLoop<'a> {
         let holders = seen.reservations.iter().take(budget / 2).map(|r| scope.ledger.watch(&r.holder));
         let Some(holders) = holders.collect::<Result<Option<Vec<File>>>>()? else { return Ok(()) };
 
-        // These can change with no event: a claim may be withdrawn, and version 0.1 rings nobody.
+        // These can change with no event: a claim may be withdrawn, and a waiter that is served may not ring.
         let is_unsettled = holders.len() < seen.reservations.len()
             || seen.reservations.iter().any(|r| r.stage == Stage::Unsettled)
-            || seen
-                .entries
-                .iter()
-                .any(|entry| entry.is_awake && entry.place.plans() && entry.label.is_none() && !entry.place.is_bare())
+            || seen.entries.iter().any(|entry| {
+                entry.is_awake && entry.label.is_none() && !entry.place.is_bare() && !compat::is_0_1(&entry.place)
+            })
             || plan.verdicts.iter().any(|verdict| matches!(verdict, Verdict::Take(_)));
         let stale_at = tickets.iter().map(|ticket| ticket.fresh_until().or(Some(Instant::now())));
         let until = earliest(stale_at.chain([next_look, is_unsettled.then(|| self.after_a_pause(HITCH, POLL))]));
@@ -278,57 +279,6 @@ impl<'a> WaitLoop<'a> {
         }
         Ok(was_woken)
     }
-}
-
-fn ring_planner(scope: &Scope, places: &[Place]) -> Result<()> {
-    scope.ledger.first_planner(places.iter()).map(|planner| planner.iter().for_each(Ticket::ring))
-}
-
-/// Rings each waiter that has something to do, unless it is in `rung`. Only the planner does this, so that two
-/// waiters who see things differently cannot keep each other awake.
-fn ring_due(scope: &Scope, seen: &Observation, plan: &Plan, rung: &mut HashSet<JobKey>) -> Result<()> {
-    let has_old_waiter = seen.entries.iter().any(|entry| entry.is_awake && !entry.place.plans());
-    for (entry, verdict) in plan.entries.iter().map(|at| &seen.entries[*at]).zip(&plan.verdicts) {
-        if let Verdict::Wait(wait) = verdict {
-            let to_end = wait
-                .preempts
-                .iter()
-                .map(|at| &plan.world.holders[*at])
-                .filter(|it| !it.is_leaving && rung.insert(it.key()));
-            let to_end = to_end.filter_map(|it| seen.reservations.iter().find(|r| r.holder.key() == it.key()));
-            to_end.into_iter().try_for_each(|r| scope.ledger.ring_keeper(&r.holder))?;
-        }
-        let is_due = match (verdict, &entry.label) {
-            (Verdict::Wait(wait), Some(label)) => {
-                (!wait.keeps.is_empty() && !label.watch.minds_kept_gpus)
-                    // Version 0.1 would wait behind it for GPUs that it has no hope of.
-                    || (has_old_waiter && label.want.busy != seen.lastingly_blocked(label, wait))
-            }
-            _ => true,
-        };
-        if is_due && entry.place.plans() && rung.insert(entry.key()) {
-            scope.ledger.ticket(&entry.place)?.iter().for_each(Ticket::ring);
-        }
-    }
-    // One that has no room for a label is in no plan but its own. It has a chance only if none like it is before it.
-    let mut shapes = HashSet::new();
-    for entry in seen.entries.iter().filter(|entry| entry.is_awake) {
-        if shapes.insert((entry.owner, entry.place.shape)) && entry.place.is_bare() && rung.insert(entry.key()) {
-            scope.ledger.ticket(&entry.place)?.iter().for_each(Ticket::ring);
-        }
-    }
-    Ok(())
-}
-
-/// A planner of version 0.2 does not know why we wait. It sets GPUs aside for us, and rings nobody else for them.
-fn ring_those_served(scope: &Scope, blockage: &Blockage) -> Result<()> {
-    for (at, verdict) in blockage.plan.entries.iter().zip(&blockage.plan.verdicts) {
-        let place = &blockage.seen.entries[*at].place;
-        if matches!(verdict, Verdict::Take(_)) && place.plans() {
-            scope.ledger.ticket(place)?.iter().for_each(Ticket::ring);
-        }
-    }
-    Ok(())
 }
 
 /// For up to 2 ms, to break a tie.

@@ -6,12 +6,12 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
 
-use super::observe::QueueEntry;
 use super::scope::Scope;
 use super::{Request, Requester, environment};
 use crate::exit::Stop;
 use crate::gpu::Uuid;
-use crate::ledger::{Cause, Kind, OwnTicket, Place, Terms, TicketLabel, WaitState, Want};
+use crate::ledger::QueueEntry;
+use crate::ledger::{Cause, Kind, OwnTicket, Place, Terms, TicketLabel, WaitState, Want, compat};
 use crate::sys;
 use crate::sys::fd::{self, earliest};
 use crate::sys::signals::{CANCELLING, Catcher};
@@ -70,7 +70,7 @@ impl<'a> Waiter<'a> {
     /// Without our reports, as the caller has fresher ones.
     pub fn entry(&self) -> QueueEntry {
         let mut label = self.label.clone();
-        label.watch.reports.clear();
+        label.watch.obstacles.clear();
         QueueEntry { place: self.place.clone(), owner: sys::uid(), is_awake: true, label: Some(label) }
     }
 
@@ -102,15 +102,22 @@ impl<'a> Waiter<'a> {
         self.queued = None;
     }
 
-    /// Returns whether that is news. `blocked` is for version 0.1, which reads no reports.
+    /// Returns whether that is news. `blocked` are the GPUs that it has no hope of for now.
     pub fn publish(&mut self, watch: WaitState, blocked: Vec<Uuid>) -> bool {
-        let is_news = (&watch, &blocked) != (&self.label.watch, &self.label.want.busy);
-        (self.label.watch, self.label.want.busy) = (watch, blocked);
+        let is_news = compat::list_blocked(&mut self.label, blocked) || watch != self.label.watch;
+        self.label.watch = watch;
+        self.write_label(is_news)
+    }
+
+    /// Writes the label if it has changed, or if it found no room before. Returns whether it was written.
+    fn write_label(&mut self, is_news: bool) -> bool {
         self.queued.as_mut().is_some_and(|(ticket, _)| (is_news || ticket.is_bare()) && ticket.relabel(&self.label))
     }
 
     pub fn note_driver_trouble(&mut self, has_driver_trouble: bool) {
-        self.publish(WaitState { has_driver_trouble, ..self.label.watch.clone() }, self.label.want.busy.clone());
+        let is_news = self.label.watch.has_driver_trouble != has_driver_trouble;
+        self.label.watch.has_driver_trouble = has_driver_trouble;
+        self.write_label(is_news);
     }
 
     pub fn beat(&mut self) {

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use nix::sys::signal::SigSet;
 
-use super::procfs::read_bytes;
+use super::read_proc_file;
 use super::signals::Blocked;
 
 const PATIENCE: Duration = Duration::from_secs(2);
@@ -39,7 +39,7 @@ impl MemoryFiles {
             return None;
         }
         // At the limit on processes there is no thread to be had.
-        let Some(reader) = self.0.take().or_else(Reader::start) else { return read_bytes(&path) };
+        let Some(reader) = self.0.take().or_else(Reader::start) else { return read_proc_file(&path) };
         reader.paths.send(path.clone()).ok()?;
         match reader.answers.recv_timeout(if stuck.is_empty() { PATIENCE } else { PATIENCE_AFTER_ONE }) {
             Ok(bytes) => {
@@ -67,7 +67,7 @@ impl Drop for MemoryFiles {
 impl Reader {
     fn start() -> Option<Reader> {
         let ((paths, asked), (reply, answers)) = (mpsc::channel::<String>(), mpsc::channel());
-        let serve = move || asked.iter().for_each(|path| drop(reply.send(read_bytes(&path))));
+        let serve = move || asked.iter().for_each(|path| drop(reply.send(read_proc_file(&path))));
         // A thread that stays must not get the signals that we catch later.
         let _blocked = Blocked::new(&SigSet::all());
         let thread = thread::Builder::new().stack_size(64 * 1024).spawn(serve).ok()?;

@@ -14,6 +14,8 @@ pub mod systemd;
 pub mod terminal;
 
 use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::Read;
 use std::sync::Mutex;
 use std::time::Duration;
 
@@ -39,4 +41,12 @@ pub fn user_name(uid: u32) -> String {
     static NAMES: Mutex<BTreeMap<u32, String>> = Mutex::new(BTreeMap::new());
     let look_up = || User::from_uid(uid.into()).ok().flatten().map_or_else(|| uid.to_string(), |user| user.name);
     NAMES.lock().map_or_else(|_| look_up(), |mut names| names.entry(uid).or_insert_with(look_up).clone())
+}
+
+/// A whole file of /proc.
+fn read_proc_file(path: &str) -> Option<Vec<u8>> {
+    // These files claim to be empty, so `fs::read` would take them in many small pieces.
+    let mut bytes = Vec::with_capacity(4096);
+    File::open(path).ok()?.take(u64::MAX).read_to_end(&mut bytes).ok()?;
+    Some(bytes)
 }

@@ -1,4 +1,6 @@
 //! Lists the processes that began after some moment, without reading about all the others.
+//!
+//! If the pids may have wrapped, every process is read, at about 10 µs each.
 
 use std::time::Duration;
 

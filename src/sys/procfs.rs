@@ -1,7 +1,6 @@
 //! What /proc tells of processes and locks. None means that it cannot be told.
 
 use std::fs;
-use std::io::Read;
 use std::ops::Range;
 use std::os::unix::fs::MetadataExt;
 use std::time::{Duration, Instant};
@@ -9,6 +8,7 @@ use std::time::{Duration, Instant};
 use nix::sys::stat::makedev;
 
 pub use super::memory_files::MemoryFiles;
+use super::read_proc_file;
 
 /// The kernel gives the host's own pid namespace this fixed number.
 const HOST_PID_NAMESPACE: u64 = 0xEFFF_FFFC;
@@ -43,16 +43,9 @@ pub struct Stat {
     wait_status: Option<i32>,
 }
 
-pub(super) fn read_bytes(path: &str) -> Option<Vec<u8>> {
-    // These files claim to be empty, so `fs::read` would take them in many small pieces.
-    let mut bytes = Vec::with_capacity(4096);
-    fs::File::open(path).ok()?.take(u64::MAX).read_to_end(&mut bytes).ok()?;
-    Some(bytes)
-}
-
 /// A file in a folder of /proc, which is usually a pid.
 pub(super) fn read(folder: impl std::fmt::Display, file: &str) -> Option<String> {
-    Some(String::from_utf8_lossy(&read_bytes(&format!("/proc/{folder}/{file}"))?).into_owned())
+    Some(String::from_utf8_lossy(&read_proc_file(&format!("/proc/{folder}/{file}"))?).into_owned())
 }
 
 pub fn numbers_in(folder: &str) -> Vec<i32> {

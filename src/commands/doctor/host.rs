@@ -47,8 +47,8 @@ fn nearest_existing(path: &Path) -> &Path {
 
 pub fn folder(config: &Config, inventory: &Inventory) -> Result<Finding> {
     const SETUP: &str = "Run `sudo gpulock setup`, or have everyone set one GPULOCK_DIR.";
-    let (ledger, path) = (Ledger::open(config)?, Ledger::path(config));
-    for dir in Ledger::folders(config).iter().skip(2).map(|(dir, _)| nearest_existing(dir)) {
+    let (ledger, path) = (Ledger::open(config.lock_folder())?, config.lock_folder().path());
+    for dir in config.lock_folder().folders().iter().skip(2).map(|(dir, _)| nearest_existing(dir)) {
         access(dir, AccessFlags::W_OK | AccessFlags::X_OK).map_err(|errno| ledger::unusable("write in", dir, errno))?;
     }
     let name = path.display();
@@ -67,7 +67,7 @@ pub fn folder(config: &Config, inventory: &Inventory) -> Result<Finding> {
             "{name} has mode {:o}, where 1777 lets every user in and keeps their files safe\n{SETUP}",
             metadata.mode() & 0o7777
         ))
-    } else if let Some((dir, _)) = Ledger::folders(config).iter().find(is_wrongly_sticky) {
+    } else if let Some((dir, _)) = config.lock_folder().folders().iter().find(is_wrongly_sticky) {
         Finding::Warn(format!(
             "{} is sticky, so the labels of one user's killed waiters can fill it for the others\nRun `sudo gpulock setup`.",
             dir.display()
@@ -112,7 +112,7 @@ pub fn container(config: &Config) -> Finding {
     if !marked && (!procfs::in_container() || sys::container::host_is_wsl()) {
         return Finding::Ok("not in a container".to_owned());
     }
-    let path = Ledger::path(config);
+    let path = config.lock_folder().path();
     // A folder from the host is a mount of part of a filesystem. The container's own are whole filesystems.
     let real = nearest_existing(&path).canonicalize().unwrap_or_default();
     let mounts = std::fs::read_to_string("/proc/self/mountinfo").unwrap_or_default();
@@ -127,7 +127,7 @@ pub fn container(config: &Config) -> Finding {
             "in a container, and {0} does not look like the host's, so jobs outside are not kept apart\n\
              Share it: docker run -v {1}:{0} ...",
             path.display(),
-            config::HOST_DIR
+            ledger::HOST_LOCK_FOLDER
         )),
     }
 }

@@ -30,13 +30,13 @@ pub fn setup(config: &Config, args: &SetupArgs) -> Result<()> {
             "{}\nOnly the lockfiles that exist are set up; run setup again once the driver works.",
             cause.lines().next().unwrap_or_default()
         ));
-        Ledger::open(config).and_then(|ledger| ledger.lockfiles()).unwrap_or_default()
+        Ledger::open(config.lock_folder()).and_then(|ledger| ledger.lockfiles()).unwrap_or_default()
     });
     let history_dir = config.history_dir.clone().unwrap_or_else(|| history::HOST_DIR.into());
-    check_is_ours(&Ledger::path(config))?;
+    check_is_ours(&config.lock_folder().path())?;
     check_is_ours(&history_dir)?;
-    let folders = Ledger::folders(config).into_iter().chain([(history_dir.clone(), 0o1777)]);
-    let lockfiles = gpus.iter().map(|gpu| Ledger::path(config).join(ledger::names::lockfile(gpu)));
+    let folders = config.lock_folder().folders().into_iter().chain([(history_dir.clone(), 0o1777)]);
+    let lockfiles = gpus.iter().map(|gpu| config.lock_folder().path().join(ledger::names::lockfile(gpu)));
     let rules = text::join(
         folders.map(|(path, mode)| rule('d', path, mode)).chain(lockfiles.map(|path| rule('f', path, LOCKFILE_MODE))),
         "",
@@ -58,7 +58,7 @@ pub fn setup(config: &Config, args: &SetupArgs) -> Result<()> {
         .map(drop);
     }
 
-    let ledger = Ledger::create(config)?;
+    let ledger = Ledger::create(config.lock_folder())?;
     ledger.give_to_root()?;
     gpus.iter().try_for_each(|gpu| ledger.give_lockfile_to_root(gpu))?;
     ledger::make_host_folder(&history_dir)?;
@@ -84,7 +84,9 @@ fn check_is_ours(folder: &Path) -> Result<()> {
         .flatten()
         .flatten()
         .map(|entry| entry.file_name().to_string_lossy().into_owned());
-    match names.find(|name| !is_open && !Ledger::is_own_name(name) && !history::is_history_file(name)) {
+    match names.find(|name| {
+        !is_open && !Ledger::is_own_name(name) && !(history::is_history_file(name) && name.ends_with(".jsonl"))
+    }) {
         Some(name) => bail!(
             "{0} holds other files, such as {name:?}, and setup would let every user write in it\nName a folder for gpulock alone, such as {0}/gpulock.",
             folder.display()

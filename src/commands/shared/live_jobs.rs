@@ -6,8 +6,7 @@ use anyhow::{Result, bail, ensure};
 
 use crate::cli::JobName;
 use crate::job::ProcessTable;
-use crate::ledger::{JobKey, JobLabel, Ledger};
-use crate::reserve::observe::QueueEntry;
+use crate::ledger::{JobKey, JobLabel, Ledger, compat};
 use crate::sys::process::ProcessId;
 use crate::sys::{self, procfs};
 
@@ -29,8 +28,7 @@ pub struct LiveJob {
 pub fn list(ledger: &Ledger) -> Result<Vec<LiveJob>> {
     // In the order of a job's life, so that one that moves on meanwhile is not missed.
     let mut waiting = Vec::new();
-    for entry in ledger.all_places()?.iter().filter_map(|place| QueueEntry::read(ledger, place).transpose()) {
-        let entry = entry?;
+    for entry in ledger.queue_entries(&ledger.all_places()?)? {
         let (key, label) = (entry.key(), entry.label.map(|label| label.job));
         waiting.push(LiveJob { key, state: LiveState::Waiting, label, keeper_pid: None });
     }
@@ -118,7 +116,7 @@ impl LiveJob {
             (JobName::Pid(pid), Some(label)) if label.local_pid() == Some(pid) => {
                 // A lingering job still goes by its command's pid, until another process gets that.
                 let is_reused = ProcessId::of(pid).is_some_and(|now| Some(now) != label.process());
-                !is_reused && (label.id.is_some() || self.has_its_files_open(pid))
+                !is_reused && (!compat::may_be_swapped(label) || self.has_its_files_open(pid))
             }
             (JobName::Pid(pid), _) => self.shows_pid(pid),
         }
@@ -144,8 +142,7 @@ impl LiveJob {
         self.label.as_ref().is_some_and(|label| label.pid == pid)
     }
 
-    /// Whether the processes that the label names have this job's files. An older version's label does not say which
-    /// job it describes, and may have been swapped.
+    /// Whether the processes that the label names have this job's files.
     fn has_its_files_open(&self, pid: i32) -> bool {
         let table = ProcessTable::default();
         let descendants = || {

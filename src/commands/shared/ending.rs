@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow, bail};
 
-use super::jobs;
+use super::live_jobs;
 use crate::config::Config;
 use crate::job::{JobProcesses, ProcessTable};
 use crate::keeper::{self, GRACE, StandIn};
@@ -127,7 +127,7 @@ fn held_without_keeper(ledger: &Ledger, reservation: &Reservation, order: Order)
     let has_the_lifeline = |pid: &i32| table.get(*pid).is_some_and(|it| job.has_the_lifeline(&it));
     pids.retain(|pid| job.includes(&table, *pid) || has_the_lifeline(pid));
     // Without a keeper, only these keep the GPUs.
-    jobs::prefer(&mut pids, has_the_lifeline);
+    live_jobs::prefer(&mut pids, has_the_lifeline);
     pids.truncate(10);
     let holders = match text::join(pids.iter().map(|pid| procfs::describe(*pid)), ", ") {
         named if named.is_empty() => "processes that cannot be seen from here".to_owned(),

@@ -6,18 +6,18 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
-use super::observe::Observation;
 use super::pool::Candidate;
-use super::reason::DRIVER_TROUBLE;
 use super::scope::Scope;
 use super::waiter::Waiter;
 use super::{OutsideUse, Request, Requester, memory};
 use crate::config::Config;
 use crate::exit::Stop;
 use crate::gpu::{Detail, Driver, DriverError, Links, Reading, Usage, Uuid};
-use crate::ledger::{self, Excess, Id, Kind, LockMode, Obstacle, ObstacleKind, SHORT_STEP, STALE};
+use crate::ledger::{self, Id, Kind, LockMode, Obstacle, ObstacleKind, SHORT_STEP, STALE};
+use crate::plan::Observation;
+use crate::plan::reason::DRIVER_TROUBLE;
+use crate::sys;
 use crate::units::{MIB, WHOLE};
-use crate::{sys, text};
 
 /// The longest pause between two looks at something that sends no event.
 pub const POLL: Duration = Duration::from_millis(400);
@@ -44,36 +44,6 @@ pub struct ObstacleFinder<'a> {
     failing_since: Option<Instant>,
     is_slow: bool,
     pub indices_are_stable: bool,
-}
-
-/// Equal for two requests that call the same GPUs busy. `excused` is the process that a hold is for.
-pub fn busy_rule(config: &Config, excused: Option<i32>) -> u64 {
-    ledger::fingerprint(&(config.busy.memory, &config.busy.ignore, excused))
-}
-
-pub fn busy_report(gpu: &Uuid, why: &str, lasting_from: Duration) -> Obstacle {
-    Obstacle {
-        gpu: gpu.clone(),
-        obstacle: ObstacleKind::Busy,
-        excess: Excess::default(),
-        why: text::fit(&format!("busy, {why}"), 200),
-        lasting_from,
-    }
-}
-
-pub fn locked_report(gpu: &Uuid, by: Option<i32>, lasting_from: Duration) -> Obstacle {
-    let why = format!("locked by {}", by.map_or("another process".to_owned(), sys::procfs::describe));
-    Obstacle { gpu: gpu.clone(), obstacle: ObstacleKind::Locked, excess: Excess::default(), why, lasting_from }
-}
-
-pub fn failing_report(gpu: &Uuid, why: &str, lasting_from: Duration) -> Obstacle {
-    Obstacle {
-        gpu: gpu.clone(),
-        obstacle: ObstacleKind::Failing,
-        excess: Excess::default(),
-        why: format!("unavailable, {why}"),
-        lasting_from,
-    }
 }
 
 impl<'a> ObstacleFinder<'a> {
@@ -129,7 +99,7 @@ impl<'a> ObstacleFinder<'a> {
     }
 
     pub fn rule(&self, scope: &Scope) -> u64 {
-        let usual = busy_rule(self.config, self.excused);
+        let usual = ledger::busy_rule_id(&self.config.busy, self.excused);
         match self.request.outside_use {
             _ if scope.parent.is_some() => IGNORES_USE,
             OutsideUse::Avoided => usual,
@@ -151,19 +121,19 @@ impl<'a> ObstacleFinder<'a> {
     /// Begins an attempt: forgets the driver's answers, and all that a reservation now explains.
     pub fn begin(&mut self, scope: &Scope, seen: &Observation) {
         self.asked.clear();
-        self.found.retain(|gpu, (report, since)| {
+        self.found.retain(|gpu, (obstacle, since)| {
             let Some(candidate) = scope.pool.find(gpu) else { return false };
             let taken = seen.taken(gpu);
-            match report.obstacle {
+            match obstacle.kind {
                 ObstacleKind::Busy => seen.can_be_busy(gpu, candidate.portion.parts),
                 ObstacleKind::Full | ObstacleKind::Failing => true,
                 ObstacleKind::Locked => {
                     let has_room = taken + candidate.portion.parts <= candidate.capacity;
                     let is_locked = has_room && scope.ledger.is_locked(scope.parent_id(), gpu, LockMode::beside(taken));
                     // Finding who has it is slow, and most locks are gone or explained before this.
-                    if is_locked && since.elapsed() >= SHORT_STEP && !report.why.contains("pid") {
+                    if is_locked && since.elapsed() >= SHORT_STEP && !obstacle.why.contains("pid") {
                         let by = scope.ledger.locked(&[gpu]).pop().and_then(|(_, pid)| pid);
-                        *report = locked_report(gpu, by, report.lasting_from);
+                        *obstacle = Obstacle::locked(gpu, by, obstacle.lasting_from);
                     }
                     is_locked
                 }
@@ -176,12 +146,12 @@ impl<'a> ObstacleFinder<'a> {
         let rule = self.rule(scope);
         (seen.links, seen.loads) = (self.links.clone(), Some((me, self.loads.clone())));
         self.asked.keys().filter(|gpu| !self.found.contains_key(gpu)).for_each(|gpu| seen.note_clear(gpu, rule));
-        self.found.values().for_each(|(report, _)| seen.note_obstacle(report, rule));
+        self.found.values().for_each(|(obstacle, _)| seen.note_obstacle(obstacle, rule));
     }
 
     /// Those of the GPUs, and of the ones that we are watching, that this attempt has not asked about.
     pub fn unasked<'g>(&'g self, gpus: impl Iterator<Item = &'g Uuid>) -> Vec<Uuid> {
-        let watched = self.found.iter().filter(|(_, (report, _))| report.obstacle != ObstacleKind::Locked);
+        let watched = self.found.iter().filter(|(_, (obstacle, _))| obstacle.kind != ObstacleKind::Locked);
         let all = gpus.chain(watched.map(|(gpu, _)| gpu)).filter(|gpu| !self.asked.contains_key(gpu));
         all.cloned().collect::<std::collections::BTreeSet<_>>().into_iter().collect()
     }
@@ -197,18 +167,18 @@ impl<'a> ObstacleFinder<'a> {
         self.indices_are_stable = reading.indices_are_stable;
         let lasting_from = reading.taken + if waiter.is_queued() { DRAINING } else { Duration::ZERO };
         for (gpu, usage) in gpus.into_iter().zip(reading.usage) {
-            let report = match usage {
+            let obstacle = match usage {
                 Ok(usage) => scope.pool.find(&gpu).and_then(|it| self.judge(scope, seen, it, &usage, lasting_from)),
                 Err(why) => {
                     // A fresh start may fix it.
                     self.driver.stop_helper();
-                    Some(failing_report(&gpu, &why, lasting_from))
+                    Some(Obstacle::failing(&gpu, &why, lasting_from))
                 }
             };
-            match report {
-                Some(report) => self.note(report),
+            match obstacle {
+                Some(obstacle) => self.note(obstacle),
                 None => {
-                    self.found.retain(|other, (report, _)| *other != gpu || report.obstacle == ObstacleKind::Locked)
+                    self.found.retain(|other, (obstacle, _)| *other != gpu || obstacle.kind == ObstacleKind::Locked)
                 }
             }
             self.asked.insert(gpu, reading.taken);
@@ -229,7 +199,7 @@ impl<'a> ObstacleFinder<'a> {
         let find_use = || memory::busy_without_jobs(&scope.ledger, seen, gpu, usage, rule, self.excused);
         let busy = seen.can_be_busy(gpu, it.portion.parts).then(find_use).flatten();
         if let Some(why) = busy.as_ref().filter(|_| self.avoids_use(scope)) {
-            return Some(busy_report(gpu, why, lasting_from));
+            return Some(Obstacle::busy(gpu, why, lasting_from));
         }
         // A nested run divides what its parent has, whatever is in it.
         if scope.parent.is_some() {
@@ -258,7 +228,7 @@ impl<'a> ObstacleFinder<'a> {
         let why = format!("short of memory, with {} MiB neither in use nor promised", free / MIB);
         (excess.total() > 0 && self.request.outside_use != OutsideUse::Ignored).then(|| Obstacle {
             gpu: gpu.clone(),
-            obstacle: ObstacleKind::Full,
+            kind: ObstacleKind::Full,
             why,
             excess,
             lasting_from,
@@ -319,15 +289,15 @@ impl<'a> ObstacleFinder<'a> {
     }
 
     pub fn note_locked(&mut self, gpu: &Uuid) {
-        self.note(locked_report(gpu, None, sys::uptime() + SHORT_STEP));
+        self.note(Obstacle::locked(gpu, None, sys::uptime() + SHORT_STEP));
     }
 
-    fn note(&mut self, report: Obstacle) {
-        match self.found.get_mut(&report.gpu) {
-            Some((known, _)) if known.obstacle == report.obstacle => {
-                *known = Obstacle { lasting_from: known.lasting_from, ..report }
+    fn note(&mut self, obstacle: Obstacle) {
+        match self.found.get_mut(&obstacle.gpu) {
+            Some((known, _)) if known.kind == obstacle.kind => {
+                *known = Obstacle { lasting_from: known.lasting_from, ..obstacle }
             }
-            _ => _ = self.found.insert(report.gpu.clone(), (report, Instant::now())),
+            _ => _ = self.found.insert(obstacle.gpu.clone(), (obstacle, Instant::now())),
         }
     }
 
@@ -335,39 +305,38 @@ impl<'a> ObstacleFinder<'a> {
     pub fn has_new_lock(&self) -> bool {
         self.found
             .values()
-            .any(|(report, since)| report.obstacle == ObstacleKind::Locked && since.elapsed() < SHORT_STEP)
+            .any(|(obstacle, since)| obstacle.kind == ObstacleKind::Locked && since.elapsed() < SHORT_STEP)
     }
 
     /// A card that has given errors for `driver_timeout`, and what they are.
     pub fn take_broken_card(&mut self) -> Option<(Uuid, String)> {
-        let is_broken = |_: &Uuid, (report, since): &mut (Obstacle, Instant)| {
-            report.obstacle == ObstacleKind::Failing && since.elapsed() >= self.config.driver_timeout
+        let is_broken = |_: &Uuid, (obstacle, since): &mut (Obstacle, Instant)| {
+            obstacle.kind == ObstacleKind::Failing && since.elapsed() >= self.config.driver_timeout
         };
         let gpu = self.found.iter_mut().find_map(|(gpu, found)| is_broken(gpu, found).then(|| gpu.clone()))?;
-        self.found.remove(&gpu).map(|(report, _)| (gpu, report.why.replacen("unavailable, ", "", 1)))
+        self.found.remove(&gpu).map(|(obstacle, _)| (gpu, obstacle.why.replacen("unavailable, ", "", 1)))
     }
 
     /// What we shall watch for everyone. What another waiter watches is left to that one, so that few ask the driver.
-    pub fn reports(&mut self, seen: &Observation, waiter: &Waiter) -> Vec<Obstacle> {
-        let has = |label: &ledger::TicketLabel, report: &Obstacle| {
-            let has_same_rule = !report.obstacle.depends_on_rule() || label.want.rule == waiter.label.want.rule;
-            has_same_rule
-                && label.watch.reports.iter().any(|it| (&it.gpu, it.obstacle) == (&report.gpu, report.obstacle))
+    pub fn select_to_publish(&mut self, seen: &Observation, waiter: &Waiter) -> Vec<Obstacle> {
+        let has = |label: &ledger::TicketLabel, obstacle: &Obstacle| {
+            let has_same_rule = !obstacle.kind.depends_on_rule() || label.want.rule == waiter.label.want.rule;
+            has_same_rule && label.watch.obstacles.iter().any(|it| (&it.gpu, it.kind) == (&obstacle.gpu, obstacle.kind))
         };
-        self.found.retain(|_, (report, _)| {
+        self.found.retain(|_, (obstacle, _)| {
             // Of two that watch the same, the later one stops.
             let mut others = seen
                 .entries
                 .iter()
-                .filter(|it| it.is_awake && (it.place < waiter.place || !has(&waiter.label, report)));
-            let hinders_us = seen.obstacle(&waiter.label, &report.gpu).is_some();
+                .filter(|it| it.is_awake && (it.place < waiter.place || !has(&waiter.label, obstacle)));
+            let hinders_us = seen.obstacle(&waiter.label, &obstacle.gpu).is_some();
             hinders_us
                 && seen.is_in_sight
-                && !others.any(|entry| entry.label.as_ref().is_some_and(|label| has(label, report)))
+                && !others.any(|entry| entry.label.as_ref().is_some_and(|label| has(label, obstacle)))
         });
-        let is_sure = |(report, since): &&(Obstacle, Instant)| {
-            report.obstacle != ObstacleKind::Locked || since.elapsed() >= SHORT_STEP
+        let is_sure = |(obstacle, since): &&(Obstacle, Instant)| {
+            obstacle.kind != ObstacleKind::Locked || since.elapsed() >= SHORT_STEP
         };
-        self.found.values().filter(is_sure).map(|(report, _)| report.clone()).collect()
+        self.found.values().filter(is_sure).map(|(obstacle, _)| obstacle.clone()).collect()
     }
 }

@@ -1,5 +1,5 @@
 //! Who goes next, on which GPUs. Everything here is a pure function of a [`World`], so every process that
-//! sees the same world makes the same plan. docs/queue.md gives the rules.
+//! sees the same world makes the same plan. docs/reference.md gives the rules.
 
 mod cap;
 mod choose;

@@ -5,7 +5,7 @@ use std::time::Duration;
 use proptest::prelude::*;
 
 use crate::ledger::Id;
-use crate::schedule::*;
+use crate::plan::planner::*;
 
 const GPUS: usize = 4;
 const WHOLE: u64 = 12;

@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use super::observe::{Observation, Plan, QueueEntry};
+use super::planner::{Verdict, WaitVerdict};
+use super::{Observation, Plan};
 use crate::gpu::{Gpu, Uuid};
-use crate::ledger::{Reservation, Stage};
-use crate::schedule::{Verdict, WaitVerdict};
+use crate::ledger::{QueueEntry, Reservation, Stage};
 use crate::{sys, text, units};
 
 const MAX_NAMED: usize = 4;

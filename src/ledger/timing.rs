@@ -1,7 +1,27 @@
-//! A short wait for another process to finish what it is doing.
+//! The times that all processes of a lock folder agree on.
 
 use std::time::{Duration, Instant};
 
+/// How often a waiter shows that it is awake.
+pub const HEARTBEAT: Duration = Duration::from_secs(2);
+/// A waiter that has not done so for this long is passed over (guarantee 8).
+pub const STALE: Duration = Duration::from_secs(4);
+
+/// How long to wait for another process to finish a step that takes it microseconds.
+pub const SHORT_STEP: Duration = Duration::from_millis(100);
+/// The same for a step that involves the driver.
+pub const DRIVER_STEP: Duration = Duration::from_millis(2500);
+/// How long to wait for an answer that we can do without.
+pub const BRIEF_WAIT: Duration = SHORT_STEP.saturating_mul(5);
+
+/// A file's time as uptime. None for a time of day, which is what a new or touched file has.
+pub(super) fn as_uptime(seconds: i64, nanos: i64) -> Option<Duration> {
+    let time = Duration::new(seconds.try_into().ok()?, nanos.try_into().ok()?);
+    (time <= crate::sys::uptime() + crate::units::LONGEST).then_some(time)
+}
+
+/// A short wait for another process to finish what it is doing.
+///
 /// A slow step can end with a quick one: a keeper waits for the driver, and then removes its label just before its
 /// claim. So the whole wait gets the time of its longest step.
 pub struct StepWait {

@@ -1,0 +1,57 @@
+//! One job's line in the history. docs/reference.md gives the format.
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use crate::gpu::Uuid;
+use crate::ledger::Id;
+
+pub const VERSION: u32 = 1;
+
+/// Written once at the grant, and again with `ended`.
+#[derive(Serialize, Deserialize)]
+pub struct HistoryEntry {
+    #[serde(rename = "v")]
+    pub version: u32,
+    pub id: Id,
+    pub parent: Option<Id>,
+    pub command: String,
+    pub note: Option<String>,
+    pub gpus: Vec<Uuid>,
+    /// The GPUs' ids, as the job saw them.
+    pub ids: Vec<String>,
+    pub share: Option<f64>,
+    pub queued: Timestamp,
+    pub started: Timestamp,
+    pub ended: Option<Timestamp>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub priority: Option<i32>,
+    #[serde(default, deserialize_with = "known_outcome", skip_serializing_if = "Option::is_none")]
+    pub outcome: Option<Outcome>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub exit_status: Option<u8>,
+    /// When its keeper last knew it to run. `History::begin` writes it.
+    #[serde(skip_serializing)]
+    pub last_seen: Option<Timestamp>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Outcome {
+    Ok,
+    Failed,
+    TimeLimit,
+    Cancelled,
+    Preempted,
+}
+
+impl Outcome {
+    pub fn of_status(status: u8) -> Outcome {
+        if status == 0 { Outcome::Ok } else { Outcome::Failed }
+    }
+}
+
+/// One that a later version has added must not cost the whole entry.
+fn known_outcome<'de, D: serde::Deserializer<'de>>(input: D) -> Result<Option<Outcome>, D::Error> {
+    serde_json::Value::deserialize(input).map(|value| Outcome::deserialize(value).ok())
+}

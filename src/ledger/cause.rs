@@ -1,0 +1,31 @@
+//! Why a job is ended.
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub enum Cause {
+    TimeLimit,
+    Cancelled { by: Option<u32> },
+    Preempted { by: u32 },
+}
+
+impl Cause {
+    pub(super) const UNKNOWN_USER: u32 = u32::MAX;
+
+    /// A cancel, by the user that this claim names if it is a cancel too.
+    pub(super) fn cancelled(claimed: Option<Cause>) -> Cause {
+        claimed.filter(|cause| matches!(cause, Cause::Cancelled { .. })).unwrap_or(Cause::Cancelled { by: None })
+    }
+}
+
+impl std::fmt::Display for Cause {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        match *self {
+            Cause::TimeLimit => f.write_str("it has reached its time limit"),
+            Cause::Cancelled { by: Some(uid) } => write!(f, "cancelled by {}", crate::sys::user_name(uid)),
+            Cause::Cancelled { by: None } => f.write_str("cancelled by its owner or root"),
+            Cause::Preempted { by: Cause::UNKNOWN_USER } => f.write_str("preempted for another job"),
+            Cause::Preempted { by } => write!(f, "preempted for a job of {}", crate::sys::user_name(by)),
+        }
+    }
+}

@@ -1,0 +1,183 @@
+//! All that is done for releases 0.1 and 0.2, which may share a host with this one.
+//!
+//! To drop them, delete this file and each use of it that the compiler then names. docs/protocol.md says what users
+//! see of them. These differences need no code, because their jobs look like jobs that have lost a file:
+//!
+//! - Neither release has a marks file, and both rename `ID.job` when they close it.
+//! - Their labels lack some fields, which are optional for that reason. A waiter of 0.1 has no `Terms`.
+//! - 0.1 reads no label past 64 KiB, which is why the format has that limit.
+
+use std::fs::{File, Metadata};
+use std::os::unix::fs::MetadataExt;
+use std::time::{Duration, Instant, SystemTime};
+
+use anyhow::{Context, Result, bail, ensure};
+use jiff::Timestamp;
+use nix::sys::signal::Signal;
+use nix::sys::stat::futimens;
+use nix::sys::time::TimeSpec;
+
+use super::lockfile::try_lock;
+use super::names::SHAPE_PREFIX;
+use super::timing::as_uptime;
+use super::{BRIEF_WAIT, HEARTBEAT, Id, JobLabel, Ledger, LockMode, Place, QueueEntry, ReservationLabel, TicketLabel};
+use crate::gpu::Uuid;
+use crate::rules;
+use crate::sys::process::Process;
+use crate::sys::procfs;
+
+// Settings. 0.1 reads the host's file but not the host's folder, and refuses a key that it does not know.
+
+/// Returns a warning if 0.1 cannot run with this key in the host's file.
+pub fn check_key_in_host_file(key: &str, file: &str, folder: &str) -> Option<String> {
+    rules::KEYS.contains(&key).then(|| format!("gpulock 0.1 cannot run while {key} is in {file}; move it to {folder}"))
+}
+
+/// Fails, or returns a warning, if 0.1 needs to see this key that is in the host's folder.
+pub fn check_key_in_host_folder(key: &str, file: &str, folder: &str) -> Result<Option<String>> {
+    match key {
+        "dir" => bail!("gpulock 0.1 would not see it here, and so hand out the GPUs again; move it to {file}"),
+        "exclude" => Ok(Some(format!("gpulock 0.1 does not see {key} in {folder}; move it to {file}"))),
+        _ => Ok(None),
+    }
+}
+
+// Waiters of 0.1. They do not plan for others, ring nobody, and cannot be rung. Each waits for every earlier ticket.
+
+/// 0.1 uses all of a shape for its hash, so the prefix is missing.
+pub fn is_0_1(place: &Place) -> bool {
+    place.shape >> 40 != SHAPE_PREFIX
+}
+
+pub fn is_any_waiter_0_1(entries: &[QueueEntry]) -> bool {
+    entries.iter().any(|entry| entry.is_awake && is_0_1(&entry.place))
+}
+
+/// No earlier ticket may wait for a waiter of 0.1, or the two would wait for each other.
+pub fn needs_arrival_order(place: &Place) -> bool {
+    is_0_1(place)
+}
+
+/// How often a preemptible job's keeper makes the plan without being rung, because 0.1 does not ring it.
+pub const PLAN_UNRUNG_EVERY: Duration = HEARTBEAT;
+
+/// 0.1 tells that a waiter is awake by the ticket's modification time, as a time of day.
+pub(super) const TICKET_MTIME: TimeSpec = TimeSpec::UTIME_NOW;
+
+/// The time since the last heartbeat of a waiter of 0.1. None for any other.
+pub(super) fn ticket_age(place: &Place, lifeline: &Metadata) -> Option<Duration> {
+    let modified = lifeline.modified().ok().filter(|_| is_0_1(place))?;
+    Some(SystemTime::now().duration_since(modified).unwrap_or_else(|ahead| ahead.duration()))
+}
+
+/// A waiter of 0.1 takes no orders, so it is cancelled by SIGTERM. Does nothing for any other.
+pub(super) fn signal_waiter_of_0_1(place: &Place, owner: u32, lifeline: &File) -> Result<()> {
+    if !is_0_1(place) {
+        return Ok(());
+    }
+    // Its process is the one that keeps this very ticket alive.
+    let ticket = procfs::file_id(&lifeline.metadata()?);
+    let has_ticket = |pid: i32| procfs::files_open_for_reading(pid, &place.id.to_string()).contains(&ticket);
+    let pids = procfs::pids().into_iter().filter(|pid| procfs::owner(*pid) == Some(owner) && has_ticket(*pid));
+    // Checked again once it is open, in case the pid has just gone to another process.
+    if let Some(process) = pids.filter_map(Process::open).find(|process| has_ticket(process.pid)) {
+        process.signal(Signal::SIGTERM);
+    }
+    Ok(())
+}
+
+/// Lists in a label the GPUs that its waiter has no hope of for now. Returns whether that is a change.
+///
+/// 0.1 reads no `Obstacle`. Without this list, it would wait behind that waiter for GPUs that the waiter cannot use.
+pub fn list_blocked(label: &mut TicketLabel, blocked: Vec<Uuid>) -> bool {
+    let is_change = !lists_blocked(label, &blocked);
+    label.want.busy = blocked;
+    is_change
+}
+
+pub fn lists_blocked(label: &TicketLabel, blocked: &[Uuid]) -> bool {
+    label.want.busy == blocked
+}
+
+/// Whether this is a waiter of 0.1 that says it cannot have the GPU. The first waiter of a shape speaks for them all.
+pub fn says_it_is_blocked(entries: &[QueueEntry], entry: &QueueEntry, gpu: &Uuid) -> bool {
+    if !is_0_1(&entry.place) {
+        return false;
+    }
+    let first = entries.iter().find(|other| other.is_awake && other.place.shape == entry.place.shape);
+    let Some(label) = first.and_then(|first| first.label.as_ref()) else { return false };
+    label.want.busy.contains(gpu) || label.want.locked.contains(gpu)
+}
+
+// Jobs of 0.1.
+
+/// The `gpulock-NAME` processes that only 0.1 starts.
+pub const HELPERS_OF_0_1: [&str; 4] = ["idle", "sentry", "timer", "confine"];
+
+/// The end of a job's time limit as uptime, from the time of day that 0.1 gives. `now` is the present uptime.
+pub fn end_of_limit(label: &ReservationLabel, now: Duration) -> Option<Duration> {
+    let left = label.until?.duration_since(Timestamp::now()).try_into().unwrap_or_default();
+    Some(now.saturating_add(left))
+}
+
+/// For a job whose limit is not known as uptime. Fails if it has one all the same, because it is a job of 0.1.
+pub fn check_is_not_0_1(id: Id, label: Option<&ReservationLabel>) -> Result<()> {
+    ensure!(
+        label.is_none_or(|label| label.until.is_none()),
+        "job {id} was started by gpulock 0.1, which cannot extend\nLet it run out."
+    );
+    Ok(())
+}
+
+// Labels of 0.1 and 0.2. They do not name the job that they describe.
+
+fn is_older(label: &JobLabel) -> bool {
+    label.id.is_none()
+}
+
+/// Whether a stranger could have moved this label here from another job. If so, its pid needs other proof.
+pub fn may_be_swapped(label: &JobLabel) -> bool {
+    is_older(label)
+}
+
+/// Whether an older release's label stands under the name of a newer job. Only newer jobs have marks.
+pub(super) fn is_misplaced(label: &JobLabel, has_marks: impl FnOnce() -> bool) -> bool {
+    is_older(label) && has_marks()
+}
+
+/// An older waiter does not check its GPUs before a preemption, so there is no check to wait for.
+pub fn never_says_it_is_ready(label: &TicketLabel) -> bool {
+    is_older(&label.job)
+}
+
+// Waiters and extensions of 0.2.
+
+/// Rings the waiters that can start now, on behalf of a waiter that is behind an earlier request of its own user.
+///
+/// If the first waiter is of 0.2, it does not know that rule. It sets GPUs aside for the caller, and rings nobody else.
+pub fn ring_for_planner_of_0_2<'a>(ledger: &Ledger, served: impl Iterator<Item = &'a Place>) -> Result<()> {
+    for place in served.filter(|place| !is_0_1(place)) {
+        ledger.ring_waiter(place)?;
+    }
+    Ok(())
+}
+
+/// Sends a new end of the time limit to a keeper as 0.2 does: as the access time of the keeper's lifeline.
+pub(super) fn send_end(keeper: &File, until: Duration) -> Result<()> {
+    futimens(keeper, &until.into(), &TimeSpec::UTIME_OMIT).context("cannot reach the job")
+}
+
+/// The end that was last sent to a keeper in that way.
+pub(super) fn end_sent_to(keeper: &File) -> Option<Duration> {
+    let metadata = keeper.metadata().ok()?;
+    as_uptime(metadata.atime(), metadata.atime_nsec())
+}
+
+/// Two `extend`s of 0.2 take turns by a flock on the keeper's lifeline. Anyone can take that, so the wait is short.
+pub(super) fn wait_for_extend_of_0_2(keeper: &File) -> Result<()> {
+    let deadline = Instant::now() + BRIEF_WAIT;
+    while !try_lock(keeper, LockMode::Exclusive)? && Instant::now() < deadline {
+        std::thread::sleep(Duration::from_millis(2));
+    }
+    Ok(())
+}

@@ -1,0 +1,85 @@
+//! An obstacle keeps a waiter off a GPU, and is no reservation: outside use, a plain flock(1), or a failing card.
+//!
+//! A waiter that finds one publishes it in its label, so that the other waiters need not ask the driver.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::names::fingerprint;
+use crate::gpu::{BusyRule, Uuid};
+use crate::sys::procfs;
+use crate::text;
+use crate::units::WHOLE;
+
+/// A number that is equal for two requests that call the same GPUs busy. `excused` is the process that a hold is for.
+pub fn busy_rule_id(rule: &BusyRule, excused: Option<i32>) -> u64 {
+    fingerprint(&(rule.memory, &rule.ignore, excused))
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Obstacle {
+    pub gpu: Uuid,
+    #[serde(rename = "obstacle")]
+    pub kind: ObstacleKind,
+    /// Words that follow "GPU 0 is".
+    pub why: String,
+    #[serde(default)]
+    pub excess: Excess,
+    /// Until then, it is expected to pass.
+    pub lasting_from: Duration,
+}
+
+impl Obstacle {
+    pub fn busy(gpu: &Uuid, why: &str, lasting_from: Duration) -> Obstacle {
+        Obstacle::new(ObstacleKind::Busy, gpu, text::fit(&format!("busy, {why}"), 200), lasting_from)
+    }
+
+    /// `by` is the pid that took the lock, if that is known.
+    pub fn locked(gpu: &Uuid, by: Option<i32>, lasting_from: Duration) -> Obstacle {
+        let process = by.map_or("another process".to_owned(), procfs::describe);
+        Obstacle::new(ObstacleKind::Locked, gpu, format!("locked by {process}"), lasting_from)
+    }
+
+    pub fn failing(gpu: &Uuid, why: &str, lasting_from: Duration) -> Obstacle {
+        Obstacle::new(ObstacleKind::Failing, gpu, format!("unavailable, {why}"), lasting_from)
+    }
+
+    fn new(kind: ObstacleKind, gpu: &Uuid, why: String, lasting_from: Duration) -> Obstacle {
+        Obstacle { gpu: gpu.clone(), kind, why, excess: Excess::default(), lasting_from }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum ObstacleKind {
+    /// These two hold only for waiters with the reporter's rule.
+    Busy,
+    /// Too little memory is left for the reporter's share.
+    Full,
+    Locked,
+    Failing,
+}
+
+impl ObstacleKind {
+    pub fn depends_on_rule(self) -> bool {
+        matches!(self, ObstacleKind::Busy | ObstacleKind::Full)
+    }
+}
+
+/// The parts of a GPU's memory that are in use beyond its shares' sizes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Excess {
+    /// By those shares, so it ends with them.
+    pub overuse: u64,
+    pub other: u64,
+    /// How much of `overuse` ends with the preemptible ones.
+    #[serde(default)]
+    pub yielding: u64,
+}
+
+impl Excess {
+    pub fn total(self) -> u64 {
+        self.overuse.saturating_add(self.other).min(WHOLE)
+    }
+}

@@ -1,0 +1,22 @@
+//! A live waiter as plain data: what its ticket and its label say.
+
+use super::{JobKey, Place, TicketLabel};
+
+#[derive(Clone)]
+pub struct QueueEntry {
+    pub place: Place,
+    pub owner: u32,
+    pub is_awake: bool,
+    /// None while it is being written, or if it has been lost.
+    pub label: Option<TicketLabel>,
+}
+
+impl QueueEntry {
+    pub fn key(&self) -> JobKey {
+        JobKey { id: self.place.id, owner: self.owner }
+    }
+
+    pub fn priority(&self) -> i32 {
+        self.label.as_ref().and_then(TicketLabel::priority_if_preemptible).unwrap_or(self.place.priority.0)
+    }
+}
