@@ -107,7 +107,7 @@ _gpulock() {
 
     case "${cmd}" in
         gpulock)
-            opts="-q -h -V --dir --simulate --quiet --help --version run submit wait cancel extend hold release status history doctor setup guard completions help"
+            opts="-q -h -V --dir --simulate --quiet --help --version run status submit wait cancel extend history hold release doctor setup guard completions help"
             if [[ ${cur} == -* || ${COMP_CWORD} -eq 1 ]] ; then
                 COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
                 return 0
@@ -282,7 +282,7 @@ _gpulock() {
             return 0
             ;;
         gpulock__subcmd__help)
-            opts="run submit wait cancel extend hold release status history doctor setup guard completions help"
+            opts="run status submit wait cancel extend history hold release doctor setup guard completions help"
             if [[ ${cur} == -* || ${COMP_CWORD} -eq 2 ]] ; then
                 COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
                 return 0

@@ -30,14 +30,14 @@ complete -c gpulock -n "__fish_gpulock_needs_command" -s q -l quiet -d 'Say noth
 complete -c gpulock -n "__fish_gpulock_needs_command" -s h -l help -d 'Print help'
 complete -c gpulock -n "__fish_gpulock_needs_command" -s V -l version -d 'Print version'
 complete -c gpulock -n "__fish_gpulock_needs_command" -f -a "run" -d 'Reserve GPUs, then become COMMAND'
+complete -c gpulock -n "__fish_gpulock_needs_command" -f -a "status" -d 'Show the GPUs, who has them, and the queue'
 complete -c gpulock -n "__fish_gpulock_needs_command" -f -a "submit" -d 'Queue COMMAND in the background, and print its id'
-complete -c gpulock -n "__fish_gpulock_needs_command" -f -a "wait" -d 'Wait for submitted jobs, and exit with the status of the first that failed'
+complete -c gpulock -n "__fish_gpulock_needs_command" -f -a "wait" -d 'Wait for submitted jobs, and tell whether they failed'
 complete -c gpulock -n "__fish_gpulock_needs_command" -f -a "cancel" -d 'Take jobs out of the queue, or end them'
 complete -c gpulock -n "__fish_gpulock_needs_command" -f -a "extend" -d 'Add to a job\'s time limit'
+complete -c gpulock -n "__fish_gpulock_needs_command" -f -a "history" -d 'Show who had which GPU, and for how long'
 complete -c gpulock -n "__fish_gpulock_needs_command" -f -a "hold" -d 'Reserve GPUs for a process that already runs'
 complete -c gpulock -n "__fish_gpulock_needs_command" -f -a "release" -d 'End a hold or a lingering reservation'
-complete -c gpulock -n "__fish_gpulock_needs_command" -f -a "status" -d 'Show the GPUs, who has them, and the queue'
-complete -c gpulock -n "__fish_gpulock_needs_command" -f -a "history" -d 'Show who had which GPU, and for how long'
 complete -c gpulock -n "__fish_gpulock_needs_command" -f -a "doctor" -d 'Check this host, and say how to fix what is wrong'
 complete -c gpulock -n "__fish_gpulock_needs_command" -f -a "setup" -d 'Make the host\'s lock and history folders (as root)'
 complete -c gpulock -n "__fish_gpulock_needs_command" -f -a "guard" -d 'Report who is on a GPU that others have reserved (as root)'
@@ -66,6 +66,16 @@ complete -c gpulock -n "__fish_gpulock_using_subcommand run; and not __fish_gpul
 complete -c gpulock -n "__fish_gpulock_using_subcommand run; and not __fish_gpulock_command >/dev/null" -l uuid -d 'Put UUIDs in CUDA_VISIBLE_DEVICES'
 complete -c gpulock -n "__fish_gpulock_using_subcommand run; and not __fish_gpulock_command >/dev/null" -s q -l quiet -d 'Say nothing about waiting'
 complete -c gpulock -n "__fish_gpulock_using_subcommand run; and not __fish_gpulock_command >/dev/null" -s h -l help -d 'Print help (see more with \'--help\')'
+complete -c gpulock -n "__fish_gpulock_using_subcommand status" -l format -d 'What to print' -r -f -a "table\t''
+json\t''
+prometheus\t''"
+complete -c gpulock -n "__fish_gpulock_using_subcommand status" -l dir -d 'The lock folder, which everyone must share [env: GPULOCK_DIR] [default: /run/lock/gpulock]' -r -f -a "(__fish_complete_directories)"
+complete -c gpulock -n "__fish_gpulock_using_subcommand status" -l simulate -d 'Use N simulated GPUs and no driver [env: GPULOCK_SIMULATE]' -r -f
+complete -c gpulock -n "__fish_gpulock_using_subcommand status" -l json -d 'The same as --format json'
+complete -c gpulock -n "__fish_gpulock_using_subcommand status" -l mine -d 'Only your own jobs, each with its id'
+complete -c gpulock -n "__fish_gpulock_using_subcommand status" -l watch -d 'Redraw every second; q or Ctrl-C ends it'
+complete -c gpulock -n "__fish_gpulock_using_subcommand status" -s q -l quiet -d 'Say nothing about waiting'
+complete -c gpulock -n "__fish_gpulock_using_subcommand status" -s h -l help -d 'Print help (see more with \'--help\')'
 complete -c gpulock -n "__fish_gpulock_using_subcommand submit; and not __fish_gpulock_command >/dev/null" -l log -d 'Append the job\'s output to this file [default: gpulock-ID.log]' -r -F
 complete -c gpulock -n "__fish_gpulock_using_subcommand submit; and not __fish_gpulock_command >/dev/null" -l retries -d 'Queue a command that fails again, up to this many times' -r -f
 complete -c gpulock -n "__fish_gpulock_using_subcommand submit; and not __fish_gpulock_command >/dev/null" -l linger -d 'Free the GPUs once what COMMAND left running has been off them this long' -r -f
@@ -107,6 +117,19 @@ complete -c gpulock -n "__fish_gpulock_using_subcommand extend" -l dir -d 'The l
 complete -c gpulock -n "__fish_gpulock_using_subcommand extend" -l simulate -d 'Use N simulated GPUs and no driver [env: GPULOCK_SIMULATE]' -r -f
 complete -c gpulock -n "__fish_gpulock_using_subcommand extend" -s q -l quiet -d 'Say nothing about waiting'
 complete -c gpulock -n "__fish_gpulock_using_subcommand extend" -s h -l help -d 'Print help (see more with \'--help\')'
+complete -c gpulock -n "__fish_gpulock_using_subcommand history" -l since -d 'Only from this long ago (2h, 7d), or from this date (2026-03-01)' -r -f
+complete -c gpulock -n "__fish_gpulock_using_subcommand history" -l until -d 'Only until this long ago, or until the start of this date' -r -f
+complete -c gpulock -n "__fish_gpulock_using_subcommand history" -l user -d 'Only this user\'s jobs' -r -f
+complete -c gpulock -n "__fish_gpulock_using_subcommand history" -l by -d 'Sum the GPU-hours' -r -f -a "user\t''
+gpu\t''"
+complete -c gpulock -n "__fish_gpulock_using_subcommand history" -l format -d 'What to print' -r -f -a "table\t''
+json\t''
+csv\t''"
+complete -c gpulock -n "__fish_gpulock_using_subcommand history" -l dir -d 'The lock folder, which everyone must share [env: GPULOCK_DIR] [default: /run/lock/gpulock]' -r -f -a "(__fish_complete_directories)"
+complete -c gpulock -n "__fish_gpulock_using_subcommand history" -l simulate -d 'Use N simulated GPUs and no driver [env: GPULOCK_SIMULATE]' -r -f
+complete -c gpulock -n "__fish_gpulock_using_subcommand history" -l json -d 'The same as --format json'
+complete -c gpulock -n "__fish_gpulock_using_subcommand history" -s q -l quiet -d 'Say nothing about waiting'
+complete -c gpulock -n "__fish_gpulock_using_subcommand history" -s h -l help -d 'Print help (see more with \'--help\')'
 complete -c gpulock -n "__fish_gpulock_using_subcommand hold" -l pid -d 'The process to reserve for; in a shell, $$' -r -f
 complete -c gpulock -n "__fish_gpulock_using_subcommand hold" -l idle-limit -d 'End the hold once the process has been off the GPUs this long' -r -f
 complete -c gpulock -n "__fish_gpulock_using_subcommand hold" -l format -d 'How to print the variables' -r -f -a "sh\t''
@@ -142,29 +165,6 @@ complete -c gpulock -n "__fish_gpulock_using_subcommand release" -l simulate -d 
 complete -c gpulock -n "__fish_gpulock_using_subcommand release" -l force -d 'End a running command too: SIGTERM, then SIGKILL after 30 s'
 complete -c gpulock -n "__fish_gpulock_using_subcommand release" -s q -l quiet -d 'Say nothing about waiting'
 complete -c gpulock -n "__fish_gpulock_using_subcommand release" -s h -l help -d 'Print help (see more with \'--help\')'
-complete -c gpulock -n "__fish_gpulock_using_subcommand status" -l format -d 'What to print' -r -f -a "table\t''
-json\t''
-prometheus\t''"
-complete -c gpulock -n "__fish_gpulock_using_subcommand status" -l dir -d 'The lock folder, which everyone must share [env: GPULOCK_DIR] [default: /run/lock/gpulock]' -r -f -a "(__fish_complete_directories)"
-complete -c gpulock -n "__fish_gpulock_using_subcommand status" -l simulate -d 'Use N simulated GPUs and no driver [env: GPULOCK_SIMULATE]' -r -f
-complete -c gpulock -n "__fish_gpulock_using_subcommand status" -l json -d 'The same as --format json'
-complete -c gpulock -n "__fish_gpulock_using_subcommand status" -l mine -d 'Only your own jobs, each with its id'
-complete -c gpulock -n "__fish_gpulock_using_subcommand status" -l watch -d 'Redraw every second; q or Ctrl-C ends it'
-complete -c gpulock -n "__fish_gpulock_using_subcommand status" -s q -l quiet -d 'Say nothing about waiting'
-complete -c gpulock -n "__fish_gpulock_using_subcommand status" -s h -l help -d 'Print help (see more with \'--help\')'
-complete -c gpulock -n "__fish_gpulock_using_subcommand history" -l since -d 'Only from this long ago (2h, 7d), or from this date (2026-03-01)' -r -f
-complete -c gpulock -n "__fish_gpulock_using_subcommand history" -l until -d 'Only until this long ago, or until the start of this date' -r -f
-complete -c gpulock -n "__fish_gpulock_using_subcommand history" -l user -d 'Only this user\'s jobs' -r -f
-complete -c gpulock -n "__fish_gpulock_using_subcommand history" -l by -d 'Sum the GPU-hours' -r -f -a "user\t''
-gpu\t''"
-complete -c gpulock -n "__fish_gpulock_using_subcommand history" -l format -d 'What to print' -r -f -a "table\t''
-json\t''
-csv\t''"
-complete -c gpulock -n "__fish_gpulock_using_subcommand history" -l dir -d 'The lock folder, which everyone must share [env: GPULOCK_DIR] [default: /run/lock/gpulock]' -r -f -a "(__fish_complete_directories)"
-complete -c gpulock -n "__fish_gpulock_using_subcommand history" -l simulate -d 'Use N simulated GPUs and no driver [env: GPULOCK_SIMULATE]' -r -f
-complete -c gpulock -n "__fish_gpulock_using_subcommand history" -l json -d 'The same as --format json'
-complete -c gpulock -n "__fish_gpulock_using_subcommand history" -s q -l quiet -d 'Say nothing about waiting'
-complete -c gpulock -n "__fish_gpulock_using_subcommand history" -s h -l help -d 'Print help (see more with \'--help\')'
 complete -c gpulock -n "__fish_gpulock_using_subcommand doctor" -l dir -d 'The lock folder, which everyone must share [env: GPULOCK_DIR] [default: /run/lock/gpulock]' -r -f -a "(__fish_complete_directories)"
 complete -c gpulock -n "__fish_gpulock_using_subcommand doctor" -l simulate -d 'Use N simulated GPUs and no driver [env: GPULOCK_SIMULATE]' -r -f
 complete -c gpulock -n "__fish_gpulock_using_subcommand doctor" -l test -d 'Also reserve each free GPU in turn, and have CUDA confirm that it is the right one'
@@ -187,20 +187,20 @@ complete -c gpulock -n "__fish_gpulock_using_subcommand completions" -l simulate
 complete -c gpulock -n "__fish_gpulock_using_subcommand completions" -l jobs -d 'Print your jobs\' ids instead, as the completions offer them'
 complete -c gpulock -n "__fish_gpulock_using_subcommand completions" -s q -l quiet -d 'Say nothing about waiting'
 complete -c gpulock -n "__fish_gpulock_using_subcommand completions" -s h -l help -d 'Print help (see more with \'--help\')'
-complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run submit wait cancel extend hold release status history doctor setup guard completions help" -f -a "run" -d 'Reserve GPUs, then become COMMAND'
-complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run submit wait cancel extend hold release status history doctor setup guard completions help" -f -a "submit" -d 'Queue COMMAND in the background, and print its id'
-complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run submit wait cancel extend hold release status history doctor setup guard completions help" -f -a "wait" -d 'Wait for submitted jobs, and exit with the status of the first that failed'
-complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run submit wait cancel extend hold release status history doctor setup guard completions help" -f -a "cancel" -d 'Take jobs out of the queue, or end them'
-complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run submit wait cancel extend hold release status history doctor setup guard completions help" -f -a "extend" -d 'Add to a job\'s time limit'
-complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run submit wait cancel extend hold release status history doctor setup guard completions help" -f -a "hold" -d 'Reserve GPUs for a process that already runs'
-complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run submit wait cancel extend hold release status history doctor setup guard completions help" -f -a "release" -d 'End a hold or a lingering reservation'
-complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run submit wait cancel extend hold release status history doctor setup guard completions help" -f -a "status" -d 'Show the GPUs, who has them, and the queue'
-complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run submit wait cancel extend hold release status history doctor setup guard completions help" -f -a "history" -d 'Show who had which GPU, and for how long'
-complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run submit wait cancel extend hold release status history doctor setup guard completions help" -f -a "doctor" -d 'Check this host, and say how to fix what is wrong'
-complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run submit wait cancel extend hold release status history doctor setup guard completions help" -f -a "setup" -d 'Make the host\'s lock and history folders (as root)'
-complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run submit wait cancel extend hold release status history doctor setup guard completions help" -f -a "guard" -d 'Report who is on a GPU that others have reserved (as root)'
-complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run submit wait cancel extend hold release status history doctor setup guard completions help" -f -a "completions" -d 'Print a shell\'s completions'
-complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run submit wait cancel extend hold release status history doctor setup guard completions help" -f -a "help" -d 'Print this message or the help of the given subcommand(s)'
+complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run status submit wait cancel extend history hold release doctor setup guard completions help" -f -a "run" -d 'Reserve GPUs, then become COMMAND'
+complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run status submit wait cancel extend history hold release doctor setup guard completions help" -f -a "status" -d 'Show the GPUs, who has them, and the queue'
+complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run status submit wait cancel extend history hold release doctor setup guard completions help" -f -a "submit" -d 'Queue COMMAND in the background, and print its id'
+complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run status submit wait cancel extend history hold release doctor setup guard completions help" -f -a "wait" -d 'Wait for submitted jobs, and tell whether they failed'
+complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run status submit wait cancel extend history hold release doctor setup guard completions help" -f -a "cancel" -d 'Take jobs out of the queue, or end them'
+complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run status submit wait cancel extend history hold release doctor setup guard completions help" -f -a "extend" -d 'Add to a job\'s time limit'
+complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run status submit wait cancel extend history hold release doctor setup guard completions help" -f -a "history" -d 'Show who had which GPU, and for how long'
+complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run status submit wait cancel extend history hold release doctor setup guard completions help" -f -a "hold" -d 'Reserve GPUs for a process that already runs'
+complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run status submit wait cancel extend history hold release doctor setup guard completions help" -f -a "release" -d 'End a hold or a lingering reservation'
+complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run status submit wait cancel extend history hold release doctor setup guard completions help" -f -a "doctor" -d 'Check this host, and say how to fix what is wrong'
+complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run status submit wait cancel extend history hold release doctor setup guard completions help" -f -a "setup" -d 'Make the host\'s lock and history folders (as root)'
+complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run status submit wait cancel extend history hold release doctor setup guard completions help" -f -a "guard" -d 'Report who is on a GPU that others have reserved (as root)'
+complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run status submit wait cancel extend history hold release doctor setup guard completions help" -f -a "completions" -d 'Print a shell\'s completions'
+complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run status submit wait cancel extend history hold release doctor setup guard completions help" -f -a "help" -d 'Print this message or the help of the given subcommand(s)'
 
 # Prints the command of `gpulock run` up to the cursor, and fails if the cursor is not in it.
 function __fish_gpulock_command

@@ -12,7 +12,7 @@ use toml::Value;
 use crate::gpu::{BusyRule, Driver, Selector, Source};
 use crate::ledger::{Location, compat};
 use crate::rules::{self, Rules};
-use crate::units;
+use crate::{text, units};
 
 pub const HOST_FILE: &str = "/etc/gpulock.toml";
 /// More files of the host's. A key that is unknown is only skipped here, so this is where new keys go.
@@ -105,9 +105,11 @@ impl Config {
             let name = dir.to_string_lossy();
             ensure!(
                 name.trim() == name,
-                "the lock folder {dir:?} has a space or line ending around its name\nRemove it from --dir or GPULOCK_DIR."
+                "the lock folder {} has a space or line ending around its name\nRemove it from --dir or GPULOCK_DIR.",
+                text::quote(&dir)
             );
-            config.dir = Some(std::path::absolute(&dir).with_context(|| format!("cannot locate {dir:?}"))?);
+            config.dir =
+                Some(std::path::absolute(&dir).with_context(|| format!("cannot locate {}", text::quote(&dir)))?);
         }
         Ok(config)
     }
@@ -131,23 +133,27 @@ impl Config {
             (Err(_), Origin::User) if path.symlink_metadata().is_err() => return Ok(()),
             (Err(error), _) => bail!(
                 "cannot read the settings in {}: {error}\nIt must be a readable TOML file, saved as UTF-8.",
-                path.display()
+                text::path(path)
             ),
         };
-        self.apply(&text, path, origin).with_context(|| format!("bad settings in {}", path.display()))?;
+        self.apply(&text, path, origin).with_context(|| format!("bad settings in {}", text::path(path)))?;
         self.files.push(path.to_owned());
         Ok(())
     }
 
     fn apply(&mut self, text: &str, path: &Path, origin: Origin) -> Result<()> {
         ensure!(text.len() as u64 <= LARGEST_FILE, "the file is over 64 KiB; shorten it");
-        for (key, value) in text.parse::<toml::Table>()? {
+        for (key, value) in parse_toml(text)? {
             let is_rule = rules::KEYS.contains(&key.as_str());
             if origin == Origin::HostFolder && !is_rule && !KEYS.contains(&key.as_str()) {
-                self.warnings.push(format!("{} has the unknown key {key:?}, which is skipped", path.display()));
+                self.warnings.push(format!(
+                    "{} has the unknown key {}, which is skipped",
+                    text::path(path),
+                    text::quote(&key)
+                ));
                 continue;
             }
-            let context = || format!("key {key:?}");
+            let context = || format!("key {}", text::quote(&key));
             self.warnings.extend(match origin {
                 Origin::Host => compat::check_key_in_host_file(&key, HOST_FILE, HOST_FOLDER),
                 Origin::HostFolder => {
@@ -219,6 +225,17 @@ fn files_in(folder: &Path) -> Result<Vec<PathBuf>> {
     Ok(paths)
 }
 
+/// The parser's own message has the whole of the bad line, however long that is.
+fn parse_toml(settings: &str) -> Result<toml::Table> {
+    settings.parse().map_err(|error: toml::de::Error| {
+        let before = error.span().and_then(|span| settings.get(..span.start)).unwrap_or_default();
+        let index = before.matches('\n').count();
+        let line = settings.lines().nth(index).unwrap_or_default();
+        let cause = text::shorten(error.message(), 100);
+        anyhow!("line {} is not valid TOML: {cause}\n{}", index + 1, text::fit(&text::escape(line), 80))
+    })
+}
+
 fn scalar(value: &Value) -> Result<String> {
     match value {
         Value::String(text) => Ok(text.trim().to_owned()),
@@ -234,6 +251,6 @@ fn list(value: &Value) -> Result<Vec<String>> {
 
 fn folder(value: &Value) -> Result<PathBuf> {
     let path = PathBuf::from(scalar(value)?);
-    ensure!(path.is_absolute(), "{path:?} is not a full path; start it with /");
+    ensure!(path.is_absolute(), "{} is not a full path; start it with /", text::quote(&path));
     Ok(path)
 }

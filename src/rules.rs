@@ -3,10 +3,10 @@
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use humantime::format_duration;
 use serde::{Deserialize, Serialize};
 
 use crate::sys;
+use crate::units::show_exact_duration;
 
 /// A user's own file cannot set these.
 pub const KEYS: [&str; 6] =
@@ -66,8 +66,8 @@ impl Rules {
         match self.binding().max_time_limit.filter(|most| limit > *most) {
             Some(most) => bail!(
                 "a time limit of {} is over this host's max_time_limit\nKeep it to {} in all.",
-                format_duration(limit),
-                format_duration(most)
+                show_exact_duration(limit),
+                show_exact_duration(most)
             ),
             None => Ok(()),
         }
@@ -83,14 +83,13 @@ impl Rules {
 
     /// As they would be written, leaving out the bounds that are not set.
     pub fn describe(&self) -> String {
-        let time = |time: Duration| format_duration(time).to_string();
         let values = [
             Some(format!("{:?}", self.order).to_lowercase()),
-            Some(time(self.short_job)),
+            Some(show_exact_duration(self.short_job)),
             self.max_gpus_per_user.map(|most| most.to_string()),
             self.max_priority.map(|most| most.to_string()),
-            self.default_time_limit.map(time),
-            self.max_time_limit.map(time),
+            self.default_time_limit.map(show_exact_duration),
+            self.max_time_limit.map(show_exact_duration),
         ];
         crate::text::join(KEYS.iter().zip(values).filter_map(|(key, value)| Some(format!("{key} {}", value?))), ", ")
     }

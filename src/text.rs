@@ -1,10 +1,16 @@
 //! Text on its way to a terminal or a pipe. Whatever users wrote stays inert.
 
+use std::fmt::Debug;
 use std::io::{self, Write};
+use std::path::Path;
 
 use anyhow::{Context, Result};
 use serde::Serialize;
 use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
+
+/// In characters.
+pub const LONGEST_QUOTE: usize = 50;
+const LONGEST_PATH: usize = 120;
 
 /// Spells out control and invisible characters, line breaks included.
 pub fn escape(text: &str) -> String {
@@ -30,6 +36,27 @@ pub fn fit(text: &str, columns: usize) -> String {
         used <= columns
     });
     kept.chain((columns > 0).then_some('…')).collect()
+}
+
+/// A value that someone gave, in quotes, for an error. A long one is shortened.
+pub fn quote(value: impl Debug) -> String {
+    shorten(&format!("{value:?}"), LONGEST_QUOTE)
+}
+
+/// A path that someone gave, for an error. A long one is shortened.
+pub fn path(path: &Path) -> String {
+    shorten(&escape(&path.to_string_lossy()), LONGEST_PATH)
+}
+
+/// Leaves out the middle of text that has more than this many characters.
+pub fn shorten(text: &str, most: usize) -> String {
+    let length = text.chars().count();
+    if length <= most {
+        return text.to_owned();
+    }
+    let start: String = text.chars().take(most / 2).collect();
+    let end: String = text.chars().skip(length + 1 - most / 2).collect();
+    format!("{start}…{end}")
 }
 
 pub fn count(number: usize, noun: &str) -> String {

@@ -105,6 +105,19 @@ pub fn show_duration(duration: Duration) -> String {
     }
 }
 
+/// For a duration that someone has set. It loses nothing above a millisecond, and can be typed in again: `32d`, `1h30m`.
+pub fn show_exact_duration(duration: Duration) -> String {
+    let mut left = duration.as_millis();
+    let mut shown = String::new();
+    for (unit, millis) in [("d", 86_400_000), ("h", 3_600_000), ("m", 60_000), ("s", 1000), ("ms", 1)] {
+        if left >= millis {
+            shown += &format!("{}{unit}", left / millis);
+            left %= millis;
+        }
+    }
+    if shown.is_empty() { "0s".to_owned() } else { shown }
+}
+
 /// The settings of every property test: the same cases each time. `PROPTEST_CASES` asks for more.
 #[cfg(test)]
 pub fn seeded() -> proptest::test_runner::Config {
@@ -131,6 +144,13 @@ mod tests {
         }
         for text in ["", "soon", "-1", "nan", "inf", "1e30", "3651d", "1h30", "1:30", "18446744073709551615s1000ms"] {
             assert!(duration(text).is_err(), "{text:?}");
+        }
+    }
+
+    #[test]
+    fn a_set_duration_is_shown_in_days_at_most_and_reads_back() {
+        for text in ["32d", "3650d", "1d12h", "1h30m", "1s200ms", "399d23h59m59s", "0s"] {
+            assert_eq!(show_exact_duration(duration(text).unwrap()), text);
         }
     }
 

@@ -1,17 +1,18 @@
 //! The command line. The doc comments here are the help.
 
 mod batches;
+mod help;
 mod history;
 #[cfg(test)]
 mod manual;
+mod parse;
 mod request;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
-use clap::error::ErrorKind;
+use anyhow::{Context, Result};
 use clap::{Args, Parser, Subcommand, ValueEnum, ValueHint};
 
 use crate::config::Flags;
@@ -21,6 +22,7 @@ use crate::shell::Shell;
 use crate::units;
 pub use batches::{CancelArgs, ExtendArgs, JobName, SubmitArgs, WaitArgs};
 pub use history::{HistoryArgs, HistoryFormat};
+pub use parse::{Parsed, parse};
 use request::RequestArgs;
 
 /// Launch a program on a reserved GPU. With no command, show the status.
@@ -50,6 +52,7 @@ impl Cli {
     }
 }
 
+// In the order of the help, which `help.rs` divides into groups.
 #[derive(Subcommand)]
 pub enum Command {
     /// Reserve GPUs, then become COMMAND
@@ -62,14 +65,21 @@ pub enum Command {
     /// reservation divides that reservation. As PID 1 of a container, gpulock stays, runs COMMAND as its child, and
     /// passes on signals and the exit status.
     Run(RunArgs),
+    /// Show the GPUs, who has them, and the queue
+    ///
+    /// A GPU is free, reserved, shared, busy or unavailable. If the driver fails, the report says so and the exit
+    /// status is still 0. In JSON, what is unknown is null.
+    Status(StatusArgs),
     /// Queue COMMAND in the background, and print its id
     ///
-    /// It is run, detached from the terminal, with its output in a log. It returns once the job has its place, so a
-    /// loop queues in order. The job keeps this directory and environment, and does not survive a reboot.
+    /// The job runs as with run, but detached from the terminal, and with its output in a log. submit returns once the
+    /// job has its place, so a loop queues in order.
+    /// The job keeps this directory and environment, and does not survive a reboot.
     Submit(SubmitArgs),
-    /// Wait for submitted jobs, and exit with the status of the first that failed
+    /// Wait for submitted jobs, and tell whether they failed
     ///
-    /// It waits through retries and preemptions. A job that has gone with no status counts as 125.
+    /// It exits with the status of the first that failed. It waits through retries and preemptions. A job that has
+    /// gone with no status counts as 125.
     Wait(WaitArgs),
     /// Take jobs out of the queue, or end them
     ///
@@ -79,6 +89,8 @@ pub enum Command {
     ///
     /// The sum may not pass the host's max_time_limit. Only its owner or root may extend a job.
     Extend(ExtendArgs),
+    /// Show who had which GPU, and for how long
+    History(HistoryArgs),
     /// Reserve GPUs for a process that already runs
     ///
     /// The hold lasts until the process ends or release is called. It prints the variables for the process to set. On
@@ -90,13 +102,6 @@ pub enum Command {
     /// After a hold, it prints shell lines that put the variables back as they were, even if the hold has expired or
     /// failed. Only the owner or root may release. A command that still runs needs --force.
     Release(ReleaseArgs),
-    /// Show the GPUs, who has them, and the queue
-    ///
-    /// A GPU is free, reserved, shared, busy or unavailable. If the driver fails, the report says so and the exit
-    /// status is still 0. In JSON, what is unknown is null.
-    Status(StatusArgs),
-    /// Show who had which GPU, and for how long
-    History(HistoryArgs),
     /// Check this host, and say how to fix what is wrong
     Doctor {
         /// Also reserve each free GPU in turn, and have CUDA confirm that it is the right one
@@ -260,35 +265,4 @@ fn pid(text: &str) -> Result<i32> {
         .ok()
         .filter(|pid| *pid > 0)
         .context("not a process id; in a shell give $$, and in fish $fish_pid")
-}
-
-pub enum Parsed {
-    Command(Box<Cli>),
-    /// Help or the version was asked for.
-    Text(String),
-    /// A usage error. If it is `hold`'s, the format that its caller is about to evaluate.
-    Refused(anyhow::Error, Option<HoldFormat>),
-}
-
-pub fn parse() -> Parsed {
-    match Cli::try_parse() {
-        Ok(cli) => Parsed::Command(Box::new(cli)),
-        Err(shown) if matches!(shown.kind(), ErrorKind::DisplayHelp | ErrorKind::DisplayVersion) => {
-            Parsed::Text(shown.to_string())
-        }
-        Err(error) => {
-            let message = error.to_string().replace("\n\n", "\n");
-            Parsed::Refused(anyhow!("{}", message.strip_prefix("error: ").unwrap_or(&message)), hold_format())
-        }
-    }
-}
-
-/// Read by hand, because clap stops at the first word that it refuses.
-fn hold_format() -> Option<HoldFormat> {
-    let words: Vec<_> = std::env::args_os().skip(1).map(|word| word.to_string_lossy().into_owned()).collect();
-    words.iter().find(|word| Command::has_subcommand(word)).filter(|word| *word == "hold")?;
-    let pieces: Vec<_> = words.iter().flat_map(|word| word.splitn(2, '=')).collect();
-    let named =
-        pieces.windows(2).rfind(|pair| pair[0] == "--format").and_then(|pair| HoldFormat::from_str(pair[1], true).ok());
-    Some(named.unwrap_or(HoldFormat::Sh))
 }

@@ -1,8 +1,10 @@
 //! The options that make up a request. The doc comments here are the options' help.
 
+use std::ffi::OsString;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use clap::builder::{OsStringValueParser, TypedValueParser};
 use clap::{Args, ValueEnum};
 
 use crate::exit;
@@ -85,7 +87,7 @@ pub struct RequestArgs {
     uuid: bool,
 
     /// A few words for status and history
-    #[arg(long, value_name = "TEXT", value_parser = NoteParser, allow_hyphen_values = true)]
+    #[arg(long, value_name = "TEXT", value_parser = OsStringValueParser::new().try_map(note), allow_hyphen_values = true)]
     note: Option<String>,
 }
 
@@ -120,6 +122,12 @@ fn free_memory(text: &str) -> Result<Share> {
     Ok(Share::Bytes(bytes))
 }
 
+fn note(text: OsString) -> Result<String> {
+    let note = text.to_string_lossy().into_owned();
+    ensure!(note.len() <= LONGEST_NOTE, "it is {} bytes long, and the most is {LONGEST_NOTE}; shorten it", note.len());
+    Ok(note)
+}
+
 fn count(text: &str) -> Result<Count> {
     if text.trim().eq_ignore_ascii_case("all") {
         return Ok(Count::All);
@@ -136,26 +144,4 @@ struct Devices(Vec<Selector>);
 enum TouchArg {
     Keep,
     Once,
-}
-
-/// Refuses a long note without repeating it, as clap's own message would.
-#[derive(Clone)]
-struct NoteParser;
-
-impl clap::builder::TypedValueParser for NoteParser {
-    type Value = String;
-
-    fn parse_ref(
-        &self,
-        _: &clap::Command,
-        _: Option<&clap::Arg>,
-        note: &std::ffi::OsStr,
-    ) -> Result<String, clap::Error> {
-        let note = note.to_string_lossy().into_owned();
-        if note.len() > LONGEST_NOTE {
-            let message = format!("--note is {} bytes long, and the most is {LONGEST_NOTE}; shorten it", note.len());
-            return Err(clap::Error::raw(clap::error::ErrorKind::ValueValidation, message));
-        }
-        Ok(note)
-    }
 }

@@ -18,6 +18,7 @@ use crate::ledger::{Id, JobLabel, Kind, Variables};
 use crate::reserve::{self, Request, Requester, Submitted, environment};
 use crate::sys::process::Process;
 use crate::sys::{self, confine};
+use crate::text;
 
 pub fn run(flags: Flags, args: &RunArgs) -> Result<u8> {
     if let Some(status) = pid_1::stay_as_pid_1()? {
@@ -121,5 +122,5 @@ fn cannot_run(program: &OsStr, errno: Errno) -> anyhow::Error {
             (exit::NOT_EXECUTABLE, format!("{}\nCheck that it is a program, and executable (chmod +x).", errno.desc()))
         }
     };
-    Stop::With(status, format!("cannot run {program:?}: {why}")).into()
+    Stop::With(status, format!("cannot run \"{}\": {why}", text::path(Path::new(program)))).into()
 }

@@ -2,7 +2,6 @@
 
 use super::{Client, Usage};
 use crate::sys::procfs::{self, MemoryFiles};
-use crate::text;
 use crate::units::MIB;
 
 #[derive(Clone, Debug)]
@@ -28,17 +27,15 @@ impl BusyRule {
     pub fn reason(&self, usage: &Usage, is_excused: impl Fn(&Client) -> bool) -> Option<String> {
         let (excused, others): (Vec<_>, Vec<_>) = usage.processes.iter().partition(|client| is_excused(client));
         let users: Vec<_> = others.iter().filter(|client| self.blames(client)).collect();
-        if !users.is_empty() {
-            let named = text::join(users.iter().take(3).map(|client| procfs::describe(client.pid)), ", ");
-            return Some(format!("in use by {named}{}", if users.len() > 3 { " and more" } else { "" }));
+        if let Some((first, rest)) = users.split_first() {
+            let more = if rest.is_empty() { String::new() } else { format!(" and {} more", rest.len()) };
+            return Some(format!("in use by {}{more}", procfs::describe(first.pid)));
         }
         // Where an excused process's part is not reported, all of it may be that process's.
         let excused_bytes = excused.iter().map(|client| client.memory).sum::<Option<u64>>()?;
         let used = usage.live_memory()?.saturating_sub(excused_bytes);
         let by = if others.is_empty() { " by no listed process" } else { "" };
-        (used > self.memory).then(|| {
-            format!("{} MiB in use{by} (if that is normal here, raise busy_memory in the settings)", used / MIB)
-        })
+        (used > self.memory).then(|| format!("{} MiB in use{by} (if normal, raise busy_memory)", used / MIB))
     }
 }
 

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::nvml::{self, Session};
 use super::{Detail, Inventory, Links, Reading, Source, Uuid, simulated, vendors};
 use crate::sys::fork::{Channel, Helper};
-use crate::{sys, text};
+use crate::{sys, text, units};
 
 const SLOW_START: Duration = Duration::from_secs(2);
 
@@ -148,7 +148,7 @@ impl Driver {
             Err(format!(
                 "the NVIDIA driver did not answer within {}\nSee whether `nvidia-smi` hangs too. If it is only slow, \
                  turn on persistence mode (`sudo nvidia-smi -pm 1`) or raise driver_timeout in the settings.",
-                humantime::format_duration(self.timeout)
+                units::show_exact_duration(self.timeout)
             ))
         } else {
             return None;

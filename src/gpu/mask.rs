@@ -3,6 +3,7 @@
 use anyhow::{Result, bail};
 
 use super::Gpu;
+use crate::text;
 
 pub const NAME: &str = "CUDA_VISIBLE_DEVICES";
 
@@ -17,24 +18,27 @@ pub fn limits_the_pool(mask: &str) -> bool {
     !mask.trim().eq_ignore_ascii_case(HIDDEN)
 }
 
+/// The variable with this value, for a message.
+pub fn show(mask: &str) -> String {
+    format!("{NAME}={}", text::quote(mask))
+}
+
 /// The GPUs that a mask shows, in its order. It ends at its first entry that names nothing.
 pub fn visible<'a>(mask: &str, gpus: &'a [Gpu]) -> Result<Vec<&'a Gpu>> {
+    let setting = show(mask);
     let mut shown: Vec<&Gpu> = Vec::new();
     for named in mask.split(',').map(|entry| named_by(entry, gpus)).take_while(|named| !named.is_empty()) {
         if let Some(twice) = named.iter().find(|gpu| shown.contains(gpu)) {
-            bail!("{NAME}={mask:?} names GPU {} twice, which CUDA refuses\nList each GPU once.", twice.id());
+            bail!("{setting} names GPU {} twice, which CUDA refuses\nList each GPU once.", twice.id());
         }
         shown.extend(named);
     }
     if let Some(lost) = gpus.iter().find(|gpu| gpu.uuid.is_none() && shown.is_empty() && mask.starts_with("GPU-")) {
-        bail!(
-            "{NAME}={mask:?} shows no GPU, and may name GPU {}, which does not answer\nSee `gpulock doctor`.",
-            lost.id()
-        );
+        bail!("{setting} shows no GPU, and may name GPU {}, which does not answer\nSee `gpulock doctor`.", lost.id());
     }
     if shown.is_empty() {
         bail!(
-            "{NAME}={mask:?} shows no GPU, and gpulock never widens it\nUnset it, or list GPUs like 0,1. \
+            "{setting} shows no GPU, and gpulock never widens it\nUnset it, or list GPUs like 0,1. \
              Under a scheduler, ask it for a GPU; for a job that needs none, use --gpus 0.\nAfter a failed hold, evaluate `gpulock release`."
         );
     }

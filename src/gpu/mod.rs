@@ -207,6 +207,8 @@ impl Source {
 
     pub fn parse_count(text: &str) -> Result<usize> {
         let count = text.trim().parse().ok().filter(|count| (1..=MAX_GPUS).contains(count));
-        count.with_context(|| format!("{text:?} is not a number of GPUs; give one from 1 to {MAX_GPUS}"))
+        count.with_context(|| {
+            format!("{} is not a number of GPUs; give one from 1 to {MAX_GPUS}", crate::text::quote(text))
+        })
     }
 }

@@ -7,6 +7,9 @@ use anyhow::{Context, Result, bail, ensure};
 use super::{Gpu, MAX_GPUS};
 use crate::text;
 
+/// No true UUID is longer, so only a wrong one is shortened in a message.
+const LONGEST_UUID: usize = 64;
+
 #[derive(Clone, Debug, PartialEq)]
 pub enum Selector {
     /// A card, which in MIG mode stands for its slices; or one slice of it.
@@ -23,7 +26,8 @@ impl Selector {
         for entry in list.split(|c: char| c == ',' || c.is_whitespace()).filter(|entry| !entry.is_empty()) {
             selectors.extend(Selector::parse(entry).with_context(|| {
                 format!(
-                    "{entry:?} is not a GPU; write ids like 0,2 or 0-3 or 1:0 (below {MAX_GPUS}), or a UUID like GPU-8f3a"
+                    "{} is not a GPU; write ids like 0,2 or 0-3 or 1:0 (below {MAX_GPUS}), or a UUID like GPU-8f3a",
+                    text::quote(entry)
                 )
             })?);
             ensure!(selectors.len() <= MAX_GPUS, "more than {MAX_GPUS} GPUs are listed; list fewer");
@@ -95,7 +99,7 @@ impl fmt::Display for Selector {
         match self {
             Selector::Id(card, None) => write!(f, "{card}"),
             Selector::Id(card, Some(slice)) => write!(f, "{card}:{slice}"),
-            Selector::Uuid(prefix) => f.write_str(prefix),
+            Selector::Uuid(prefix) => f.write_str(&text::shorten(prefix, LONGEST_UUID)),
         }
     }
 }

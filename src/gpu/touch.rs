@@ -11,6 +11,7 @@ use anyhow::{Result, anyhow, bail};
 use super::cuda::{Cuda, Failure};
 use super::{Uuid, mask};
 use crate::sys::fork::{Channel, Helper, set_helper_variable};
+use crate::units;
 
 /// How long a context may take to close before the GPU is released regardless.
 const CLOSING: Duration = Duration::from_secs(2);
@@ -55,7 +56,7 @@ pub fn open(gpus: &[Uuid], timeout: Duration) -> Result<Vec<TouchResult>> {
             bail!(
                 "the NVIDIA driver did not finish the touch within {}\nSee whether `nvidia-smi` hangs too, \
                  or raise driver_timeout in the settings.",
-                humantime::format_duration(timeout)
+                units::show_exact_duration(timeout)
             );
         }
         match touch.reply() {

@@ -10,6 +10,7 @@ use jiff::Timestamp;
 
 use super::file::HistoryFile;
 use super::{History, HistoryEntry, VERSION};
+use crate::text;
 
 /// A file server's clock may be this many seconds behind ours.
 const CLOCK_SLACK: i64 = 3600;
@@ -56,10 +57,11 @@ impl History {
         for dir in &self.folders {
             match HistoryFile::all_in(dir) {
                 Err(error) if error.kind() == ErrorKind::NotFound || !self.is_configured => {}
-                files => all
-                    .extend(files.with_context(|| {
-                        format!("check history_dir in the settings: cannot read {}", dir.display())
-                    })?),
+                files => {
+                    all.extend(files.with_context(|| {
+                        format!("check history_dir in the settings: cannot read {}", text::path(dir))
+                    })?)
+                }
             }
         }
         all.sort_by(|a, b| (a.metadata.mtime(), &a.path).cmp(&(b.metadata.mtime(), &b.path)));

@@ -52,7 +52,7 @@ pub use reservations::{Reservation, Stage};
 pub use submissions::{JobEvent, OwnSubmission};
 pub use timing::{BRIEF_WAIT, DRIVER_STEP, HEARTBEAT, SHORT_STEP, STALE, StepWait};
 
-use crate::sys;
+use crate::{sys, text};
 use folder::{Folder, STICKY};
 
 /// Labels take space, so anyone may sweep a dead user's away. None of the guarantees depends on one.
@@ -163,7 +163,7 @@ const REMEDIES: &str =
 pub fn unusable(action: &str, path: &Path, error: impl Into<std::io::Error>) -> anyhow::Error {
     use nix::errno::Errno;
     let error: std::io::Error = error.into();
-    let cause = format!("cannot {action} {}: {error}", path.display());
+    let cause = format!("cannot {action} {}: {error}", text::path(path));
     let remedy = match error.raw_os_error().map(Errno::from_raw) {
         Some(Errno::ENOSPC | Errno::EDQUOT) => return OutOfRoom(cause).into(),
         Some(Errno::EMFILE | Errno::ENFILE) => "Raise `ulimit -n`.",

@@ -1,107 +1,195 @@
-//! Why a waiter waits, in one line. The table, the waiting line and the refusal all take it from here.
+//! Why a waiter waits, in one short line. The table, the waiting line and the refusal all take it from here.
+//!
+//! It gives the one cause that tells the user most. `status` shows all the rest, GPU by GPU.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
+
+use unicode_width::UnicodeWidthStr;
 
 use super::planner::{Verdict, WaitVerdict};
 use super::{Observation, Plan};
 use crate::gpu::{Gpu, Uuid};
-use crate::ledger::{QueueEntry, Reservation, Stage};
+use crate::ledger::{QueueEntry, Reservation, Stage, TicketLabel};
 use crate::{sys, text, units};
 
-const MAX_NAMED: usize = 4;
-pub const DRIVER_TROUBLE: &str = "the NVIDIA driver does not answer it";
+pub const DRIVER_TROUBLE: &str = "the NVIDIA driver does not answer";
+
+/// In terminal columns.
+const LONGEST_REASON: usize = 120;
+const LONGEST_NAME: usize = 20;
+/// A longer list of GPUs is given as their number.
+const LONGEST_GPU_LIST: usize = 16;
 
 /// `at` is the waiter's index among the entries. `gpus` are those that have a number here.
 pub fn reason(seen: &Observation, plan: &Plan, at: usize, gpus: &[Gpu]) -> String {
     let entry = &seen.entries[at];
     let verdict = plan.entries.binary_search(&at).ok().map(|at| &plan.verdicts[at]);
-    let (label, wait) = match (&entry.label, verdict) {
-        (Some(label), _) if label.watch.has_driver_trouble => return DRIVER_TROUBLE.to_owned(),
-        (Some(label), Some(Verdict::Wait(wait))) if wait.is_over_cap => {
-            let most = label.terms.as_ref().and_then(|terms| terms.max_parts).unwrap_or(0) / units::WHOLE;
-            let why = match wait.is_behind_own_request {
-                true => "an earlier request of its user goes first, as both would pass",
-                false => "its user would have more than",
-            };
-            return format!("{why} max_gpus_per_user, which is {most}; --preemptible jobs do not count");
-        }
-        (Some(label), Some(Verdict::Wait(wait))) => (label, wait),
-        (None, _) if entry.place.is_bare() => return "the lock folder has no room for its description".to_owned(),
-        (_, Some(_)) => return "it is about to start".to_owned(),
-        (_, None) => return "it is stopped, so others pass it".to_owned(),
+    let words = match (&entry.label, verdict) {
+        (Some(label), _) if label.watch.has_driver_trouble => DRIVER_TROUBLE.to_owned(),
+        (Some(label), Some(Verdict::Wait(wait))) if wait.is_over_cap => over_cap(label, wait),
+        (Some(label), Some(Verdict::Wait(wait))) => Causes { seen, plan, gpus, label, wait }.main_one(),
+        (None, _) if entry.place.is_bare() => "the lock folder has no room for its description".to_owned(),
+        (_, Some(_)) => "it is about to start".to_owned(),
+        (_, None) => "it is stopped, so others pass it".to_owned(),
     };
-    let name = |uuids: &mut dyn Iterator<Item = &Uuid>| {
-        let id = |uuid: &Uuid| gpus.iter().find(|gpu| gpu.uuid.as_ref() == Some(uuid)).map(Gpu::id);
-        let ids = uuids.map(|uuid| id(uuid).unwrap_or_else(|| format!("{:.12}", uuid.to_string())));
-        format!("GPU {}", text::join(ids, ","))
-    };
-    let wanted = &label.want.gpus;
-
-    let obstacles = wanted.iter().filter_map(|gpu| seen.obstacle(label, gpu));
-    let obstacles: Vec<_> = obstacles.collect();
-    let first_of = |r: &Reservation| wanted.iter().position(|gpu| r.holder.claims.contains_key(gpu));
-    let mut holders: Vec<_> = seen.reservations.iter().filter_map(|r| Some((first_of(r)?, r))).collect();
-    holders.sort_by_key(|(first, r)| (*first, r.holder.id));
-
-    let blocked =
-        obstacles.iter().map(|it| format!("{} is {}", name(&mut [&it.gpu].into_iter()), text::escape(&it.why)));
-    let held = holders.iter().map(|(_, r)| {
-        let its = name(&mut wanted.iter().filter(|gpu| r.holder.claims.contains_key(gpu)));
-        format!("{its} is held by {}", describe_holder(r))
-    });
-    let mut parts: Vec<_> = blocked.chain(held).take(MAX_NAMED).collect();
-    let more = obstacles.len() + holders.len() - parts.len();
-    parts.extend((more > 0).then(|| format!("{more} more in `gpulock status`")));
-    if let Some((_, first)) = wait.kept_for.first() {
-        let its = name(&mut wait.kept_for.iter().filter(|(_, other)| other == first).map(|(gpu, _)| &plan.gpus[*gpu]));
-        parts.push(format!(
-            "{its} is {}{}",
-            kept_for(&seen.entries[plan.entries[*first]]),
-            hint(wait, label.terms.as_ref().map_or(Duration::ZERO, |terms| terms.short_job))
-        ));
-    }
-    if parts.is_empty() { "the waiters ahead of it are taking the GPUs".to_owned() } else { parts.join("; ") }
+    text::fit(&words, LONGEST_REASON)
 }
 
+/// Why a free GPU is not handed out.
 pub fn kept_for(entry: &QueueEntry) -> String {
-    let user = sys::user_name(entry.owner);
     match &entry.label {
         Some(label) => {
-            format!("kept for {user} (pid {}), who waits for {}", label.job.pid, text::count(label.want.count, "GPU"))
+            format!("kept for {}, who waits for {}", name_waiter(entry), text::count(label.want.count, "GPU"))
         }
-        None => format!("kept for {user}"),
+        None => format!("kept for {}", name_waiter(entry)),
     }
 }
 
-fn hint(wait: &WaitVerdict, short_job: Duration) -> String {
-    // A gap that ends at a set time shrinks while the advice is being typed.
-    let lasting = |window: Duration| {
-        if window == short_job { window } else { window - (window / 3).min(Duration::from_secs(30)) }
-    };
-    match wait.would_start_with.map(lasting) {
-        None => String::new(),
-        Some(limit) if limit < Duration::from_secs(1) => "; it would start now with --preemptible".to_owned(),
-        Some(limit) => {
-            format!("; it would start now with --time-limit {} or less, or --preemptible", units::show_duration(limit))
+fn over_cap(label: &TicketLabel, wait: &WaitVerdict) -> String {
+    let most = label.terms.as_ref().and_then(|terms| terms.max_parts).unwrap_or(0) / units::WHOLE;
+    if wait.is_behind_own_request {
+        format!("an earlier job of this user goes first, because max_gpus_per_user is {most}")
+    } else {
+        format!("this user would go over max_gpus_per_user, which is {most}; --preemptible jobs do not count")
+    }
+}
+
+/// What keeps one waiter from its GPUs.
+struct Causes<'a> {
+    seen: &'a Observation,
+    plan: &'a Plan,
+    gpus: &'a [Gpu],
+    label: &'a TicketLabel,
+    wait: &'a WaitVerdict,
+}
+
+impl Causes<'_> {
+    fn main_one(&self) -> String {
+        // First what the user can act on. Then what may not pass by itself.
+        self.advice()
+            .or_else(|| self.jobs_to_preempt())
+            .or_else(|| self.obstacle())
+            .or_else(|| self.held_by(self.seen.reservations.iter()))
+            .or_else(|| self.kept().map(|(gpus, other)| format!("{gpus} {}", kept_for(other))))
+            .unwrap_or_else(|| "the waiters ahead of it are taking the GPUs".to_owned())
+    }
+
+    /// The GPUs that have room but are kept for an earlier waiter, as "GPU 1 is", and that waiter.
+    fn kept(&self) -> Option<(String, &QueueEntry)> {
+        let (_, first) = self.wait.kept_for.first()?;
+        let kept = self.wait.kept_for.iter().filter(|(_, other)| other == first);
+        let gpus = self.gpus_are(kept.map(|(gpu, _)| &self.plan.gpus[*gpu]));
+        Some((gpus, &self.seen.entries[self.plan.entries[*first]]))
+    }
+
+    /// For a waiter that could start at once on kept GPUs, if it were sure to give them back in time.
+    fn advice(&self) -> Option<String> {
+        let window = self.wait.would_start_with?;
+        let (gpus, other) = self.kept()?;
+        let is_fixed = self.label.terms.as_ref().is_some_and(|terms| terms.short_job == window);
+        // A gap that ends at a set time shrinks while the advice is being typed.
+        let limit = if is_fixed { window } else { window - (window / 3).min(Duration::from_secs(30)) };
+        let options = if limit < Duration::from_secs(1) {
+            "--preemptible".to_owned()
+        } else {
+            format!("--time-limit {} or less, or --preemptible", units::show_duration(limit))
+        };
+        let cause = format!("{gpus} kept for {}", name_waiter(other));
+        Some(with_ending(&cause, &format!("; it would start now with {options}")))
+    }
+
+    fn jobs_to_preempt(&self) -> Option<String> {
+        let keys: Vec<_> = self.wait.preempts.iter().map(|at| self.plan.world.holders[*at].key()).collect();
+        self.held_by(self.seen.reservations.iter().filter(|reservation| keys.contains(&reservation.holder.key())))
+    }
+
+    /// The first obstacle, and how many other GPUs are not to be had either.
+    fn obstacle(&self) -> Option<String> {
+        let wanted = &self.label.want.gpus;
+        let first = wanted.iter().find_map(|gpu| self.seen.obstacle(self.label, gpu))?;
+        let is_blocked = |gpu: &&Uuid| self.seen.obstacle(self.label, gpu).is_some() || self.seen.taken(gpu) > 0;
+        let others = match wanted.iter().filter(|gpu| **gpu != first.gpu).filter(is_blocked).count() {
+            0 => String::new(),
+            1 => "; 1 other GPU is not free".to_owned(),
+            count => format!("; {count} other GPUs are not free"),
+        };
+        Some(with_ending(&format!("{} {}", self.gpus_are([&first.gpu]), text::escape(&first.why)), &others))
+    }
+
+    /// Those of the reservations that are on the wanted GPUs: one in full, or a summary of several.
+    fn held_by<'r>(&self, reservations: impl Iterator<Item = &'r Reservation>) -> Option<String> {
+        let wanted = &self.label.want.gpus;
+        let holds = |reservation: &Reservation, gpu: &Uuid| reservation.holder.claims.contains_key(gpu);
+        let holders: Vec<_> = reservations.filter(|it| wanted.iter().any(|gpu| holds(it, gpu))).collect();
+        let gpus = self.gpus_are(wanted.iter().filter(|gpu| holders.iter().any(|it| holds(it, gpu))));
+        match holders[..] {
+            [] => None,
+            [holder] => Some(format!("{gpus} held by {}", describe_holder(holder))),
+            _ => Some(format!("{gpus} held by {}", describe_holders(&holders))),
         }
+    }
+
+    /// "GPU 0 is", "GPUs 0,1 are" or "12 GPUs are".
+    fn gpus_are<'u>(&self, uuids: impl IntoIterator<Item = &'u Uuid>) -> String {
+        let id = |uuid: &Uuid| match self.gpus.iter().find(|gpu| gpu.uuid.as_ref() == Some(uuid)) {
+            Some(gpu) => gpu.id(),
+            None => format!("{:.12}", uuid.to_string()),
+        };
+        let ids: Vec<_> = uuids.into_iter().map(id).collect();
+        let list = ids.join(",");
+        match ids.len() {
+            1 => format!("GPU {list} is"),
+            _ if list.len() <= LONGEST_GPU_LIST => format!("GPUs {list} are"),
+            count => format!("{count} GPUs are"),
+        }
+    }
+}
+
+/// Joins the two. If they are too long for a reason, it is the start that is cut.
+fn with_ending(start: &str, ending: &str) -> String {
+    text::fit(start, LONGEST_REASON.saturating_sub(ending.width())) + ending
+}
+
+fn name_user(uid: u32) -> String {
+    text::fit(&sys::user_name(uid), LONGEST_NAME)
+}
+
+fn name_waiter(entry: &QueueEntry) -> String {
+    match &entry.label {
+        Some(label) => format!("{} (pid {})", name_user(entry.owner), label.job.pid),
+        None => name_user(entry.owner),
     }
 }
 
 fn describe_holder(reservation: &Reservation) -> String {
-    let user = sys::user_name(reservation.holder.owner);
+    let user = name_user(reservation.holder.owner);
     let Some(label) = &reservation.label else { return user };
-    let command = text::fit(&text::escape(&label.job.command), 30);
-    match reservation.stage {
-        _ if !reservation.out_of_reach().is_empty() => {
-            format!("{user} ({command}, which is over but for another user's process; see `gpulock status`)")
-        }
-        _ if label.is_leaving => format!("{user} ({command}, pid {}, which has been told to end)", label.job.pid),
-        _ if reservation.is_preemptible() => {
-            format!("{user} ({command}, pid {}, which gives way to a job that waits)", label.job.pid)
-        }
-        Stage::Lingering => {
-            format!("{user} (lingering after {command}, pid {}; id {})", label.job.pid, reservation.holder.id)
-        }
-        _ => format!("{user} ({command}, pid {})", label.job.pid),
+    let command = text::fit(&text::escape(&label.job.command), LONGEST_NAME);
+    let pid = label.job.pid;
+    if !reservation.out_of_reach().is_empty() {
+        format!("{user} ({command}, kept by another user's process; see `gpulock status`)")
+    } else if label.is_leaving {
+        format!("{user} ({command}, pid {pid}, told to end)")
+    } else if reservation.is_preemptible() {
+        format!("{user} ({command}, pid {pid}, preemptible)")
+    } else if reservation.stage == Stage::Lingering {
+        format!("{user} (lingering after {command}, pid {pid}; id {})", reservation.holder.id)
+    } else {
+        format!("{user} ({command}, pid {pid})")
     }
+}
+
+fn describe_holders(holders: &[&Reservation]) -> String {
+    let owners: BTreeSet<_> = holders.iter().map(|reservation| reservation.holder.owner).collect();
+    let users = match owners.len() {
+        ..=2 => text::join(owners.into_iter().map(name_user), " and "),
+        count => text::count(count, "user"),
+    };
+    let kind = if holders.iter().all(|reservation| reservation.is_preemptible()) { "preemptible job" } else { "job" };
+    let lingering = match holders.iter().filter(|reservation| reservation.stage == Stage::Lingering).count() {
+        0 => String::new(),
+        count => format!(" ({count} lingering)"),
+    };
+    format!("{} of {users}{lingering}", text::count(holders.len(), kind))
 }

@@ -1,4 +1,4 @@
-//! What a waiter tells its user: one line on why, and on a terminal a live one on how long.
+//! What a waiter tells its user: one line on why and for how long, and on a terminal a live one on its progress.
 
 use std::io::{self, Write};
 use std::time::{Duration, Instant};
@@ -9,128 +9,189 @@ use super::attempt::Blockage;
 use super::pool::Pool;
 use super::scope::Scope;
 use super::waiter::Waiter;
-use crate::plan::Observation;
-use crate::plan::planner;
+use crate::ledger::JobKey;
 use crate::plan::reason::reason;
-use crate::{text, units};
+use crate::plan::{Observation, planner};
+use crate::{sys, text, units};
 
 /// In a longer queue, an exact place is not worth reading every ticket at each arrival.
 const MAX_COUNTED: usize = 20;
+/// The same for an estimate of the start. It is made only where some job has a time limit, and tells the user more.
+const MAX_ESTIMATED: usize = 100;
+/// In a longer queue, the live line is drawn only when the waiter wakes anyway.
+const MAX_TICKING: usize = 50;
 
 pub struct WaitNotice {
     quiet: bool,
     since: Instant,
-    announced: bool,
-    told_of_no_room: bool,
-    /// The live line is wanted: we have announced the wait, on a terminal.
-    live: bool,
-    drawn: bool,
-    /// How many were ahead, and when to count again.
-    ahead: Option<(usize, Instant)>,
+    has_announced: bool,
+    has_announced_no_room: bool,
+    /// Whether the live line is wanted: the wait has been announced, on a terminal.
+    is_live: bool,
+    is_drawn: bool,
+    /// What the live line shows, and when to find that out again.
+    position: Option<(Position, Instant)>,
 }
 
+/// Where a waiter stands in the whole queue.
+#[derive(Clone, Copy)]
+struct Position {
+    ahead: usize,
+    /// As uptime, if every job runs to its time limit. None if that does not decide it.
+    starts: Option<Duration>,
+}
+
+// In each method, `length` is roughly that of the queue.
 impl WaitNotice {
     pub fn new(quiet: bool) -> WaitNotice {
         WaitNotice {
             quiet,
             since: Instant::now(),
-            announced: false,
-            told_of_no_room: false,
-            live: false,
-            drawn: false,
-            ahead: None,
+            has_announced: false,
+            has_announced_no_room: false,
+            is_live: false,
+            is_drawn: false,
+            position: None,
         }
     }
 
     pub fn has_announced(&self) -> bool {
-        self.announced
+        self.has_announced
     }
 
-    /// `length` is roughly that of the queue.
     pub fn announce(&mut self, scope: &Scope, waiter: &Waiter, blockage: &Blockage, length: usize) -> Result<()> {
-        self.announced = true;
-        if !self.quiet {
-            text::say(&format!("waiting for {}: {}", wanted(&scope.pool), explain(scope, waiter, blockage, length)?));
-            self.live = text::can_redraw(io::stderr());
+        self.has_announced = true;
+        if self.quiet {
+            return Ok(());
         }
+        let may_have_estimate = may_have_estimate(blockage);
+        let is_worth_reading = length <= if may_have_estimate { MAX_ESTIMATED } else { MAX_COUNTED };
+        let position = is_worth_reading.then(|| Position::read(scope, waiter)).transpose()?;
+        let start = match position.and_then(|position| position.starts) {
+            Some(starts) => expected_start(starts),
+            None if may_have_estimate && position.is_none() => "see `gpulock status` for its start".to_owned(),
+            None => "start time unknown".to_owned(),
+        };
+        let why = explain(scope, blockage, position, length);
+        text::say(&format!("waiting for {}: {why}; {start}{}", wanted(&scope.pool), scope.mask_hint));
+        self.is_live = text::can_redraw(io::stderr());
         Ok(())
     }
 
-    /// For a lock folder that has no room even for a name.
+    /// For a lock folder that has no inode left for a ticket.
     pub fn announce_no_room(&mut self, error: &anyhow::Error) {
-        if !std::mem::replace(&mut self.told_of_no_room, true) && !self.quiet {
+        if !self.has_announced_no_room && !self.quiet {
             text::say(&format!("waiting for room in the lock folder: {error}"));
         }
+        self.has_announced_no_room = true;
     }
 
+    /// The message of a waiter that gives up.
     pub fn refusal(&self, scope: &Scope, waiter: &Waiter, blockage: &Blockage, length: usize) -> Result<String> {
         if self.quiet {
             return Ok(String::new());
         }
-        let (wanted, why) = (wanted(&scope.pool), explain(scope, waiter, blockage, length)?);
-        Ok(match waiter.request.timeout.filter(|timeout| !timeout.is_zero()).map(humantime::format_duration) {
+        let position = (1..=MAX_COUNTED).contains(&length).then(|| Position::read(scope, waiter)).transpose()?;
+        let wanted = wanted(&scope.pool);
+        let why = explain(scope, blockage, position, length) + &scope.mask_hint;
+        Ok(match waiter.request.timeout.filter(|timeout| !timeout.is_zero()) {
             Some(timeout) => {
+                let timeout = units::show_exact_duration(timeout);
                 format!("did not get {wanted} within {timeout}: {why}\nTry again later, or raise --timeout.")
             }
-            None => format!("cannot get {wanted} now: {why}\nTry again later, or let gpulock wait."),
+            None if blockage.wait.preempts.is_empty() => {
+                format!("cannot get {wanted} now: {why}\nTry again later, or let gpulock wait.")
+            }
+            None => format!(
+                "cannot get {wanted} now: {why}\n\
+                 A preemptible job ends only for a job that waits. Use --timeout 1m in place of --nonblock."
+            ),
         })
     }
 
     /// Updates the live line, and returns when to do so next.
     pub fn redraw(&mut self, scope: &Scope, waiter: &Waiter, length: usize) -> Result<Option<Instant>> {
-        if !self.live {
+        // A background job would scribble over the prompt, or be stopped for trying.
+        let is_in_background = || nix::unistd::tcgetpgrp(io::stderr()).is_ok_and(|it| it != nix::unistd::getpgrp());
+        if !self.is_live || is_in_background() {
             return Ok(None);
         }
         let now = Instant::now();
-        // A background job would scribble over the prompt, or be stopped for trying.
-        if nix::unistd::tcgetpgrp(io::stderr()).is_ok_and(|group| group != nix::unistd::getpgrp()) {
-            return Ok(None);
-        }
-        // Counting costs more the longer the queue is, so it is then done less often.
-        let (ahead, _) = match self.ahead {
-            Some(counted) if now < counted.1 => counted,
-            _ => *self.ahead.insert((count_ahead(scope, waiter)?, now + Duration::from_millis(200 * length as u64))),
+        let position = match self.position {
+            Some((position, read_again_at)) if now < read_again_at => position,
+            _ => {
+                let position = Position::read(scope, waiter)?;
+                // That costs more the longer the queue is, so it is then done less often.
+                self.position = Some((position, now + Duration::from_millis(200 * length as u64)));
+                position
+            }
         };
-        let waited = humantime::format_duration(Duration::from_secs(self.since.elapsed().as_secs()));
-        let line = format!("gpulock: place {} in the queue, waited {waited}", ahead + 1);
+        let waited = units::show_exact_duration(Duration::from_secs(self.since.elapsed().as_secs()));
+        let mut line = format!("gpulock: place {} in the queue, waited {waited}", position.ahead + 1);
+        if let Some(starts) = position.starts {
+            line += &format!(", {}", expected_start(starts));
+        }
         let columns = terminal_size::terminal_size_of(io::stderr()).map_or(80, |(width, _)| usize::from(width.0));
         let _ = io::stderr().write_all(format!("\r{}\x1b[K", text::fit(&line, columns.saturating_sub(1))).as_bytes());
-        self.drawn = true;
-        Ok((length < 50).then(|| now + Duration::from_secs(1)))
+        self.is_drawn = true;
+        Ok((length < MAX_TICKING).then(|| now + Duration::from_secs(1)))
     }
 
+    /// Erases the live line.
     pub fn clear(&mut self) {
-        if std::mem::take(&mut self.drawn) {
+        if std::mem::take(&mut self.is_drawn) {
             let _ = io::stderr().write_all(b"\r\x1b[K");
         }
     }
 }
 
+impl Position {
+    /// Reads every ticket, where a plan reads only those that could start.
+    fn read(scope: &Scope, waiter: &Waiter) -> Result<Position> {
+        let ledger = &scope.ledger;
+        let mut places = scope.places()?;
+        places.retain(|place| place.id != waiter.place.id);
+        let mut entries = ledger.queue_entries(&places)?;
+        entries.push(waiter.published_entry());
+        let plan = Observation::of(ledger, scope.parent.as_ref(), entries, ledger.reservations()?).plan();
+        let Some(me) = plan.find(JobKey::ours(waiter.place.id)) else { return Ok(Position { ahead: 0, starts: None }) };
+        let ahead = planner::serving_order(&plan.world).iter().position(|at| *at == me).unwrap_or(0);
+        let starts = if places.len() <= MAX_ESTIMATED { planner::starts(&plan.world)[me] } else { None };
+        Ok(Position { ahead, starts })
+    }
+}
+
+/// False if no holder is known to end, so that there can be no estimate.
+fn may_have_estimate(blockage: &Blockage) -> bool {
+    blockage.plan.world.holders.iter().any(|holder| holder.until.is_some() || holder.is_preemptible)
+}
+
+fn expected_start(starts: Duration) -> String {
+    match starts.saturating_sub(sys::uptime()) {
+        left if left < Duration::from_secs(1) => "expected to start shortly".to_owned(),
+        left => format!("expected to start in {}", units::show_duration(left)),
+    }
+}
+
 fn wanted(pool: &Pool) -> String {
-    let gpus = match pool.count == pool.candidates.len() && pool.count <= 4 {
-        true => format!("GPU {}", text::join(pool.candidates.iter().map(|candidate| candidate.gpu.id()), ",")),
-        false => text::count(pool.count, "GPU"),
+    let gpus = if pool.count == pool.candidates.len() && pool.count <= 4 {
+        format!("GPU {}", text::join(pool.candidates.iter().map(|candidate| candidate.gpu.id()), ","))
+    } else {
+        text::count(pool.count, "GPU")
     };
-    pool.share().map_or(gpus.clone(), |share| format!("{} of {gpus}", units::show_share(share)))
+    match pool.share() {
+        Some(share) => format!("{} of {gpus}", units::show_share(share)),
+        None => gpus,
+    }
 }
 
-fn explain(scope: &Scope, waiter: &Waiter, blockage: &Blockage, length: usize) -> Result<String> {
-    let queue = match length {
-        0 => String::new(),
-        1..=MAX_COUNTED => match count_ahead(scope, waiter)? {
-            0 => String::new(),
-            ahead => format!("; {ahead} ahead in the queue"),
-        },
-        _ => format!("; {length} in the queue"),
-    };
-    Ok(format!("{}{queue}{}", reason(&blockage.seen, &blockage.plan, blockage.me, &scope.gpus), scope.mask_hint))
-}
-
-fn count_ahead(scope: &Scope, waiter: &Waiter) -> Result<usize> {
-    let (ledger, me) = (&scope.ledger, waiter.place.id);
-    let places = scope.places()?;
-    let others = places.iter().filter(|place| place.id != me).filter_map(|place| ledger.queue_entry(place).transpose());
-    let entries = others.chain([Ok(waiter.entry())]).collect::<Result<_>>()?;
-    let world = Observation::of(ledger, scope.parent.as_ref(), entries, ledger.reservations()?).plan().world;
-    Ok(planner::serving_order(&world).iter().position(|at| world.waiters[*at].id == me).unwrap_or(0))
+/// The reason, and how many others wait.
+fn explain(scope: &Scope, blockage: &Blockage, position: Option<Position>, length: usize) -> String {
+    let why = reason(&blockage.seen, &blockage.plan, blockage.me, &scope.gpus);
+    match position {
+        Some(Position { ahead: 0, .. }) => why,
+        Some(Position { ahead, .. }) => format!("{why}; {ahead} ahead in the queue"),
+        None if length == 0 => why,
+        None => format!("{why}; {length} in the queue"),
+    }
 }

@@ -50,7 +50,7 @@ impl Pool {
             let unsuited = unsuited(request, gpu);
             wanted += usize::from(unsuited.is_none());
             let outcome = match (unsuited, mask) {
-                (_, Some(mask)) if !visible.contains(&gpu) => Err(format!("not in {}={mask:?}", mask::NAME)),
+                (_, Some(mask)) if !visible.contains(&gpu) => Err(format!("not in {}", mask::show(mask))),
                 (Some(why), _) if gpu.fault.is_none() => Err(why),
                 _ => candidate(request, gpu, parent),
             };
@@ -112,7 +112,7 @@ fn unsuited(request: &Request, gpu: &Gpu) -> Option<String> {
     if let Some(model) = &request.model
         && !gpu.name.as_ref().is_some_and(|name| name.to_lowercase().contains(&model.trim().to_lowercase()))
     {
-        return Some(format!("{name} does not match --model {model:?}"));
+        return Some(format!("{name} does not match --model {}", text::quote(model)));
     }
     match (request.min_memory?, gpu.memory) {
         (_, None) => Some(format!("{name} does not report its memory, which --min-memory needs")),

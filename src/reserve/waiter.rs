@@ -67,11 +67,18 @@ impl<'a> Waiter<'a> {
         self.queued.as_mut().map_or(Ok(()), |(ticket, _)| ticket.renew(&scope.ledger, &self.place, &self.label))
     }
 
-    /// Without our reports, as the caller has fresher ones.
+    /// Our entry as others read it.
+    pub fn published_entry(&self) -> QueueEntry {
+        QueueEntry { place: self.place.clone(), owner: sys::uid(), is_awake: true, label: Some(self.label.clone()) }
+    }
+
+    /// The same without the obstacles that we have published, for a caller that has fresher ones.
     pub fn entry(&self) -> QueueEntry {
-        let mut label = self.label.clone();
-        label.watch.obstacles.clear();
-        QueueEntry { place: self.place.clone(), owner: sys::uid(), is_awake: true, label: Some(label) }
+        let mut entry = self.published_entry();
+        if let Some(label) = &mut entry.label {
+            label.watch.obstacles.clear();
+        }
+        entry
     }
 
     pub fn is_queued(&self) -> bool {

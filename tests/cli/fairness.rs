@@ -44,7 +44,7 @@ fn invariant_07_a_job_that_ends_in_time_uses_a_kept_gpu() {
     let mut holder = host.run("--time-limit 7d").start();
     let mut large = host.enqueue(host.run("--gpus all"));
     let unlimited = host.enqueue(host.run(""));
-    assert_mentions(&host.run("--time-limit 8d").must_wait(), &["GPU 1,2 is kept for", "--time-limit 6d23h or less"]);
+    assert_mentions(&host.run("--time-limit 8d").must_wait(), &["GPUs 1,2 are kept for", "--time-limit 6d23h or less"]);
 
     let mut fillers = [(); 2].map(|()| host.run("--time-limit 6d23h").start());
     let mut queued_filler = host.enqueue(host.run("--time-limit 1d"));
@@ -106,10 +106,7 @@ fn the_table_the_waiting_line_and_the_refusal_give_one_reason() {
     small.says("waiting");
 
     let reason = waiter(&host, small.pid)["reason"].as_str().unwrap().to_owned();
-    assert_mentions(
-        &reason,
-        &["GPU 3 is busy", "GPU 0 is held by", &format!("(pid {}), who waits", large.pid), "15m or less"],
-    );
+    assert_mentions(&reason, &["GPUs 1,2 are kept for", &format!("(pid {})", large.pid), "15m or less"]);
     for text in [small.stderr(), host.run("").must_wait(), host.gpulock("status").env("COLUMNS", "400").ok()] {
         assert_mentions(&text, &[&reason]);
     }

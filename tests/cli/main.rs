@@ -23,6 +23,7 @@ mod jobs;
 mod keeper;
 mod launching;
 mod lost_keeper;
+mod messages;
 mod namespaces;
 mod nesting;
 mod outages;

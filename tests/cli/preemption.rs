@@ -71,17 +71,17 @@ fn the_youngest_goes_first_also_within_one_clock_tick() {
 fn neither_nonblock_nor_another_preemptible_job_preempts() {
     let host = Host::new(1);
     let mut job = host.run("--preemptible").start();
-    assert_mentions(&host.run("").must_wait(), &["gives way to a job that waits"]);
+    assert_mentions(&host.run("").must_wait(), &[", preemptible)", "Use --timeout 1m"]);
     host.run("--preemptible --priority 9 --timeout 1.2 true").fails(75);
     job.finish();
 }
 
 #[test]
-fn one_whose_keeper_was_killed_is_not_said_to_give_way() {
+fn one_whose_keeper_was_killed_is_not_said_to_be_preemptible() {
     let host = Host::new(1);
     let job = host.run("--preemptible").start();
     kill(host.keeper(job.pid));
-    assert!(!host.run("").must_wait().contains("gives way"));
+    assert!(!host.run("").must_wait().contains("preemptible"));
 }
 
 #[test]

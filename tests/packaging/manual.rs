@@ -35,8 +35,19 @@ fn terms(heading: &str) -> BTreeSet<String> {
 
 fn commands() -> Vec<String> {
     let help = gpulock(&["--help"]);
-    let lines = help.lines().skip_while(|line| *line != "Commands:").skip(1).take_while(|line| !line.is_empty());
+    let lines = help.lines().take_while(|line| *line != "Options:").filter(|line| line.starts_with("  "));
     lines.map(|line| line.split_whitespace().next().unwrap().to_owned()).collect()
+}
+
+#[test]
+fn the_help_lists_the_commands_in_groups_with_run_and_status_first() {
+    assert_eq!(commands()[..2], ["run", "status"]);
+    for words in ["--help", "-h", "help"] {
+        let help = gpulock(&[words]);
+        let groups: Vec<_> = help.split("\n\n").skip(2).take_while(|group| !group.starts_with("Options:")).collect();
+        assert_eq!(groups.len(), 5, "{help}");
+        assert!(groups.iter().flat_map(|group| group.lines()).all(|line| line.len() <= 80), "{help}");
+    }
 }
 
 #[test]

@@ -160,7 +160,7 @@ def test_a_failure_raises_though_sigchld_is_ignored(host):
 def test_a_waiter_says_why_while_it_waits(host):
     holder = host.occupy("--gpus", "all")
     waiter = host.spawn(*python("with gpulock.reserve(timeout=80): gpu_job.work()"), stderr=subprocess.PIPE)
-    assert waiter.stderr.readline().startswith("gpulock: waiting for 1 GPU: GPU 0,1,2,3 is held by ")
+    assert waiter.stderr.readline().startswith("gpulock: waiting for 1 GPU: GPUs 0,1,2,3 are held by ")
     holder.finish()
     assert host.job().gpu == "0"
 

@@ -34,7 +34,7 @@ pub fn visible(inventory: &Inventory, usage: &[(&Gpu, Usage)]) -> Result<Finding
         return Ok(Finding::Ok(format!("{} does not limit the pool, so every GPU is in it", mask::NAME)));
     };
     let shown = mask::visible(&value, &inventory.gpus)?;
-    let summary = format!("{}={value:?} makes the pool {}", mask::NAME, ids(shown.iter().copied()));
+    let summary = format!("{} makes the pool {}", mask::show(&value), ids(shown.iter().copied()));
     let entries: Vec<_> = value.split(',').map(str::trim).filter(|entry| !entry.is_empty()).collect();
     let is_uuid = |entry: &&str| entry.starts_with(char::is_alphabetic);
     let has_server = usage.iter().flat_map(|(_, usage)| &usage.processes).any(|client| client.is_mps_server);

@@ -84,9 +84,9 @@ fn check_is_ours(folder: &Path) -> Result<()> {
         .flatten()
         .flatten()
         .map(|entry| entry.file_name().to_string_lossy().into_owned());
-    match names.find(|name| {
-        !is_open && !Ledger::is_own_name(name) && !(history::is_history_file(name) && name.ends_with(".jsonl"))
-    }) {
+    let is_ours =
+        |name: &str| Ledger::is_own_name(name) || (history::is_history_file(name) && name.ends_with(".jsonl"));
+    match names.find(|name| !is_open && !is_ours(name)) {
         Some(name) => bail!(
             "{0} holds other files, such as {name:?}, and setup would let every user write in it\nName a folder for gpulock alone, such as {0}/gpulock.",
             folder.display()

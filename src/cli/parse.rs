@@ -1,0 +1,58 @@
+//! Turns the command line into a command, the help, or a usage error.
+
+use anyhow::anyhow;
+use clap::error::{ContextKind, ContextValue, ErrorKind};
+use clap::{Parser, Subcommand, ValueEnum};
+
+use super::{Cli, Command, HoldFormat, help};
+use crate::text;
+
+pub enum Parsed {
+    Command(Box<Cli>),
+    /// Help or the version was asked for.
+    Text(String),
+    /// A usage error. If it is `hold`'s, the format that its caller is about to evaluate.
+    Refused(anyhow::Error, Option<HoldFormat>),
+}
+
+pub fn parse() -> Parsed {
+    match Cli::try_parse() {
+        Ok(cli) => Parsed::Command(Box::new(cli)),
+        Err(version) if version.kind() == ErrorKind::DisplayVersion => Parsed::Text(version.to_string()),
+        Err(plain) if plain.kind() == ErrorKind::DisplayHelp => {
+            // Parsed again, so that only those who ask for help pay for making the groups.
+            let grouped = help::with_groups().try_get_matches().err();
+            Parsed::Text(grouped.unwrap_or(plain).to_string())
+        }
+        Err(error) => {
+            let message = with_short_quotes(error).to_string().replace("\n\n", "\n");
+            Parsed::Refused(anyhow!("{}", message.strip_prefix("error: ").unwrap_or(&message)), hold_format())
+        }
+    }
+}
+
+/// clap quotes the whole of a word that it refuses.
+fn with_short_quotes(mut error: clap::Error) -> clap::Error {
+    for kind in [ContextKind::InvalidValue, ContextKind::InvalidArg, ContextKind::InvalidSubcommand] {
+        let Some(ContextValue::String(word)) = error.get(kind) else { continue };
+        let short = text::shorten(&text::escape(word), text::LONGEST_QUOTE);
+        if short != *word {
+            error.insert(kind, ContextValue::String(short));
+            // The tips repeat it.
+            error.remove(ContextKind::Suggested);
+        }
+    }
+    error
+}
+
+/// The `--format` of a `hold` that was refused. It is read by hand, because clap stops at the first bad word.
+fn hold_format() -> Option<HoldFormat> {
+    let words: Vec<_> = std::env::args_os().skip(1).map(|word| word.to_string_lossy().into_owned()).collect();
+    if words.iter().find(|word| Command::has_subcommand(word))? != "hold" {
+        return None;
+    }
+    let pieces: Vec<_> = words.iter().flat_map(|word| word.splitn(2, '=')).collect();
+    let option = pieces.windows(2).rfind(|pair| pair[0] == "--format");
+    let named = option.and_then(|pair| HoldFormat::from_str(pair[1], true).ok());
+    Some(named.unwrap_or(HoldFormat::Sh))
+}
