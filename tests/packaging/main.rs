@@ -1,7 +1,8 @@
-//! What ships beside the binary: the man page, the completions and the tmpfiles entry.
+//! What ships beside the binary: the man page, the completions, the tmpfiles entry and the map of the source.
 
 mod completions;
 mod manual;
+mod source;
 
 use std::fs;
 use std::path::{Path, PathBuf};
