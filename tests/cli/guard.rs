@@ -207,7 +207,7 @@ fn another_users_share_is_safe_even_without_its_label_or_its_claim() {
     host.put_on_gpu(0, second.pid);
     assert_eq!(guard(&host, "--kill-after 0"), "");
     let mut bare = bob_on_gpu(&host);
-    fs::remove_file(host.path(&format!("locks/v1/labels/{}.held", second.id()))).unwrap();
+    fs::remove_file(host.label(&mut second)).unwrap();
     assert_spared(&host, &mut bare, "may be working for a job");
 
     // The first user made the folder, and so can do this.

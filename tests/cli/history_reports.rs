@@ -50,7 +50,7 @@ fn an_old_file_is_read_only_for_a_job_that_still_runs() {
     eventually("it is in the history", || notes(&host, "") == json!(["long"]));
     kill(host.keeper(job.pid));
     // Without its label, nothing says when it began.
-    std::fs::remove_file(host.path(&format!("locks/v1/labels/{}.held", job.id()))).unwrap();
+    std::fs::remove_file(host.label(&mut job)).unwrap();
     let file = host.path("history").join(names_in(host.path("history")).remove(0));
     File::open(file).unwrap().set_modified(SystemTime::UNIX_EPOCH).unwrap();
     assert_eq!(notes(&host, "--since 1h"), json!(["long"]));

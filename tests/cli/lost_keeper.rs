@@ -66,7 +66,7 @@ fn a_process_that_has_got_a_leftovers_pid_is_spared() {
     let mut job = host.run("").start();
     let (id, daemon, keeper) = (job.id(), job.background(), host.keeper(job.pid));
     job.finish();
-    eventually("it lingers", || host.status()["reservations"][0]["state"] == "lingering");
+    host.comes_to_linger();
     kill(keeper);
     clock_ticks();
     let mut later = host.shell();

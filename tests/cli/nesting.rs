@@ -66,7 +66,7 @@ fn a_released_hold_lingers_for_an_inner_run_that_has_lost_its_label() {
     shell.ask("gpulock release");
     eventually("its keeper has the order", || host.reservation(shell.pid)["state"] == "lingering");
     stop(host.keeper(inner.pid));
-    std::fs::remove_file(host.path(&format!("locks/v1/labels/{}.held", inner.id()))).unwrap();
+    std::fs::remove_file(host.label(&mut inner)).unwrap();
     assert_mentions(&host.run("").must_wait(), &["lingering"]);
 }
 

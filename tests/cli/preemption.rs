@@ -162,7 +162,7 @@ fn a_share_that_outgrows_its_size_still_gives_way() {
 fn a_submitted_command_that_has_finished_does_not_run_again() {
     let host = Host::new(1);
     let id = host.submit("--preemptible sh -c").arg("echo ran >>runs; sleep 600 & exit 0").ok();
-    eventually("it lingers", || host.status()["reservations"][0]["state"] == "lingering");
+    host.comes_to_linger();
     host.run("true").ok();
     host.gpulock("wait").arg(id).fails(143);
     assert_eq!(host.read("runs"), "ran\n");

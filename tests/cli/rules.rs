@@ -48,7 +48,7 @@ fn invariant_07_a_large_request_is_not_starved_by_its_users_later_ones() {
     let (mut large, mut small) = (host.enqueue(run(&host, "--gpus 2")), host.enqueue(run(&host, "")));
     jobs[0].finish();
     host.comes_to_reservations(1);
-    assert_mentions(&run(&host, "").must_wait(), &["an earlier request of its user"]);
+    assert_mentions(&run(&host, "").must_wait(), &["an earlier job of this user goes first"]);
     jobs[1].finish();
     large.starts();
     assert!(!small.has_started());

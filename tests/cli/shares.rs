@@ -91,7 +91,7 @@ fn joiners_that_all_saw_the_same_room_do_not_all_take_it() {
 fn a_share_counts_for_its_size_whatever_happens_to_its_label() {
     let host = Host::new(1);
     let mut share = host.run("--share 0.75").start();
-    let label = host.path(&format!("locks/v1/labels/{}.held", share.id()));
+    let label = host.label(&mut share);
     let check = || {
         host.run("--share 0.5").must_wait();
         assert_eq!(host.run("--share 0.25").gets(), "0");

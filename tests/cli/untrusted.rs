@@ -53,7 +53,7 @@ fn invariant_12_a_replaced_label_hides_no_holder() {
     for plant in PLANTS {
         let host = used_host(1);
         let mut job = host.run("").start();
-        let label = host.path(&format!("locks/v1/labels/{}.held", job.id()));
+        let label = host.label(&mut job);
         fs::remove_file(&label).unwrap();
         plant(&host, &label);
 

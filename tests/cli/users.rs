@@ -80,7 +80,7 @@ fn invariant_10_another_users_id_is_ignored() {
 fn invariant_12_a_records_owner_is_its_files_owner() {
     let host = Host::for_many_users(1);
     let mut job = host.run("--note mine").user(ALICE).start();
-    chown(host.path(&format!("locks/v1/labels/{}.held", job.id())), Some(BOB), None).unwrap();
+    chown(host.label(&mut job), Some(BOB), None).unwrap();
     let row = &host.status()["reservations"][0];
     assert_eq!([&row["user"], &row["note"]], [&json!("61001"), &Value::Null]);
 }

@@ -41,7 +41,7 @@ fn a_job_whose_workers_are_ended_has_failed_though_its_command_exited_0() {
     host.gpulock("wait").arg(submit("--time-limit 300ms")).fails(143);
     for (order, has_keeper, status) in [("cancel", true, 143), ("cancel", false, 143), ("release", true, 0)] {
         let id = submit("");
-        eventually("it lingers", || host.status()["reservations"][0]["state"] == "lingering");
+        host.comes_to_linger();
         if !has_keeper {
             kill(host.status()["reservations"][0]["keeper_pid"].as_i64().unwrap() as i32);
         }

@@ -63,6 +63,11 @@ impl Host {
         fs::read_to_string(self.path(name)).unwrap()
     }
 
+    /// The path of a running job's label.
+    pub fn label(&self, job: &mut Job) -> PathBuf {
+        self.path(&format!("locks/v1/labels/{}.held", job.id()))
+    }
+
     /// Adds a line to a label.
     pub fn forge(&self, label: &str, change: impl FnOnce(&mut Value)) {
         let name = format!("locks/v1/labels/{label}");
@@ -255,6 +260,12 @@ impl Host {
     #[track_caller]
     pub fn comes_to_reservations(&self, count: usize) {
         eventually("the ended jobs let go", || self.status()["reservations"].as_array().unwrap().len() == count);
+    }
+
+    /// Returns once the oldest reservation lingers.
+    #[track_caller]
+    pub fn comes_to_linger(&self) {
+        eventually("it lingers", || self.status()["reservations"][0]["state"] == "lingering");
     }
 
     /// Returns once every keeper has done its last work and gone.
