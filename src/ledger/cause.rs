@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+/// Why a job is ended. `by` is the uid of the user who cancelled it, or whose job preempted it.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub enum Cause {
     TimeLimit,
@@ -12,9 +13,12 @@ pub enum Cause {
 impl Cause {
     pub(super) const UNKNOWN_USER: u32 = u32::MAX;
 
-    /// A cancel, by the user that this claim names if it is a cancel too.
-    pub(super) fn cancelled(claimed: Option<Cause>) -> Cause {
-        claimed.filter(|cause| matches!(cause, Cause::Cancelled { .. })).unwrap_or(Cause::Cancelled { by: None })
+    /// The cause for a cancelled job. It names a user only if `stated`, which came with the order, is a cancel too.
+    pub(super) fn cancelled(stated: Option<Cause>) -> Cause {
+        match stated {
+            Some(cause @ Cause::Cancelled { .. }) => cause,
+            _ => Cause::Cancelled { by: None },
+        }
     }
 }
 

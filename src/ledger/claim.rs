@@ -11,7 +11,7 @@ use nix::sys::stat::fstat;
 
 use super::lockfile::{try_lock, unlock};
 use super::marks::MarksFile;
-use super::names::{self, ClaimName};
+use super::names::{self, ClaimName, JobLifelineNames};
 use super::orders::{Inbox, Order};
 use super::ownership::{is_written_only_by_owner, under_a_free_name};
 use super::{
@@ -23,10 +23,10 @@ use crate::sys::procfs::{self, FileId};
 use crate::units::WHOLE;
 use crate::{sys, text};
 
-/// Keeps a claim's name within a file name's 255 bytes.
-const DEEPEST: usize = 12;
+/// How deep reservations may nest. This keeps a claim's name within the 255 bytes of a file name.
+const MAX_DEPTH: usize = 12;
 
-/// One GPU of an attempt.
+/// What an attempt asks for on one GPU.
 #[derive(Clone)]
 pub struct Bid {
     pub gpu: Uuid,
@@ -36,24 +36,26 @@ pub struct Bid {
     pub lock: LockMode,
 }
 
+/// The result of an attempt to claim GPUs.
 pub enum Claimed {
     Won(Box<Claim>),
+    /// Another process has this GPU's flock.
     Locked(Uuid),
-    /// Its lockfile cannot be used, and why.
+    /// This GPU's lockfile cannot be used, for the reason given.
     Unlockable(Uuid, String),
-    /// The locks were had, but the claims would exceed the GPU, or the parent has closed. With the withdrawn
-    /// claim's lifeline.
+    /// We got the locks but withdrew, because the claims would exceed a GPU or the parent takes no more nested runs.
+    /// The file is the lifeline of the withdrawn claim.
     Crowded(File),
 }
 
-/// Our own reservation. Dropping it closes our descriptors and no more: it never unlocks.
+/// Our own reservation. Dropping it only closes our descriptors, and never unlocks.
 pub struct Claim {
     pub id: Id,
     pub bids: Vec<Bid>,
     pub label: ReservationLabel,
     files: ClaimFiles,
     locks: Vec<File>,
-    /// None if it could not be made. That costs the description, not the GPU.
+    /// None if the file could not be made. The job then has no description, but keeps its GPUs.
     label_file: Option<File>,
     inbox: Inbox,
     /// When the job began, as uptime.
@@ -63,103 +65,130 @@ pub struct Claim {
 /// A reservation's lifelines and marks, and their names.
 struct ClaimFiles {
     claim_names: Vec<String>,
-    job_names: [String; 2],
+    job_names: JobLifelineNames,
+    /// The keeper's lifeline. Each claim is a name for it.
     keeper_end: File,
-    /// None in the keeper.
+    /// The reading end of the job's lifeline, which keeps that lifeline alive. None in the keeper.
     job_end: Option<File>,
+    /// The writing end of the job's lifeline, which shows when the job has gone.
     job_watch: File,
     marks_name: String,
     marks: MarksFile,
+}
+
+/// A lockfile whose flock we have.
+struct GpuLock {
+    file: File,
+    is_for_share: bool,
 }
 
 impl Ledger {
     /// Takes every GPU or none, and never blocks (guarantee 5).
     pub fn claim(&self, id: Id, parent: Option<&Holder>, bids: Vec<Bid>, label: ReservationLabel) -> Result<Claimed> {
         label.check_size()?;
-        let outer = parent.map(Holder::lineage).unwrap_or_default();
+        let ancestors = parent.map(Holder::lineage).unwrap_or_default();
         ensure!(
-            outer.len() < DEEPEST,
-            "reservations are nested more than {DEEPEST} deep\nRelease one, or nest fewer runs."
+            ancestors.len() < MAX_DEPTH,
+            "reservations are nested more than {MAX_DEPTH} deep\nRelease one, or nest fewer runs."
         );
-
-        // In one order, so that of two overlapping attempts one wins.
-        let mut ordered: Vec<_> = bids.iter().collect();
-        ordered.sort_by_key(|bid| &bid.gpu);
-        let mut locks = Vec::new();
-        for bid in &ordered {
-            let file = match self.lockfile_within(outer.last().copied(), &bid.gpu) {
-                Ok(Some(file)) => file,
-                Ok(None) => continue,
-                // That is the fault of the whole folder, and not of this GPU.
-                Err(error) if is_out_of_room(&error) || self.root.is_read_only() => return Err(error),
-                Err(error) => return Ok(Claimed::Unlockable(bid.gpu.clone(), text::one_line(&error))),
-            };
-            if !try_lock(&file, bid.lock)? {
-                return Ok(Claimed::Locked(bid.gpu.clone()));
-            }
-            locks.push((file, bid.portion.shared));
-        }
+        let locks = match self.lock_gpus(ancestors.last().copied(), &bids)? {
+            Ok(locks) => locks,
+            Err(failure) => return Ok(failure),
+        };
 
         let files = under_a_free_name(|tag| {
             let name = |bid: &Bid| {
-                ClaimName { ancestors: outer.clone(), id, portion: bid.portion, gpu: bid.gpu.clone(), tag }.text()
+                ClaimName { ancestors: ancestors.clone(), id, portion: bid.portion, gpu: bid.gpu.clone(), tag }.text()
             };
             self.publish_claims(bids.iter().map(name).collect(), id, tag, label.kind)
         })?;
         let label_file = self.create_label(&names::reservation_label(id)).ok();
 
-        let mut sound = true;
-        for (file, _) in locks.iter().filter(|(_, is_shared)| *is_shared) {
-            sound &= try_lock(file, LockMode::Shared)?;
+        let mut may_keep = true;
+        // The first share on a GPU has locked it exclusively. From now on, other shares may join.
+        for lock in locks.iter().filter(|lock| lock.is_for_share) {
+            may_keep &= try_lock(&lock.file, LockMode::Shared)?;
         }
-        // Publish, then look: of two rivals, at least one sees the other. This alone keeps shares
-        // within the whole, and keeps a deleted lockfile from freeing its GPU.
+        // We list the claims after publishing ours, so of two rivals at least one sees the other. Only this check
+        // keeps the shares within the whole GPU, and keeps a deleted lockfile from freeing its GPU.
         let holders = self.holders()?;
-        sound &= bids.iter().all(|bid| fits(&holders, JobKey::ours(id), &bid.gpu, bid.excess));
-        sound &= parent.is_none_or(|parent| self.takes_nested_runs(parent));
+        may_keep &= bids.iter().all(|bid| fits(&holders, JobKey::ours(id), &bid.gpu, bid.excess));
+        may_keep &= parent.is_none_or(|parent| self.takes_nested_runs(parent));
 
-        let locks = locks.into_iter().map(|(file, _)| file).collect();
+        let locks = locks.into_iter().map(|lock| lock.file).collect();
         let claim = Claim { id, bids, label, files, locks, label_file, inbox: Inbox::default(), began: None };
-        if sound {
+        if may_keep {
             claim.write_label();
             return Ok(Claimed::Won(Box::new(claim)));
         }
         Ok(Claimed::Crowded(claim.release(self)))
     }
 
-    /// Leaves no claim behind if it fails.
+    /// Locks every GPU or none. The inner error is `Locked` or `Unlockable`, for the first GPU that failed.
+    fn lock_gpus(&self, parent: Option<Id>, bids: &[Bid]) -> Result<Result<Vec<GpuLock>, Claimed>> {
+        // Everyone locks in the same order, so that one of two overlapping attempts wins.
+        let mut ordered: Vec<_> = bids.iter().collect();
+        ordered.sort_by_key(|bid| &bid.gpu);
+        let mut locks = Vec::new();
+        for bid in ordered {
+            let file = match self.lockfile_within(parent, &bid.gpu) {
+                Ok(Some(file)) => file,
+                Ok(None) => continue,
+                // These are faults of the whole folder, and not of this GPU.
+                Err(error) if is_out_of_room(&error) || self.root.is_read_only() => return Err(error),
+                Err(error) => return Ok(Err(Claimed::Unlockable(bid.gpu.clone(), text::one_line(&error)))),
+            };
+            if !try_lock(&file, bid.lock)? {
+                return Ok(Err(Claimed::Locked(bid.gpu.clone())));
+            }
+            locks.push(GpuLock { file, is_for_share: bid.portion.shared });
+        }
+        Ok(Ok(locks))
+    }
+
+    /// Makes the claims, the job's lifeline and the marks. Leaves no claim behind if it fails.
     fn publish_claims(&self, claim_names: Vec<String>, id: Id, tag: Option<Id>, kind: Kind) -> Result<ClaimFiles> {
-        let (job_names, marks_name) = (names::job(id, tag), names::marks(id, tag));
+        let job_names = JobLifelineNames::new(id, tag);
+        let marks_name = names::marks(id, tag);
         let (first, others) = claim_names.split_first().context("no GPU to claim")?;
         let keeper_end = self.held.publish_lifeline(first, lifeline::MODE)?;
         let make_the_rest = || {
-            others.iter().try_for_each(|name| self.held.link(first, name))?;
-            let job_end = self.held.make_lifeline(&job_names[0], OFlag::O_RDONLY, lifeline::MODE)?;
-            let job_watch = self.held.open(&job_names[0], OFlag::O_WRONLY)?;
-            // Now, because later a stranger could have taken the name.
-            self.held.link(&job_names[0], &job_names[1])?;
+            for name in others {
+                self.held.link(first, name)?;
+            }
+            let job_end = self.held.make_lifeline(&job_names.open, OFlag::O_RDONLY, lifeline::MODE)?;
+            let job_watch = self.held.open(&job_names.open, OFlag::O_WRONLY)?;
+            // The second name is made now, because a stranger could take it before it is needed.
+            self.held.link(&job_names.open, &job_names.closed)?;
             Ok((job_end, job_watch, MarksFile::create(&self.held, &marks_name, kind)?))
         };
         let (job_end, job_watch, marks) = make_the_rest().map_err(|errno: Errno| {
-            job_names.iter().chain(&claim_names).for_each(|name| self.held.owned_by(sys::uid()).remove(name));
+            for name in job_names.both().into_iter().chain(&claim_names) {
+                self.held.owned_by(sys::uid()).remove(name);
+            }
             unusable("write in", &self.held.path_of(""), errno)
         })?;
         Ok(ClaimFiles { claim_names, job_names, keeper_end, job_end: Some(job_end), job_watch, marks_name, marks })
     }
 }
 
-/// Whether a holder and its peers stay within what there is of a GPU.
+/// Whether the job and the other holders with the same parent fit in the GPU, or in the parent's part of it.
 fn fits(holders: &[Holder], job: JobKey, gpu: &Uuid, excess: u64) -> bool {
     let find = |job| holders.iter().find(|holder| holder.key() == job);
     let Some(holder) = find(job) else { return false };
     let parent = holder.parent_key().and_then(find);
     let room = parent.and_then(|parent| parent.claims.get(gpu)).map_or(WHOLE, |portion| portion.parts);
-    // Joining a parent that has no keeper can revive it just after someone else took its GPU.
-    taken(holders, holder.parent_key(), gpu) + excess <= room
-        && parent.is_none_or(|parent| {
-            parent.has_keeper
-                || (parent.ancestors.len() < holder.ancestors.len() && fits(holders, parent.key(), gpu, 0))
-        })
+    if taken(holders, holder.parent_key(), gpu) + excess > room {
+        return false;
+    }
+    match parent {
+        // Joining a parent that has no keeper can revive it just after someone else took its GPU. So the parent must
+        // fit too. Comparing the depths makes sure that the recursion ends.
+        Some(parent) if !parent.has_keeper => {
+            parent.ancestors.len() < holder.ancestors.len() && fits(holders, parent.key(), gpu, 0)
+        }
+        _ => true,
+    }
 }
 
 impl Claim {
@@ -171,33 +200,35 @@ impl Claim {
         Portion::share(self.bids.iter().map(|bid| bid.portion))
     }
 
-    /// What the job holds: enough to keep the GPUs without a keeper.
+    /// The descriptors that the job holds. They are enough to keep the GPUs without a keeper.
     pub fn job_fds(&self) -> Vec<BorrowedFd<'_>> {
         self.locks.iter().chain(&self.files.job_end).map(AsFd::as_fd).collect()
     }
 
+    /// The descriptors that the keeper holds.
     pub fn keeper_fds(&self) -> Vec<BorrowedFd<'_>> {
         let lifelines = [&self.files.keeper_end, &self.files.job_watch];
         let files = self.locks.iter().chain(lifelines).chain(&self.label_file);
         files.map(AsFd::as_fd).chain([self.files.marks.as_fd()]).collect()
     }
 
-    /// For the keeper, in which the job's descriptor is closed already.
+    /// Forgets the job's end of its lifeline. For the keeper, in which that descriptor is closed already.
     pub fn without_job_end(mut self) -> Claim {
         std::mem::forget(self.files.job_end.take());
         self
     }
 
-    /// Wakes poll when an order may have come.
+    /// A descriptor that wakes poll when an order may have come.
     pub fn bell(&self) -> BorrowedFd<'_> {
         self.files.keeper_end.as_fd()
     }
 
-    /// Wakes poll once no process holds the job's lifeline.
+    /// A descriptor that wakes poll once no process holds the job's lifeline.
     pub fn job_watch(&self) -> BorrowedFd<'_> {
         self.files.job_watch.as_fd()
     }
 
+    /// Whether no process holds the job's lifeline any more.
     pub fn job_has_gone(&self) -> bool {
         sys::fd::is_ready(&self.files.job_watch)
     }
@@ -206,7 +237,7 @@ impl Claim {
         self.files.job_watch.metadata().ok().map(|metadata| procfs::file_id(&metadata))
     }
 
-    /// Returns whether it had been rung.
+    /// Reads what was written to the keeper's lifeline. Returns whether anyone had rung.
     pub fn empty_bell(&mut self) -> bool {
         self.inbox.read(&self.files.keeper_end)
     }
@@ -215,57 +246,76 @@ impl Claim {
     pub fn begin(&mut self, limit: Option<Duration>) {
         self.began = Some(sys::uptime());
         self.label.start_time_limit(limit);
-        self.mark_times();
+        self.write_times_to_marks();
     }
 
-    fn mark_times(&self) {
+    fn write_times_to_marks(&self) {
         let _ = self.files.marks.set_times(self.began, self.label.until_uptime);
     }
 
-    /// How much time has been added since the last call.
+    /// Takes over a later end of the time limit, if `extend` has set one. Returns the time added since the last call.
     pub fn new_extension(&mut self) -> Option<Duration> {
-        let (old, marked) = (self.label.until_uptime?, self.files.marks.until());
+        let old = self.label.until_uptime?;
+        let marked = self.files.marks.until();
         let new = marked.max(compat::end_sent_to(&self.files.keeper_end))?;
         let more = new.checked_sub(old).filter(|more| !more.is_zero())?;
-        // Only if the marks are behind. Otherwise this could undo an extension that has come meanwhile.
+        // Write the marks only if they are behind. Otherwise this could undo an extension that has come meanwhile.
         if marked < Some(new) {
             let _ = self.files.marks.set_times(None, Some(new));
         }
         let until = self.label.until.and_then(|until| until.checked_add(more).ok());
-        self.relabel(|label| (label.until, label.until_uptime) = (until, Some(new)));
+        self.relabel(|label| {
+            label.until = until;
+            label.until_uptime = Some(new);
+        });
         Some(more)
     }
 
-    /// An order to end by force is returned only once.
+    /// The order that the keeper has been given, if any. An order to end by force is returned only once.
     pub fn new_order(&mut self) -> Option<Order> {
         self.inbox.new_order(&self.files.keeper_end, &self.files.marks)
     }
 
+    /// Changes the label, and writes it to its file.
     pub fn relabel(&mut self, change: impl FnOnce(&mut ReservationLabel)) {
         change(&mut self.label);
         self.write_label();
     }
 
-    /// Puts back what others have removed or swapped, and what there was no room for.
+    /// Puts back the marks and the label, if others have removed or swapped them or there was no room for them.
     pub fn repair(&mut self, ledger: &Ledger) {
+        self.repair_marks(ledger);
+        self.repair_label(ledger);
+    }
+
+    fn repair_marks(&mut self, ledger: &Ledger) {
         if self.files.marks.is_removed()
             && let Ok(marks) = MarksFile::create(&ledger.held, &self.files.marks_name, self.label.kind)
         {
             self.files.marks = marks;
-            self.mark_times();
+            self.write_times_to_marks();
         }
+    }
+
+    fn repair_label(&mut self, ledger: &Ledger) {
         let name = names::reservation_label(self.id);
-        let ours = self.label_file.as_ref().and_then(|file| fstat(file).ok());
-        let ours = ours.filter(|stat| stat.st_size > 0 && is_written_only_by_owner(stat));
-        if ours.is_some_and(|ours| ledger.labels.stat(&name).is_ok_and(|named| named.st_ino == ours.st_ino)) {
+        if self.is_label_intact(ledger, &name) {
             return;
         }
-        // Or the old one could be moved back once it is outdated.
+        // Empty the old file, or someone could move it back once it is outdated.
         if let Some(old) = self.label_file.take() {
             let _ = old.set_len(0);
         }
         self.label_file = ledger.create_label(&name).ok();
         self.write_label();
+    }
+
+    /// Whether our label's file has contents, can be written only by us, and still has its name.
+    fn is_label_intact(&self, ledger: &Ledger, name: &str) -> bool {
+        let Some(ours) = self.label_file.as_ref().and_then(|file| fstat(file).ok()) else { return false };
+        ours.st_size > 0
+            && is_written_only_by_owner(&ours)
+            && ledger.labels.stat(name).is_ok_and(|named| named.st_ino == ours.st_ino)
     }
 
     fn write_label(&self) {
@@ -274,25 +324,36 @@ impl Claim {
         }
     }
 
-    /// A further descriptor of the job's lifeline. None once it takes no more nested runs.
+    /// Opens another reading end of the job's lifeline. None once the reservation takes no more nested runs.
     pub fn join(&self, ledger: &Ledger) -> Option<File> {
-        ledger.held.owned_by(sys::uid()).join_lifeline(&self.files.job_names[0])
+        ledger.held.owned_by(sys::uid()).join_lifeline(&self.files.job_names.open)
     }
 
-    /// Admits no more nested runs. A nested run publishes its claim and then looks for this name, so
-    /// one of the two sides always sees the other.
+    /// Takes no more nested runs, by removing the first name of the job's lifeline.
+    ///
+    /// A nested run publishes its claim and then looks for that name, so one of the two sides always sees the other.
     pub fn close_to_nested_runs(&self, ledger: &Ledger) {
-        ledger.held.owned_by(sys::uid()).remove(&self.files.job_names[0]);
+        ledger.held.owned_by(sys::uid()).remove(&self.files.job_names.open);
     }
 
-    /// Frees the GPUs, even where other processes still have the descriptors. Returns the lifeline, whose
-    /// closing wakes the waiters.
+    /// Frees the GPUs, even if other processes still have the descriptors.
+    ///
+    /// Returns the keeper's lifeline. Closing it wakes the waiters.
     pub fn release(self, ledger: &Ledger) -> File {
-        self.locks.iter().for_each(unlock);
+        for lock in &self.locks {
+            unlock(lock);
+        }
         ledger.labels.remove(&names::reservation_label(self.id));
-        self.files.job_names.iter().chain([&self.files.marks_name]).for_each(|name| ledger.held.remove(name));
-        self.bids.iter().for_each(|bid| ledger.held.remove(&names::nested_lockfile(self.id, &bid.gpu)));
-        self.files.claim_names.iter().for_each(|name| ledger.held.remove(name));
+        for name in self.files.job_names.both() {
+            ledger.held.remove(name);
+        }
+        ledger.held.remove(&self.files.marks_name);
+        for bid in &self.bids {
+            ledger.held.remove(&names::nested_lockfile(self.id, &bid.gpu));
+        }
+        for name in &self.files.claim_names {
+            ledger.held.remove(name);
+        }
         self.files.keeper_end
     }
 }

@@ -1,7 +1,7 @@
 //! All that is done for releases 0.1 and 0.2, which may share a host with this one.
 //!
-//! To drop them, delete this file and each use of it that the compiler then names. docs/protocol.md says what users
-//! see of them. These differences need no code, because their jobs look like jobs that have lost a file:
+//! To drop that support, delete this file and each use of it that the compiler then names. docs/protocol.md says what
+//! users see of those releases. These differences need no code, as their jobs look like jobs that lost a file:
 //!
 //! - Neither release has a marks file, and both rename `ID.job` when they close it.
 //! - Their labels lack some fields, which are optional for that reason. A waiter of 0.1 has no `Terms`.
@@ -33,7 +33,7 @@ pub fn check_key_in_host_file(key: &str, file: &str, folder: &str) -> Option<Str
     rules::KEYS.contains(&key).then(|| format!("gpulock 0.1 cannot run while {key} is in {file}; move it to {folder}"))
 }
 
-/// Fails, or returns a warning, if 0.1 needs to see this key that is in the host's folder.
+/// Checks a key that is set in the host's folder. Fails or returns a warning if 0.1 would need to see that key.
 pub fn check_key_in_host_folder(key: &str, file: &str, folder: &str) -> Result<Option<String>> {
     match key {
         "dir" => bail!("gpulock 0.1 would not see it here, and so hand out the GPUs again; move it to {file}"),
@@ -44,7 +44,7 @@ pub fn check_key_in_host_folder(key: &str, file: &str, folder: &str) -> Result<O
 
 // Waiters of 0.1. They do not plan for others, ring nobody, and cannot be rung. Each waits for every earlier ticket.
 
-/// 0.1 uses all of a shape for its hash, so the prefix is missing.
+/// Whether the ticket is of 0.1. That release uses all the bits of a shape for its hash, so the prefix is missing.
 pub fn is_0_1(place: &Place) -> bool {
     place.shape >> 40 != SHAPE_PREFIX
 }
@@ -53,40 +53,42 @@ pub fn is_any_waiter_0_1(entries: &[QueueEntry]) -> bool {
     entries.iter().any(|entry| entry.is_awake && is_0_1(&entry.place))
 }
 
-/// No earlier ticket may wait for a waiter of 0.1, or the two would wait for each other.
+/// Whether this waiter must be served in order of arrival.
+///
+/// A waiter of 0.1 waits for every earlier ticket. If an earlier ticket waited for it too, neither would ever start.
 pub fn needs_arrival_order(place: &Place) -> bool {
     is_0_1(place)
 }
 
-/// How often a preemptible job's keeper makes the plan without being rung, because 0.1 does not ring it.
+/// How often a preemptible job's keeper plans without being rung. A waiter of 0.1 never rings it.
 pub const PLAN_UNRUNG_EVERY: Duration = HEARTBEAT;
 
-/// 0.1 tells that a waiter is awake by the ticket's modification time, as a time of day.
+/// The modification time that a heartbeat gives a ticket. 0.1 needs a time of day there to see that a waiter is awake.
 pub(super) const TICKET_MTIME: TimeSpec = TimeSpec::UTIME_NOW;
 
-/// The time since the last heartbeat of a waiter of 0.1. None for any other.
+/// The time since the last heartbeat of a waiter of 0.1. None for any other waiter.
 pub(super) fn ticket_age(place: &Place, lifeline: &Metadata) -> Option<Duration> {
     let modified = lifeline.modified().ok().filter(|_| is_0_1(place))?;
     Some(SystemTime::now().duration_since(modified).unwrap_or_else(|ahead| ahead.duration()))
 }
 
-/// A waiter of 0.1 takes no orders, so it is cancelled by SIGTERM. Does nothing for any other.
+/// Cancels a waiter of 0.1 by SIGTERM, because it takes no orders. Does nothing for any other waiter.
 pub(super) fn signal_waiter_of_0_1(place: &Place, owner: u32, lifeline: &File) -> Result<()> {
     if !is_0_1(place) {
         return Ok(());
     }
-    // Its process is the one that keeps this very ticket alive.
+    // The waiter is the process that keeps this very ticket alive.
     let ticket = procfs::file_id(&lifeline.metadata()?);
     let has_ticket = |pid: i32| procfs::files_open_for_reading(pid, &place.id.to_string()).contains(&ticket);
     let pids = procfs::pids().into_iter().filter(|pid| procfs::owner(*pid) == Some(owner) && has_ticket(*pid));
-    // Checked again once it is open, in case the pid has just gone to another process.
+    // Check again once the process is open, in case its pid has just gone to another process.
     if let Some(process) = pids.filter_map(Process::open).find(|process| has_ticket(process.pid)) {
         process.signal(Signal::SIGTERM);
     }
     Ok(())
 }
 
-/// Lists in a label the GPUs that its waiter has no hope of for now. Returns whether that is a change.
+/// Lists in a waiter's label the GPUs that obstacles keep it from. Returns whether the list has changed.
 ///
 /// 0.1 reads no `Obstacle`. Without this list, it would wait behind that waiter for GPUs that the waiter cannot use.
 pub fn list_blocked(label: &mut TicketLabel, blocked: Vec<Uuid>) -> bool {
@@ -95,11 +97,14 @@ pub fn list_blocked(label: &mut TicketLabel, blocked: Vec<Uuid>) -> bool {
     is_change
 }
 
+/// Whether `list_blocked` has put exactly these GPUs in the label.
 pub fn lists_blocked(label: &TicketLabel, blocked: &[Uuid]) -> bool {
     label.want.busy == blocked
 }
 
-/// Whether this is a waiter of 0.1 that says it cannot have the GPU. The first waiter of a shape speaks for them all.
+/// Whether this is a waiter of 0.1 that says it cannot have the GPU.
+///
+/// Among waiters with the same shape, the label of the earliest one counts for all.
 pub fn says_it_is_blocked(entries: &[QueueEntry], entry: &QueueEntry, gpu: &Uuid) -> bool {
     if !is_0_1(&entry.place) {
         return false;
@@ -120,7 +125,7 @@ pub fn end_of_limit(label: &ReservationLabel, now: Duration) -> Option<Duration>
     Some(now.saturating_add(left))
 }
 
-/// For a job whose limit is not known as uptime. Fails if it has one all the same, because it is a job of 0.1.
+/// Fails if the label has a time limit. Call it for a job with no limit as uptime: only 0.1 gives just a time of day.
 pub fn check_is_not_0_1(id: Id, label: Option<&ReservationLabel>) -> Result<()> {
     ensure!(
         label.is_none_or(|label| label.until.is_none()),
@@ -135,7 +140,7 @@ fn is_older(label: &JobLabel) -> bool {
     label.id.is_none()
 }
 
-/// Whether a stranger could have moved this label here from another job. If so, its pid needs other proof.
+/// Whether a stranger could have moved this label here from another job. If so, the pid in it needs other proof.
 pub fn may_be_swapped(label: &JobLabel) -> bool {
     is_older(label)
 }
@@ -145,16 +150,16 @@ pub(super) fn is_misplaced(label: &JobLabel, has_marks: impl FnOnce() -> bool) -
     is_older(label) && has_marks()
 }
 
-/// An older waiter does not check its GPUs before a preemption, so there is no check to wait for.
+/// Whether the waiter is of an older release. It makes no check before a preemption, so none is waited for.
 pub fn never_says_it_is_ready(label: &TicketLabel) -> bool {
     is_older(&label.job)
 }
 
 // Waiters and extensions of 0.2.
 
-/// Rings the waiters that can start now, on behalf of a waiter that is behind an earlier request of its own user.
+/// Rings the waiters that can start now. The caller is a waiter that is behind an earlier request of its own user.
 ///
-/// If the first waiter is of 0.2, it does not know that rule. It sets GPUs aside for the caller, and rings nobody else.
+/// A first waiter of 0.2 does not know that rule. It sets GPUs aside for the caller, and rings nobody else.
 pub fn ring_for_planner_of_0_2<'a>(ledger: &Ledger, served: impl Iterator<Item = &'a Place>) -> Result<()> {
     for place in served.filter(|place| !is_0_1(place)) {
         ledger.ring_waiter(place)?;
@@ -167,13 +172,15 @@ pub(super) fn send_end(keeper: &File, until: Duration) -> Result<()> {
     futimens(keeper, &until.into(), &TimeSpec::UTIME_OMIT).context("cannot reach the job")
 }
 
-/// The end that was last sent to a keeper in that way.
+/// The end of the time limit that `send_end` last sent to this keeper.
 pub(super) fn end_sent_to(keeper: &File) -> Option<Duration> {
     let metadata = keeper.metadata().ok()?;
     as_uptime(metadata.atime(), metadata.atime_nsec())
 }
 
-/// Two `extend`s of 0.2 take turns by a flock on the keeper's lifeline. Anyone can take that, so the wait is short.
+/// Takes the flock on the keeper's lifeline, by which the `extend` commands of 0.2 take turns.
+///
+/// Anyone can take that flock, so this waits only briefly and then goes on without it.
 pub(super) fn wait_for_extend_of_0_2(keeper: &File) -> Result<()> {
     let deadline = Instant::now() + BRIEF_WAIT;
     while !try_lock(keeper, LockMode::Exclusive)? && Instant::now() < deadline {

@@ -1,5 +1,7 @@
-//! Holds that ended while their process went on. That process still has the GPUs in its mask, and may use them at
-//! any moment, so they are handed out last. Anyone can forge this, and it decides only a preference.
+//! Holds that have expired while their process goes on.
+//!
+//! That process still has the GPUs in its mask, and may use them at any moment. So those GPUs are handed out last.
+//! Anyone can forge these records, but they decide only a preference.
 
 use nix::fcntl::OFlag;
 
@@ -9,6 +11,7 @@ use crate::gpu::Uuid;
 use crate::sys::process;
 
 impl Ledger {
+    /// Records that a hold on these GPUs has expired.
     pub fn note_expired(&self, id: Id, hold: &JobLabel, gpus: Vec<Uuid>) {
         let Some(process) = hold.process() else { return };
         for gpu in gpus {
@@ -16,21 +19,25 @@ impl Ledger {
         }
     }
 
-    /// The GPUs of expired holds whose process still lives. The rest are removed, as far as we may.
+    /// The GPUs of expired holds whose process still lives. Removes the other records, where we are allowed to.
     pub fn gpus_of_expired_holds(&self) -> Vec<Uuid> {
-        let (live, dead): (Vec<_>, Vec<_>) =
-            self.expired().into_iter().partition(|it| it.process.is_alive() || process::is_hidden(it.process.pid));
-        dead.iter().for_each(|it| self.format.remove(&it.text()));
-        live.into_iter().map(|it| it.gpu).collect()
+        let is_live = |name: &ExpiredName| name.process.is_alive() || process::is_hidden(name.process.pid);
+        let (live, dead): (Vec<_>, Vec<_>) = self.expired_names().into_iter().partition(is_live);
+        for name in dead {
+            self.format.remove(&name.text());
+        }
+        live.into_iter().map(|name| name.gpu).collect()
     }
 
-    /// For a hold of our own whose process has put its variables back.
+    /// Removes the records of one of our own holds. Call it once the hold's process has put its variables back.
     pub fn forget_expired(&self, id: Id) {
         let ours = self.format.owned_by(crate::sys::uid());
-        self.expired().iter().filter(|it| it.id == id).for_each(|it| ours.remove(&it.text()));
+        for name in self.expired_names().iter().filter(|name| name.id == id) {
+            ours.remove(&name.text());
+        }
     }
 
-    fn expired(&self) -> Vec<ExpiredName> {
+    fn expired_names(&self) -> Vec<ExpiredName> {
         self.format.names().unwrap_or_default().iter().filter_map(|name| ExpiredName::parse(name)).collect()
     }
 }

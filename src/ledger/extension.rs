@@ -1,4 +1,4 @@
-//! Moving a time limit. The new end goes into the job's marks.
+//! Extending a time limit. The new end goes into the job's marks.
 
 use std::fs::File;
 use std::os::unix::fs::MetadataExt;
@@ -10,31 +10,36 @@ use super::lifeline::Probe;
 use super::marks::MarksFile;
 use super::{Holder, Id, Ledger, Reservation, TimeLimit, compat, lifeline, names, orders};
 
-/// The right to extend one job. It is held from reading the old limit to seeing the new one, so that two add up.
+/// The right to extend one job.
+///
+/// It is held from reading the old limit until the new limit shows, so that two extensions add up.
 pub struct Extension<'a> {
     ledger: &'a Ledger,
+    /// The writing end of the keeper's lifeline.
     keeper: File,
     marks: Option<MarksFile>,
+    /// The name of `lifeline`.
     name: String,
-    /// None if the folder has no room for it.
+    /// Shows other `extend` commands that this one is at work. None if the folder has no room for it.
     lifeline: Option<File>,
 }
 
 impl Ledger {
-    /// Waits for any other extension of this holder to finish.
+    /// Takes the right to extend this holder. Waits until the deadline for any other extension to finish.
     pub fn begin_extension(&self, holder: &Holder, deadline: Instant) -> Result<Extension<'_>> {
         let id = holder.id;
         loop {
             let keeper = self.keeper_of(holder)?.with_context(|| {
                 format!("job {id} has lost its keeper, and with it its limit\nThere is nothing to extend.")
             })?;
-            // Publish, then look: of two rivals, at least one sees the other.
+            // We look for rivals after publishing our lifeline, so of two rivals at least one sees the other.
             let tag = Id::new()?;
             let name = names::extension(id, tag);
             let lifeline = self.held.publish_lifeline(&name, lifeline::MODE).ok();
             let extension = Extension { ledger: self, keeper, marks: self.marks_file(holder), lifeline, name };
             if !extension.has_a_rival(holder)? {
-                return compat::wait_for_extend_of_0_2(&extension.keeper).map(|()| extension);
+                compat::wait_for_extend_of_0_2(&extension.keeper)?;
+                return Ok(extension);
             }
             drop(extension);
             ensure!(Instant::now() < deadline, "another extension of job {id} has not finished\nTry again.");
@@ -42,14 +47,17 @@ impl Ledger {
         }
     }
 
+    /// The reservation's time limit. It comes from the marks if they have one, and otherwise from the label.
     pub fn time_limit(&self, reservation: &Reservation) -> Option<TimeLimit> {
-        let marked =
-            self.marks(&reservation.holder).and_then(|it| Some(TimeLimit { since: it.since?, until: it.until? }));
+        let marked = self
+            .marks(&reservation.holder)
+            .and_then(|marks| Some(TimeLimit { since: marks.since?, until: marks.until? }));
         marked.or_else(|| reservation.label.as_ref()?.time_limit())
     }
 }
 
 impl Extension<'_> {
+    /// Whether the job's owner or root has another extension of this job at work.
     fn has_a_rival(&self, holder: &Holder) -> Result<bool> {
         for name in self.ledger.held.names()?.iter().filter(|name| names::is_extension(name, holder.id)) {
             if let Probe::Alive(_, metadata) = self.ledger.held.probe(name)?
@@ -62,13 +70,13 @@ impl Extension<'_> {
         Ok(false)
     }
 
-    /// Records the new end, as uptime. Returns true if the keeper is sure to find it before the old one.
+    /// Writes the new end to the marks, as uptime. Returns whether the keeper is sure to see it before the old end.
     pub fn record(&self, old: TimeLimit, until: Duration) -> bool {
         let is_recorded = |marks: &MarksFile| marks.set_times(None, Some(until)).is_ok() && !marks.is_removed();
         self.marks.as_ref().is_some_and(is_recorded) && crate::sys::uptime() < old.until
     }
 
-    /// Sends it to the keeper. It is safe to repeat, and must be, as anyone's `touch` can wipe it out.
+    /// Sends the new end to the keeper. Repeat this until the keeper answers, because anyone's `touch` can erase it.
     pub fn send(&self, until: Duration) -> Result<()> {
         compat::send_end(&self.keeper, until)?;
         orders::ring(&self.keeper);

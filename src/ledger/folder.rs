@@ -1,6 +1,6 @@
 //! An open folder that others can write to. No operation on it follows a link or blocks.
 
-use std::fs::{DirBuilder, File, Metadata, Permissions};
+use std::fs::{DirBuilder, File, Permissions};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
@@ -16,20 +16,28 @@ use nix::unistd::{self, UnlinkatFlags};
 use super::{Id, names, unusable};
 use crate::sys;
 
-/// Everyone can add to it, and remove only their own.
+/// The mode of a folder in which everyone can add files, and remove only their own.
 pub const STICKY: u32 = 0o1777;
 const AS_FOLDER: OFlag = OFlag::O_DIRECTORY.union(OFlag::O_RDONLY).union(OFlag::O_CLOEXEC);
 
+/// What to do about a folder that does not exist.
+#[derive(Clone, Copy, PartialEq)]
+pub enum IfMissing {
+    Create,
+    ReadAsEmpty,
+}
+
 pub struct Folder {
-    /// None if it does not exist.
+    /// None if the folder does not exist.
     file: Option<File>,
     path: PathBuf,
-    /// The one that it should have.
+    /// The mode that the folder should have.
     mode: u32,
 }
 
-/// Files get their mode as they are made. A chmod afterwards would leave a moment, or after a kill
-/// for good, in which other users are shut out.
+/// Runs `make` with no umask, so that a file has its whole mode from the start.
+///
+/// With a chmod afterwards, other users would be shut out for a moment, or for good if we were killed in between.
 fn without_umask<T>(make: impl FnOnce() -> T) -> T {
     let umask = stat::umask(Mode::empty());
     let made = make();
@@ -38,13 +46,16 @@ fn without_umask<T>(make: impl FnOnce() -> T) -> T {
 }
 
 impl Folder {
-    pub fn root(path: &Path, create: bool) -> Result<Folder> {
+    /// Opens a folder by its path. It follows a link only if root or this user made the link.
+    pub fn root(path: &Path, if_missing: IfMissing) -> Result<Folder> {
         let path: PathBuf = path.components().collect();
         let open = |flags| fcntl::open(&path, AS_FOLDER | flags, Mode::empty());
         let mut opened = open(OFlag::O_NOFOLLOW);
-        if create && matches!(opened, Err(Errno::ENOENT)) {
+        if if_missing == IfMissing::Create && matches!(opened, Err(Errno::ENOENT)) {
             let made = without_umask(|| {
-                path.parent().map_or(Ok(()), |parent| DirBuilder::new().recursive(true).mode(0o755).create(parent))?;
+                if let Some(parent) = path.parent() {
+                    DirBuilder::new().recursive(true).mode(0o755).create(parent)?;
+                }
                 DirBuilder::new().mode(STICKY).create(&path)
             });
             match made {
@@ -52,20 +63,23 @@ impl Folder {
                 _ => opened = open(OFlag::O_NOFOLLOW),
             }
         }
-        if let Some(link) = opened.is_err().then(|| path.symlink_metadata().ok()).flatten().filter(Metadata::is_symlink)
+        if opened.is_err()
+            && let Ok(link) = path.symlink_metadata()
+            && link.is_symlink()
         {
             if ![sys::root_uid(), sys::uid()].contains(&link.uid()) {
                 bail!("{} is a link that another user made\nRemove it, then run `sudo gpulock setup`.", path.display());
             }
             opened = open(OFlag::empty());
         }
-        Folder::from(opened.map(File::from), path, STICKY, create)
+        Folder::from_opened(opened.map(File::from), path, STICKY, if_missing)
     }
 
-    pub fn child(&self, name: &str, mode: u32, create: bool) -> Result<Folder> {
+    /// Opens a folder inside this one.
+    pub fn child(&self, name: &str, mode: u32, if_missing: IfMissing) -> Result<Folder> {
         let path = self.path_of(name);
         let mut opened = self.open(name, AS_FOLDER);
-        if create && matches!(opened, Err(Errno::ENOENT)) {
+        if if_missing == IfMissing::Create && matches!(opened, Err(Errno::ENOENT)) {
             match without_umask(|| stat::mkdirat(self.fd()?, name, Mode::from_bits_truncate(mode))) {
                 Ok(()) | Err(Errno::EEXIST) => opened = self.open(name, AS_FOLDER),
                 Err(errno) => return Err(unusable("create", &path, errno)),
@@ -74,13 +88,13 @@ impl Folder {
         if matches!(opened, Err(Errno::ENOTDIR | Errno::ELOOP)) {
             bail!("{} is not a folder\nRemove it; gpulock then makes it again.", path.display());
         }
-        Folder::from(opened, path, mode, create)
+        Folder::from_opened(opened, path, mode, if_missing)
     }
 
-    fn from(opened: nix::Result<File>, path: PathBuf, mode: u32, needed: bool) -> Result<Folder> {
+    fn from_opened(opened: nix::Result<File>, path: PathBuf, mode: u32, if_missing: IfMissing) -> Result<Folder> {
         match opened {
             Ok(file) => Ok(Folder { file: Some(file), path, mode }),
-            Err(Errno::ENOENT) if !needed => Ok(Folder { file: None, path, mode }),
+            Err(Errno::ENOENT) if if_missing == IfMissing::ReadAsEmpty => Ok(Folder { file: None, path, mode }),
             Err(errno) => Err(unusable("open", &path, errno)),
         }
     }
@@ -105,12 +119,13 @@ impl Folder {
         self.fd().and_then(fstatvfs).is_ok_and(|filesystem| filesystem.flags().contains(FsFlags::ST_RDONLY))
     }
 
-    /// None on a filesystem that has no limit on them.
+    /// None on a filesystem that has no limit on inodes.
     pub fn free_inodes(&self) -> Option<u64> {
         let filesystem = self.fd().and_then(fstatvfs).ok()?;
         (filesystem.files() > 0).then(|| filesystem.files_free())
     }
 
+    /// The name of the network filesystem that the folder is on. None for a local filesystem.
     pub fn network_filesystem(&self) -> Option<&'static str> {
         Some(match nix::sys::statfs::fstatfs(self.fd().ok()?).ok()?.filesystem_type().0 as u32 {
             0x6969 => "NFS",
@@ -131,6 +146,7 @@ impl Folder {
         give_to_root(file, self.mode).map_err(|error| unusable("take over", &self.path, error))
     }
 
+    /// The names in the folder. There are none if it does not exist.
     pub fn names(&self) -> Result<Vec<String>> {
         let Ok(fd) = self.fd() else { return Ok(Vec::new()) };
         let list = || {
@@ -144,14 +160,14 @@ impl Folder {
         self.open_with_mode(name, flags, 0)
     }
 
-    /// Fails if the name exists.
+    /// Creates a file. Fails if the name exists.
     pub fn create(&self, name: &str, flags: OFlag, mode: u32) -> nix::Result<File> {
         without_umask(|| self.open_with_mode(name, flags | OFlag::O_CREAT | OFlag::O_EXCL, mode))
     }
 
     fn open_with_mode(&self, name: &str, flags: OFlag, mode: u32) -> nix::Result<File> {
-        let wary = OFlag::O_NOFOLLOW | OFlag::O_NONBLOCK | OFlag::O_NOCTTY | OFlag::O_CLOEXEC;
-        fcntl::openat(self.fd()?, name, flags | wary, Mode::from_bits_truncate(mode)).map(File::from)
+        let safe_flags = OFlag::O_NOFOLLOW | OFlag::O_NONBLOCK | OFlag::O_NOCTTY | OFlag::O_CLOEXEC;
+        fcntl::openat(self.fd()?, name, flags | safe_flags, Mode::from_bits_truncate(mode)).map(File::from)
     }
 
     pub fn make_fifo(&self, name: &str, mode: u32) -> nix::Result<()> {
@@ -170,12 +186,12 @@ impl Folder {
         unistd::linkat(self.fd()?, from, self.fd()?, to, AtFlags::empty())
     }
 
-    /// Removal is only ever tidying, so it may fail, as it does on another user's file.
+    /// Removes a name, and ignores a failure, as on another user's file. Removal is only ever tidying.
     pub fn remove(&self, name: &str) {
         let _ = self.fd().and_then(|fd| unistd::unlinkat(fd, name, UnlinkatFlags::NoRemoveDir));
     }
 
-    /// Frees a name, whatever has it. A folder that cannot be emptied is moved aside.
+    /// Frees a name, whatever kind of file has it. A folder that is not empty is moved aside.
     pub fn clear_away(&self, name: &str) {
         let Ok(fd) = self.fd() else { return };
         let remove = |flag| unistd::unlinkat(fd, name, flag).is_ok();
@@ -188,6 +204,7 @@ impl Folder {
     }
 }
 
+/// Makes root the file's owner, and sets its mode.
 pub fn give_to_root(file: &File, mode: u32) -> std::io::Result<()> {
     fchown(file, Some(0), Some(0))?;
     file.set_permissions(Permissions::from_mode(mode))

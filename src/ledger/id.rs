@@ -1,4 +1,4 @@
-//! The id of a reservation or a waiter. A job has one from its arrival to its entry in the history.
+//! The id of a reservation or a waiter. A job keeps the same id from its arrival to its entry in the history.
 
 use std::fmt;
 use std::str::FromStr;
@@ -17,14 +17,15 @@ impl Id {
         getrandom::u64().map(Id::from_bits).map_err(|error| anyhow!("cannot get a random id: {error}"))
     }
 
+    /// Makes an id of the upper 48 bits.
     pub fn from_bits(bits: u64) -> Id {
         Id(bits >> 16)
     }
 
-    /// Exactly as it stands in a file's name.
+    /// Parses an id as it stands in a file's name: exactly 12 hex digits in lower case.
     pub(super) fn from_name(text: &str) -> Option<Id> {
-        let exact = text.len() == 12 && text.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'));
-        u64::from_str_radix(text, 16).ok().filter(|_| exact).map(Id)
+        let is_exact = text.len() == 12 && text.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'));
+        u64::from_str_radix(text, 16).ok().filter(|_| is_exact).map(Id)
     }
 
     /// A pause of up to 2 ms that differs from one id to the next, to break a tie.
@@ -62,7 +63,7 @@ impl fmt::Display for Id {
     }
 }
 
-/// Names one job. The id alone does not, as another user can copy it.
+/// Names one job. The id alone is not enough, because another user can copy it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct JobKey {
     pub id: Id,

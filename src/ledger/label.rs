@@ -1,6 +1,7 @@
 //! Labels say who holds or wants a GPU. Only the order of service depends on them, never exclusion.
 //!
-//! Add fields, and never enum values. A new field is an `Option` or has a default, because older releases leave it out.
+//! You may add fields, but never enum values. A new field must be an `Option` or have a default, because older
+//! releases leave it out.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -17,25 +18,26 @@ use crate::sys::process::ProcessId;
 use crate::sys::{self, procfs};
 use crate::units::WHOLE;
 
-/// In this format a label has at most 64 KiB, which is four of these.
-pub(super) const LARGEST_RESERVATION_LINE: usize = 16 * 1024;
+/// The most bytes in one line of a reservation's label. The format allows a label 64 KiB, which is four such lines.
+pub(super) const MAX_RESERVATION_LINE: usize = 16 * 1024;
 
 /// Environment variables to set, or with None to remove.
 pub type Variables = BTreeMap<String, Option<String>>;
 
+/// The part of a label that holders and waiters both have.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct JobLabel {
-    /// The job that this describes, as anyone can rename a label.
+    /// The job that the label describes. The file's name does not prove that, because anyone can rename a label.
     pub id: Option<Id>,
     pub pid: i32,
     pub pid_namespace: Option<u64>,
-    /// When the process started, in clock ticks. It tells the process from a later one with its pid.
+    /// When the process started, in clock ticks. This tells it apart from a later process with the same pid.
     pub pid_started: Option<u64>,
     /// The program's name alone, because arguments can hold secrets.
     pub command: String,
     pub note: Option<String>,
     pub queued: Timestamp,
-    /// How many words the command has. They end a waiter's own command line, where `status` reads them.
+    /// How many words the command has. They are the last words of the waiter's command line, where `status` reads them.
     pub words: Option<usize>,
 }
 
@@ -55,21 +57,27 @@ impl JobLabel {
         }
     }
 
+    /// False if the label names another job.
     pub(super) fn may_describe(&self, id: Id) -> bool {
         self.id.is_none_or(|named| named == id)
     }
 
-    /// Its pid, unless that is a number from another container.
+    /// The job's pid. None if the pid is from another pid namespace, such as another container.
     pub fn local_pid(&self) -> Option<i32> {
         (self.pid > 0 && self.pid_namespace == procfs::pid_namespace()).then_some(self.pid)
     }
 
+    /// The job's process, which may have ended.
     pub fn process(&self) -> Option<ProcessId> {
         let pid = self.local_pid()?;
-        self.pid_started.map_or_else(|| ProcessId::of(pid), |started| Some(ProcessId { started, pid }))
+        match self.pid_started {
+            Some(started) => Some(ProcessId { started, pid }),
+            None => ProcessId::of(pid),
+        }
     }
 }
 
+/// Which command made a reservation.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Kind {
@@ -77,45 +85,49 @@ pub enum Kind {
     Hold,
 }
 
+/// A holder's label.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ReservationLabel {
     pub job: JobLabel,
     pub kind: Kind,
+    /// When the GPUs were granted.
     pub since: Timestamp,
-    /// The same in clock ticks, to set against a process's start.
+    /// `since` in clock ticks, to compare with the start of a process.
     pub since_ticks: Option<u64>,
+    /// The end of the time limit.
     pub until: Option<Timestamp>,
-    /// The same for the planner, which no step of the clock may mislead.
+    /// `until` as uptime. The planner uses this, so that setting the clock cannot mislead it.
     pub until_uptime: Option<Duration>,
     /// None until the keeper has started.
     pub keeper_pid: Option<i32>,
     pub touch_pids: Vec<i32>,
+    /// The command has ended, but some of the processes that it started have not.
     pub lingering: bool,
-    /// It lasts as long as any process in `kept_by`, whether or not they have the lifeline.
+    /// The reservation lasts as long as any process in `kept_by`, even one that does not have the job's lifeline.
     #[serde(default, rename = "terminating")]
     pub waits_for_kept_by: bool,
     /// Some of the processes that the command left behind.
     #[serde(default)]
     pub kept_by: Vec<i32>,
-    /// When the newest of those started, in clock ticks. A later process has only been given one's pid.
+    /// When the newest process in `kept_by` started, in clock ticks. A process that started later only reuses a pid.
     pub kept_by_ticks: Option<u64>,
-    /// Whether it took its GPUs despite outside use.
+    /// Whether the job takes GPUs despite outside use.
     pub accepts_outsiders: Option<bool>,
     #[serde(default)]
     pub is_preemptible: bool,
-    /// It has been told to end.
+    /// The job has been told to end.
     #[serde(default)]
     pub is_leaving: bool,
-    /// Some of the processes that its keeper may not signal, once the job has no others.
+    /// Some of the job's processes that the keeper may not signal. Set once the job has no other processes.
     #[serde(default)]
     pub out_of_reach: Vec<i32>,
-    /// Some of the waiters that it was let in ahead of, because of its time limit.
+    /// Some of the waiters that the job was let in ahead of, because of its time limit.
     #[serde(default)]
     pub ahead_of: Vec<Id>,
-    /// The owner of each.
+    /// The owner of each waiter in `ahead_of`.
     #[serde(default)]
     pub ahead_of_owners: Vec<u32>,
-    /// What a hold changed, as it was before.
+    /// The variables that a hold changed, with their earlier values.
     pub before: Variables,
 }
 
@@ -129,30 +141,34 @@ pub struct TimeLimit {
 /// What a waiter wants.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Want {
-    /// Any `count` of these, in order of preference.
+    /// The waiter wants any `count` of these GPUs. They are in order of preference.
     pub gpus: Vec<Uuid>,
     pub count: usize,
-    /// Equal for two waiters that judge outside use alike.
+    /// See `busy_rule_id`. It is equal for two waiters that judge outside use alike.
     pub rule: u64,
-    /// Only `compat` uses these two.
+    /// Only `compat` uses `busy` and `locked`.
     pub busy: Vec<Uuid>,
     #[serde(default)]
     pub locked: Vec<Uuid>,
 }
 
-/// The rest of what the planner needs.
+/// What the planner needs to know of a waiter, besides its `Want`.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Terms {
-    /// For a share, how much of each wanted GPU.
+    /// For a share, the parts that it wants of each GPU in `Want::gpus`.
     pub parts: Vec<u64>,
+    /// The GPUs that the process of a hold is on already.
     pub preferred: Vec<Uuid>,
+    /// The user gave the order of the GPUs, so the planner must keep it.
     pub is_in_order: bool,
     pub time_limit: Option<Duration>,
+    /// The jobs that this request was made from.
     pub asked_by: Vec<Id>,
+    /// `order`, `short_job` and `max_parts` are the host's rules, as this waiter read them.
     pub order: QueueOrder,
     pub short_job: Duration,
     pub max_parts: Option<u64>,
-    /// For a preemptible job. Its ticket's name has the lowest, so that it sorts last.
+    /// The true priority of a preemptible job. Its ticket's name has the lowest priority, so that it sorts last.
     pub priority_if_preemptible: Option<i32>,
 }
 
@@ -160,15 +176,15 @@ pub struct Terms {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct WaitState {
-    /// What it has found in the way outside gpulock, and keeps looking at for everyone.
+    /// The obstacles that this waiter has found. It keeps checking them for everyone.
     #[serde(rename = "reports")]
     pub obstacles: Vec<Obstacle>,
-    /// When an idle GPU was first kept for it.
+    /// When an idle GPU was first kept for this waiter.
     pub kept_since: Option<Duration>,
-    /// It knows that GPUs are kept for it now, and looks at them on each heartbeat.
+    /// The waiter knows that GPUs are kept for it now, and checks them on each heartbeat.
     pub minds_kept_gpus: bool,
     pub has_driver_trouble: bool,
-    /// When it last made sure that preemptible jobs are all that is in its way.
+    /// When the waiter last made sure that only preemptible jobs are in its way.
     pub ready_to_preempt: Option<Duration>,
 }
 
@@ -180,14 +196,16 @@ impl WaitState {
         self.ready_to_preempt.is_some_and(|at| sys::uptime().abs_diff(at) < WaitState::READY_FOR)
     }
 
-    /// The new `ready_to_preempt` of a waiter that has just looked. The old time is kept while it is fresh, because
-    /// each change of a label wakes the first waiter.
+    /// The new `ready_to_preempt` of a waiter that has just checked its GPUs.
+    ///
+    /// The old time is kept while it is fresh, because each change of a label wakes the first waiter.
     pub fn renewed_readiness(&self) -> Duration {
         let now = sys::uptime();
         self.ready_to_preempt.filter(|at| now.saturating_sub(*at) < WaitState::READY_FOR / 2).unwrap_or(now)
     }
 }
 
+/// A waiter's label.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct TicketLabel {
     pub job: JobLabel,
@@ -203,19 +221,21 @@ impl TicketLabel {
         self.terms.as_ref()?.priority_if_preemptible
     }
 
-    /// How much it wants of one of its GPUs, by index. None for all there is.
-    pub fn parts(&self, at: usize) -> Option<u64> {
-        let stated = self.terms.as_ref().and_then(|terms| terms.parts.get(at).copied());
+    /// The parts that the waiter wants of the GPU at this index in `want.gpus`. None if it wants all there is.
+    pub fn parts(&self, index: usize) -> Option<u64> {
+        let stated = self.terms.as_ref().and_then(|terms| terms.parts.get(index).copied());
         self.share.map(|share| stated.unwrap_or((share * WHOLE as f64).round() as u64).clamp(1, WHOLE))
     }
 }
 
 impl ReservationLabel {
+    /// Whether the job was let in ahead of this waiter.
     pub fn went_ahead_of(&self, waiter: JobKey) -> bool {
         let is_owner = |at: usize| self.ahead_of_owners.get(at).is_none_or(|owner| *owner == waiter.owner);
         self.ahead_of.iter().enumerate().any(|(at, id)| *id == waiter.id && is_owner(at))
     }
 
+    /// Sets the end of the time limit to `limit` from now.
     pub fn start_time_limit(&mut self, limit: Option<Duration>) {
         self.until = limit.and_then(|limit| Timestamp::now().checked_add(limit).ok());
         self.until_uptime = limit.map(|limit| sys::uptime() + limit);
@@ -227,10 +247,11 @@ impl ReservationLabel {
         Some(TimeLimit { since: until.saturating_sub(length), until })
     }
 
+    /// Fails if the variables in `before` would make the label's line too long.
     pub(super) fn check_size(&self) -> Result<()> {
+        let size: usize = self.before.values().flatten().map(|value| value.escape_default().count()).sum();
         ensure!(
-            self.before.values().flatten().map(|value| value.escape_default().count()).sum::<usize>()
-                <= LARGEST_RESERVATION_LINE * 3 / 4,
+            size <= MAX_RESERVATION_LINE * 3 / 4,
             "the present values of gpulock's variables are over 12 KiB, too long to restore later\nUnset them first."
         );
         Ok(())

@@ -1,5 +1,7 @@
-//! Labels as files. Anyone can remove, rename or plant one, and the folder can fill up. None of that may cost a job
-//! more than its description.
+//! Reads and writes the files of labels.
+//!
+//! Anyone can remove, rename or forge a label, and the folder can fill up. None of that may cost a job more than its
+//! description.
 
 use std::fs::File;
 use std::io::{self, Read, Write};
@@ -9,10 +11,10 @@ use nix::fcntl::OFlag;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::label::LARGEST_RESERVATION_LINE;
+use super::label::MAX_RESERVATION_LINE;
 use super::{Holder, Id, JobKey, Ledger, ReservationLabel, TicketLabel, compat, names};
 
-const LARGEST_FILE: u64 = 128 * 1024;
+const MAX_FILE_SIZE: u64 = 128 * 1024;
 
 impl Ledger {
     pub(super) fn reservation_label(&self, holder: &Holder) -> Option<ReservationLabel> {
@@ -26,19 +28,19 @@ impl Ledger {
         label.job.may_describe(job.id).then_some(label)
     }
 
-    /// None if it is missing, damaged, too large, or another user's word.
+    /// Reads a label. None if it is missing, damaged or too large, or if anyone but `owner` could have written it.
     pub(super) fn read_label<T: DeserializeOwned>(&self, name: &str, owner: u32) -> Option<T> {
         let file = self.labels.owned_by(owner).open_file(name)?;
         let metadata = file.metadata().ok()?;
-        if metadata.len() > LARGEST_FILE {
+        if metadata.len() > MAX_FILE_SIZE {
             return None;
         }
         let mut bytes = Vec::with_capacity(metadata.len() as usize + 1);
-        file.take(LARGEST_FILE).read_to_end(&mut bytes).ok()?;
+        file.take(MAX_FILE_SIZE).read_to_end(&mut bytes).ok()?;
         parse(&bytes)
     }
 
-    /// Makes an empty label, in the place of whatever has that name.
+    /// Makes an empty label. It replaces any file that has the name.
     pub(super) fn create_label(&self, name: &str) -> nix::Result<File> {
         let create = || self.labels.create(name, OFlag::O_WRONLY | OFlag::O_APPEND, 0o1644);
         match create() {
@@ -50,7 +52,7 @@ impl Ledger {
         }
     }
 
-    /// Puts a whole label in place in one step. `id` names its draft.
+    /// Writes a label as a draft, and then renames it into place in one step. `id` goes into the draft's name.
     pub(super) fn replace_label(&self, name: &str, id: Id, label: &impl Serialize) -> io::Result<File> {
         let draft = names::draft_label(id);
         let write = || {
@@ -66,17 +68,24 @@ impl Ledger {
     }
 }
 
-/// A label changes by growing a line, so a reader never sees half of a change. It starts again if it has grown long,
-/// or has no room to grow. If that fails too it is left empty, because an outdated label misleads.
+/// Adds the label to its file as a new line, so that a reader never sees half of a change.
+///
+/// If the file has grown long or has no room to grow, it is emptied first. If writing still fails, the file is left
+/// empty, because an outdated label misleads.
 pub(super) fn append(mut file: &File, label: &impl Serialize) -> io::Result<()> {
     let line = serde_json::to_string(label)? + "\n";
-    if file.metadata()?.len() <= 2 * LARGEST_RESERVATION_LINE as u64 && file.write_all(line.as_bytes()).is_ok() {
+    if file.metadata()?.len() <= 2 * MAX_RESERVATION_LINE as u64 && file.write_all(line.as_bytes()).is_ok() {
         return Ok(());
     }
     file.set_len(0)?;
-    file.write_all(line.as_bytes()).inspect_err(|_| drop(file.set_len(0)))
+    let written = file.write_all(line.as_bytes());
+    if written.is_err() {
+        let _ = file.set_len(0);
+    }
+    written
 }
 
+/// The last whole line of a label's file. Only the last few lines are tried.
 fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Option<T> {
     bytes.rsplit(|byte| *byte == b'\n').take(4).find_map(|line| serde_json::from_slice(line).ok())
 }

@@ -13,7 +13,8 @@ use super::{Id, Ledger, names, unusable};
 use crate::gpu::Uuid;
 use crate::sys::procfs;
 
-/// Writable, for a script's `exec 9>FILE`. The sticky bit keeps systemd-tmpfiles from ageing it out.
+/// The mode of a lockfile. Everyone can write to it, for a script's `exec 9>FILE`. The sticky bit stops
+/// systemd-tmpfiles from deleting it when it is old.
 pub const LOCKFILE_MODE: u32 = 0o1666;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -23,14 +24,16 @@ pub enum LockMode {
 }
 
 impl LockMode {
-    /// Shared only to join the shares that are there. The first share locks exclusively and then steps
-    /// down, so that a plain `flock --shared` keeps it out.
+    /// The mode in which to lock a GPU of which `taken` parts are claimed already.
+    ///
+    /// It is shared only to join other shares. The first share locks exclusively and changes to shared afterwards, so
+    /// that a plain `flock --shared` keeps it out.
     pub fn beside(taken: u64) -> LockMode {
         if taken > 0 { LockMode::Shared } else { LockMode::Exclusive }
     }
 }
 
-/// Whether the lock was taken.
+/// Tries to take the file's flock without blocking. Returns whether it was taken.
 pub(super) fn try_lock(file: &File, mode: LockMode) -> Result<bool> {
     let result = match mode {
         LockMode::Exclusive => FileExt::try_lock(file),
@@ -56,8 +59,10 @@ impl Ledger {
         Ok(self.root.names()?.iter().filter_map(|name| names::gpu_of_lockfile(name)).collect())
     }
 
-    /// With fs.protected_regular, flock(1) can open another user's lockfile only if that user also
-    /// owns the folder. So whoever comes first makes them all.
+    /// Makes the lockfiles that are missing.
+    ///
+    /// With fs.protected_regular, flock(1) can open another user's lockfile only if that user also owns the folder. So
+    /// whoever comes first makes them all.
     pub fn make_lockfiles(&self, gpus: &[Uuid]) {
         for name in gpus.iter().map(names::lockfile) {
             let _ = self.root.create(&name, OFlag::O_RDONLY, LOCKFILE_MODE);
@@ -68,9 +73,9 @@ impl Ledger {
         open_or_create(&self.root, &names::lockfile(gpu))
     }
 
-    /// The file to lock for a GPU. Nested runs have lockfiles of their own, as their parent has the real ones.
+    /// The file to lock for a GPU. Nested runs have their own lockfiles, because their parent has locked the real ones.
     ///
-    /// None for a nested run if another user could lock that file. The claims alone then keep such runs apart.
+    /// None for a nested run if another user could lock its file. The claims alone then keep nested runs apart.
     pub(super) fn lockfile_within(&self, parent: Option<Id>, gpu: &Uuid) -> Result<Option<File>> {
         let Some(parent) = parent else { return self.lockfile(gpu).map(Some) };
         let name = names::nested_lockfile(parent, gpu);
@@ -79,48 +84,54 @@ impl Ledger {
         Ok(self.held.owned_by(crate::sys::uid()).open_file(&name).filter(is_private))
     }
 
-    /// Makes nothing: one that is missing is made on first use.
+    /// Fails if the GPU's lockfile exists but cannot be used. A missing lockfile is left to be made on first use.
     pub fn check_lockfile(&self, gpu: &Uuid) -> Result<()> {
-        self.root.stat(&names::lockfile(gpu)).map_or(Ok(()), |_| self.lockfile(gpu).map(drop))
+        if self.root.stat(&names::lockfile(gpu)).is_ok() {
+            self.lockfile(gpu)?;
+        }
+        Ok(())
     }
 
-    /// Keeps the file, and so its lock.
+    /// Makes root the owner of a lockfile. The file is not replaced, so a lock on it stays.
     pub fn give_lockfile_to_root(&self, gpu: &Uuid) -> Result<()> {
-        let (file, path) = (self.lockfile(gpu)?, self.root.path_of(&names::lockfile(gpu)));
+        let file = self.lockfile(gpu)?;
+        let path = self.root.path_of(&names::lockfile(gpu));
         if file.metadata()?.nlink() > 1 {
             bail!("{} is a hard link to another file\nRemove it, then try again.", path.display());
         }
         give_to_root(&file, LOCKFILE_MODE).map_err(|error| unusable("take over", &path, error))
     }
 
-    /// Tries the lock, and gives it straight back. For a waiter that would take it if it were free.
+    /// Whether the GPU's flock is taken. This tries the lock and gives it straight back, so it is only for a waiter
+    /// that would take the GPU if it were free.
     pub fn is_locked(&self, parent: Option<Id>, gpu: &Uuid, mode: LockMode) -> bool {
         let file = self.lockfile_within(parent, gpu).ok().flatten();
         file.is_some_and(|file| try_lock(&file, mode).is_ok_and(|was_free| !was_free))
     }
 
-    /// Those of the GPUs whose lockfile is locked, each with the pid that took it, where known.
+    /// The GPUs among these whose lockfile is locked. Each comes with the pid that took the lock, if that is known.
     ///
     /// Trying a lock could make someone's `flock -n` fail, so that is done only where /proc/locks cannot tell.
     pub fn locked(&self, gpus: &[&Uuid]) -> Vec<(Uuid, Option<i32>)> {
-        let listed = std::cell::LazyCell::new(procfs::flocks);
-        let holder = |gpu: &Uuid| {
+        let flocks = std::cell::LazyCell::new(procfs::flocks);
+        let if_locked = |gpu: &Uuid| {
             let file = self.root.open(&names::lockfile(gpu), OFlag::O_RDONLY).ok()?;
             let (device, inode) = procfs::file_id(&file.metadata().ok()?);
-            // On btrfs and overlayfs, /proc/locks gives another device number than stat.
-            let alike: Vec<_> = listed.iter().flatten().filter(|((_, other), _)| *other == inode).collect();
-            if let Some((_, pid)) = alike.iter().find(|((other, _), _)| *other == device) {
-                return Some(Some(*pid));
+            let same_inode: Vec<_> = flocks.iter().flatten().filter(|((_, other), _)| *other == inode).collect();
+            if let Some((_, pid)) = same_inode.iter().find(|((other, _), _)| *other == device) {
+                return Some((gpu.clone(), Some(*pid)));
             }
-            let unsure = !alike.is_empty() || listed.is_none() || procfs::in_container();
-            (unsure && !try_lock(&file, LockMode::Exclusive).ok()?).then(|| alike.first().map(|(_, pid)| *pid))
+            // On btrfs and overlayfs, /proc/locks gives another device number than stat. So the inode may be this file.
+            let is_unsure = !same_inode.is_empty() || flocks.is_none() || procfs::in_container();
+            let is_locked = is_unsure && !try_lock(&file, LockMode::Exclusive).ok()?;
+            is_locked.then(|| (gpu.clone(), same_inode.first().map(|(_, pid)| *pid)))
         };
-        gpus.iter().filter_map(|gpu| Some(((*gpu).clone(), holder(gpu)?))).collect()
+        gpus.iter().copied().filter_map(if_locked).collect()
     }
 }
 
 fn open_or_create(folder: &Folder, name: &str) -> Result<File> {
-    // Never O_CREAT on a file that exists, which fs.protected_regular forbids.
+    // Never use O_CREAT on a file that exists, because fs.protected_regular forbids that.
     let opened = match folder.open(name, OFlag::O_RDONLY) {
         Err(Errno::ENOENT) => match folder.create(name, OFlag::O_RDONLY, LOCKFILE_MODE) {
             Err(Errno::EEXIST) => folder.open(name, OFlag::O_RDONLY),

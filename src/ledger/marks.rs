@@ -1,7 +1,7 @@
-//! What must be known of a reservation even when its label is lost.
+//! The marks: what must be known of a reservation even when its label is lost.
 //!
-//! It is kept in the mode and the times of an empty file. These take no space, and as the file is private, another
-//! user cannot so much as `touch` them.
+//! They are kept in the mode and the times of an empty file, which take no space. The file is private, so another user
+//! cannot even `touch` it.
 
 use std::fs::{File, Permissions};
 use std::os::fd::{AsFd, BorrowedFd};
@@ -18,24 +18,25 @@ use super::timing::as_uptime;
 use super::{Cause, Holder, Kind, Ledger, LockMode, names};
 
 const MODE: u32 = 0o1600;
+/// The mode's bit for a hold.
 const HOLD: u32 = 0o100;
-/// Why the reservation around this one was ended. With neither bit, an order to end is a cancel.
+/// The mode's bits for why the enclosing reservation was ended. With neither bit, an order to end is a cancel.
 const TIME_LIMIT: u32 = 0o010;
 const PREEMPTED: u32 = 0o001;
 
-/// What the file says. Times are uptime.
+/// What a marks file says. Times are uptime.
 #[derive(Clone, Copy)]
 pub struct Marks {
     pub is_hold: bool,
     /// When the job began. None until it has.
     pub since: Option<Duration>,
-    /// The end of its time limit.
+    /// The end of the job's time limit.
     pub until: Option<Duration>,
 }
 
 impl Marks {
-    /// None for any other file, such as a label that a stranger has moved here.
-    fn of(stat: FileStat) -> Option<Marks> {
+    /// None if this is not a marks file. It may be a label that a stranger has moved here.
+    fn from_stat(stat: FileStat) -> Option<Marks> {
         (stat.st_mode & 0o7666 == MODE).then(|| Marks {
             is_hold: stat.st_mode & HOLD != 0,
             since: as_uptime(stat.st_mtime, stat.st_mtime_nsec),
@@ -56,15 +57,16 @@ impl MarksFile {
     }
 
     pub fn until(&self) -> Option<Duration> {
-        Marks::of(fstat(&self.0).ok()?)?.until
+        Marks::from_stat(fstat(&self.0).ok()?)?.until
     }
 
-    /// None leaves a time as it is.
+    /// Sets when the job began and when its limit ends. None leaves a time as it is.
     pub fn set_times(&self, since: Option<Duration>, until: Option<Duration>) -> nix::Result<()> {
         let [since, until] = [since, until].map(|time| time.map_or(TimeSpec::UTIME_OMIT, TimeSpec::from));
         futimens(&self.0, &until, &since)
     }
 
+    /// Records why the job is about to be ordered to end. A cancel needs no record.
     pub fn set_cause(&self, cause: Cause) {
         let bit = match cause {
             Cause::TimeLimit => TIME_LIMIT,
@@ -74,13 +76,13 @@ impl MarksFile {
         let _ = self.0.set_permissions(Permissions::from_mode(self.mode() | bit));
     }
 
-    /// The true cause of an order to end. `claimed` is the one that came with it, which anyone can write.
-    pub fn true_cause(&self, claimed: Option<Cause>) -> Cause {
-        match (self.mode() & (TIME_LIMIT | PREEMPTED), claimed) {
+    /// The true cause of an order to end. `stated` is the cause that came with the order, which anyone can write.
+    pub fn true_cause(&self, stated: Option<Cause>) -> Cause {
+        match (self.mode() & (TIME_LIMIT | PREEMPTED), stated) {
             (TIME_LIMIT, _) => Cause::TimeLimit,
             (PREEMPTED, Some(cause @ Cause::Preempted { .. })) => cause,
             (PREEMPTED, _) => Cause::Preempted { by: Cause::UNKNOWN_USER },
-            _ => Cause::cancelled(claimed),
+            _ => Cause::cancelled(stated),
         }
     }
 
@@ -97,12 +99,14 @@ impl AsFd for MarksFile {
 
 /// Who sends the SIGTERM to a job that has lost its keeper.
 pub enum SigtermTurn {
-    /// For as long as this file is open. A job that has no marks has none.
+    /// We send it. The turn is ours while this file is open. There is no file if the job has no marks.
     Ours(Option<File>),
+    /// Another process sends it.
     Anothers,
 }
 
 impl SigtermTurn {
+    /// The descriptor that must stay open to keep the turn.
     pub fn fd(&self) -> Option<BorrowedFd<'_>> {
         match self {
             SigtermTurn::Ours(file) => file.as_ref().map(AsFd::as_fd),
@@ -113,10 +117,12 @@ impl SigtermTurn {
 
 impl Ledger {
     pub fn marks(&self, holder: &Holder) -> Option<Marks> {
-        Marks::of(self.held.owned_by(holder.owner).stat_file(&names::marks(holder.id, holder.tag))?)
+        Marks::from_stat(self.held.owned_by(holder.owner).stat_file(&names::marks(holder.id, holder.tag))?)
     }
 
-    /// Two who ended one job would each send SIGTERM, and many programs take a second for "skip the checkpoint".
+    /// Tries to become the only process that sends SIGTERM to this job, by locking its marks.
+    ///
+    /// Two processes that end one job would each send SIGTERM. Many programs take the second for "skip the checkpoint".
     pub fn take_sigterm_turn(&self, holder: &Holder) -> SigtermTurn {
         match self.marks_file(holder) {
             Some(MarksFile(file)) if matches!(try_lock(&file, LockMode::Exclusive), Ok(false)) => SigtermTurn::Anothers,
@@ -124,9 +130,9 @@ impl Ledger {
         }
     }
 
-    /// For the holder's owner and root.
+    /// Opens the holder's marks. Only the holder's owner and root can.
     pub(super) fn marks_file(&self, holder: &Holder) -> Option<MarksFile> {
         let file = self.held.owned_by(holder.owner).open_file(&names::marks(holder.id, holder.tag))?;
-        Marks::of(fstat(&file).ok()?).map(|_| MarksFile(file))
+        Marks::from_stat(fstat(&file).ok()?).map(|_| MarksFile(file))
     }
 }

@@ -53,10 +53,12 @@ pub use submissions::{JobEvent, OwnSubmission};
 pub use timing::{BRIEF_WAIT, DRIVER_STEP, HEARTBEAT, SHORT_STEP, STALE, StepWait};
 
 use crate::{sys, text};
-use folder::{Folder, STICKY};
+use folder::{Folder, IfMissing, STICKY};
 
-/// Labels take space, so anyone may sweep a dead user's away. None of the guarantees depends on one.
-const PARTS: [(&str, u32); 4] = [("held", STICKY), ("queue", STICKY), ("submitted", STICKY), ("labels", 0o777)];
+/// The folders inside the format's folder, each with its mode.
+///
+/// `labels` is not sticky. Labels take space, so anyone may remove those of a dead process. No guarantee needs a label.
+const SUBFOLDERS: [(&str, u32); 4] = [("held", STICKY), ("queue", STICKY), ("submitted", STICKY), ("labels", 0o777)];
 
 pub const HOST_LOCK_FOLDER: &str = "/run/lock/gpulock";
 
@@ -81,13 +83,15 @@ impl Location<'_> {
     pub fn folders(&self) -> Vec<(PathBuf, u32)> {
         let root = self.path();
         let format = root.join(names::format(self.is_simulated));
-        let parts = PARTS.map(|(part, mode)| (format.join(part), mode));
-        [(root, STICKY), (format, STICKY)].into_iter().chain(parts).collect()
+        let subfolders = SUBFOLDERS.map(|(name, mode)| (format.join(name), mode));
+        [(root, STICKY), (format, STICKY)].into_iter().chain(subfolders).collect()
     }
 }
 
+/// An open lock folder. The other files of this module add their methods to it.
 pub struct Ledger {
     root: Folder,
+    /// `v1`, or `v1-simulated`. The folders below are inside it.
     format: Folder,
     held: Folder,
     queue: Folder,
@@ -101,18 +105,19 @@ impl Ledger {
         names::gpu_of_lockfile(name).is_some() || [true, false].map(names::format).iter().any(|format| format == name)
     }
 
-    /// For looking. What does not exist yet reads as empty.
+    /// Opens the lock folder, and creates nothing. A folder that does not exist yet reads as empty.
     pub fn open(location: Location) -> Result<Ledger> {
-        Ledger::open_or_create(location, false)
+        Ledger::open_or_create(location, IfMissing::ReadAsEmpty)
     }
 
+    /// Opens the lock folder, and creates the folders that are missing.
     pub fn create(location: Location) -> Result<Ledger> {
-        Ledger::open_or_create(location, true)
+        Ledger::open_or_create(location, IfMissing::Create)
     }
 
-    fn open_or_create(location: Location, create: bool) -> Result<Ledger> {
+    fn open_or_create(location: Location, if_missing: IfMissing) -> Result<Ledger> {
         let path = location.path();
-        let root = Folder::root(&path, create)?;
+        let root = Folder::root(&path, if_missing)?;
         if let Some(kind) = root.network_filesystem() {
             bail!(
                 "the lock folder {} is on a network filesystem ({kind}), but must describe this host alone\n{REMEDIES}",
@@ -122,44 +127,45 @@ impl Ledger {
         if location.dir.is_none() && location.is_simulated && root.owner().is_some_and(|uid| uid != sys::uid()) {
             bail!("{} belongs to another user\nName a folder of your own with --dir.", path.display());
         }
-        let format = root.child(&names::format(location.is_simulated), STICKY, create)?;
-        let [held, queue, submitted, labels] = PARTS.map(|(part, mode)| format.child(part, mode, create));
+        let format = root.child(&names::format(location.is_simulated), STICKY, if_missing)?;
+        let [held, queue, submitted, labels] = SUBFOLDERS.map(|(name, mode)| format.child(name, mode, if_missing));
         Ok(Ledger { root, format, held: held?, queue: queue?, submitted: submitted?, labels: labels? })
     }
 
-    /// Gives the folders to root: a folder's owner can delete everyone's files in it.
+    /// Makes root the owner of the folders, because a folder's owner can delete everyone's files in it.
     pub fn give_to_root(&self) -> Result<()> {
-        self.all().into_iter().try_for_each(Folder::give_to_root)
+        self.folders().into_iter().try_for_each(Folder::give_to_root)
     }
 
-    /// False once one of its folders has been deleted.
+    /// Whether all of the folders still exist.
     pub fn is_intact(&self) -> bool {
-        self.all().into_iter().all(Folder::exists)
+        self.folders().into_iter().all(Folder::exists)
     }
 
-    /// Whether there may be too few for a claim. A waiter then has no ticket.
+    /// Whether the filesystem may have too few inodes for a claim. A waiter may then have no ticket.
     pub fn is_out_of_inodes(&self) -> bool {
         self.root.free_inodes().is_some_and(|free| free < 16)
     }
 
-    /// What a detached process must keep to go on using the ledger.
+    /// The descriptors that a detached process must keep open to go on using the ledger.
     pub fn fds(&self) -> Vec<BorrowedFd<'_>> {
-        self.all().into_iter().filter_map(|folder| folder.fd().ok()).collect()
+        self.folders().into_iter().filter_map(|folder| folder.fd().ok()).collect()
     }
 
-    fn all(&self) -> [&Folder; 6] {
+    fn folders(&self) -> [&Folder; 6] {
         [&self.root, &self.format, &self.held, &self.queue, &self.submitted, &self.labels]
     }
 }
 
 /// Makes a folder that every user can write to, and root owns.
 pub fn make_host_folder(path: &Path) -> Result<()> {
-    Folder::root(path, true)?.give_to_root()
+    Folder::root(path, IfMissing::Create)?.give_to_root()
 }
 
 const REMEDIES: &str =
     "Run `sudo gpulock setup` once, or set GPULOCK_DIR to one local folder that every user of this host uses.";
 
+/// The error for a failed `action` on a path in the lock folder. Its second line says what to do.
 pub fn unusable(action: &str, path: &Path, error: impl Into<std::io::Error>) -> anyhow::Error {
     use nix::errno::Errno;
     let error: std::io::Error = error.into();
@@ -175,6 +181,7 @@ pub fn unusable(action: &str, path: &Path, error: impl Into<std::io::Error>) -> 
     anyhow!("{cause}\n{remedy}")
 }
 
+/// The error for a full filesystem or a used-up quota.
 #[derive(Debug)]
 struct OutOfRoom(String);
 
@@ -186,6 +193,7 @@ impl std::fmt::Display for OutOfRoom {
 
 impl std::error::Error for OutOfRoom {}
 
+/// Whether the error says that the lock folder's filesystem is full, or that a quota is used up.
 pub fn is_out_of_room(error: &anyhow::Error) -> bool {
     error.is::<OutOfRoom>()
 }

@@ -1,7 +1,7 @@
-//! The whole grammar of the lock folder. docs/protocol.md explains it.
+//! The name of every file in the lock folder. docs/protocol.md explains them.
 //!
-//! Several versions of gpulock use one folder at once, so these names never change. A later version may
-//! add fields at the end of a claim's or a ticket's name, and those are passed over.
+//! Several versions of gpulock use one folder at once, so these names never change. A later version may add fields at
+//! the end of a claim's or a ticket's name, and this version ignores them.
 
 use std::cmp::Reverse;
 use std::hash::Hasher;
@@ -16,13 +16,14 @@ use crate::units::WHOLE;
 
 /// The folder that holds everything but the lockfiles. Its name is the format's version.
 const FORMAT: &str = "v1";
-/// Before a lifeline's name, until it is open.
-pub const UNBORN: &str = "new.";
-/// In the name of a job's lifeline.
+/// The start of a lifeline's temporary name, which it has until it is open.
+pub const DRAFT_LIFELINE: &str = "new.";
+/// Follows the id in the name of a job's lifeline.
 pub const JOB: &str = ".job";
-/// After the name of a ticket that has no label, for lack of room.
+/// Follows the name of a ticket that has no label, for lack of room.
 pub const BARE: &str = ".bare";
 
+/// The name of the format's folder.
 pub fn format(is_simulated: bool) -> String {
     format!("{FORMAT}{}", if is_simulated { "-simulated" } else { "" })
 }
@@ -35,15 +36,18 @@ pub fn gpu_of_lockfile(name: &str) -> Option<Uuid> {
     Uuid::from_file_stem(name.strip_suffix(".lock")?).filter(Uuid::is_plausible)
 }
 
+/// The lockfile that the runs nested in `parent` use for a GPU.
 pub fn nested_lockfile(parent: Id, gpu: &Uuid) -> String {
     format!("{parent}.{}", lockfile(gpu))
 }
 
-pub fn parent_of_lockfile(name: &str) -> Option<Id> {
+/// The reservation that a name in `held/` belongs to, if the name ends in `.lock`.
+pub fn reservation_of_lock_name(name: &str) -> Option<Id> {
     Id::from_name(name.strip_suffix(".lock")?.split('.').next()?)
 }
 
-/// For the time that one `extend` takes. It ends as a nested lockfile's name does, so every version sweeps it away.
+/// The lifeline of a running `extend`. It ends in `.lock` like a nested lockfile, so that every version removes it once
+/// the job has gone.
 pub fn extension(id: Id, tag: Id) -> String {
     format!("{id}.extend.{tag}.lock")
 }
@@ -52,7 +56,7 @@ pub fn is_extension(name: &str, id: Id) -> bool {
     name.starts_with(&format!("{id}.extend."))
 }
 
-/// It is swept away as an extension's name is.
+/// A job's marks. The name ends in `.lock` for the same reason as that of an `extension`.
 pub fn marks(id: Id, tag: Option<Id>) -> String {
     format!("{id}.marks{}.lock", tag_field(tag))
 }
@@ -62,11 +66,24 @@ pub fn tag_field(tag: Option<Id>) -> String {
     tag.map(|tag| format!(".{tag}")).unwrap_or_default()
 }
 
-/// The two names of the job's lifeline. The first goes once the reservation admits no more nested runs.
-pub fn job(id: Id, tag: Option<Id>) -> [String; 2] {
-    let open = format!("{id}{JOB}{}", tag_field(tag));
-    let closed = format!("{open}.closed");
-    [open, closed]
+/// The two names of a job's lifeline.
+pub struct JobLifelineNames {
+    /// This name is removed once the reservation takes no more nested runs.
+    pub open: String,
+    /// This name stays until the release.
+    pub closed: String,
+}
+
+impl JobLifelineNames {
+    pub fn new(id: Id, tag: Option<Id>) -> JobLifelineNames {
+        let open = format!("{id}{JOB}{}", tag_field(tag));
+        let closed = format!("{open}.closed");
+        JobLifelineNames { open, closed }
+    }
+
+    pub fn both(&self) -> [&String; 2] {
+        [&self.open, &self.closed]
+    }
 }
 
 pub fn reservation_label(id: Id) -> String {
@@ -82,25 +99,30 @@ pub fn draft_label(id: Id) -> String {
     format!("{id}.next")
 }
 
-/// What had taken a label's name, and could not be removed.
+/// The new name for something that had taken a label's name, and could not be removed.
 pub fn stray(tag: Id) -> String {
     format!("stray.{tag}")
 }
 
-/// Under cgroups each job sees other cards, so each set of them has its own. The `.2` is the version of the contents.
+/// The cached links between these GPUs. The `.2` is the version of the contents.
+///
+/// Under cgroups each job sees other GPUs, so each set of GPUs has its own file.
 pub fn links(gpus: &[Uuid]) -> String {
     format!("links.{:x}.2", fingerprint(&gpus))
 }
 
+/// A submitted job's lifeline. `status` is for a job that has ended.
 pub fn submission(id: Id, status: Option<u8>) -> String {
     status.map_or(id.to_string(), |status| format!("{id}.{status}"))
 }
 
+/// The id and the status in a name that `submission` made.
 pub fn parse_submission(name: &str) -> Option<(Id, Option<u8>)> {
     let mut fields = name.split('.');
     Some((Id::from_name(fields.next()?)?, fields.next().map(str::parse).transpose().ok()?))
 }
 
+/// The file whose time is when this user was last given GPUs.
 pub fn served(user: u32) -> String {
     format!("served.{user}")
 }
@@ -124,6 +146,7 @@ impl ExpiredName {
     }
 }
 
+/// What a claim's name says.
 #[derive(Clone, Debug, PartialEq)]
 pub struct ClaimName {
     /// Outermost first.
@@ -131,7 +154,7 @@ pub struct ClaimName {
     pub id: Id,
     pub portion: Portion,
     pub gpu: Uuid,
-    /// Only if someone else had taken one of the reservation's names.
+    /// Set only if someone else had taken one of the reservation's names.
     pub tag: Option<Id>,
 }
 
@@ -142,48 +165,50 @@ impl ClaimName {
         format!("{lineage}.{kind}{}.{}{}", self.portion.parts, self.gpu.file_stem(), tag_field(self.tag))
     }
 
-    /// A name that has a GPU in it, but is not understood, claims the whole of that GPU.
+    /// None if the name is not a claim.
     pub fn parse(name: &str) -> Option<ClaimName> {
-        if name.starts_with(UNBORN) || name.ends_with(".lock") {
+        if name.starts_with(DRAFT_LIFELINE) || name.ends_with(".lock") {
             return None;
         }
-        ClaimName::parse_known(name).or_else(|| {
-            let gpu = name.split('.').filter_map(Uuid::from_file_stem).find(Uuid::is_plausible)?;
-            let id = name.split('.').next()?.rsplit('-').find_map(Id::from_name);
-            let id = id.unwrap_or_else(|| Id::from_bits(fingerprint(&name)));
-            Some(ClaimName {
-                ancestors: Vec::new(),
-                id,
-                portion: Portion { parts: WHOLE, shared: false },
-                gpu,
-                tag: None,
-            })
-        })
+        ClaimName::parse_known(name).or_else(|| ClaimName::parse_unknown(name))
     }
 
     fn parse_known(name: &str) -> Option<ClaimName> {
         let mut fields = name.split('.');
         let mut ancestors: Vec<_> = fields.next()?.split('-').map(Id::from_name).collect::<Option<_>>()?;
-        let (portion, gpu) = (fields.next()?, Uuid::from_file_stem(fields.next()?)?);
+        let id = ancestors.pop()?;
+        let portion = fields.next()?;
         let parts = portion.strip_prefix(['s', 'x'])?.parse().ok().filter(|parts| (1..=WHOLE).contains(parts))?;
-        let next = fields.next();
-        let is_last_or_sure = next.is_none() || gpu.is_plausible();
-        let id = ancestors.pop().filter(|_| is_last_or_sure)?;
         let portion = Portion { parts, shared: portion.starts_with('s') };
-        Some(ClaimName { ancestors, id, portion, gpu, tag: next.and_then(Id::from_name) })
+        let gpu = Uuid::from_file_stem(fields.next()?)?;
+        let extra_field = fields.next();
+        // With more fields, the third one is taken for the GPU only if it looks like a UUID.
+        if extra_field.is_some() && !gpu.is_plausible() {
+            return None;
+        }
+        Some(ClaimName { ancestors, id, portion, gpu, tag: extra_field.and_then(Id::from_name) })
+    }
+
+    /// A name that is not understood, but has a GPU in it, claims the whole of that GPU.
+    fn parse_unknown(name: &str) -> Option<ClaimName> {
+        let gpu = name.split('.').filter_map(Uuid::from_file_stem).find(Uuid::is_plausible)?;
+        let id = name.split('.').next()?.rsplit('-').find_map(Id::from_name);
+        let id = id.unwrap_or_else(|| Id::from_bits(fingerprint(&name)));
+        let portion = Portion { parts: WHOLE, shared: false };
+        Some(ClaimName { ancestors: Vec::new(), id, portion, gpu, tag: None })
     }
 }
 
-/// A ticket's name. They sort by priority and then by arrival.
+/// A place in the queue: what a ticket's name says. Places sort by priority and then by arrival.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Place {
     pub priority: Reverse<i32>,
     /// Nanoseconds of uptime.
     pub arrival: u64,
     pub id: Id,
-    /// Nested waiters queue among themselves.
+    /// The reservation that the waiter is nested in. Each reservation has its own queue for nested waiters.
     pub parent: Option<Id>,
-    /// Equal for two waiters of one user that want the same.
+    /// A hash of the request. It is equal for two waiters of one user that want the same.
     pub shape: u64,
     /// Any further fields, with their dots.
     pub rest: String,
@@ -197,7 +222,7 @@ impl Place {
         SHAPE_PREFIX << 40 | fingerprint(want) >> 24
     }
 
-    /// True for a waiter that cannot write its label, and so has to look after itself.
+    /// Whether the waiter cannot write its label. Others then cannot plan for it, so it has to plan for itself.
     pub fn is_bare(&self) -> bool {
         self.rest.starts_with(BARE)
     }

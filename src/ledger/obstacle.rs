@@ -1,6 +1,7 @@
-//! An obstacle keeps a waiter off a GPU, and is no reservation: outside use, a plain flock(1), or a failing card.
+//! An obstacle is anything but a reservation that keeps a waiter off a GPU: outside use, a plain flock(1), or a
+//! failing card.
 //!
-//! A waiter that finds one publishes it in its label, so that the other waiters need not ask the driver.
+//! A waiter that finds an obstacle publishes it in its label, so that the other waiters need not ask the driver.
 
 use std::time::Duration;
 
@@ -22,11 +23,11 @@ pub struct Obstacle {
     pub gpu: Uuid,
     #[serde(rename = "obstacle")]
     pub kind: ObstacleKind,
-    /// Words that follow "GPU 0 is".
+    /// A description that completes "GPU 0 is …".
     pub why: String,
     #[serde(default)]
     pub excess: Excess,
-    /// Until then, it is expected to pass.
+    /// The uptime from which the obstacle counts as lasting. Until then, it is expected to go away.
     pub lasting_from: Duration,
 }
 
@@ -53,15 +54,17 @@ impl Obstacle {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum ObstacleKind {
-    /// These two hold only for waiters with the reporter's rule.
+    /// The GPU is in outside use.
     Busy,
-    /// Too little memory is left for the reporter's share.
+    /// Too little memory is left for the share of the waiter that found this.
     Full,
+    /// A process that has no claim has the GPU's flock.
     Locked,
     Failing,
 }
 
 impl ObstacleKind {
+    /// Whether the obstacle counts only for waiters that have the same busy rule as the waiter that found it.
     pub fn depends_on_rule(self) -> bool {
         matches!(self, ObstacleKind::Busy | ObstacleKind::Full)
     }
@@ -70,10 +73,11 @@ impl ObstacleKind {
 /// The parts of a GPU's memory that are in use beyond its shares' sizes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Excess {
-    /// By those shares, so it ends with them.
+    /// Used by the shares themselves, so it ends with them.
     pub overuse: u64,
+    /// Used by anything else.
     pub other: u64,
-    /// How much of `overuse` ends with the preemptible ones.
+    /// How much of `overuse` ends with the preemptible shares.
     #[serde(default)]
     pub yielding: u64,
 }

@@ -1,19 +1,19 @@
-//! What others ask of a keeper or a waiter.
+//! Orders: what others ask of a keeper or a waiter.
 //!
-//! An order travels as the mode of the keeper's lifeline, which the kernel lets only the owner and root
-//! set. Its cause travels as a line written to the lifeline. Anyone can write one, so that only picks the words,
-//! and `marks` has the rest.
+//! An order is sent as the mode of the receiver's lifeline, which only its owner and root can set. The cause is sent as
+//! a line that is written to the lifeline. Anyone can write such a line, so it only chooses the wording. The part of
+//! the cause that must be true is in `marks`.
 
 use std::fs::{File, Metadata, Permissions};
-use std::io::{Read, Write};
+use std::io::Write;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 
 use anyhow::{Context, Result};
 
 use super::marks::MarksFile;
-use super::{Cause, Holder, Ledger};
+use super::{Cause, Holder, Ledger, lifeline};
 
-/// The values are odd ones, so that no `chmod -R` gives an order by accident.
+/// The modes that give an order. They are unusual, so that no `chmod -R` gives an order by accident.
 const RELEASE: u32 = 0o5622;
 const FORCE: u32 = 0o5632;
 
@@ -28,70 +28,88 @@ fn mode(lifeline: &Metadata) -> u32 {
 }
 
 /// Sends an order down a keeper's or a waiter's lifeline.
-pub(super) fn send(mut lifeline: &File, order: Order) -> Result<()> {
+pub(super) fn send(lifeline: &File, order: Order) -> Result<()> {
     if let Order::Force(cause) = order {
-        let _ = lifeline.write(format!("\n{}\n", serde_json::to_string(&cause)?).as_bytes());
+        lifeline::write_message(lifeline, &cause);
     }
+    // A release must not replace an order to end by force.
     let wanted = if order == Order::Release && !is_forced(&lifeline.metadata()?) { RELEASE } else { FORCE };
     lifeline.set_permissions(Permissions::from_mode(wanted)).context("cannot reach the job")?;
     ring(lifeline);
     Ok(())
 }
 
+/// Wakes the owner of a lifeline.
 pub(super) fn ring(mut lifeline: &File) {
     // If the pipe is full, its owner has a wake-up coming already.
     let _ = lifeline.write(b"!");
 }
 
+/// Whether the lifeline has an order to end by force. For a waiter, this means that it is cancelled.
 pub(super) fn is_forced(lifeline: &Metadata) -> bool {
     mode(lifeline) == FORCE
 }
 
+/// False for a cancel that names a user who cannot have ordered it. Only this user and root can.
+fn could_be_true(cause: &Cause) -> bool {
+    match cause {
+        Cause::Cancelled { by: Some(uid) } => [0, crate::sys::uid()].contains(uid),
+        _ => true,
+    }
+}
+
 impl Ledger {
-    /// Tells a holder's keeper to end it. Does nothing if it has no keeper.
+    /// Tells a holder's keeper to end the reservation. Does nothing if the holder has no keeper.
     pub fn order(&self, holder: &Holder, order: Order) -> Result<()> {
         if let (Order::Force(cause), Some(marks)) = (order, self.marks_file(holder)) {
             marks.set_cause(cause);
         }
-        self.keeper_of(holder)?.map_or(Ok(()), |lifeline| send(&lifeline, order))
+        if let Some(lifeline) = self.keeper_of(holder)? {
+            send(&lifeline, order)?;
+        }
+        Ok(())
     }
 
-    /// Has a keeper put its label back, and see whether a preemptible job is in someone's way.
+    /// Wakes a holder's keeper. The keeper puts its label back, and checks whether it must preempt its job.
     pub fn ring_keeper(&self, holder: &Holder) -> Result<()> {
-        self.keeper_of(holder).map(|lifeline| lifeline.iter().for_each(ring))
+        if let Some(lifeline) = self.keeper_of(holder)? {
+            ring(&lifeline);
+        }
+        Ok(())
     }
 }
 
-/// The receiving end.
+/// Receives orders from our own lifeline.
 #[derive(Default)]
 pub(super) struct Inbox {
+    /// The last cause that was written to the lifeline.
     cause: Option<Cause>,
 }
 
 impl Inbox {
-    /// Returns whether anything had been written.
-    pub fn read(&mut self, mut lifeline: &File) -> bool {
-        let mut bytes = [0; 4096];
-        let length = lifeline.read(&mut bytes).unwrap_or(0);
-        let causes = bytes[..length].split(|byte| *byte == b'\n').filter_map(|line| serde_json::from_slice(line).ok());
-        let could_order = |uid| [0, crate::sys::uid()].contains(&uid);
-        let is_possible = |cause: &Cause| !matches!(cause, Cause::Cancelled { by: Some(uid) } if !could_order(*uid));
-        self.cause = causes.rev().find(is_possible).or(self.cause);
-        length > 0
+    /// Reads the lifeline, and remembers the last cause in it. Returns whether anything had been written.
+    pub fn read(&mut self, lifeline: &File) -> bool {
+        let Some(causes) = lifeline::read_messages(lifeline) else { return false };
+        self.cause = causes.into_iter().rfind(could_be_true).or(self.cause);
+        true
     }
 
-    /// For a waiter, which leaves the order in place so that others pass it over.
+    /// Why the waiter was cancelled, if it was. The order stays in place, so that others pass over the waiter.
     pub fn cancellation(&mut self, lifeline: &File) -> Option<Cause> {
-        is_forced(&lifeline.metadata().ok()?).then(|| self.read(lifeline))?;
+        if !is_forced(&lifeline.metadata().ok()?) {
+            return None;
+        }
+        self.read(lifeline);
         Some(Cause::cancelled(self.cause))
     }
 
+    /// The order that a keeper has been given, if any.
     pub fn new_order(&mut self, lifeline: &File, marks: &MarksFile) -> Option<Order> {
         match mode(&lifeline.metadata().ok()?) {
             RELEASE => Some(Order::Release),
             FORCE => {
-                // Taken, so that a later order can be told from it.
-                lifeline.set_permissions(Permissions::from_mode(super::lifeline::MODE)).ok()?;
+                // Clear the order, so that a later order can be noticed.
+                lifeline.set_permissions(Permissions::from_mode(lifeline::MODE)).ok()?;
                 // The cause was written before the mode was set.
                 self.read(lifeline);
                 Some(Order::Force(marks.true_cause(self.cause)))

@@ -14,14 +14,16 @@ use super::ownership::under_a_free_name;
 use super::{Cause, HEARTBEAT, Ledger, Place, TicketLabel, compat, lifeline, names};
 use crate::sys;
 
-/// Dropping it only tidies: a killed waiter's ticket is dead all the same.
+/// Our place in the queue. Dropping it removes its files. That is only tidying: a killed waiter's ticket is dead too.
 pub struct OwnTicket {
     ledger: Arc<Ledger>,
     place: Place,
     lifeline: File,
-    /// With its state when we wrote it. None while it cannot be written, and the ticket's name then says so.
+    /// The label's file, and its metadata from when we wrote it. None while the label cannot be written, and the
+    /// ticket's name then says so.
     label: Option<(File, Metadata)>,
     inbox: Inbox,
+    /// When `beat` is next due.
     pub next_beat: Instant,
 }
 
@@ -41,7 +43,7 @@ impl OwnTicket {
         Ok(ticket)
     }
 
-    /// Follows a change in what is wanted, and puts back whatever has been deleted or damaged.
+    /// Updates the ticket and the label after a change in the request. Puts back whatever has been deleted or damaged.
     pub fn renew(&mut self, ledger: &Arc<Ledger>, place: &Place, label: &TicketLabel) -> Result<()> {
         self.ledger = ledger.clone();
         self.rename(place, "")?;
@@ -49,10 +51,11 @@ impl OwnTicket {
         Ok(())
     }
 
-    fn rename(&mut self, place: &Place, mark: &str) -> Result<()> {
+    /// Renames the ticket to `place`, followed by `suffix`. Makes a new lifeline if the old one cannot be renamed.
+    fn rename(&mut self, place: &Place, suffix: &str) -> Result<()> {
         self.place = under_a_free_name(|tag| {
-            let (queue, place) =
-                (&self.ledger.queue, Place { rest: format!("{mark}{}", names::tag_field(tag)), ..place.clone() });
+            let queue = &self.ledger.queue;
+            let place = Place { rest: format!("{suffix}{}", names::tag_field(tag)), ..place.clone() };
             if !self.has_name() || queue.rename(&self.place.text(), &place.text()).is_err() {
                 self.lifeline = queue.publish_lifeline(&place.text(), lifeline::MODE)?;
             }
@@ -66,53 +69,64 @@ impl OwnTicket {
         self.lifeline.metadata().is_ok_and(|metadata| metadata.nlink() > 0)
     }
 
+    /// Whether the ticket has no label.
     pub fn is_bare(&self) -> bool {
         self.label.is_none()
     }
 
+    /// Whether the ticket still has its name, and its label is as we wrote it.
     pub fn is_intact(&self) -> bool {
-        let state = |metadata: &Metadata| (metadata.nlink(), metadata.len(), metadata.ctime(), metadata.ctime_nsec());
-        let is_unchanged = |(file, then): &(File, Metadata)| {
-            let named = self.ledger.labels.stat(&names::ticket_label(self.place.id));
-            named.is_ok_and(|named| named.st_ino == then.ino())
-                && file.metadata().is_ok_and(|now| state(&now) == state(then))
-        };
-        self.has_name() && self.label.as_ref().is_none_or(is_unchanged)
+        self.has_name() && self.is_label_unchanged()
     }
 
+    fn is_label_unchanged(&self) -> bool {
+        let Some((file, written)) = &self.label else { return true };
+        let state = |metadata: &Metadata| (metadata.nlink(), metadata.len(), metadata.ctime(), metadata.ctime_nsec());
+        let named = self.ledger.labels.stat(&names::ticket_label(self.place.id));
+        named.is_ok_and(|named| named.st_ino == written.ino())
+            && file.metadata().is_ok_and(|now| state(&now) == state(written))
+    }
+
+    /// Shows that the waiter is awake, by setting the ticket's access time to the uptime.
     pub fn beat(&mut self) {
         let now = sys::uptime();
-        // On the half second, because waking many waiters together costs far less than waking each alone.
+        // Round down to a half second, because waking many waiters together costs far less than waking each alone.
         self.next_beat = Instant::now() + HEARTBEAT - Duration::from_nanos(u64::from(now.subsec_nanos() % 500_000_000));
         let _ = futimens(&self.lifeline, &now.into(), &compat::TICKET_MTIME);
     }
 
-    /// Wakes poll when someone rings.
+    /// A descriptor that wakes poll when someone rings.
     pub fn bell(&self) -> BorrowedFd<'_> {
         self.lifeline.as_fd()
     }
 
+    /// Whether anyone has rung since the lifeline was last read.
     pub fn was_rung(&mut self) -> bool {
         self.inbox.read(&self.lifeline)
     }
 
+    /// Why the waiter was cancelled, if it was.
     pub fn cancellation(&mut self) -> Option<Cause> {
         self.inbox.cancellation(&self.lifeline)
     }
 
-    /// Returns whether the label was written. If it was not, the ticket is bare.
+    /// Writes the label, and returns whether that worked. If it did not, the ticket is now bare.
     pub fn relabel(&mut self, label: &TicketLabel) -> bool {
-        let (ledger, name) = (self.ledger.clone(), names::ticket_label(self.place.id));
+        let ledger = self.ledger.clone();
+        let name = names::ticket_label(self.place.id);
         let write = || ledger.replace_label(&name, self.place.id, label).ok();
         let mut written = write();
         if written.is_none() && !self.place.is_bare() {
-            // Our outdated label, or those of dead waiters, may have the space.
+            // Free some space: remove our outdated label, and the labels of dead waiters.
             ledger.labels.remove(&name);
             self.label = None;
-            ledger.all_places().unwrap_or_default().iter().for_each(|place| drop(ledger.ticket(place)));
+            for place in ledger.all_places().unwrap_or_default() {
+                // Looking up a dead waiter's ticket removes its files.
+                let _ = ledger.ticket(&place);
+            }
             written = write();
         }
-        self.label = written.and_then(|file| file.metadata().ok().map(|state| (file, state)));
+        self.label = written.and_then(|file| file.metadata().ok().map(|metadata| (file, metadata)));
         if self.is_bare() != self.place.is_bare() {
             let _ = self.rename(&self.place.clone(), if self.is_bare() { names::BARE } else { "" });
         }

@@ -1,8 +1,8 @@
-//! Whose word counts in a shared folder (guarantee 12).
+//! Which files in a shared folder can be trusted (guarantee 12).
 //!
-//! Anyone can see an id, and make a file of any name. So there is one rule: a job is its id *and* its owner, and a
+//! Anyone can see an id, and make a file of any name. So there is one rule: a job is known by its id *and* its owner. A
 //! file says something of a job only if it has that owner, and nobody else could have written it. Every look-up by name
-//! goes through [`Owned`].
+//! goes through [`OwnedFiles`].
 
 use std::fs::File;
 use std::os::unix::fs::MetadataExt;
@@ -15,18 +15,18 @@ use super::folder::Folder;
 use super::lifeline::{Probe, is_fifo};
 use super::{Id, is_out_of_room};
 
-/// To take a random name first, a stranger must win a race of microseconds, and win it this many times running.
-const TRIES: usize = 20;
+/// How many random names are tried. To take even one of them first, a stranger must win a race of microseconds.
+const MAX_TAGGED_TRIES: usize = 20;
 
-/// A folder with everything left out that is not one user's.
-pub(super) struct Owned<'a> {
+/// A view of a folder that shows only one user's files.
+pub(super) struct OwnedFiles<'a> {
     folder: &'a Folder,
     owner: u32,
 }
 
 impl Folder {
-    pub(super) fn owned_by(&self, owner: u32) -> Owned<'_> {
-        Owned { folder: self, owner }
+    pub(super) fn owned_by(&self, owner: u32) -> OwnedFiles<'_> {
+        OwnedFiles { folder: self, owner }
     }
 }
 
@@ -35,7 +35,7 @@ pub(super) fn is_written_only_by_owner(stat: &FileStat) -> bool {
     SFlag::from_bits_truncate(stat.st_mode) & SFlag::S_IFMT == SFlag::S_IFREG && stat.st_mode & 0o022 == 0
 }
 
-impl Owned<'_> {
+impl OwnedFiles<'_> {
     fn stat(&self, name: &str) -> Option<FileStat> {
         self.folder.stat(name).ok().filter(|stat| stat.st_uid == self.owner)
     }
@@ -49,17 +49,17 @@ impl Owned<'_> {
         self.stat(name).filter(is_written_only_by_owner)
     }
 
-    /// For reading.
+    /// Opens a plain file for reading, if only its owner can write it.
     pub fn open_file(&self, name: &str) -> Option<File> {
         self.open(name, is_written_only_by_owner)
     }
 
-    /// Alive or not.
+    /// The metadata of a lifeline, whether it is alive or dead.
     pub fn stat_lifeline(&self, name: &str) -> Option<FileStat> {
         self.stat(name).filter(is_fifo)
     }
 
-    /// The reading end of a lifeline, which keeps it alive.
+    /// Opens the reading end of a lifeline, which keeps the lifeline alive.
     pub fn join_lifeline(&self, name: &str) -> Option<File> {
         self.open(name, is_fifo)
     }
@@ -79,11 +79,11 @@ impl Owned<'_> {
     }
 }
 
-/// Makes something under its usual name. If that fails, someone may have taken the name, so `make` is called again
-/// with a random tag to put in it.
+/// Makes something under its usual name. If that fails, someone may have taken the name. So `make` is called again,
+/// with a random tag to put in the name.
 pub(super) fn under_a_free_name<T>(mut make: impl FnMut(Option<Id>) -> Result<T>) -> Result<T> {
     let mut made = make(None);
-    for _ in 0..TRIES {
+    for _ in 0..MAX_TAGGED_TRIES {
         match &made {
             Err(error) if !is_out_of_room(error) => made = make(Some(Id::new()?)),
             _ => break,

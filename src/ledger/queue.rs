@@ -1,7 +1,7 @@
 //! The queue: a lifeline and a label for each waiter, and the time at which each user was last served.
 //!
-//! Times here are the host's uptime, which no step of the clock changes. They are kept in files' time
-//! stamps, which only the owner can set.
+//! Times here are the host's uptime, which does not change when the clock is set. They are kept in the time stamps of
+//! files, which only the owner can set.
 
 use std::fs::{File, Metadata};
 use std::os::fd::{AsFd, BorrowedFd};
@@ -23,7 +23,7 @@ pub struct Ticket {
     pub place: Place,
     pub owner: u32,
     lifeline: File,
-    /// As it was when it was opened.
+    /// Whether the waiter's heartbeat was fresh when the ticket was opened.
     pub is_awake: bool,
 }
 
@@ -32,17 +32,17 @@ impl Ticket {
         JobKey { id: self.place.id, owner: self.owner }
     }
 
-    /// When it will be stale unless it is refreshed. None if it is stale now.
+    /// When the ticket will be stale, unless it is refreshed. None if it is stale now.
     pub fn fresh_until(&self) -> Option<Instant> {
         fresh_until(&self.place, &self.lifeline.metadata().ok()?)
     }
 
-    /// Makes its waiter look at the folder again.
+    /// Makes the waiter look at the folder again.
     pub fn ring(&self) {
         orders::ring(&self.lifeline);
     }
 
-    /// From now on others pass it over, even if it is stopped and cannot leave.
+    /// Cancels the waiter. From now on others pass over it, even if it is stopped and cannot leave.
     pub fn cancel(&self, cause: Cause) -> Result<()> {
         orders::send(&self.lifeline, Order::Force(cause))?;
         compat::signal_waiter_of_0_1(&self.place, self.owner, &self.lifeline)
@@ -67,31 +67,39 @@ impl AsFd for Ticket {
 impl Ledger {
     /// Every ticket's place, live or not, in order.
     pub fn all_places(&self) -> Result<Vec<Place>> {
-        let mut places: Vec<_> = self.queue.entries()?.iter().filter_map(|name| Place::parse(name)).collect();
+        let mut places: Vec<_> = self.queue.list_and_sweep()?.iter().filter_map(|name| Place::parse(name)).collect();
         places.sort_unstable();
         Ok(places)
     }
 
-    /// Those of one queue: the host's, or that of the runs nested in a reservation.
+    /// The places in one queue: that of the runs nested in `parent`, or with None the host's queue.
     pub fn places(&self, parent: Option<JobKey>) -> Result<Vec<Place>> {
-        let is_in_it = |place: &Place| match parent {
+        let is_in_queue = |place: &Place| match parent {
             None => place.parent.is_none(),
             Some(job) => {
                 place.parent == Some(job.id) && self.queue.owned_by(job.owner).stat_lifeline(&place.text()).is_some()
             }
         };
-        let (ours, others): (Vec<_>, Vec<_>) = self.all_places()?.into_iter().partition(is_in_it);
-        // A queue whose waiters are all dead has nobody of its own to sweep it.
-        let mut has_waiter = Vec::new();
-        for place in others {
-            if !has_waiter.contains(&place.parent) && self.ticket(&place)?.is_some() {
-                has_waiter.push(place.parent);
-            }
-        }
+        let (ours, others): (Vec<_>, Vec<_>) = self.all_places()?.into_iter().partition(is_in_queue);
+        self.sweep_queues(&others)?;
         Ok(ours)
     }
 
-    /// None if that waiter has gone, or is cancelled. What a dead one left is removed, as far as we may.
+    /// Removes the dead tickets at the front of each queue. If all of a queue's waiters are dead, nobody else does.
+    fn sweep_queues(&self, places: &[Place]) -> Result<()> {
+        let mut live_queues = Vec::new();
+        for place in places {
+            // Looking up a dead waiter's ticket removes its files.
+            if !live_queues.contains(&place.parent) && self.ticket(place)?.is_some() {
+                live_queues.push(place.parent);
+            }
+        }
+        Ok(())
+    }
+
+    /// The ticket at a place. None if its waiter has gone or is cancelled.
+    ///
+    /// Removes the files that a dead waiter left, where we are allowed to.
     pub fn ticket(&self, place: &Place) -> Result<Option<Ticket>> {
         let name = place.text();
         match self.queue.probe(&name)? {
@@ -110,7 +118,7 @@ impl Ledger {
         Ok(None)
     }
 
-    /// None if that waiter has gone, or is cancelled.
+    /// The waiter at a place, with its label. None if it has gone or is cancelled.
     pub fn queue_entry(&self, place: &Place) -> Result<Option<QueueEntry>> {
         let Some(ticket) = self.ticket(place)? else { return Ok(None) };
         let label = self.ticket_label(ticket.key());
@@ -130,11 +138,14 @@ impl Ledger {
         Ok(())
     }
 
-    /// The first among these that is awake and can plan.
+    /// The first ticket at these places whose waiter is awake and can plan.
     pub fn first_awake_ticket<'a>(&self, places: impl Iterator<Item = &'a Place>) -> Result<Option<Ticket>> {
-        let mut tickets =
-            places.filter(|place| !compat::is_0_1(place)).filter_map(|place| self.ticket(place).transpose());
-        tickets.find(|ticket| !ticket.as_ref().is_ok_and(|ticket| !ticket.is_awake)).transpose()
+        for place in places.filter(|place| !compat::is_0_1(place)) {
+            if let Some(ticket) = self.ticket(place)?.filter(|ticket| ticket.is_awake) {
+                return Ok(Some(ticket));
+            }
+        }
+        Ok(None)
     }
 
     /// A job's live ticket, if it has one.
@@ -147,18 +158,19 @@ impl Ledger {
         Ok(None)
     }
 
+    /// When this user was last given GPUs.
     pub fn last_served(&self, user: u32) -> Option<Duration> {
         let stat = self.format.owned_by(user).stat_file(&names::served(user))?;
         // A later time is from before a reboot.
         as_uptime(stat.st_mtime, stat.st_mtime_nsec).filter(|time| *time <= sys::uptime())
     }
 
-    /// A failure costs only this user's place in the order.
+    /// Records that this user has been given GPUs now. A failure affects only this user's place in the order.
     pub fn note_served(&self) {
         let name = names::served(sys::uid());
         let file = self.format.owned_by(sys::uid()).open_file(&name);
         let file = file.or_else(|| self.format.create(&name, OFlag::O_RDONLY, 0o1644).ok());
-        if let Some(file) = file.filter(|file| file.metadata().is_ok_and(|it| it.nlink() == 1)) {
+        if let Some(file) = file.filter(|file| file.metadata().is_ok_and(|metadata| metadata.nlink() == 1)) {
             let _ = futimens(&file, &TimeSpec::UTIME_NOW, &sys::uptime().into());
         }
     }

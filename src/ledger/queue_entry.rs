@@ -7,7 +7,7 @@ pub struct QueueEntry {
     pub place: Place,
     pub owner: u32,
     pub is_awake: bool,
-    /// None while it is being written, or if it has been lost.
+    /// None while the label is being written, or if it has been lost.
     pub label: Option<TicketLabel>,
 }
 
@@ -16,6 +16,7 @@ impl QueueEntry {
         JobKey { id: self.place.id, owner: self.owner }
     }
 
+    /// The priority that the user gave. A preemptible waiter has that in its label, and not in its ticket's name.
     pub fn priority(&self) -> i32 {
         self.label.as_ref().and_then(TicketLabel::priority_if_preemptible).unwrap_or(self.place.priority.0)
     }

@@ -1,4 +1,4 @@
-//! Holders with their labels, and how far along each one is.
+//! Holders with their labels, and the stage that each holder is in.
 
 use std::collections::HashMap;
 use std::os::fd::AsFd;
@@ -10,14 +10,15 @@ use super::{BRIEF_WAIT, DRIVER_STEP, Holder, JobKey, Kind, Ledger, ReservationLa
 use crate::sys;
 use crate::sys::process::{self, ProcessId};
 
+/// Where a reservation is in its life.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Stage {
-    /// It is being made or unmade, or it cannot be told whether its command lives.
+    /// The reservation is being made or released, or we cannot tell whether its command lives.
     Unsettled,
     Running,
-    /// Its command has ended, but not all that the command started.
+    /// The command has ended, but some of the processes that it started have not.
     Lingering,
-    /// Its command has ended, and the keeper is about to release it or to say that it lingers.
+    /// The command has ended. The keeper is about to release the reservation, or to say that it lingers.
     Ending,
 }
 
@@ -33,6 +34,7 @@ impl Stage {
     }
 }
 
+/// A holder with its label and its stage.
 #[derive(Clone)]
 pub struct Reservation {
     pub holder: Holder,
@@ -41,38 +43,58 @@ pub struct Reservation {
 }
 
 impl Reservation {
-    /// Only its keeper can end it, so without that it is like any other.
+    /// Whether the job can be preempted. Only its keeper can end it, so a job that has lost its keeper cannot be.
     pub fn is_preemptible(&self) -> bool {
         self.holder.has_keeper && self.label.as_ref().is_some_and(|label| label.is_preemptible)
     }
 
+    /// Whether the job takes GPUs despite outside use.
     pub fn accepts_outsiders(&self) -> bool {
         self.label.as_ref().is_some_and(|label| label.accepts_outsiders == Some(true))
     }
 
-    /// The parts that it adds towards a user's max_gpus_per_user.
+    /// The parts that this reservation counts towards a user's max_gpus_per_user.
     pub fn counted_for(&self, user: u32) -> u64 {
         let counts = self.holder.owner == user && self.holder.parent.is_none() && !self.is_preemptible();
-        self.holder.claims.values().filter(|_| counts).map(|portion| portion.parts).sum()
+        if counts { self.holder.claims.values().map(|portion| portion.parts).sum() } else { 0 }
     }
 
-    /// The processes that keep it from ending, because its keeper may not signal them.
+    /// The processes that keep the reservation from ending, because its keeper may not signal them.
     pub fn out_of_reach(&self) -> &[i32] {
         let label = self.label.as_ref().filter(|label| self.holder.has_keeper && label.job.local_pid().is_some());
         label.map_or(&[], |label| &label.out_of_reach)
     }
 
+    /// The pids of the job's `gpulock-touch` processes. Empty for a job in another pid namespace.
     pub fn touch_pids(&self) -> &[i32] {
         self.label.as_ref().filter(|label| label.job.local_pid().is_some()).map_or(&[], |label| &label.touch_pids)
     }
 }
 
+/// Whether the job's command lives. None if we cannot tell, because it is in another pid namespace.
+fn command_lives(holder: &Holder, label: &ReservationLabel) -> Option<bool> {
+    if label.lingering && (holder.has_keeper || label.kind == Kind::Run) {
+        return Some(false);
+    }
+    let pid = label.job.local_pid()?;
+    Some(label.job.process().is_some_and(ProcessId::is_alive) || process::is_hidden(pid))
+}
+
+/// Whether the reservation waits for a process in `kept_by` that may still live.
+fn has_survivors(label: &ReservationLabel) -> bool {
+    let may_live = |pid: &i32| {
+        label.job.local_pid().is_none()
+            || ProcessId::of(*pid).map_or_else(|| process::is_hidden(*pid), ProcessId::is_alive)
+    };
+    label.waits_for_kept_by && label.kept_by.iter().take(100).any(may_live)
+}
+
 impl Ledger {
-    /// How long a holder's GPUs have been had, by itself or by those that it is nested in.
+    /// The time since the GPUs were granted to this holder, or to the outermost holder that it is nested in.
     pub fn time_since_outermost_grant(&self, holder: &Holder) -> Duration {
         let holders = self.holders().unwrap_or_default();
-        let around = holders.iter().filter(|outer| holder.is_within(outer)).chain([holder]);
-        around.filter_map(|holder| self.time_since_grant(holder)).max().unwrap_or_default()
+        let lineage = holders.iter().filter(|outer| holder.is_within(outer)).chain([holder]);
+        lineage.filter_map(|holder| self.time_since_grant(holder)).max().unwrap_or_default()
     }
 
     fn time_since_grant(&self, holder: &Holder) -> Option<Duration> {
@@ -87,7 +109,7 @@ impl Ledger {
     }
 
     pub fn reservation(&self, job: JobKey) -> Result<Option<Reservation>> {
-        Ok(self.reservations()?.into_iter().find(|r| r.holder.key() == job))
+        Ok(self.reservations()?.into_iter().find(|reservation| reservation.holder.key() == job))
     }
 
     pub fn is_hold(&self, reservation: &Reservation) -> bool {
@@ -97,35 +119,35 @@ impl Ledger {
         }
     }
 
-    /// Has these jobs put their labels back, and waits a moment for that.
+    /// Asks these jobs to put their labels back, and waits a moment for that.
     pub fn request_labels(&self, jobs: &[JobKey]) -> Result<()> {
         let mut holders = self.holders()?;
         holders.retain(|holder| jobs.contains(&holder.key()));
-        holders.iter().try_for_each(|holder| self.ring_keeper(holder))?;
+        for holder in &holders {
+            self.ring_keeper(holder)?;
+        }
         for place in self.all_places()?.iter().filter(|place| !place.is_bare()) {
             if jobs.iter().any(|job| job.id == place.id) {
                 self.ring_waiter(place)?;
             }
         }
-        let has_one = |job: &JobKey| match holders.iter().find(|holder| holder.key() == *job) {
+        let has_label = |job: &JobKey| match holders.iter().find(|holder| holder.key() == *job) {
             Some(holder) => self.reservation_label(holder).is_some(),
             None => self.ticket_label(*job).is_some(),
         };
         let deadline = Instant::now() + BRIEF_WAIT;
-        while !jobs.iter().all(has_one) && Instant::now() < deadline {
+        while !jobs.iter().all(has_label) && Instant::now() < deadline {
             std::thread::sleep(SHORT_STEP / 10);
         }
         Ok(())
     }
 
+    /// Reads the label of each holder, and works out its stage.
     pub fn with_labels(&self, holders: Vec<Holder>) -> Result<Vec<Reservation>> {
         let mut all: Vec<_> = holders.into_iter().map(|holder| self.with_label(holder)).collect::<Result<_>>()?;
-        // A release removes the label and the job's lifeline before the claim.
-        let is_half_released = |r: &Reservation| r.label.is_none() && !self.takes_nested_runs(&r.holder);
-        let lasting =
-            |r: &&Reservation| !r.holder.ancestors.is_empty() && r.stage != Stage::Ending && !is_half_released(r);
-        let nested: Vec<_> = all.iter().filter(lasting).map(|r| r.holder.clone()).collect();
-        for parent in all.iter_mut().filter(|r| r.stage == Stage::Ending) {
+        let nested: Vec<_> =
+            all.iter().filter(|inner| self.keeps_parent_alive(inner)).map(|inner| inner.holder.clone()).collect();
+        for parent in all.iter_mut().filter(|parent| parent.stage == Stage::Ending) {
             if nested.iter().any(|inner| inner.is_within(&parent.holder)) {
                 parent.stage = Stage::Lingering;
             }
@@ -133,14 +155,24 @@ impl Ledger {
         Ok(all)
     }
 
-    /// Sleeps until the job is neither a waiter nor a holder, and returns true; or until the deadline.
+    /// Whether the reservation is nested in another one, and is not about to end.
+    fn keeps_parent_alive(&self, reservation: &Reservation) -> bool {
+        // A release removes the label and the job's lifeline before the claim.
+        let is_half_released = || reservation.label.is_none() && !self.takes_nested_runs(&reservation.holder);
+        !reservation.holder.ancestors.is_empty() && reservation.stage != Stage::Ending && !is_half_released()
+    }
+
+    /// Sleeps until the job is neither a waiter nor a holder. Returns false if the deadline comes first.
     pub fn wait_for_release(&self, job: JobKey, deadline: Option<Instant>) -> Result<bool> {
         loop {
             let ticket = self.ticket_of(job)?;
             let holder = self.holders()?.into_iter().find(|holder| holder.key() == job);
-            let claim = holder.as_ref().map(|holder| self.watch(holder)).transpose()?.flatten();
+            let claim = match &holder {
+                Some(holder) => self.watch(holder)?,
+                None => None,
+            };
             let fds: Vec<_> = ticket.iter().map(AsFd::as_fd).chain(claim.iter().map(AsFd::as_fd)).collect();
-            // A claim that is withdrawn wakes nobody.
+            // Look again from time to time, because a claim that is withdrawn wakes nobody.
             let next_look = sys::fd::earliest([deadline, Some(Instant::now() + DRIVER_STEP * 4)]);
             if holder.is_none() && ticket.is_none() {
                 return Ok(true);
@@ -151,17 +183,18 @@ impl Ledger {
         }
     }
 
-    /// As `reservations`, after a short wait for those in passing stages.
+    /// Like `reservations`, but first waits a short time for those that are `Unsettled` or `Ending`.
     pub fn settled_reservations(&self) -> Result<Vec<Reservation>> {
         let start = Instant::now();
         let mut all = self.reservations()?;
         // Later arrivals are not waited for, or a busy host would never settle.
-        let mut first: HashMap<_, _> = all.iter().map(|r| (r.holder.key(), StepWait::since(start))).collect();
+        let mut waits: HashMap<_, _> =
+            all.iter().map(|reservation| (reservation.holder.key(), StepWait::since(start))).collect();
         loop {
             let mut must_wait = false;
             for reservation in &all {
-                if let Some(patience) = first.get_mut(&reservation.holder.key()) {
-                    must_wait |= patience.lasts_for(reservation.stage.patience());
+                if let Some(wait) = waits.get_mut(&reservation.holder.key()) {
+                    must_wait |= wait.lasts_for(reservation.stage.patience());
                 }
             }
             if !must_wait {
@@ -174,32 +207,23 @@ impl Ledger {
 
     fn with_label(&self, holder: Holder) -> Result<Reservation> {
         let label = self.reservation_label(&holder);
-        let Some(known) = &label else { return Ok(Reservation { holder, label, stage: Stage::Unsettled }) };
-        let command_lives = if known.lingering && (holder.has_keeper || known.kind == Kind::Run) {
-            Some(false)
-        } else {
-            known
-                .job
-                .local_pid()
-                .map(|pid| known.job.process().is_some_and(ProcessId::is_alive) || process::is_hidden(pid))
-        };
-        let is_alive = |pid: &i32| {
-            known.job.local_pid().is_none()
-                || ProcessId::of(*pid).map_or_else(|| process::is_hidden(*pid), ProcessId::is_alive)
-        };
-        let has_survivors = || known.waits_for_kept_by && known.kept_by.iter().take(100).any(is_alive);
-        let job_lives = || self.job_lifeline(&holder).map(|lifeline| lifeline.is_some());
-        // Until its keeper says otherwise, what a command left behind is expected to follow it in a moment.
-        let has_settled = known.lingering || known.waits_for_kept_by || !holder.has_keeper;
-        let stage = match command_lives {
-            Some(false) if known.kind == Kind::Run && has_settled && (has_survivors() || job_lives()?) => {
-                Stage::Lingering
-            }
-            Some(false) => Stage::Ending,
-            _ if known.keeper_pid.is_none() => Stage::Unsettled,
-            None if !job_lives()? => Stage::Unsettled,
-            _ => Stage::Running,
+        let stage = match &label {
+            Some(label) => self.stage(&holder, label)?,
+            None => Stage::Unsettled,
         };
         Ok(Reservation { holder, label, stage })
+    }
+
+    fn stage(&self, holder: &Holder, label: &ReservationLabel) -> Result<Stage> {
+        let job_lives = || self.job_lifeline(holder).map(|lifeline| lifeline.is_some());
+        // Until the keeper says otherwise, the processes that a command left behind are expected to end in a moment.
+        let may_linger = label.kind == Kind::Run && (label.lingering || label.waits_for_kept_by || !holder.has_keeper);
+        Ok(match command_lives(holder, label) {
+            Some(false) if may_linger && (has_survivors(label) || job_lives()?) => Stage::Lingering,
+            Some(false) => Stage::Ending,
+            _ if label.keeper_pid.is_none() => Stage::Unsettled,
+            None if !job_lives()? => Stage::Unsettled,
+            _ => Stage::Running,
+        })
     }
 }

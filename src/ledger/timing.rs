@@ -4,17 +4,17 @@ use std::time::{Duration, Instant};
 
 /// How often a waiter shows that it is awake.
 pub const HEARTBEAT: Duration = Duration::from_secs(2);
-/// A waiter that has not done so for this long is passed over (guarantee 8).
+/// A waiter with no heartbeat for this long is passed over (guarantee 8).
 pub const STALE: Duration = Duration::from_secs(4);
 
 /// How long to wait for another process to finish a step that takes it microseconds.
 pub const SHORT_STEP: Duration = Duration::from_millis(100);
-/// The same for a step that involves the driver.
+/// How long to wait for another process to finish a step that involves the driver.
 pub const DRIVER_STEP: Duration = Duration::from_millis(2500);
 /// How long to wait for an answer that we can do without.
 pub const BRIEF_WAIT: Duration = SHORT_STEP.saturating_mul(5);
 
-/// A file's time as uptime. None for a time of day, which is what a new or touched file has.
+/// Reads a file's time stamp as uptime. None if it is a time of day, as on a new or touched file.
 pub(super) fn as_uptime(seconds: i64, nanos: i64) -> Option<Duration> {
     let time = Duration::new(seconds.try_into().ok()?, nanos.try_into().ok()?);
     (time <= crate::sys::uptime() + crate::units::LONGEST).then_some(time)
@@ -22,8 +22,8 @@ pub(super) fn as_uptime(seconds: i64, nanos: i64) -> Option<Duration> {
 
 /// A short wait for another process to finish what it is doing.
 ///
-/// A slow step can end with a quick one: a keeper waits for the driver, and then removes its label just before its
-/// claim. So the whole wait gets the time of its longest step.
+/// A quick step can follow a slow one: a keeper waits for the driver, and then removes its label just before its claim.
+/// So the whole wait may last as long as its longest step.
 pub struct StepWait {
     since: Instant,
     longest_step: Duration,
@@ -34,7 +34,7 @@ impl StepWait {
         StepWait { since, longest_step: Duration::ZERO }
     }
 
-    /// Whether to wait on. `step` is how long the present step may take, or zero if there is none.
+    /// Whether to go on waiting. `step` is how long the present step may take, or zero if no step is left.
     pub fn lasts_for(&mut self, step: Duration) -> bool {
         self.longest_step = self.longest_step.max(step);
         !step.is_zero() && self.since.elapsed() < self.longest_step
