@@ -1,5 +1,7 @@
-//! How each submitted job came out in the end, for `wait`. A job may have had many tries, or none, so this is a line
-//! of its own in the history's files. It is no entry, and readers of entries skip it.
+//! The final exit status of each submitted job, for `wait`.
+//!
+//! A job may have had many tries, or none. So its result is a line of its own in the history's files. That line is not
+//! a `HistoryEntry`, and readers of entries skip it.
 
 use std::collections::{HashMap, HashSet};
 
@@ -15,26 +17,29 @@ struct ResultLine {
     status: u8,
 }
 
-/// Returns whether it was written.
+/// Writes a job's result to the history. Returns whether that worked.
 pub fn write(history: &History, id: Id, status: u8) -> bool {
     serde_json::to_string(&ResultLine { submitted: id, status }).ok().and_then(|line| history.append(&line)).is_some()
 }
 
 /// The status of each of these jobs that has one.
 pub fn read(history: &History, jobs: &[JobKey]) -> HashMap<JobKey, u8> {
-    let (mut missing, mut found): (HashSet<_>, _) = (jobs.iter().collect(), HashMap::new());
+    let mut missing: HashSet<_> = jobs.iter().collect();
+    let mut found = HashMap::new();
     let mut results = all(history);
     while !missing.is_empty()
         && let Some((job, status)) = results.next()
     {
-        found.extend(missing.remove(&job).then_some((job, status)));
+        if missing.remove(&job) {
+            found.insert(job, status);
+        }
     }
     found
 }
 
-/// Our own results, or for root everyone's. Most that are wanted are in the newest file, which comes first.
+/// Our own results, or for root everyone's. The newest file comes first, because it has most of the results wanted.
 pub fn all(history: &History) -> impl Iterator<Item = (JobKey, u8)> {
-    // Of either pool, so that a job on a simulated one can be waited for without `--simulate` once it has ended.
+    // Read the files of simulated GPUs too. Then `wait` finds such a job after its end, even without `--simulate`.
     let files = history.files().unwrap_or_default().into_iter().rev();
     files.filter(|file| [0, file.owner].contains(&sys::uid())).flat_map(|file| {
         let lines = file.lines::<ResultLine>(r#"{"submitted""#);

@@ -11,9 +11,12 @@ use crate::history::{History, HistoryEntry, Outcome};
 use crate::ledger::{Id, JobKey, Ledger};
 use crate::{exit, sys};
 
-/// The submitted jobs, live or ended, among which are those with these ids. Several users' jobs can have one id.
+/// Finds the submitted jobs with these ids, live or ended. The set can have other jobs too.
+///
+/// Several users' jobs can have the same id.
 pub fn known_jobs(ledger: &Ledger, history: &History, ids: &[Id]) -> Result<BTreeSet<JobKey>> {
-    // The lock folder first, as a job's result is written before its name goes. Twice, as a name can change meanwhile.
+    // Read the lock folder before the history, because a job's result is written before its lifeline is removed.
+    // List the folder twice, because a listing can miss a lifeline that is being renamed.
     let listed = [ledger.submissions()?, ledger.submissions()?];
     let mut known: BTreeSet<_> = listed.iter().flatten().map(|submission| submission.job).collect();
     let mut missing: BTreeSet<_> = ids.iter().map(|id| JobKey::ours(*id)).filter(|job| !known.contains(job)).collect();
@@ -27,14 +30,15 @@ pub fn known_jobs(ledger: &Ledger, history: &History, ids: &[Id]) -> Result<BTre
     Ok(known)
 }
 
-/// Sleeps until the job has wholly ended, and returns true; or until the deadline.
+/// Sleeps until the job has wholly ended. Returns false if the deadline comes first.
 pub fn ends_by(ledger: &Ledger, job: JobKey, deadline: Option<Instant>) -> Result<bool> {
-    // If its supervisor was killed, its last try may go on.
+    // Wait for the release too, because the last try may go on if the supervisor was killed.
     Ok(ledger.wait_for_submission(job, deadline)? && ledger.wait_for_release(job, deadline)?)
 }
 
-/// The exit status of each of these ended jobs, or None where it is lost. A failure of our own then counts as
-/// reported, so that the next `wait --mine` leaves it out.
+/// The exit status of each of these ended jobs, or None where it is lost.
+///
+/// Our own failed jobs then count as reported, so that the next `wait --mine` leaves them out.
 pub fn collect(ledger: &Ledger, history: &History, jobs: &[JobKey]) -> Result<Vec<Option<u8>>> {
     let submissions = ledger.submissions()?;
     let results = results::read(history, jobs);
@@ -44,9 +48,13 @@ pub fn collect(ledger: &Ledger, history: &History, jobs: &[JobKey]) -> Result<Ve
         let submission = submissions.iter().find(|submission| submission.job == *job);
         let recorded = submission.and_then(|submission| submission.status).or(results.get(job).copied());
         let status = recorded.or_else(|| status_of_last_try(&entries, *job));
-        // A success is left in the lock folder only if the history cannot be written. It has no other record, and stays.
-        if let Some(submission) = submission.filter(|it| it.job.owner == sys::uid() && it.status != Some(0)) {
-            // For the next `wait`, if the supervisor was killed before it could write this.
+        // A success stays in the lock folder. It is there only if the history could not be written, so it has no
+        // other record.
+        if let Some(submission) = submission
+            && submission.job.owner == sys::uid()
+            && submission.status != Some(0)
+        {
+            // The supervisor may have been killed before it wrote the result. Write it now, for the next `wait`.
             if !results.contains_key(job) {
                 results::write(history, job.id, status.unwrap_or(exit::FAILED));
             }
@@ -57,7 +65,7 @@ pub fn collect(ledger: &Ledger, history: &History, jobs: &[JobKey]) -> Result<Ve
     Ok(statuses)
 }
 
-/// For a job whose supervisor was killed. `entries` are oldest first.
+/// The exit status of a job's last try, for a job whose supervisor was killed. `entries` are oldest first.
 fn status_of_last_try(entries: &[(u32, HistoryEntry)], job: JobKey) -> Option<u8> {
     let (_, entry) = entries.iter().rfind(|(owner, entry)| *owner == job.owner && entry.id == job.id)?;
     match entry.exit_status? {

@@ -6,9 +6,10 @@ use serde::{Deserialize, Serialize};
 use crate::gpu::Uuid;
 use crate::ledger::Id;
 
+/// The version of the history's format.
 pub const VERSION: u32 = 1;
 
-/// Written once at the grant, and again with `ended`.
+/// One line of the history. Each job has two: one from when it got its GPUs, and one with `ended` set.
 #[derive(Serialize, Deserialize)]
 pub struct HistoryEntry {
     #[serde(rename = "v")]
@@ -30,11 +31,12 @@ pub struct HistoryEntry {
     pub outcome: Option<Outcome>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub exit_status: Option<u8>,
-    /// When its keeper last knew it to run. `History::begin` writes it.
+    /// When the keeper last knew that the job ran. `History::begin` writes this field, so serde does not.
     #[serde(skip_serializing)]
     pub last_seen: Option<Timestamp>,
 }
 
+/// How a job ended.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Outcome {
@@ -51,7 +53,7 @@ impl Outcome {
     }
 }
 
-/// One that a later version has added must not cost the whole entry.
+/// Reads an unknown outcome as None. An outcome that a later version has added must not cost the whole entry.
 fn known_outcome<'de, D: serde::Deserializer<'de>>(input: D) -> Result<Option<Outcome>, D::Error> {
     serde_json::Value::deserialize(input).map(|value| Outcome::deserialize(value).ok())
 }

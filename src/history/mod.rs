@@ -1,6 +1,6 @@
-//! Who had which GPU, and when.
+//! The history: who had which GPU, and when.
 //!
-//! Each user appends to files of their own, so a file's owner vouches for its entries and no lock is needed.
+//! Each user appends to files of their own. So a file's owner shows whose entries they are, and no lock is needed.
 
 mod entry;
 mod file;
@@ -13,10 +13,11 @@ use crate::config::{self, Config};
 pub use entry::{HistoryEntry, Outcome, VERSION};
 pub use file::is_history_file;
 
+/// The folder for the history of all users, which `setup` makes.
 pub const HOST_DIR: &str = "/var/lib/gpulock";
 
 pub struct History {
-    /// The host's folder once `setup` has made it, and the user's own. New entries go to the first that takes them.
+    /// Where the files are. A new entry goes to the first folder that takes it.
     folders: Vec<PathBuf>,
     /// Whether `history_dir` in the settings names the folder.
     is_configured: bool,
@@ -26,7 +27,7 @@ pub struct History {
 
 impl History {
     pub fn new(config: &Config) -> History {
-        let pool = if config.source.is_simulated() { file::SIMULATED } else { file::REAL };
+        let pool = if config.source.is_simulated() { file::SIMULATED_PREFIX } else { file::REAL_PREFIX };
         History {
             folders: config.history_dir.clone().map_or_else(usual_folders, |dir| vec![dir]),
             is_configured: config.history_dir.is_some(),
@@ -35,6 +36,7 @@ impl History {
     }
 }
 
+/// The host's folder if `setup` has made it, and then the user's own folder.
 fn usual_folders() -> Vec<PathBuf> {
     let host = Some(PathBuf::from(HOST_DIR)).filter(|dir| dir.is_dir());
     let user = config::user_dirs().and_then(|dirs| Some(dirs.state_dir()?.to_owned()));

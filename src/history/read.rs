@@ -28,10 +28,10 @@ impl History {
         Ok(entries)
     }
 
-    /// Gives each entry to `each` once, with its user's uid, in no order. Returns a file that was left out because
-    /// others could have written it, if there is one.
+    /// Calls `each` once for every entry, with its user's uid, in no order. Returns one of the files that were left out
+    /// because others could have written them, if there are any.
     ///
-    /// `written_since` says how far back each user's files matter, or None to leave that user out.
+    /// `written_since` takes a uid. It says how far back that user's files matter, or None to leave the user out.
     pub fn scan(
         &self,
         written_since: impl Fn(u32) -> Option<Timestamp>,
@@ -51,16 +51,15 @@ impl History {
         Ok(files.into_iter().find(HistoryFile::is_untrusted).map(|file| file.path))
     }
 
-    /// The files of every user and of both pools. The one that was written to longest ago is first.
+    /// The files of every user, for real and for simulated GPUs. They are sorted by their last write, oldest first.
     pub fn files(&self) -> Result<Vec<HistoryFile>> {
         let mut all = Vec::new();
         for dir in &self.folders {
             match HistoryFile::all_in(dir) {
                 Err(error) if error.kind() == ErrorKind::NotFound || !self.is_configured => {}
                 files => {
-                    all.extend(files.with_context(|| {
-                        format!("check history_dir in the settings: cannot read {}", text::path(dir))
-                    })?)
+                    let advice = || format!("check history_dir in the settings: cannot read {}", text::path(dir));
+                    all.extend(files.with_context(advice)?);
                 }
             }
         }
@@ -69,13 +68,13 @@ impl History {
     }
 }
 
-/// Gives each try in one user's files to `each`: its last line, or its first if it has no last.
+/// Calls `each` once for every try in one user's files. It gets the try's last line, or the first if there is no last.
 fn join_lines(files: &[&HistoryFile], mut each: impl FnMut(HistoryEntry) -> Result<()>) -> Result<()> {
     let mut begun = HashMap::new();
     let mut ended = HashSet::new();
-    // The two lines can be in different files.
+    // A try's two lines can be in different files.
     for entry in files.iter().flat_map(|file| file.lines("")).filter(is_valid) {
-        // A job that is tried again keeps its id.
+        // The id alone does not name a try, because a job that is tried again keeps its id.
         let key = (entry.id, entry.started);
         if entry.ended.is_none() && !ended.contains(&key) {
             begun.entry(key).or_insert(entry);
