@@ -1,12 +1,12 @@
 //! Reads one queue from the lock folder: its waiters, its holders, and the obstacles that the waiters have found.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::rc::Rc;
 use std::time::Duration;
 
 use anyhow::Result;
 
-use super::planner::{self, Outside};
+use super::planner::{self, ObstacleState};
 use crate::gpu::{Links, Uuid};
 use crate::ledger::{
     self, Excess, Holder, Id, Ledger, Obstacle, ObstacleKind, Place, QueueEntry, Reservation, TicketLabel,
@@ -14,29 +14,37 @@ use crate::ledger::{
 use crate::sys;
 use crate::units::WHOLE;
 
+/// One queue as it was at one moment.
 pub struct Observation {
+    /// The host's uptime.
     pub now: Duration,
-    /// In the order of their places.
+    /// The waiters, in the order of their places.
     pub entries: Vec<QueueEntry>,
-    /// Those that compete with them.
+    /// The reservations that compete with these waiters.
     pub reservations: Vec<Reservation>,
     /// The parent's part of each GPU, in a nested queue.
     pub(super) capacities: BTreeMap<Uuid, u64>,
+    /// When each waiting user was last given GPUs. Empty if only one user waits.
     pub(super) served: BTreeMap<u32, Duration>,
-    /// What is in the way outside gpulock: under one rule for busy, or under None for everyone.
-    obstacles: HashMap<(Uuid, Option<u64>), Obstacle>,
+    obstacles: HashMap<ObstacleKey, Obstacle>,
     /// The GPUs that are still in the mask of a process whose hold has expired.
     pub(super) after_expired_hold: Vec<Uuid>,
-    /// False if others would not have read our own label.
-    pub is_in_sight: bool,
+    /// False if we are so deep in the queue that other waiters skip our label.
+    pub others_read_our_label: bool,
     pub links: Option<Rc<Links>>,
-    /// How little one waiter likes each GPU. The others need not know, as any of them would serve it.
-    pub loads: Option<(Id, BTreeMap<Uuid, u64>)>,
+    /// One waiter's id, and its cost for each GPU. Other waiters need not know the costs, because any of the GPUs would
+    /// serve that waiter.
+    pub costs: Option<(Id, BTreeMap<Uuid, u64>)>,
 }
 
+/// A GPU, and the id of the rule under which the obstacle counts. With None, it counts for every waiter.
+type ObstacleKey = (Uuid, Option<u64>);
+
 impl Observation {
-    /// Reads as much as deciding takes. `places` must have been listed first, so that a waiter that is served
-    /// meanwhile is seen twice and not missed. Our own entry, if we have one, is taken from memory.
+    /// Reads the reservations, and as many waiters as a plan needs. Our own entry (`me`) is taken from memory.
+    ///
+    /// `places` must have been listed before this call. A waiter that is served meanwhile is then seen twice, and not
+    /// missed.
     pub fn read(
         ledger: &Ledger,
         parent: Option<&Holder>,
@@ -44,42 +52,22 @@ impl Observation {
         me: Option<&QueueEntry>,
     ) -> Result<Observation> {
         let mut reservations = ledger.reservations()?;
-        let (mut entries, mut has_lost_one, mut is_in_sight) = (Vec::new(), false, true);
-        // Of waiters that want the same, only as many as could start matter, and one more.
-        let mut quotas: BTreeMap<(i32, u64), usize> = BTreeMap::new();
-        let is_me = |place: &Place| me.filter(|me| me.place.id == place.id);
-        let (ahead, behind) = places.split_at(places.partition_point(|place| me.is_some_and(|me| *place < me.place)));
-        let [ahead, behind] = [ahead, behind].map(|places| places.iter().filter(move |place| is_me(place).is_none()));
-        for place in ahead.chain(me.map(|me| &me.place)).chain(behind) {
-            let kind = (place.priority.0, place.shape);
-            let is_needed = quotas.get(&kind) != Some(&0);
-            let entry = match is_me(place) {
-                Some(me) => Some(me.clone()).inspect(|_| is_in_sight = is_needed),
-                None if is_needed => ledger.queue_entry(place)?,
-                None => continue,
-            };
-            has_lost_one |= entry.is_none();
-            if let Some(label) = entry.as_ref().filter(|it| it.is_awake && is_needed).and_then(|it| it.label.as_ref()) {
-                *quotas.entry(kind).or_insert_with(|| could_start(label, parent, &reservations) + 1) -= 1;
-            }
-            // Of those that have no room for a label, only the first of each kind is ever rung.
-            if entry.as_ref().is_some_and(|it| it.is_awake && it.place.is_bare() && it.label.is_none()) {
-                quotas.insert(kind, 0);
-            }
-            entries.extend(entry);
-        }
-        if has_lost_one {
+        let queue = QueueReading::read(ledger, parent, places, me, &reservations)?;
+        // A waiter that has gone may be a holder by now.
+        if queue.has_any_gone {
             reservations = ledger.reservations()?;
         }
-        // We have no claim now, so one with our id is a forgery or a leftover.
-        reservations
-            .iter_mut()
-            .filter(|r| me.is_some_and(|me| me.place.id == r.holder.id))
-            .for_each(|r| r.holder.id = Id::from_bits(0));
-        Ok(Observation { is_in_sight, ..Observation::of(ledger, parent, entries, reservations) })
+        // We have no claim now, so a claim with our id is a forgery or a leftover.
+        for reservation in &mut reservations {
+            if me.is_some_and(|me| me.place.id == reservation.holder.id) {
+                reservation.holder.id = Id::from_bits(0);
+            }
+        }
+        let seen = Observation::of(ledger, parent, queue.entries, reservations);
+        Ok(Observation { others_read_our_label: queue.others_read_our_label, ..seen })
     }
 
-    /// `entries` must have been read before `reservations`.
+    /// Makes an observation from what the caller has read. `entries` must have been read before `reservations`.
     pub fn of(
         ledger: &Ledger,
         parent: Option<&Holder>,
@@ -87,20 +75,12 @@ impl Observation {
         mut reservations: Vec<Reservation>,
     ) -> Observation {
         reservations.retain(|r| r.holder.parent_key() == parent.map(Holder::key));
-        entries.retain(|it| !reservations.iter().any(|r| r.holder.key() == it.key()));
-        let mut served = BTreeMap::new();
-        if entries.iter().any(|entry| entry.owner != entries[0].owner) {
-            let users: std::collections::BTreeSet<_> = entries.iter().map(|entry| entry.owner).collect();
-            served.extend(users.into_iter().filter_map(|user| Some((user, ledger.last_served(user)?))));
-        }
-        let capacities =
-            parent.iter().flat_map(|parent| &parent.claims).map(|(gpu, it)| (gpu.clone(), it.parts)).collect();
-        let mut obstacles = HashMap::new();
-        for label in entries.iter().rev().filter(|entry| entry.is_awake).flat_map(|entry| &entry.label) {
-            obstacles.extend(
-                label.watch.obstacles.iter().map(|obstacle| (key(obstacle, label.want.rule), obstacle.clone())),
-            );
-        }
+        // A waiter that was served between the two readings counts only as a holder.
+        entries.retain(|entry| !reservations.iter().any(|r| r.holder.key() == entry.key()));
+        let served = last_served(ledger, &entries);
+        let parents_claims = parent.iter().flat_map(|parent| &parent.claims);
+        let capacities = parents_claims.map(|(gpu, portion)| (gpu.clone(), portion.parts)).collect();
+        let obstacles = published_obstacles(&entries);
         Observation {
             now: sys::uptime(),
             after_expired_hold: ledger.gpus_of_expired_holds(),
@@ -109,20 +89,21 @@ impl Observation {
             capacities,
             served,
             obstacles,
-            is_in_sight: true,
+            others_read_our_label: true,
             links: None,
-            loads: None,
+            costs: None,
         }
     }
 
-    /// Drops what others have reported of a GPU, as the driver now shows it clear by this rule.
+    /// Drops the published obstacles of a GPU that the driver now shows clear by this rule. A lock stays.
     pub fn note_clear(&mut self, gpu: &Uuid, rule: u64) {
         self.obstacles.remove(&(gpu.clone(), Some(rule)));
         self.obstacles.retain(|(other, _), obstacle| other != gpu || obstacle.kind != ObstacleKind::Failing);
     }
 
+    /// Adds an obstacle that the caller has found, judging by this rule.
     pub fn note_obstacle(&mut self, obstacle: &Obstacle, rule: u64) {
-        // Two who see the same must agree on when it began.
+        // Two waiters that see the same obstacle must agree on when it began.
         let known = self.obstacles.get(&key(obstacle, rule)).map_or(Duration::MAX, |known| known.lasting_from);
         self.obstacles.insert(
             key(obstacle, rule),
@@ -139,67 +120,123 @@ impl Observation {
         self.reservations.iter().filter(|r| r.holder.claims.contains_key(gpu))
     }
 
-    /// A GPU that has jobs is in use by them. But a request for these parts that would have them all preempted must
-    /// know who else is there, or it would end them for nothing.
+    /// Whether outside use of a GPU can matter to a request for this many parts.
+    ///
+    /// A GPU that has jobs counts as in use by them. The exception is a request that would preempt them all. It must
+    /// know who else is on the GPU, or it would end them for nothing.
     pub fn can_be_busy(&self, gpu: &Uuid, parts: u64) -> bool {
         self.holders_of(gpu).all(|r| r.is_preemptible() && r.holder.claims[gpu].parts + parts > WHOLE)
     }
 
-    /// What keeps a waiter off a GPU, apart from reservations.
+    /// The obstacle that keeps a waiter off a GPU, if any.
     pub fn obstacle(&self, label: &TicketLabel, gpu: &Uuid) -> Option<&Obstacle> {
-        let find = |rule| (!self.obstacles.is_empty()).then(|| self.obstacles.get(&(gpu.clone(), rule))).flatten();
-        let parts = || label.want.gpus.iter().position(|other| other == gpu).and_then(|at| label.parts(at));
-        let applies = |obstacle: &&Obstacle| match obstacle.kind {
-            ObstacleKind::Full => {
-                parts().is_some_and(|parts| self.taken(gpu) + parts + obstacle.excess.total() > WHOLE)
+        let applies = |obstacle: &&Obstacle| {
+            let parts = share_wanted(label, gpu);
+            match obstacle.kind {
+                ObstacleKind::Full => {
+                    parts.is_some_and(|parts| self.taken(gpu) + parts + obstacle.excess.total() > WHOLE)
+                }
+                _ => self.can_be_busy(gpu, parts.unwrap_or(WHOLE)),
             }
-            _ => self.can_be_busy(gpu, parts().unwrap_or(WHOLE)),
         };
-        find(None).or_else(|| find(Some(label.want.rule)).filter(applies))
+        self.find_obstacle(gpu, None).or_else(|| self.find_obstacle(gpu, Some(label.want.rule)).filter(applies))
     }
 
+    fn find_obstacle(&self, gpu: &Uuid, rule: Option<u64>) -> Option<&Obstacle> {
+        // This is the usual case, and it saves copying the UUID.
+        if self.obstacles.is_empty() {
+            return None;
+        }
+        self.obstacles.get(&(gpu.clone(), rule))
+    }
+
+    /// The memory on a GPU that is in use beyond its shares. It matters only to a waiter that wants a share.
     pub(super) fn excess(&self, label: &TicketLabel, gpu: &Uuid) -> Excess {
-        let find = || self.obstacles.get(&(gpu.clone(), Some(label.want.rule)));
-        (label.share.is_some() && !self.obstacles.is_empty())
-            .then(find)
-            .flatten()
-            .map(|it| it.excess)
-            .unwrap_or_default()
+        if label.share.is_none() {
+            return Excess::default();
+        }
+        self.find_obstacle(gpu, Some(label.want.rule)).map(|obstacle| obstacle.excess).unwrap_or_default()
     }
 
     /// The GPUs that a waiter has no hope of for now.
     pub fn lastingly_blocked(&self, label: &TicketLabel, wait: &planner::WaitVerdict) -> Vec<Uuid> {
-        label
-            .want
-            .gpus
-            .iter()
-            .filter(|gpu| wait.is_over_cap || self.outside(label, gpu) == Outside::Lasting)
-            .cloned()
-            .collect()
+        let is_blocked = |gpu: &&Uuid| wait.is_over_cap || self.obstacle_state(label, gpu) == ObstacleState::Lasting;
+        label.want.gpus.iter().filter(is_blocked).cloned().collect()
     }
 
-    pub(super) fn outside(&self, label: &TicketLabel, gpu: &Uuid) -> Outside {
-        let parts = || label.want.gpus.iter().position(|other| other == gpu).and_then(|at| label.parts(at));
-        match self.obstacle(label, gpu) {
-            // There will be room once the shares that are there have ended.
-            Some(obstacle)
-                if obstacle.kind == ObstacleKind::Full && parts() <= WHOLE.checked_sub(obstacle.excess.other) =>
-            {
-                Outside::Clear
-            }
-            Some(obstacle) if self.now < obstacle.lasting_from => Outside::Recent,
-            Some(_) => Outside::Lasting,
-            None => Outside::Clear,
+    /// Whether a waiter has an obstacle on a GPU, and whether that is expected to pass.
+    pub(super) fn obstacle_state(&self, label: &TicketLabel, gpu: &Uuid) -> ObstacleState {
+        let Some(obstacle) = self.obstacle(label, gpu) else { return ObstacleState::Clear };
+        let fits_once_shares_end =
+            obstacle.kind == ObstacleKind::Full && share_wanted(label, gpu) <= WHOLE.checked_sub(obstacle.excess.other);
+        if fits_once_shares_end {
+            ObstacleState::Clear
+        } else if self.now < obstacle.lasting_from {
+            ObstacleState::Recent
+        } else {
+            ObstacleState::Lasting
         }
     }
 }
 
-fn key(obstacle: &Obstacle, rule: u64) -> (Uuid, Option<u64>) {
-    (obstacle.gpu.clone(), obstacle.kind.depends_on_rule().then_some(rule))
+/// The waiters that a plan needs, which in a long queue are only a few.
+struct QueueReading {
+    entries: Vec<QueueEntry>,
+    /// Some waiter has left since the places were listed.
+    has_any_gone: bool,
+    others_read_our_label: bool,
 }
 
-/// At most how many waiters like this one could start, once the holders that are about to go, or can be made to, have gone.
-fn could_start(label: &TicketLabel, parent: Option<&Holder>, reservations: &[Reservation]) -> usize {
+impl QueueReading {
+    /// Of the waiters that want the same, this reads only as many as could start, and one more.
+    fn read(
+        ledger: &Ledger,
+        parent: Option<&Holder>,
+        places: &[Place],
+        me: Option<&QueueEntry>,
+        reservations: &[Reservation],
+    ) -> Result<QueueReading> {
+        let mut queue = QueueReading { entries: Vec::new(), has_any_gone: false, others_read_our_label: true };
+        // For each priority and shape, how many more waiters to read.
+        let mut quotas: BTreeMap<(i32, u64), usize> = BTreeMap::new();
+        for place in places_with_ours(places, me.map(|me| &me.place)) {
+            let group = (place.priority.0, place.shape);
+            let is_needed = quotas.get(&group) != Some(&0);
+            let entry = match me {
+                Some(me) if me.place.id == place.id => {
+                    queue.others_read_our_label = is_needed;
+                    Some(me.clone())
+                }
+                _ if is_needed => ledger.queue_entry(place)?,
+                _ => continue,
+            };
+            let Some(entry) = entry else {
+                queue.has_any_gone = true;
+                continue;
+            };
+            if entry.is_awake && is_needed {
+                if let Some(label) = &entry.label {
+                    *quotas.entry(group).or_insert_with(|| how_many_could_start(label, parent, reservations) + 1) -= 1;
+                } else if entry.place.is_bare() {
+                    // Of the waiters that have no room for a label, only the first of each group is ever rung.
+                    quotas.insert(group, 0);
+                }
+            }
+            queue.entries.push(entry);
+        }
+        Ok(queue)
+    }
+}
+
+/// The places in order, with our own exactly once, whether or not it was listed.
+fn places_with_ours<'a>(places: &'a [Place], ours: Option<&'a Place>) -> impl Iterator<Item = &'a Place> {
+    let (ahead, behind) = places.split_at(places.partition_point(|place| ours.is_some_and(|ours| place < ours)));
+    let is_anothers = move |place: &&Place| ours.is_none_or(|ours| ours.id != place.id);
+    ahead.iter().filter(is_anothers).chain(ours).chain(behind.iter().filter(is_anothers))
+}
+
+/// At most how many waiters with this label could start, once the holders that are ending or preemptible have gone.
+fn how_many_could_start(label: &TicketLabel, parent: Option<&Holder>, reservations: &[Reservation]) -> usize {
     let staying =
         || reservations.iter().filter(|r| r.stage.patience().is_zero() && !r.is_preemptible()).map(|r| &r.holder);
     let fitting = label.want.gpus.iter().enumerate().map(|(at, gpu)| {
@@ -207,4 +244,33 @@ fn could_start(label: &TicketLabel, parent: Option<&Holder>, reservations: &[Res
         label.parts(at).map_or(1, |parts| room / parts).min(room)
     });
     fitting.sum::<u64>() as usize / label.want.count.max(1)
+}
+
+/// When each waiting user was last given GPUs. That decides only between users, so it is not read for a single user.
+fn last_served(ledger: &Ledger, entries: &[QueueEntry]) -> BTreeMap<u32, Duration> {
+    if entries.iter().all(|entry| entry.owner == entries[0].owner) {
+        return BTreeMap::new();
+    }
+    let users: BTreeSet<_> = entries.iter().map(|entry| entry.owner).collect();
+    users.into_iter().filter_map(|user| Some((user, ledger.last_served(user)?))).collect()
+}
+
+/// The obstacles in the labels of the waiters that are awake. If two labels differ, the earlier waiter's wins.
+fn published_obstacles(entries: &[QueueEntry]) -> HashMap<ObstacleKey, Obstacle> {
+    let mut obstacles = HashMap::new();
+    for label in entries.iter().rev().filter(|entry| entry.is_awake).flat_map(|entry| &entry.label) {
+        for obstacle in &label.watch.obstacles {
+            obstacles.insert(key(obstacle, label.want.rule), obstacle.clone());
+        }
+    }
+    obstacles
+}
+
+fn key(obstacle: &Obstacle, rule: u64) -> ObstacleKey {
+    (obstacle.gpu.clone(), obstacle.kind.depends_on_rule().then_some(rule))
+}
+
+/// How many parts of a GPU a waiter wants. None if it wants whole GPUs, or does not want this one.
+fn share_wanted(label: &TicketLabel, gpu: &Uuid) -> Option<u64> {
+    label.parts(label.want.gpus.iter().position(|other| other == gpu)?)
 }

@@ -15,20 +15,20 @@ use crate::{sys, text, units};
 
 pub const DRIVER_TROUBLE: &str = "the NVIDIA driver does not answer";
 
-/// In terminal columns.
+/// This and the next are in terminal columns.
 const LONGEST_REASON: usize = 120;
 const LONGEST_NAME: usize = 20;
 /// A longer list of GPUs is given as their number.
 const LONGEST_GPU_LIST: usize = 16;
 
-/// `at` is the waiter's index among the entries. `gpus` are those that have a number here.
+/// Says why a waiter waits. `at` is its index in `seen.entries`. `gpus` are used to name GPUs by number.
 pub fn reason(seen: &Observation, plan: &Plan, at: usize, gpus: &[Gpu]) -> String {
     let entry = &seen.entries[at];
     let verdict = plan.entries.binary_search(&at).ok().map(|at| &plan.verdicts[at]);
     let words = match (&entry.label, verdict) {
         (Some(label), _) if label.watch.has_driver_trouble => DRIVER_TROUBLE.to_owned(),
         (Some(label), Some(Verdict::Wait(wait))) if wait.is_over_cap => over_cap(label, wait),
-        (Some(label), Some(Verdict::Wait(wait))) => Causes { seen, plan, gpus, label, wait }.main_one(),
+        (Some(label), Some(Verdict::Wait(wait))) => Causes { seen, plan, gpus, label, wait }.main_cause(),
         (None, _) if entry.place.is_bare() => "the lock folder has no room for its description".to_owned(),
         (_, Some(_)) => "it is about to start".to_owned(),
         (_, None) => "it is stopped, so others pass it".to_owned(),
@@ -65,8 +65,8 @@ struct Causes<'a> {
 }
 
 impl Causes<'_> {
-    fn main_one(&self) -> String {
-        // First what the user can act on. Then what may not pass by itself.
+    fn main_cause(&self) -> String {
+        // First comes a cause that the user can act on, and then a cause that may not pass by itself.
         self.advice()
             .or_else(|| self.jobs_to_preempt())
             .or_else(|| self.obstacle())
@@ -83,13 +83,13 @@ impl Causes<'_> {
         Some((gpus, &self.seen.entries[self.plan.entries[*first]]))
     }
 
-    /// For a waiter that could start at once on kept GPUs, if it were sure to give them back in time.
+    /// Names the options that would start this waiter at once on kept GPUs, because it would give them back in time.
     fn advice(&self) -> Option<String> {
         let window = self.wait.would_start_with?;
         let (gpus, other) = self.kept()?;
-        let is_fixed = self.label.terms.as_ref().is_some_and(|terms| terms.short_job == window);
-        // A gap that ends at a set time shrinks while the advice is being typed.
-        let limit = if is_fixed { window } else { window - (window / 3).min(Duration::from_secs(30)) };
+        let is_short_job = self.label.terms.as_ref().is_some_and(|terms| terms.short_job == window);
+        // `short_job` is a fixed length. Any other window ends at a set time, so it shrinks while the user types.
+        let limit = if is_short_job { window } else { window - (window / 3).min(Duration::from_secs(30)) };
         let options = if limit < Duration::from_secs(1) {
             "--preemptible".to_owned()
         } else {
@@ -104,7 +104,7 @@ impl Causes<'_> {
         self.held_by(self.seen.reservations.iter().filter(|reservation| keys.contains(&reservation.holder.key())))
     }
 
-    /// The first obstacle, and how many other GPUs are not to be had either.
+    /// The first obstacle, and how many other wanted GPUs are not free either.
     fn obstacle(&self) -> Option<String> {
         let wanted = &self.label.want.gpus;
         let first = wanted.iter().find_map(|gpu| self.seen.obstacle(self.label, gpu))?;
@@ -117,7 +117,7 @@ impl Causes<'_> {
         Some(with_ending(&format!("{} {}", self.gpus_are([&first.gpu]), text::escape(&first.why)), &others))
     }
 
-    /// Those of the reservations that are on the wanted GPUs: one in full, or a summary of several.
+    /// Describes the reservations that are on the wanted GPUs: one in full, or a summary of several.
     fn held_by<'r>(&self, reservations: impl Iterator<Item = &'r Reservation>) -> Option<String> {
         let wanted = &self.label.want.gpus;
         let holds = |reservation: &Reservation, gpu: &Uuid| reservation.holder.claims.contains_key(gpu);
@@ -146,7 +146,7 @@ impl Causes<'_> {
     }
 }
 
-/// Joins the two. If they are too long for a reason, it is the start that is cut.
+/// Joins two texts. If they are too long for a reason, the first is cut.
 fn with_ending(start: &str, ending: &str) -> String {
     text::fit(start, LONGEST_REASON.saturating_sub(ending.width())) + ending
 }

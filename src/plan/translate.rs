@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::observe::Observation;
-use super::planner::{self, Choice, Outside, StartedAt, Verdict, World, WorldHolder, WorldWaiter};
+use super::planner::{self, Choice, ObstacleState, StartedAt, Verdict, World, WorldHolder, WorldWaiter};
 use crate::gpu::{MAX_GPUS, Uuid};
 use crate::ledger::{JobKey, Obstacle, ObstacleKind, Place, QueueEntry, Reservation, Stage, TicketLabel, compat};
 use crate::rules::QueueOrder;
@@ -13,9 +13,11 @@ use crate::units::WHOLE;
 /// A world, its plan, and what the indices in them stand for.
 pub struct Plan {
     pub world: World,
+    /// One for each of the world's waiters.
     pub verdicts: Vec<Verdict>,
+    /// The UUID of each GPU in the world.
     pub gpus: Vec<Uuid>,
-    /// For each waiter, its index among the entries.
+    /// For each of the world's waiters, its index in the observation's `entries`.
     pub entries: Vec<usize>,
 }
 
@@ -28,7 +30,7 @@ impl Plan {
 
     /// The index of a waiter in the world.
     pub fn find(&self, job: JobKey) -> Option<usize> {
-        self.world.waiters.iter().position(|waiter| (waiter.id, waiter.owner) == (job.id, job.owner))
+        self.world.waiters.iter().position(|waiter| waiter.key() == job)
     }
 }
 
@@ -37,24 +39,26 @@ impl Observation {
         self.plan_after(Duration::ZERO)
     }
 
-    /// The plan as it will be if all that takes up to this long to pass has passed.
+    /// The plan as it will be once every step that takes up to `patience` has finished, such as a release.
     pub fn plan_after(&self, patience: Duration) -> Plan {
         let mut gpus = Numbering::default();
         let staying =
             self.reservations.iter().filter(|r| r.stage.patience().is_zero() || r.stage.patience() > patience);
         let holders = staying.map(|reservation| self.holder(reservation, &mut gpus)).collect();
-        let wanted = self.entries.iter().flat_map(|entry| &entry.label).flat_map(|label| &label.want.gpus);
-        wanted.for_each(|gpu| _ = gpus.of(gpu));
-        let waiters = self.entries.iter().enumerate().filter(|(_, entry)| entry.is_awake);
+        // Number every GPU first, because a waiter that has lost its label is taken to want them all.
+        for label in self.entries.iter().flat_map(|entry| &entry.label) {
+            for gpu in &label.want.gpus {
+                gpus.index_of(gpu);
+            }
+        }
+        let awake = self.entries.iter().enumerate().filter(|(_, entry)| entry.is_awake);
         let (entries, waiters) =
-            waiters.filter_map(|(at, entry)| Some((at, self.waiter(entry, &mut gpus, patience)?))).unzip();
+            awake.filter_map(|(at, entry)| Some((at, self.waiter(entry, &mut gpus, patience)?))).unzip();
         let capacities = gpus.list.iter().map(|gpu| self.capacity(gpu)).collect();
-        let links = self
-            .links
-            .as_ref()
-            .filter(|_| gpus.list.len() <= MAX_GPUS)
-            .map(|links| links.among(&gpus.list))
-            .unwrap_or_default();
+        let links = match &self.links {
+            Some(links) if gpus.list.len() <= MAX_GPUS => links.among(&gpus.list),
+            _ => Vec::new(),
+        };
         let world = World { now: self.now, capacities, links, holders, waiters, served: self.served.clone() };
         Plan { verdicts: planner::plan(&world), world, gpus: gpus.list.into_iter().cloned().collect(), entries }
     }
@@ -65,14 +69,14 @@ impl Observation {
 
     fn holder<'a>(&self, reservation: &'a Reservation, gpus: &mut Numbering<'a>) -> WorldHolder {
         let holder = &reservation.holder;
-        // With its keeper, its limit has gone.
+        // Only the keeper enforces the time limit. So without a keeper, we do not rely on the label.
         let label = reservation.label.as_ref().filter(|_| holder.has_keeper);
         let until = label.and_then(|label| label.until_uptime.or_else(|| compat::end_of_limit(label, self.now)));
         let since = label.and_then(|label| Some(StartedAt { ticks: label.since_ticks?, time_of_day: label.since }));
         WorldHolder {
             id: holder.id,
             owner: holder.owner,
-            parts: holder.claims.iter().map(|(gpu, portion)| (gpus.of(gpu), portion.parts)).collect(),
+            parts: holder.claims.iter().map(|(gpu, portion)| (gpus.index_of(gpu), portion.parts)).collect(),
             since: since.unwrap_or(StartedAt::LATEST),
             is_preemptible: reservation.is_preemptible(),
             is_leaving: reservation.stage == Stage::Ending || label.is_some_and(|label| label.is_leaving),
@@ -80,15 +84,18 @@ impl Observation {
         }
     }
 
+    /// None for a waiter that has no label, and is not expected to write one soon.
     fn waiter<'a>(&self, entry: &'a QueueEntry, gpus: &mut Numbering<'a>, patience: Duration) -> Option<WorldWaiter> {
-        let (place, label) = (&entry.place, entry.label.as_ref());
+        let place = &entry.place;
+        let label = entry.label.as_ref();
         let terms = label.and_then(|label| label.terms.as_ref());
         let choices: Vec<_> = match label {
             Some(label) => {
                 let listed = label.want.gpus.iter().take(MAX_GPUS).enumerate();
-                listed.map(|(at, gpu)| self.choice(entry, label, (at, gpu), gpus.of(gpu), patience)).collect()
+                listed.map(|(at, uuid)| self.choice(entry, label, at, gpus.index_of(uuid), patience)).collect()
             }
-            // It will put its label back once it is rung. Until then, nobody may take its turn.
+            // The waiter will put its label back once it is rung. Until then, we assume that it wants every GPU, so
+            // that nobody takes its turn.
             None if !place.is_bare() && !compat::is_0_1(place) => {
                 let whole = |(gpu, uuid): (usize, &&Uuid)| Choice::plain(gpu, self.capacity(uuid));
                 gpus.list.iter().enumerate().map(whole).collect()
@@ -114,32 +121,30 @@ impl Observation {
         })
     }
 
-    fn choice(
-        &self,
-        entry: &QueueEntry,
-        label: &TicketLabel,
-        wanted: (usize, &Uuid),
-        gpu: usize,
-        patience: Duration,
-    ) -> Choice {
-        let (at, uuid) = wanted;
-        let is_passing = |obstacle: &Obstacle| obstacle.kind == ObstacleKind::Locked && !patience.is_zero();
-        let outside = match self.outside(label, uuid) {
-            Outside::Recent if self.obstacle(label, uuid).is_some_and(is_passing) => Outside::Clear,
-            _ if compat::says_it_is_blocked(&self.entries, entry, uuid) && self.taken(uuid) == 0 => Outside::Lasting,
-            outside => outside,
+    /// Describes one GPU that a waiter wants. `at` is the GPU's index in the label, and `gpu` its index in the world.
+    fn choice(&self, entry: &QueueEntry, label: &TicketLabel, at: usize, gpu: usize, patience: Duration) -> Choice {
+        let uuid = &label.want.gpus[at];
+        // A new lock is most likely that of a rival in the middle of a step.
+        let will_pass = |obstacle: &Obstacle| obstacle.kind == ObstacleKind::Locked && !patience.is_zero();
+        let obstacle = match self.obstacle_state(label, uuid) {
+            ObstacleState::Recent if self.obstacle(label, uuid).is_some_and(will_pass) => ObstacleState::Clear,
+            _ if compat::says_it_is_blocked(&self.entries, entry, uuid) && self.taken(uuid) == 0 => {
+                ObstacleState::Lasting
+            }
+            state => state,
         };
         let is_preferred = label.terms.as_ref().is_some_and(|terms| terms.preferred.contains(uuid));
-        let loads = self.loads.as_ref().filter(|(id, _)| *id == entry.place.id);
-        let load = loads.and_then(|(_, loads)| loads.get(uuid).copied()).unwrap_or(0);
-        let (parts, excess) = (label.parts(at).unwrap_or(self.capacity(uuid)), self.excess(label, uuid));
+        let costs = self.costs.as_ref().filter(|(id, _)| *id == entry.place.id);
+        let cost = costs.and_then(|(_, costs)| costs.get(uuid).copied()).unwrap_or(0);
+        let parts = label.parts(at).unwrap_or(self.capacity(uuid));
+        let excess = self.excess(label, uuid);
         Choice {
             gpu,
             parts,
             excess: excess.total(),
-            yielding: excess.yielding.min(excess.total()),
-            outside,
-            load,
+            preemptible_excess: excess.yielding.min(excess.total()),
+            obstacle,
+            cost,
             is_preferred,
             is_last_resort: label.terms.as_ref().is_some_and(|terms| !terms.is_in_order)
                 && self.after_expired_hold.contains(uuid),
@@ -155,7 +160,7 @@ struct Numbering<'a> {
 }
 
 impl<'a> Numbering<'a> {
-    fn of(&mut self, gpu: &'a Uuid) -> usize {
+    fn index_of(&mut self, gpu: &'a Uuid) -> usize {
         *self.indices.entry(gpu).or_insert_with(|| {
             self.list.push(gpu);
             self.list.len() - 1

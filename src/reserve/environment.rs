@@ -22,7 +22,9 @@ fn variables(pairs: impl IntoIterator<Item = (&'static str, Option<String>)>) ->
     pairs.into_iter().map(|(name, value)| (name.to_owned(), value)).collect()
 }
 
-/// Numbers where they can be trusted, because several launchers and older PyTorch choke on UUIDs.
+/// The variables for a job that has been granted GPUs.
+///
+/// The mask names GPUs by number where that is safe, because several launchers and older PyTorch fail on UUIDs.
 pub fn of(grant: &Grant, config: &Config, as_uuids: bool) -> Variables {
     let ids = text::join(grant.gpus.iter().map(Gpu::id), ",");
     let uuids = text::join(grant.claim.bids.iter().map(|bid| &bid.gpu), ",");
@@ -35,10 +37,11 @@ pub fn of(grant: &Grant, config: &Config, as_uuids: bool) -> Variables {
         (PARENTS, (!grant.ancestors.is_empty()).then(|| text::join(&grant.ancestors, ","))),
         (SHARE, grant.claim.share().map(|share| share.to_string())),
     ]));
-    all.extend(pool(config));
+    all.extend(for_nested_runs(config));
     all
 }
 
+/// The variables that show a job no GPU.
 pub fn without_gpus(id: Option<Id>) -> Variables {
     let empty = || Some(String::new());
     let order = Some("PCI_BUS_ID".to_owned());
@@ -52,14 +55,17 @@ pub fn without_gpus(id: Option<Id>) -> Variables {
     ])
 }
 
-/// For a run with no GPU, which stays part of the jobs that it was started in.
+/// The variables for a run with no GPU. It stays part of the jobs that it was started in.
 pub fn of_run_without_gpus(id: Id) -> Variables {
-    let (mut all, outer) = (without_gpus(Some(id)), inherited_ids());
-    all.extend(variables((!outer.is_empty()).then(|| (PARENTS, Some(text::join(outer.iter().rev(), ","))))));
+    let mut all = without_gpus(Some(id));
+    let outer = inherited_ids();
+    if !outer.is_empty() {
+        all.insert(PARENTS.to_owned(), Some(text::join(outer.iter().rev(), ",")));
+    }
     all
 }
 
-/// The reservations that this process says that it is in, innermost first.
+/// The reservations that this process is in according to its environment, innermost first.
 pub fn inherited_ids() -> Vec<Id> {
     job::ids_in(config::variable)
 }
@@ -77,30 +83,33 @@ pub fn stale_mask_hint(holders: &[Holder], ids: &[Id], mask: &str) -> String {
     }
 }
 
-/// Only names that we set ever reach a shell.
+/// Drops every variable that gpulock never sets. No other name may reach a shell.
 pub fn only_ours(mut variables: Variables) -> Variables {
     variables.retain(|name, _| NAMES.contains(&name.as_str()));
     variables
 }
 
-/// What leaves a script with no GPU after a failed hold. An earlier hold's id stays, for `release`.
+/// The variables that leave a script with no GPU after a failed hold. An earlier hold's id stays, for `release`.
 pub fn after_failure() -> Variables {
     variables([(mask::NAME, Some(String::new())), (ASSIGNED, None), (UUIDS, None), (SHARE, None)])
 }
 
-/// A nested gpulock must find the same pool, though it is not given our flags and may run in another folder.
-fn pool(config: &Config) -> Variables {
-    let relative = std::env::var_os(DIR).is_some_and(|dir| std::path::Path::new(&dir).is_relative());
-    let dir = config.dir.as_ref().filter(|_| config.flags.dir.is_some() || relative).and_then(|dir| dir.to_str());
+/// The variables that lead a nested gpulock to the same lock folder and the same GPUs.
+///
+/// It needs them because it is not given our flags, and may run in another working folder.
+fn for_nested_runs(config: &Config) -> Variables {
+    let is_relative = std::env::var_os(DIR).is_some_and(|dir| std::path::Path::new(&dir).is_relative());
+    let dir = config.dir.as_ref().filter(|_| config.flags.dir.is_some() || is_relative).and_then(|dir| dir.to_str());
     let passed_on = [(DIR, dir.map(str::to_owned)), (SIMULATE, config.flags.simulate.map(|count| count.to_string()))];
     variables(passed_on.into_iter().filter(|(_, value)| value.is_some()))
 }
 
 /// The present values of the variables that a reservation would change.
 pub fn present(config: &Config) -> Variables {
-    values_of(without_gpus(None).into_keys().chain([PARENTS.to_owned()]).chain(pool(config).into_keys()))
+    values_of(without_gpus(None).into_keys().chain([PARENTS.to_owned()]).chain(for_nested_runs(config).into_keys()))
 }
 
+/// The present values of these variables.
 pub fn values_of(names: impl Iterator<Item = String>) -> Variables {
     names.map(|name| (name.clone(), std::env::var_os(name).map(|value| value.to_string_lossy().into_owned()))).collect()
 }

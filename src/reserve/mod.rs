@@ -1,4 +1,12 @@
-//! From a request to GPUs in hand: observe the host, let `schedule` plan, then claim or sleep.
+//! One request's way from its arrival to its GPUs. [`reserve`] tells the whole story. Read the files in this order:
+//!
+//! 1. `request`: what is asked for, and by whom.
+//! 2. `scope` and `pool`: which queue the request is in, and which GPUs could ever serve it.
+//! 3. `wait`: the loop that tries, joins the queue and sleeps. It uses `waiter` for our ticket, `ring` to wake other
+//!    processes, and `notice` to tell the user.
+//! 4. `attempt`: one try at taking the GPUs. It asks `crate::plan` whose turn it is. It asks `obstacles` and `memory`
+//!    what is in the way outside gpulock.
+//! 5. `environment`: the variables that tell the job which GPUs it got.
 
 mod attempt;
 pub mod environment;
@@ -31,20 +39,26 @@ use scope::Scope;
 use wait::{WaitEnd, WaitLoop};
 use waiter::Waiter;
 
+/// A new reservation, with all that its command and its keeper need to know.
 pub struct Grant {
     pub ledger: Arc<Ledger>,
     pub claim: Box<Claim>,
     pub gpus: Vec<Gpu>,
-    /// The reservations that it is nested in, outermost first.
+    /// The reservations that this one is nested in, outermost first.
     pub ancestors: Vec<Id>,
     pub priority: i32,
     pub time_limit: Option<Duration>,
+    /// Whether CUDA_VISIBLE_DEVICES can safely name the GPUs by number.
     pub indices_are_stable: bool,
+    /// The CUDA contexts that stay open while the job runs.
     pub touches: Vec<Touch>,
-    /// Only for a submitted job.
+    /// See [`Submitted::status_from_parent`]. Only a submitted job has this.
     pub status_from_parent: Option<UnixStream>,
 }
 
+/// Waits for GPUs that serve the request, and claims them.
+///
+/// If a card turns out to be faulty, or the scope is outdated, the wait goes on in a new scope.
 pub fn reserve(config: &Config, request: &Request, requester: &Requester) -> Result<Grant> {
     request.check(&config.rules)?;
     let waiter = Waiter::new(request, requester);
@@ -58,18 +72,17 @@ pub fn reserve(config: &Config, request: &Request, requester: &Requester) -> Res
             WaitEnd::Won(claim) => {
                 let gpus: Vec<_> = claim.bids.iter().filter_map(|bid| inventory.find(&bid.gpu)).cloned().collect();
                 wait.finder.driver.stop_helper();
-                let (touches, faults) = touch(config, request, &gpus, scope.parent.is_some())?;
+                let Touched { touches, faults } = touch(config, request, &gpus, scope.parent.is_some())?;
                 if faults.is_empty() {
                     let ancestors = scope.parent.as_ref().map(Holder::lineage).unwrap_or_default();
-                    let (priority, indices_are_stable) = (request.priority, wait.finder.indices_are_stable);
                     return Ok(Grant {
                         time_limit: scope.time_limit(request),
                         ledger: scope.ledger,
                         claim,
                         gpus,
                         ancestors,
-                        priority,
-                        indices_are_stable,
+                        priority: request.priority,
+                        indices_are_stable: wait.finder.indices_are_stable,
                         touches,
                         status_from_parent: requester.submitted.and_then(|it| it.status_from_parent.try_clone().ok()),
                     });
@@ -80,40 +93,52 @@ pub fn reserve(config: &Config, request: &Request, requester: &Requester) -> Res
             WaitEnd::Faulty(gpu, why) => vec![(gpu, why)],
             WaitEnd::Outdated => Vec::new(),
         };
-        faults.iter().for_each(|(gpu, why)| inventory.mark_faulty(gpu, why.clone()));
+        for (gpu, why) in &faults {
+            inventory.mark_faulty(gpu, why.clone());
+        }
         let settings = scope.changed_settings().unwrap_or_else(|| scope.settings.clone());
-        // A parent that only we keep alive must be let go of before we look for one again.
+        // The old scope may be all that keeps our parent alive. So drop it before the new scope looks for a parent.
         drop(scope);
         scope = Scope::new(settings, request, requester, &inventory)?;
-        for (gpu, why) in faults.iter().filter(|_| !config.flags.quiet) {
-            text::say(&format!("passing over GPU {}: {why}", inventory.find(gpu).map(Gpu::id).unwrap_or_default()));
+        if !config.flags.quiet {
+            for (gpu, why) in &faults {
+                text::say(&format!("passing over GPU {}: {why}", inventory.find(gpu).map(Gpu::id).unwrap_or_default()));
+            }
         }
     }
 }
 
-type Touched = (Vec<Touch>, Vec<(Uuid, String)>);
+#[derive(Default)]
+struct Touched {
+    /// The contexts to keep open. Empty if any card failed.
+    touches: Vec<Touch>,
+    /// The cards that failed, and why.
+    faults: Vec<(Uuid, String)>,
+}
 
-/// Returns the contexts to keep, or else the cards that failed.
-fn touch(config: &Config, request: &Request, gpus: &[Gpu], nested: bool) -> Result<Touched> {
+/// Tests each GPU by opening a CUDA context on it, if the request asks for that.
+fn touch(config: &Config, request: &Request, gpus: &[Gpu], is_nested: bool) -> Result<Touched> {
     let Some(mode) = request.touch.filter(|_| !config.source.is_simulated()) else { return Ok(Touched::default()) };
-    let expects_company = nested || request.share.is_some() || request.outside_use != OutsideUse::Avoided;
+    let expects_other_users = is_nested || request.share.is_some() || request.outside_use != OutsideUse::Avoided;
     let uuids: Vec<_> = gpus.iter().filter_map(|gpu| gpu.uuid.clone()).collect();
-    let (mut kept, mut brief, mut faults) = (Vec::new(), Vec::new(), Vec::new());
+    let mut kept = Vec::new();
+    let mut to_close = Vec::new();
+    let mut faults = Vec::new();
     for ((outcome, uuid), gpu) in touch::open(&uuids, config.driver_timeout)?.into_iter().zip(uuids).zip(gpus) {
         match outcome {
             // In exclusive-process mode, a kept context would lock the command out.
             TouchResult::Open(touch) if mode == TouchMode::Keep && !gpu.exclusive_process => kept.push(touch),
-            TouchResult::Open(touch) => brief.push(touch),
-            // A GPU that others have filled shows as taken already.
-            TouchResult::Occupied(_) if expects_company => {}
+            TouchResult::Open(touch) => to_close.push(touch),
+            // Other processes have filled this GPU, so it already shows as taken without our context.
+            TouchResult::Occupied(_) if expects_other_users => {}
             TouchResult::Occupied(why) | TouchResult::Failed(why) => {
                 faults.push((uuid, format!("it failed the touch: {why}")))
             }
         }
     }
     if !faults.is_empty() {
-        brief.append(&mut kept);
+        to_close.append(&mut kept);
     }
-    touch::close(brief);
-    Ok((kept, faults))
+    touch::close(to_close);
+    Ok(Touched { touches: kept, faults })
 }

@@ -1,4 +1,5 @@
-//! What a waiter tells its user: one line on why and for how long, and on a terminal a live one on its progress.
+//! What a waiter tells its user. One line says why it waits, and for how long. On a terminal, a *live line* then shows
+//! its progress.
 
 use std::io::{self, Write};
 use std::time::{Duration, Instant};
@@ -9,18 +10,19 @@ use super::attempt::Blockage;
 use super::pool::Pool;
 use super::scope::Scope;
 use super::waiter::Waiter;
-use crate::ledger::JobKey;
 use crate::plan::reason::reason;
 use crate::plan::{Observation, planner};
 use crate::{sys, text, units};
 
-/// In a longer queue, an exact place is not worth reading every ticket at each arrival.
+/// The longest queue in which a new waiter reads every ticket to tell its exact place.
 const MAX_COUNTED: usize = 20;
-/// The same for an estimate of the start. It is made only where some job has a time limit, and tells the user more.
+/// The longest queue in which a waiter estimates its start. This is higher than `MAX_COUNTED`, because an estimate
+/// tells the user more, and is made only where some job has a time limit.
 const MAX_ESTIMATED: usize = 100;
 /// In a longer queue, the live line is drawn only when the waiter wakes anyway.
 const MAX_TICKING: usize = 50;
 
+/// Prints the messages of one wait, and remembers which it has printed.
 pub struct WaitNotice {
     quiet: bool,
     since: Instant,
@@ -29,7 +31,7 @@ pub struct WaitNotice {
     /// Whether the live line is wanted: the wait has been announced, on a terminal.
     is_live: bool,
     is_drawn: bool,
-    /// What the live line shows, and when to find that out again.
+    /// What the live line shows, and when to read that again.
     position: Option<(Position, Instant)>,
 }
 
@@ -37,11 +39,11 @@ pub struct WaitNotice {
 #[derive(Clone, Copy)]
 struct Position {
     ahead: usize,
-    /// As uptime, if every job runs to its time limit. None if that does not decide it.
+    /// When the waiter starts, as uptime, if every job runs to its time limit. None if the limits do not decide that.
     starts: Option<Duration>,
 }
 
-// In each method, `length` is roughly that of the queue.
+// In each method, `queue_length` need not be exact.
 impl WaitNotice {
     pub fn new(quiet: bool) -> WaitNotice {
         WaitNotice {
@@ -59,26 +61,27 @@ impl WaitNotice {
         self.has_announced
     }
 
-    pub fn announce(&mut self, scope: &Scope, waiter: &Waiter, blockage: &Blockage, length: usize) -> Result<()> {
+    /// Prints why we wait, and when we expect to start.
+    pub fn announce(&mut self, scope: &Scope, waiter: &Waiter, blockage: &Blockage, queue_length: usize) -> Result<()> {
         self.has_announced = true;
         if self.quiet {
             return Ok(());
         }
         let may_have_estimate = may_have_estimate(blockage);
-        let is_worth_reading = length <= if may_have_estimate { MAX_ESTIMATED } else { MAX_COUNTED };
+        let is_worth_reading = queue_length <= if may_have_estimate { MAX_ESTIMATED } else { MAX_COUNTED };
         let position = is_worth_reading.then(|| Position::read(scope, waiter)).transpose()?;
         let start = match position.and_then(|position| position.starts) {
             Some(starts) => expected_start(starts),
             None if may_have_estimate && position.is_none() => "see `gpulock status` for its start".to_owned(),
             None => "start time unknown".to_owned(),
         };
-        let why = explain(scope, blockage, position, length);
+        let why = explain(scope, blockage, position, queue_length);
         text::say(&format!("waiting for {}: {why}; {start}{}", wanted(&scope.pool), scope.mask_hint));
         self.is_live = text::can_redraw(io::stderr());
         Ok(())
     }
 
-    /// For a lock folder that has no inode left for a ticket.
+    /// Says, once, that the lock folder has no inode left for a ticket.
     pub fn announce_no_room(&mut self, error: &anyhow::Error) {
         if !self.has_announced_no_room && !self.quiet {
             text::say(&format!("waiting for room in the lock folder: {error}"));
@@ -87,13 +90,13 @@ impl WaitNotice {
     }
 
     /// The message of a waiter that gives up.
-    pub fn refusal(&self, scope: &Scope, waiter: &Waiter, blockage: &Blockage, length: usize) -> Result<String> {
+    pub fn refusal(&self, scope: &Scope, waiter: &Waiter, blockage: &Blockage, queue_length: usize) -> Result<String> {
         if self.quiet {
             return Ok(String::new());
         }
-        let position = (1..=MAX_COUNTED).contains(&length).then(|| Position::read(scope, waiter)).transpose()?;
+        let position = (1..=MAX_COUNTED).contains(&queue_length).then(|| Position::read(scope, waiter)).transpose()?;
         let wanted = wanted(&scope.pool);
-        let why = explain(scope, blockage, position, length) + &scope.mask_hint;
+        let why = explain(scope, blockage, position, queue_length) + &scope.mask_hint;
         Ok(match waiter.request.timeout.filter(|timeout| !timeout.is_zero()) {
             Some(timeout) => {
                 let timeout = units::show_exact_duration(timeout);
@@ -110,7 +113,7 @@ impl WaitNotice {
     }
 
     /// Updates the live line, and returns when to do so next.
-    pub fn redraw(&mut self, scope: &Scope, waiter: &Waiter, length: usize) -> Result<Option<Instant>> {
+    pub fn redraw(&mut self, scope: &Scope, waiter: &Waiter, queue_length: usize) -> Result<Option<Instant>> {
         // A background job would scribble over the prompt, or be stopped for trying.
         let is_in_background = || nix::unistd::tcgetpgrp(io::stderr()).is_ok_and(|it| it != nix::unistd::getpgrp());
         if !self.is_live || is_in_background() {
@@ -121,8 +124,8 @@ impl WaitNotice {
             Some((position, read_again_at)) if now < read_again_at => position,
             _ => {
                 let position = Position::read(scope, waiter)?;
-                // That costs more the longer the queue is, so it is then done less often.
-                self.position = Some((position, now + Duration::from_millis(200 * length as u64)));
+                // Reading the position costs more in a longer queue, so it is done less often there.
+                self.position = Some((position, now + Duration::from_millis(200 * queue_length as u64)));
                 position
             }
         };
@@ -134,7 +137,7 @@ impl WaitNotice {
         let columns = terminal_size::terminal_size_of(io::stderr()).map_or(80, |(width, _)| usize::from(width.0));
         let _ = io::stderr().write_all(format!("\r{}\x1b[K", text::fit(&line, columns.saturating_sub(1))).as_bytes());
         self.is_drawn = true;
-        Ok((length < MAX_TICKING).then(|| now + Duration::from_secs(1)))
+        Ok((queue_length < MAX_TICKING).then(|| now + Duration::from_secs(1)))
     }
 
     /// Erases the live line.
@@ -146,7 +149,7 @@ impl WaitNotice {
 }
 
 impl Position {
-    /// Reads every ticket, where a plan reads only those that could start.
+    /// Reads every ticket. An attempt reads only the tickets of waiters that could start.
     fn read(scope: &Scope, waiter: &Waiter) -> Result<Position> {
         let ledger = &scope.ledger;
         let mut places = scope.places()?;
@@ -154,7 +157,7 @@ impl Position {
         let mut entries = ledger.queue_entries(&places)?;
         entries.push(waiter.published_entry());
         let plan = Observation::of(ledger, scope.parent.as_ref(), entries, ledger.reservations()?).plan();
-        let Some(me) = plan.find(JobKey::ours(waiter.place.id)) else { return Ok(Position { ahead: 0, starts: None }) };
+        let Some(me) = plan.find(waiter.key()) else { return Ok(Position { ahead: 0, starts: None }) };
         let ahead = planner::serving_order(&plan.world).iter().position(|at| *at == me).unwrap_or(0);
         let starts = if places.len() <= MAX_ESTIMATED { planner::starts(&plan.world)[me] } else { None };
         Ok(Position { ahead, starts })
@@ -173,6 +176,7 @@ fn expected_start(starts: Duration) -> String {
     }
 }
 
+/// What the request waits for, such as "GPU 0,1" or "2 GPUs".
 fn wanted(pool: &Pool) -> String {
     let gpus = if pool.count == pool.candidates.len() && pool.count <= 4 {
         format!("GPU {}", text::join(pool.candidates.iter().map(|candidate| candidate.gpu.id()), ","))
@@ -186,12 +190,12 @@ fn wanted(pool: &Pool) -> String {
 }
 
 /// The reason, and how many others wait.
-fn explain(scope: &Scope, blockage: &Blockage, position: Option<Position>, length: usize) -> String {
-    let why = reason(&blockage.seen, &blockage.plan, blockage.me, &scope.gpus);
+fn explain(scope: &Scope, blockage: &Blockage, position: Option<Position>, queue_length: usize) -> String {
+    let why = reason(&blockage.seen, &blockage.plan, blockage.my_entry, &scope.gpus);
     match position {
         Some(Position { ahead: 0, .. }) => why,
         Some(Position { ahead, .. }) => format!("{why}; {ahead} ahead in the queue"),
-        None if length == 0 => why,
-        None => format!("{why}; {length} in the queue"),
+        None if queue_length == 0 => why,
+        None => format!("{why}; {queue_length} in the queue"),
     }
 }

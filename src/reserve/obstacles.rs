@@ -1,19 +1,22 @@
-//! What this process has itself found in the way outside gpulock: busy GPUs, failing cards, and plain flock(1).
+//! Finds the obstacles in our way: outside use, a plain flock(1), or a failing card.
+//!
+//! This is what our own process finds. What other waiters have found comes from their labels, in an `Observation`.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
+use super::memory::GpuUse;
 use super::pool::Candidate;
 use super::scope::Scope;
 use super::waiter::Waiter;
-use super::{OutsideUse, Request, Requester, memory};
+use super::{OutsideUse, Request, Requester};
 use crate::config::Config;
 use crate::exit::Stop;
 use crate::gpu::{Detail, Driver, DriverError, Links, Reading, Usage, Uuid};
-use crate::ledger::{self, Id, Kind, LockMode, Obstacle, ObstacleKind, SHORT_STEP, STALE};
+use crate::ledger::{self, Id, Kind, LockMode, Obstacle, ObstacleKind, SHORT_STEP, STALE, TicketLabel};
 use crate::plan::Observation;
 use crate::plan::reason::DRIVER_TROUBLE;
 use crate::sys;
@@ -21,29 +24,69 @@ use crate::units::{MIB, WHOLE};
 
 /// The longest pause between two looks at something that sends no event.
 pub const POLL: Duration = Duration::from_millis(400);
-/// Use that a waiter finds may be the last job's memory being freed late. For this long, it costs no waiter its rights.
+/// Use that a waiter finds may only be the last job's memory, which is freed late. So for this long, no waiter loses
+/// its turn because of that use.
 const DRAINING: Duration = Duration::from_secs(2);
-/// The rule of a request that no use makes a GPU busy for.
+/// The rule id of a request for which no use makes a GPU busy.
 const IGNORES_USE: u64 = 0;
 
+/// Asks the driver and tests locks for one request, and remembers the obstacles from one attempt to the next.
 pub struct ObstacleFinder<'a> {
     config: &'a Config,
     request: &'a Request,
-    /// The process to be held for, whose own use makes no GPU busy.
+    /// The process that a hold is for. Its own use makes no GPU busy.
     excused: Option<i32>,
     pub driver: Driver,
-    /// The GPUs that it is on already.
+    /// The GPUs that the excused process already uses.
     pub preferred: Vec<Uuid>,
-    /// Each with when we first saw it.
-    found: BTreeMap<Uuid, (Obstacle, Instant)>,
-    /// When the driver answered for each GPU, in the present attempt.
-    asked: BTreeMap<Uuid, Duration>,
-    /// How little we like each GPU, where that goes by its memory.
-    loads: BTreeMap<Uuid, u64>,
+    found: BTreeMap<Uuid, KnownObstacle>,
+    /// When the driver answered for each GPU in the present attempt, as uptime.
+    answered_at: BTreeMap<Uuid, Duration>,
+    /// Cost of each GPU, for a request that accepts outside use. The lowest wins.
+    costs: BTreeMap<Uuid, u64>,
     links: Option<Rc<Links>>,
-    failing_since: Option<Instant>,
-    is_slow: bool,
+    driver_failing_since: Option<Instant>,
+    /// The driver has once taken so long that our ticket nearly went stale.
+    is_driver_slow: bool,
+    /// From the driver's last answer: whether GPUs can safely be named by number.
     pub indices_are_stable: bool,
+}
+
+struct KnownObstacle {
+    obstacle: Obstacle,
+    /// When we first saw it.
+    since: Instant,
+}
+
+impl KnownObstacle {
+    fn is_lock(&self) -> bool {
+        self.obstacle.kind == ObstacleKind::Locked
+    }
+
+    /// A lock this new is most likely that of a rival, which is about to publish its claim.
+    fn is_new_lock(&self) -> bool {
+        self.is_lock() && self.since.elapsed() < SHORT_STEP
+    }
+
+    /// Returns false if the obstacle has gone, or a reservation now explains it. This does not ask the driver.
+    fn recheck(&mut self, scope: &Scope, seen: &Observation, gpu: &Uuid) -> bool {
+        let Some(candidate) = scope.pool.find(gpu) else { return false };
+        match self.obstacle.kind {
+            ObstacleKind::Busy => seen.can_be_busy(gpu, candidate.portion.parts),
+            ObstacleKind::Full | ObstacleKind::Failing => true,
+            ObstacleKind::Locked => {
+                let taken = seen.taken(gpu);
+                let has_room = taken + candidate.portion.parts <= candidate.capacity;
+                let is_locked = has_room && scope.ledger.is_locked(scope.parent_id(), gpu, LockMode::beside(taken));
+                // Finding who has the lock is slow. Most locks are gone or explained while they are still new.
+                if is_locked && !self.is_new_lock() && !self.obstacle.why.contains("pid") {
+                    let by = scope.ledger.locked(&[gpu]).pop().and_then(|(_, pid)| pid);
+                    self.obstacle = Obstacle::locked(gpu, by, self.obstacle.lasting_from);
+                }
+                is_locked
+            }
+        }
+    }
 }
 
 impl<'a> ObstacleFinder<'a> {
@@ -56,25 +99,22 @@ impl<'a> ObstacleFinder<'a> {
         gpus: Vec<Uuid>,
     ) -> Result<ObstacleFinder<'a>> {
         let excused = (requester.kind == Kind::Hold).then_some(requester.job.pid);
-        let mut preferred = Vec::new();
-        if excused.is_some() {
-            let usage = driver.read(&gpus, Detail::Busy, &mut || Ok(()))?.usage;
-            let is_on = |usage: &Usage| usage.processes.iter().any(|client| Some(client.pid) == excused);
-            preferred.extend(gpus.into_iter().zip(usage).filter(|(_, on)| on.as_ref().is_ok_and(is_on)).map(|it| it.0));
-        }
-        let (found, asked, loads, links, failing_since, is_slow) = Default::default();
+        let preferred = match excused {
+            Some(pid) => gpus_used_by(pid, &mut driver, gpus)?,
+            None => Vec::new(),
+        };
         Ok(ObstacleFinder {
             config,
             request,
             excused,
             driver,
             preferred,
-            found,
-            asked,
-            loads,
-            links,
-            failing_since,
-            is_slow,
+            found: BTreeMap::new(),
+            answered_at: BTreeMap::new(),
+            costs: BTreeMap::new(),
+            links: None,
+            driver_failing_since: None,
+            is_driver_slow: false,
             indices_are_stable: true,
         })
     }
@@ -83,32 +123,40 @@ impl<'a> ObstacleFinder<'a> {
         self.request.outside_use == OutsideUse::Avoided && scope.parent.is_none()
     }
 
-    /// Whether the driver could tell us anything that matters of a GPU in our pool, other than that it works.
+    /// Whether the driver could tell us anything useful about a GPU in our pool, apart from that it works.
     pub fn could_matter(&self, scope: &Scope, seen: &Observation, gpu: &Uuid) -> bool {
-        // A share needs to know even of a full GPU, or it might keep it, or have jobs on it ended, in vain.
-        let has_no_whole_job = || seen.holders_of(gpu).all(|r| r.is_preemptible() || r.holder.claims[gpu].shared);
-        let matters =
-            |it: &Candidate| if it.portion.shared { has_no_whole_job() } else { seen.can_be_busy(gpu, WHOLE) };
-        scope.parent.is_none() && scope.pool.find(gpu).is_some_and(matters)
+        if scope.parent.is_some() {
+            return false;
+        }
+        let Some(candidate) = scope.pool.find(gpu) else { return false };
+        if candidate.portion.shared {
+            // A share must ask even about a full GPU. Otherwise it might keep the GPU, or have jobs ended, in vain.
+            seen.holders_of(gpu).all(|r| r.is_preemptible() || r.holder.claims[gpu].shared)
+        } else {
+            seen.can_be_busy(gpu, WHOLE)
+        }
     }
 
-    /// Whether the best GPUs can be told only by asking about them all.
-    pub fn compares_all(&self) -> bool {
-        let is_by_load = self.request.outside_use != OutsideUse::Avoided && self.request.devices.is_empty();
-        is_by_load || self.links.as_ref().is_some_and(|links| links.has_nvlinks())
+    /// Whether we must ask the driver about all our GPUs in order to choose the best ones.
+    pub fn must_compare_all(&self) -> bool {
+        let chooses_by_cost = self.request.outside_use != OutsideUse::Avoided && self.request.devices.is_empty();
+        chooses_by_cost || self.links.as_ref().is_some_and(|links| links.has_nvlinks())
     }
 
-    pub fn rule(&self, scope: &Scope) -> u64 {
+    /// A number that is equal for two waiters that judge outside use alike.
+    pub fn rule_id(&self, scope: &Scope) -> u64 {
+        if scope.parent.is_some() {
+            return IGNORES_USE;
+        }
         let usual = ledger::busy_rule_id(&self.config.busy, self.excused);
         match self.request.outside_use {
-            _ if scope.parent.is_some() => IGNORES_USE,
             OutsideUse::Avoided => usual,
             OutsideUse::Fitted => ledger::fingerprint(&usual),
             OutsideUse::Ignored => IGNORES_USE,
         }
     }
 
-    /// Learns how the GPUs are wired, unless that is done or cannot matter. Returns whether it did.
+    /// Reads the links between the GPUs, unless they are known or cannot matter. Returns whether it read them.
     pub fn learn_links(&mut self, scope: &Scope) -> bool {
         if self.links.is_some() || !self.request.devices.is_empty() || self.config.source.is_simulated() {
             return false;
@@ -118,173 +166,180 @@ impl<'a> ObstacleFinder<'a> {
         true
     }
 
-    /// Begins an attempt: forgets the driver's answers, and all that a reservation now explains.
-    pub fn begin(&mut self, scope: &Scope, seen: &Observation) {
-        self.asked.clear();
-        self.found.retain(|gpu, (obstacle, since)| {
-            let Some(candidate) = scope.pool.find(gpu) else { return false };
-            let taken = seen.taken(gpu);
-            match obstacle.kind {
-                ObstacleKind::Busy => seen.can_be_busy(gpu, candidate.portion.parts),
-                ObstacleKind::Full | ObstacleKind::Failing => true,
-                ObstacleKind::Locked => {
-                    let has_room = taken + candidate.portion.parts <= candidate.capacity;
-                    let is_locked = has_room && scope.ledger.is_locked(scope.parent_id(), gpu, LockMode::beside(taken));
-                    // Finding who has it is slow, and most locks are gone or explained before this.
-                    if is_locked && since.elapsed() >= SHORT_STEP && !obstacle.why.contains("pid") {
-                        let by = scope.ledger.locked(&[gpu]).pop().and_then(|(_, pid)| pid);
-                        *obstacle = Obstacle::locked(gpu, by, obstacle.lasting_from);
-                    }
-                    is_locked
-                }
-            }
-        });
+    /// Forgets the driver's answers, and each obstacle that has gone or that a reservation now explains.
+    pub fn begin_attempt(&mut self, scope: &Scope, seen: &Observation) {
+        self.answered_at.clear();
+        self.found.retain(|gpu, known| known.recheck(scope, seen, gpu));
     }
 
-    /// Lays our findings over what others have reported.
-    pub fn correct(&self, scope: &Scope, seen: &mut Observation, me: Id) {
-        let rule = self.rule(scope);
-        (seen.links, seen.loads) = (self.links.clone(), Some((me, self.loads.clone())));
-        self.asked.keys().filter(|gpu| !self.found.contains_key(gpu)).for_each(|gpu| seen.note_clear(gpu, rule));
-        self.found.values().for_each(|(obstacle, _)| seen.note_obstacle(obstacle, rule));
+    /// Adds our findings to an observation. They replace what other waiters have published.
+    pub fn add_findings(&self, scope: &Scope, seen: &mut Observation, me: Id) {
+        let rule = self.rule_id(scope);
+        seen.links = self.links.clone();
+        seen.costs = Some((me, self.costs.clone()));
+        for gpu in self.answered_at.keys().filter(|gpu| !self.found.contains_key(gpu)) {
+            seen.note_clear(gpu, rule);
+        }
+        for known in self.found.values() {
+            seen.note_obstacle(&known.obstacle, rule);
+        }
     }
 
-    /// Those of the GPUs, and of the ones that we are watching, that this attempt has not asked about.
-    pub fn unasked<'g>(&'g self, gpus: impl Iterator<Item = &'g Uuid>) -> Vec<Uuid> {
-        let watched = self.found.iter().filter(|(_, (obstacle, _))| obstacle.kind != ObstacleKind::Locked);
-        let all = gpus.chain(watched.map(|(gpu, _)| gpu)).filter(|gpu| !self.asked.contains_key(gpu));
-        all.cloned().collect::<std::collections::BTreeSet<_>>().into_iter().collect()
+    /// The GPUs that this attempt has yet to ask the driver about: from `gpus`, and from those that we poll.
+    pub fn unasked(&self, gpus: &[&Uuid]) -> Vec<Uuid> {
+        let polled = self.found.iter().filter(|(_, known)| !known.is_lock()).map(|(gpu, _)| gpu);
+        let all: BTreeSet<_> = gpus.iter().copied().chain(polled).collect();
+        all.into_iter().filter(|gpu| !self.answered_at.contains_key(gpu)).cloned().collect()
     }
 
-    /// How long ago the driver was last right about all of these.
+    /// The age of the driver's oldest answer about these GPUs.
     pub fn age_of_answers<'g>(&self, gpus: impl Iterator<Item = &'g Uuid>) -> Duration {
-        sys::uptime().saturating_sub(gpus.filter_map(|gpu| self.asked.get(gpu).copied()).min().unwrap_or_default())
+        let oldest = gpus.filter_map(|gpu| self.answered_at.get(gpu).copied()).min();
+        sys::uptime().saturating_sub(oldest.unwrap_or_default())
     }
 
-    /// Guarantee 11. Returns false if the driver was in trouble, in which case the attempt must begin again.
-    pub fn ask(&mut self, gpus: Vec<Uuid>, scope: &Scope, seen: &Observation, waiter: &mut Waiter) -> Result<bool> {
+    /// Reads GPU use from the driver, and notes the obstacles (guarantee 11).
+    ///
+    /// Returns false if the driver was in trouble. The attempt must then begin again.
+    pub fn ask_driver(
+        &mut self,
+        gpus: Vec<Uuid>,
+        scope: &Scope,
+        seen: &Observation,
+        waiter: &mut Waiter,
+    ) -> Result<bool> {
         let Some(reading) = self.read_patiently(&gpus, waiter)? else { return Ok(false) };
         self.indices_are_stable = reading.indices_are_stable;
         let lasting_from = reading.taken + if waiter.is_queued() { DRAINING } else { Duration::ZERO };
         for (gpu, usage) in gpus.into_iter().zip(reading.usage) {
             let obstacle = match usage {
-                Ok(usage) => scope.pool.find(&gpu).and_then(|it| self.judge(scope, seen, it, &usage, lasting_from)),
+                Ok(usage) => scope.pool.find(&gpu).and_then(|it| self.judge_use(scope, seen, it, &usage, lasting_from)),
                 Err(why) => {
-                    // A fresh start may fix it.
+                    // A new helper starts the driver's library afresh, which may fix the error.
                     self.driver.stop_helper();
                     Some(Obstacle::failing(&gpu, &why, lasting_from))
                 }
             };
             match obstacle {
                 Some(obstacle) => self.note(obstacle),
-                None => {
-                    self.found.retain(|other, (obstacle, _)| *other != gpu || obstacle.kind == ObstacleKind::Locked)
-                }
+                // The driver knows nothing of locks, so a lock stays.
+                None => self.found.retain(|other, known| *other != gpu || known.is_lock()),
             }
-            self.asked.insert(gpu, reading.taken);
+            self.answered_at.insert(gpu, reading.taken);
         }
         Ok(true)
     }
 
-    /// What one GPU's use puts in our way. It also notes how much we like the GPU.
-    fn judge(
+    /// Returns the obstacle that one GPU's use is for us, if any. It also notes the GPU's cost.
+    fn judge_use(
         &mut self,
         scope: &Scope,
         seen: &Observation,
-        it: &Candidate,
+        candidate: &Candidate,
         usage: &Usage,
         lasting_from: Duration,
     ) -> Option<Obstacle> {
-        let (gpu, rule, taken) = (&it.uuid, &self.config.busy, seen.taken(&it.uuid));
-        let find_use = || memory::busy_without_jobs(&scope.ledger, seen, gpu, usage, rule, self.excused);
-        let busy = seen.can_be_busy(gpu, it.portion.parts).then(find_use).flatten();
-        if let Some(why) = busy.as_ref().filter(|_| self.avoids_use(scope)) {
+        let gpu = &candidate.uuid;
+        let portion = candidate.portion;
+        let gpu_use =
+            GpuUse { ledger: &scope.ledger, seen, gpu, usage, rule: &self.config.busy, excused: self.excused };
+        let why_busy = if seen.can_be_busy(gpu, portion.parts) { gpu_use.why_busy_without_jobs() } else { None };
+        if self.avoids_use(scope)
+            && let Some(why) = &why_busy
+        {
             return Some(Obstacle::busy(gpu, why, lasting_from));
         }
-        // A nested run divides what its parent has, whatever is in it.
+        // A nested run divides what its parent has, whatever the use.
         if scope.parent.is_some() {
             return None;
         }
-        let total = it.gpu.memory.filter(|_| it.portion.shared);
-        let measure = |total| memory::excess(&scope.ledger, seen, (gpu, total), usage, rule, self.excused);
-        let excess = total.map(measure).unwrap_or_default();
-        let room = WHOLE.saturating_sub(taken + excess.total());
-        let free = (u128::from(room) * u128::from(total.unwrap_or(0)) / u128::from(WHOLE)) as u64;
 
-        let lacks_room = room < it.portion.parts;
-        let position = || scope.pool.candidates.iter().position(|other| other.uuid == *gpu).unwrap_or(0) as u64;
-        let emptiness = if it.portion.shared {
-            free
+        // Only a share has to fit into the memory that is left.
+        let total_bytes = candidate.gpu.memory.filter(|_| portion.shared);
+        let excess = total_bytes.map(|total| gpu_use.excess(total)).unwrap_or_default();
+        let room = WHOLE.saturating_sub(seen.taken(gpu) + excess.total());
+        let room_bytes = (u128::from(room) * u128::from(total_bytes.unwrap_or(0)) / u128::from(WHOLE)) as u64;
+        let free_bytes = if portion.shared {
+            room_bytes
         } else {
-            it.gpu.memory.unwrap_or(0).saturating_sub(usage.live_memory().unwrap_or(0))
+            candidate.gpu.memory.unwrap_or(0).saturating_sub(usage.live_memory().unwrap_or(0))
         };
-        let load = match (self.request.outside_use, self.request.devices.is_empty()) {
-            (OutsideUse::Fitted, false) => position(),
-            (OutsideUse::Fitted, true) => u64::MAX - emptiness,
-            (OutsideUse::Ignored, true) if busy.is_some() || lacks_room || excess.other > 0 => u64::MAX - emptiness,
-            _ => 0,
-        };
-        self.loads.insert(gpu.clone(), load);
-        let why = format!("short of memory, with {} MiB neither in use nor promised", free / MIB);
-        (excess.total() > 0 && self.request.outside_use != OutsideUse::Ignored).then(|| Obstacle {
-            gpu: gpu.clone(),
-            kind: ObstacleKind::Full,
-            why,
-            excess,
-            lasting_from,
-        })
+        let is_in_use = why_busy.is_some() || room < portion.parts || excess.other > 0;
+        let cost = self.cost(scope, gpu, free_bytes, is_in_use);
+        self.costs.insert(gpu.clone(), cost);
+
+        if excess.total() == 0 || self.request.outside_use == OutsideUse::Ignored {
+            return None;
+        }
+        let why = format!("short of memory, with {} MiB neither in use nor promised", room_bytes / MIB);
+        Some(Obstacle { gpu: gpu.clone(), kind: ObstacleKind::Full, why, excess, lasting_from })
     }
 
-    /// A waiter waits out a driver that fails for less than `driver_timeout`, and keeps its turn meanwhile.
-    /// While a call hangs it gives no heartbeat, so if the trouble is its own, the others soon pass it.
+    /// A GPU's cost, by its free memory or by the order that the user gave. The lowest wins.
+    fn cost(&self, scope: &Scope, gpu: &Uuid, free_bytes: u64, is_in_use: bool) -> u64 {
+        let has_listed_gpus = !self.request.devices.is_empty();
+        match self.request.outside_use {
+            OutsideUse::Fitted if has_listed_gpus => {
+                scope.pool.candidates.iter().position(|candidate| candidate.uuid == *gpu).unwrap_or(0) as u64
+            }
+            OutsideUse::Fitted => u64::MAX - free_bytes,
+            OutsideUse::Ignored if is_in_use && !has_listed_gpus => u64::MAX - free_bytes,
+            OutsideUse::Ignored | OutsideUse::Avoided => 0,
+        }
+    }
+
+    /// Reads from the driver. Returns None, after a pause, if the driver failed or was very slow.
+    ///
+    /// A waiter keeps its turn while the driver fails for less than `driver_timeout`. But it gives no heartbeat while a
+    /// call hangs. So if only this waiter has the trouble, the others soon pass it.
     fn read_patiently(&mut self, gpus: &[Uuid], waiter: &mut Waiter) -> Result<Option<Reading>> {
         if !waiter.is_queued() {
             return self.driver.read(gpus, Detail::Busy, &mut || waiter.check()).map(Some);
         }
+        let config = self.config;
         let start = Instant::now();
         let is_late = || start.elapsed() >= STALE - Duration::from_secs(1);
-        let in_trouble = |waiter: &mut Waiter| {
-            waiter.note_driver_trouble(true);
-            let why =
-                if self.config.flags.quiet { String::new() } else { format!("gave up waiting: {DRIVER_TROUBLE}") };
-            if waiter.is_overdue() {
-                Err(Stop::With(waiter.request.refusal_status, why).into())
-            } else {
-                waiter.check()
-            }
-        };
         waiter.beat();
-        let reading =
-            self.driver.read(gpus, Detail::Busy, &mut || if is_late() { in_trouble(waiter) } else { waiter.check() });
+        let mut while_waiting = || if is_late() { check_in_driver_trouble(config, waiter) } else { waiter.check() };
+        let reading = self.driver.read(gpus, Detail::Busy, &mut while_waiting);
         waiter.beat();
-        let failing_since = self.failing_since.take().unwrap_or(start);
+        let failing_since = self.driver_failing_since.take().unwrap_or(start);
         match reading {
-            Err(error) if error.is::<DriverError>() && failing_since.elapsed() < self.config.driver_timeout => {
-                self.failing_since = Some(failing_since);
-                in_trouble(waiter).and_then(|()| waiter.pause(POLL)).map(|()| None)
+            Err(error) if error.is::<DriverError>() && failing_since.elapsed() < config.driver_timeout => {
+                self.driver_failing_since = Some(failing_since);
+                check_in_driver_trouble(config, waiter)?;
+                waiter.pause(POLL)?;
+                Ok(None)
             }
-            // Those ahead of us may have hung too, and need a moment to be back. One that is always slow waits only once.
-            Ok(_) if is_late() && !std::mem::replace(&mut self.is_slow, true) => {
+            // The waiters ahead of us may have hung too, and need a moment to come back. We pause for them only once,
+            // because our driver may always be slow.
+            Ok(_) if is_late() && !self.is_driver_slow => {
+                self.is_driver_slow = true;
                 waiter.note_driver_trouble(false);
-                waiter.pause(POLL).map(|()| None)
+                waiter.pause(POLL)?;
+                Ok(None)
             }
             reading => reading.map(Some),
         }
     }
 
-    /// For a waiter that has nothing to ask. One whose driver is slow keeps it, or it would miss its next turn too.
-    pub fn rest(&mut self) {
-        if !self.is_slow {
+    /// Stops the driver's helper while we have nothing to ask. A slow driver stays open, or we would miss our next
+    /// turn too.
+    pub fn rest_driver(&mut self) {
+        if !self.is_driver_slow {
             self.driver.stop_helper();
         }
     }
 
-    /// Looks whether plain flock(1) has any of these GPUs. Returns whether that is news.
-    pub fn find_locks<'g>(&mut self, scope: &Scope, gpus: impl Iterator<Item = &'g Uuid>) -> bool {
-        let is_new = |gpu: &&Uuid| !self.found.contains_key(gpu);
-        let is_locked = |gpu: &&Uuid| scope.ledger.is_locked(scope.parent_id(), gpu, LockMode::Exclusive);
-        let locked: Vec<_> = gpus.filter(is_new).filter(is_locked).collect();
-        locked.iter().for_each(|gpu| self.note_locked(gpu));
+    /// Tests whether a plain flock(1) has any of these GPUs. Returns whether it found a new lock.
+    pub fn find_locks(&mut self, scope: &Scope, gpus: &[&Uuid]) -> bool {
+        let is_newly_locked = |gpu: &&Uuid| {
+            !self.found.contains_key(gpu) && scope.ledger.is_locked(scope.parent_id(), gpu, LockMode::Exclusive)
+        };
+        let locked: Vec<_> = gpus.iter().copied().filter(is_newly_locked).collect();
+        for gpu in &locked {
+            self.note_locked(gpu);
+        }
         !locked.is_empty()
     }
 
@@ -292,51 +347,73 @@ impl<'a> ObstacleFinder<'a> {
         self.note(Obstacle::locked(gpu, None, sys::uptime() + SHORT_STEP));
     }
 
+    /// Remembers an obstacle. If the GPU had one of the same kind already, the older times stay.
     fn note(&mut self, obstacle: Obstacle) {
         match self.found.get_mut(&obstacle.gpu) {
-            Some((known, _)) if known.kind == obstacle.kind => {
-                *known = Obstacle { lasting_from: known.lasting_from, ..obstacle }
+            Some(known) if known.obstacle.kind == obstacle.kind => {
+                known.obstacle = Obstacle { lasting_from: known.obstacle.lasting_from, ..obstacle };
             }
-            _ => _ = self.found.insert(obstacle.gpu.clone(), (obstacle, Instant::now())),
+            _ => {
+                self.found.insert(obstacle.gpu.clone(), KnownObstacle { obstacle, since: Instant::now() });
+            }
         }
     }
 
-    /// Whether some lock is most likely a rival's, who is about to publish its claim.
+    /// Whether some lock is so new that it is most likely that of a rival, which is about to publish its claim.
     pub fn has_new_lock(&self) -> bool {
-        self.found
-            .values()
-            .any(|(obstacle, since)| obstacle.kind == ObstacleKind::Locked && since.elapsed() < SHORT_STEP)
+        self.found.values().any(KnownObstacle::is_new_lock)
     }
 
-    /// A card that has given errors for `driver_timeout`, and what they are.
+    /// Removes and returns a card that has given errors for `driver_timeout`, with its error.
     pub fn take_broken_card(&mut self) -> Option<(Uuid, String)> {
-        let is_broken = |_: &Uuid, (obstacle, since): &mut (Obstacle, Instant)| {
-            obstacle.kind == ObstacleKind::Failing && since.elapsed() >= self.config.driver_timeout
+        let is_broken = |known: &KnownObstacle| {
+            known.obstacle.kind == ObstacleKind::Failing && known.since.elapsed() >= self.config.driver_timeout
         };
-        let gpu = self.found.iter_mut().find_map(|(gpu, found)| is_broken(gpu, found).then(|| gpu.clone()))?;
-        self.found.remove(&gpu).map(|(obstacle, _)| (gpu, obstacle.why.replacen("unavailable, ", "", 1)))
+        let gpu = self.found.iter().find(|(_, known)| is_broken(known))?.0.clone();
+        let why = self.found.remove(&gpu)?.obstacle.why;
+        Some((gpu, why.replacen("unavailable, ", "", 1)))
     }
 
-    /// What we shall watch for everyone. What another waiter watches is left to that one, so that few ask the driver.
+    /// Returns the obstacles that we will publish, and poll for everyone.
+    ///
+    /// It forgets those that another waiter polls, so that few processes ask the driver.
     pub fn select_to_publish(&mut self, seen: &Observation, waiter: &Waiter) -> Vec<Obstacle> {
-        let has = |label: &ledger::TicketLabel, obstacle: &Obstacle| {
-            let has_same_rule = !obstacle.kind.depends_on_rule() || label.want.rule == waiter.label.want.rule;
-            has_same_rule && label.watch.obstacles.iter().any(|it| (&it.gpu, it.kind) == (&obstacle.gpu, obstacle.kind))
-        };
-        self.found.retain(|_, (obstacle, _)| {
-            // Of two that watch the same, the later one stops.
-            let mut others = seen
-                .entries
-                .iter()
-                .filter(|it| it.is_awake && (it.place < waiter.place || !has(&waiter.label, obstacle)));
-            let hinders_us = seen.obstacle(&waiter.label, &obstacle.gpu).is_some();
-            hinders_us
-                && seen.is_in_sight
-                && !others.any(|entry| entry.label.as_ref().is_some_and(|label| has(label, obstacle)))
+        self.found.retain(|_, known| {
+            let blocks_us = seen.obstacle(&waiter.label, &known.obstacle.gpu).is_some();
+            blocks_us && seen.others_read_our_label && !is_left_to_another(&known.obstacle, seen, waiter)
         });
-        let is_sure = |(obstacle, since): &&(Obstacle, Instant)| {
-            obstacle.kind != ObstacleKind::Locked || since.elapsed() >= SHORT_STEP
-        };
-        self.found.values().filter(is_sure).map(|(obstacle, _)| obstacle.clone()).collect()
+        self.found.values().filter(|known| !known.is_new_lock()).map(|known| known.obstacle.clone()).collect()
     }
+}
+
+/// Those of `gpus` that a process already uses.
+fn gpus_used_by(pid: i32, driver: &mut Driver, gpus: Vec<Uuid>) -> Result<Vec<Uuid>> {
+    let usages = driver.read(&gpus, Detail::Busy, &mut || Ok(()))?.usage;
+    let has_process = |usage: &Usage| usage.processes.iter().any(|client| client.pid == pid);
+    let used = gpus.into_iter().zip(usages).filter(|(_, usage)| usage.as_ref().is_ok_and(has_process));
+    Ok(used.map(|(gpu, _)| gpu).collect())
+}
+
+/// Says in our label that the driver does not answer. Fails if our time is over, or as [`Waiter::check`] does.
+fn check_in_driver_trouble(config: &Config, waiter: &mut Waiter) -> Result<()> {
+    waiter.note_driver_trouble(true);
+    if waiter.is_overdue() {
+        let why = if config.flags.quiet { String::new() } else { format!("gave up waiting: {DRIVER_TROUBLE}") };
+        return Err(Stop::With(waiter.request.refusal_status, why).into());
+    }
+    waiter.check()
+}
+
+/// Whether another waiter polls this obstacle for us. If two waiters poll the same obstacle, the later one stops.
+fn is_left_to_another(obstacle: &Obstacle, seen: &Observation, waiter: &Waiter) -> bool {
+    let lists_obstacle = |label: &TicketLabel| {
+        let has_our_rule = !obstacle.kind.depends_on_rule() || label.want.rule == waiter.label.want.rule;
+        has_our_rule && label.watch.obstacles.iter().any(|it| it.gpu == obstacle.gpu && it.kind == obstacle.kind)
+    };
+    let we_poll_it = lists_obstacle(&waiter.label);
+    seen.entries.iter().any(|entry| {
+        entry.is_awake
+            && (entry.place < waiter.place || !we_poll_it)
+            && entry.label.as_ref().is_some_and(lists_obstacle)
+    })
 }

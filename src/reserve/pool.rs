@@ -1,4 +1,4 @@
-//! The GPUs that could ever serve a request. A request that none could serve fails here, at once.
+//! The GPUs that could ever serve a request. If there are too few, the request fails here, at once.
 
 use anyhow::{Result, bail, ensure};
 
@@ -8,21 +8,31 @@ use crate::ledger::{Holder, Portion};
 use crate::text;
 use crate::units::{self, MIB, WHOLE};
 
+/// A GPU that could serve the request.
 pub struct Candidate {
     pub gpu: Gpu,
     pub uuid: Uuid,
-    /// The whole GPU, or the parent's part of it.
+    /// In parts: the whole GPU, or the parent's part of it.
     pub capacity: u64,
+    /// How much of the GPU the request would take.
     pub portion: Portion,
 }
 
 pub struct Pool {
     /// In order of preference.
     pub candidates: Vec<Candidate>,
+    /// How many of the candidates the request needs.
     pub count: usize,
 }
 
+/// A GPU that cannot serve the request.
+struct Refusal {
+    gpu_id: String,
+    why: String,
+}
+
 impl Pool {
+    /// Finds the candidates. If there are too few, the error says why each other GPU cannot serve.
     pub fn resolve(
         request: &Request,
         inventory: &Inventory,
@@ -35,55 +45,38 @@ impl Pool {
             "the NVIDIA driver shows no GPU\nSee `nvidia-smi`. To try gpulock without a GPU, add --simulate N."
         );
         let visible = mask.map_or_else(|| Ok(all.iter().collect()), |mask| mask::visible(mask, all))?;
-        let mut considered = Vec::new();
-        for selector in &request.devices {
-            let new: Vec<_> = selector.find(all)?.into_iter().filter(|gpu| !considered.contains(gpu)).collect();
-            considered.extend(new);
-        }
-        if request.devices.is_empty() {
-            considered.extend(visible.iter().copied().chain(all.iter().filter(|gpu| !visible.contains(gpu))));
-        }
 
-        let (mut candidates, mut refusals) = (Vec::new(), Vec::new());
-        let mut wanted = 0;
-        for gpu in considered {
-            let unsuited = unsuited(request, gpu);
-            wanted += usize::from(unsuited.is_none());
-            let outcome = match (unsuited, mask) {
+        let mut candidates = Vec::new();
+        let mut refusals = Vec::new();
+        let mut suited_count = 0;
+        for gpu in gpus_to_consider(request, all, &visible)? {
+            let why_unsuited = why_unsuited(request, gpu);
+            suited_count += usize::from(why_unsuited.is_none());
+            let outcome = match (why_unsuited, mask) {
                 (_, Some(mask)) if !visible.contains(&gpu) => Err(format!("not in {}", mask::show(mask))),
                 (Some(why), _) if gpu.fault.is_none() => Err(why),
                 _ => candidate(request, gpu, parent),
             };
             match outcome {
                 Ok(candidate) => candidates.push(candidate),
-                Err(why) => refusals.push((gpu.id(), why)),
+                Err(why) => refusals.push(Refusal { gpu_id: gpu.id(), why }),
             }
         }
 
-        let wholes = candidates.iter().filter(|candidate| candidate.gpu.slice.is_none()).count();
+        let whole_cards = candidates.iter().filter(|candidate| candidate.gpu.slice.is_none()).count();
         let count = match request.count {
             Count::Exactly(count) => count,
-            Count::All if wholes > 0 => wholes,
+            Count::All if whole_cards > 0 => whole_cards,
             Count::All => candidates.len().max(1),
-            Count::EachListed => wanted.max(1),
+            Count::EachListed => suited_count.max(1),
         };
-        if count > 1 || (request.count == Count::All && wholes > 0) {
+        if count > 1 || (request.count == Count::All && whole_cards > 0) {
             let slices = candidates.extract_if(.., |candidate| candidate.gpu.slice.is_some());
             let why = "a MIG slice, and CUDA gives a process only one (--gpus 1)";
-            refusals.extend(slices.map(|slice| (slice.gpu.id(), why.to_owned())));
+            refusals.extend(slices.map(|slice| Refusal { gpu_id: slice.gpu.id(), why: why.to_owned() }));
         }
         if candidates.len() < count {
-            let usable = text::join(candidates.iter().map(|candidate| candidate.gpu.id()), ",");
-            bail!(
-                "cannot ever reserve {}: {}\n{}Change the request; `gpulock status` shows this host's GPUs.",
-                text::count(count, "GPU"),
-                if usable.is_empty() {
-                    "none can serve".to_owned()
-                } else {
-                    format!("only {} can serve ({usable})", candidates.len())
-                },
-                text::join(refusals.chunk_by(|a, b| a.1 == b.1).map(refusal_line), ""),
-            );
+            bail!(too_few_message(count, &candidates, &refusals));
         }
         Ok(Pool { candidates, count })
     }
@@ -96,18 +89,48 @@ impl Pool {
         self.candidates.iter().find(|candidate| candidate.uuid == *gpu)
     }
 
+    /// The fraction of a GPU that the request takes. None if it takes whole GPUs.
     pub fn share(&self) -> Option<f64> {
         Portion::share(self.candidates.iter().map(|candidate| candidate.portion))
     }
 }
 
-fn refusal_line(alike: &[(String, String)]) -> String {
-    let why = alike.first().map_or("", |(_, why)| why);
-    format!("GPU {}: {}\n", text::join(alike.iter().map(|(id, _)| id), ","), text::escape(why))
+/// The GPUs that the request lists, each once. If it lists none, all GPUs, with the visible ones first.
+fn gpus_to_consider<'a>(request: &Request, all: &'a [Gpu], visible: &[&'a Gpu]) -> Result<Vec<&'a Gpu>> {
+    if request.devices.is_empty() {
+        let hidden = all.iter().filter(|gpu| !visible.contains(gpu));
+        return Ok(visible.iter().copied().chain(hidden).collect());
+    }
+    let mut listed = Vec::new();
+    for selector in &request.devices {
+        let new: Vec<_> = selector.find(all)?.into_iter().filter(|gpu| !listed.contains(gpu)).collect();
+        listed.extend(new);
+    }
+    Ok(listed)
+}
+
+fn too_few_message(count: usize, candidates: &[Candidate], refusals: &[Refusal]) -> String {
+    let usable = text::join(candidates.iter().map(|candidate| candidate.gpu.id()), ",");
+    let summary = if usable.is_empty() {
+        "none can serve".to_owned()
+    } else {
+        format!("only {} can serve ({usable})", candidates.len())
+    };
+    format!(
+        "cannot ever reserve {}: {summary}\n{}Change the request; `gpulock status` shows this host's GPUs.",
+        text::count(count, "GPU"),
+        text::join(refusals.chunk_by(|a, b| a.why == b.why).map(refusal_line), ""),
+    )
+}
+
+/// One line for several GPUs that are refused for the same reason.
+fn refusal_line(alike: &[Refusal]) -> String {
+    let why = alike.first().map_or("", |refusal| &refusal.why);
+    format!("GPU {}: {}\n", text::join(alike.iter().map(|refusal| &refusal.gpu_id), ","), text::escape(why))
 }
 
 /// Why `--model` or `--min-memory` rules the GPU out.
-fn unsuited(request: &Request, gpu: &Gpu) -> Option<String> {
+fn why_unsuited(request: &Request, gpu: &Gpu) -> Option<String> {
     let name = gpu.name.as_deref().unwrap_or("an unnamed card");
     if let Some(model) = &request.model
         && !gpu.name.as_ref().is_some_and(|name| name.to_lowercase().contains(&model.trim().to_lowercase()))
@@ -122,6 +145,7 @@ fn unsuited(request: &Request, gpu: &Gpu) -> Option<String> {
     }
 }
 
+/// Works out how much of a GPU the request would take. The error says why the GPU cannot serve.
 fn candidate(request: &Request, gpu: &Gpu, parent: Option<&Holder>) -> Result<Candidate, String> {
     let uuid = gpu.usable().ok_or_else(|| gpu.fault.clone().unwrap_or_default())?.clone();
     let capacity = match parent {
@@ -141,17 +165,14 @@ fn candidate(request: &Request, gpu: &Gpu, parent: Option<&Holder>) -> Result<Ca
         ))?,
         None => capacity,
     };
-    match (parts > capacity, gpu.memory) {
-        (false, _) => Ok(Candidate {
-            gpu: gpu.clone(),
-            uuid,
-            capacity,
-            portion: Portion { parts, shared: request.share.is_some() },
-        }),
-        (true, Some(memory)) if capacity == WHOLE => Err(format!("{option} is more than its {} MiB", memory / MIB)),
-        (true, _) => Err(format!(
-            "{option} is more than the {} that this job is nested in",
-            units::show_share(units::fraction(capacity))
-        )),
+    if parts > capacity {
+        return Err(match gpu.memory {
+            Some(memory) if capacity == WHOLE => format!("{option} is more than its {} MiB", memory / MIB),
+            _ => format!(
+                "{option} is more than the {} that this job is nested in",
+                units::show_share(units::fraction(capacity))
+            ),
+        });
     }
+    Ok(Candidate { gpu: gpu.clone(), uuid, capacity, portion: Portion { parts, shared: request.share.is_some() } })
 }

@@ -13,7 +13,7 @@ use crate::units::Share;
 
 pub struct Request {
     pub count: Count,
-    /// In order of preference. Empty for any.
+    /// The GPUs that the user listed, in order of preference. Empty for any GPU.
     pub devices: Vec<Selector>,
     pub model: Option<String>,
     pub min_memory: Option<u64>,
@@ -27,10 +27,12 @@ pub struct Request {
     pub time_limit: Option<Duration>,
     pub outside_use: OutsideUse,
     pub touch: Option<TouchMode>,
+    /// Name the GPUs by UUID in CUDA_VISIBLE_DEVICES.
     pub as_uuids: bool,
     pub note: Option<String>,
 }
 
+/// How many GPUs a request wants.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Count {
     Exactly(usize),
@@ -40,16 +42,18 @@ pub enum Count {
     EachListed,
 }
 
-/// What a request makes of a GPU that is in use outside gpulock.
+/// How a request treats a GPU that is in use outside gpulock.
 #[derive(Clone, Copy, PartialEq)]
 pub enum OutsideUse {
+    /// The GPU is busy.
     Avoided,
-    /// If the share still fits in its memory.
+    /// The GPU serves if the share still fits in its memory.
     Fitted,
-    /// It is only liked less.
+    /// The GPU serves, but an unused one is preferred.
     Ignored,
 }
 
+/// Whether the CUDA context that tests a GPU stays open for the job, or is closed at once.
 #[derive(Clone, Copy, PartialEq)]
 pub enum TouchMode {
     Keep,
@@ -57,7 +61,7 @@ pub enum TouchMode {
 }
 
 impl Request {
-    /// Fails if it is past one of the host's bounds.
+    /// Fails if the host does not allow this priority or time limit.
     pub fn check(&self, rules: &Rules) -> Result<()> {
         rules.check_priority(self.priority)?;
         self.time_limit.map_or(Ok(()), |limit| rules.check_time_limit(limit))
@@ -68,6 +72,7 @@ impl Request {
     }
 }
 
+/// Who makes a request, and from which environment.
 pub struct Requester<'a> {
     pub id: Id,
     pub job: JobLabel,
@@ -76,20 +81,31 @@ pub struct Requester<'a> {
     pub process: &'a Process,
     /// The pool, as CUDA_VISIBLE_DEVICES.
     pub mask: Option<String>,
+    /// The values that `release` gives back to the variables.
     pub before: Variables,
-    /// Run once it is clear that there will be a wait, to fail before it and not after.
+    /// Called once it is clear that there will be a wait. Its checks can then fail before the wait, and not after.
     pub before_waiting: &'a dyn Fn() -> Result<()>,
     pub submitted: Option<Submitted<'a>>,
+}
+
+impl Requester<'_> {
+    /// Tells `submit`, if this is a submitted job, that the job now waits.
+    pub(super) fn note_queued(&self) {
+        if let Some(submitted) = self.submitted {
+            (submitted.once_queued)();
+        }
+    }
 }
 
 /// How a submitted job keeps in touch with `submit`.
 #[derive(Clone, Copy)]
 pub struct Submitted<'a> {
     pub id: Id,
-    /// Gives the command's status, as one byte, once its parent has that.
+    /// The supervisor, which is the command's parent, sends the command's exit status here as one byte.
     pub status_from_parent: &'a UnixStream,
     pub is_cancelled: &'a dyn Fn() -> bool,
-    /// It has its place, and nothing is left that would be refused at once.
+    /// Called when the job has its place in the queue, and has passed every check that could refuse it at once.
     pub once_queued: &'a dyn Fn(),
+    /// Called when the job has its GPUs.
     pub once_granted: &'a dyn Fn(),
 }

@@ -1,4 +1,4 @@
-//! Which waiters and keepers to wake. To ring one is to write a byte to its lifeline.
+//! Which waiters and keepers to wake. To ring a process is to write a byte to its lifeline.
 
 use std::collections::HashSet;
 
@@ -20,7 +20,7 @@ pub fn first_waiter(ledger: &Ledger, places: &[Place]) -> Result<()> {
 ///
 /// Only the first waiter does this, so that two waiters who see things differently cannot keep each other awake.
 pub fn those_due(ledger: &Ledger, seen: &Observation, plan: &Plan, rung: &mut HashSet<JobKey>) -> Result<()> {
-    let needs_blocked_gpus = compat::is_any_waiter_0_1(&seen.entries);
+    let must_list_blocked = compat::is_any_waiter_0_1(&seen.entries);
     for (entry, verdict) in plan.entries.iter().map(|at| &seen.entries[*at]).zip(&plan.verdicts) {
         if let Verdict::Wait(wait) = verdict {
             for holder in wait.preempts.iter().map(|at| &plan.world.holders[*at]) {
@@ -32,17 +32,18 @@ pub fn those_due(ledger: &Ledger, seen: &Observation, plan: &Plan, rung: &mut Ha
         let is_due = match (verdict, &entry.label) {
             (Verdict::Wait(wait), Some(label)) => {
                 let has_new_kept_gpus = !wait.keeps.is_empty() && !label.watch.minds_kept_gpus;
-                let is_outdated =
-                    needs_blocked_gpus && !compat::lists_blocked(label, &seen.lastingly_blocked(label, wait));
-                has_new_kept_gpus || is_outdated
+                let is_label_outdated =
+                    must_list_blocked && !compat::lists_blocked(label, &seen.lastingly_blocked(label, wait));
+                has_new_kept_gpus || is_label_outdated
             }
+            // The waiter can start, or must put its lost label back.
             _ => true,
         };
         if is_due && !compat::is_0_1(&entry.place) && rung.insert(entry.key()) {
             ledger.ring_waiter(&entry.place)?;
         }
     }
-    ring_unlabelled(ledger, &seen.entries, rung)
+    ring_bare_tickets(ledger, &seen.entries, rung)
 }
 
 fn ring_keeper(ledger: &Ledger, seen: &Observation, job: JobKey) -> Result<()> {
@@ -52,13 +53,14 @@ fn ring_keeper(ledger: &Ledger, seen: &Observation, job: JobKey) -> Result<()> {
     }
 }
 
-/// A waiter that has no room for a label is in nobody else's plan, so it must plan for itself. Of several that want
-/// the same, only the first has a chance.
-fn ring_unlabelled(ledger: &Ledger, entries: &[QueueEntry], rung: &mut HashSet<JobKey>) -> Result<()> {
+/// Rings the waiters that have no room for a label. They are in nobody else's plan, so they must plan for themselves.
+///
+/// Of several that want the same, only the first has a chance, so only that one is rung.
+fn ring_bare_tickets(ledger: &Ledger, entries: &[QueueEntry], rung: &mut HashSet<JobKey>) -> Result<()> {
     let mut shapes = HashSet::new();
     for entry in entries.iter().filter(|entry| entry.is_awake) {
-        let is_first = shapes.insert((entry.owner, entry.place.shape));
-        if is_first && entry.place.is_bare() && rung.insert(entry.key()) {
+        let is_first_of_shape = shapes.insert((entry.owner, entry.place.shape));
+        if is_first_of_shape && entry.place.is_bare() && rung.insert(entry.key()) {
             ledger.ring_waiter(&entry.place)?;
         }
     }

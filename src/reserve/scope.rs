@@ -16,53 +16,50 @@ use crate::units::WHOLE;
 use crate::{sys, text};
 
 pub struct Scope {
-    /// As they were read when this was made.
+    /// The settings as they were when this scope was made.
     pub settings: Config,
     pub ledger: Arc<Ledger>,
+    /// The reservation that the request is nested in.
     pub parent: Option<Holder>,
     pub pool: Pool,
+    /// All of the host's GPUs, including those outside the pool.
     pub gpus: Vec<Gpu>,
-    /// The most that this user may hold, with this request.
+    /// The most that this user may hold, including this request. None if no cap applies.
     pub max_parts: Option<u64>,
-    /// A remark on the mask, for messages. It is usually empty.
+    /// A remark on CUDA_VISIBLE_DEVICES, to append to messages. It is usually empty.
     pub mask_hint: String,
-    /// Keeps the parent alive meanwhile.
-    _joined: Option<File>,
+    /// Keeps the parent alive while we wait.
+    _parent_lifeline: Option<File>,
 }
 
 impl Scope {
     pub fn new(settings: Config, request: &Request, requester: &Requester, inventory: &Inventory) -> Result<Scope> {
         let ledger = Ledger::create(settings.lock_folder())?;
         ledger.make_lockfiles(&inventory.uuids());
-        let (ids, mask) = (environment::inherited_ids(), requester.mask.as_deref());
-        let (mut found, mut mask_hint) = (None, String::new());
-        if let Some(mask) = mask.filter(|_| !ids.is_empty()) {
-            let mut holders = ledger.holders()?;
-            holders.retain(|holder| ids.contains(&holder.id) && holder.owner == sys::uid());
-            mask_hint = environment::stale_mask_hint(&holders, &ids, mask);
-            if let Some(job) =
-                ledger.with_labels(holders.clone())?.iter().find(|it| windows::is_opened_from_outside(it))
-            {
-                holders.retain(|holder| holder.id != job.holder.id);
-                mask_hint = format!(
-                    "; this window has {}={mask} only because job {} started its server (to use any GPU, unset it)",
-                    mask::NAME,
-                    job.holder.id
-                );
-            }
+        let ids = environment::inherited_ids();
+        let mask = requester.mask.as_deref();
+        let mut found = None;
+        let mut mask_hint = String::new();
+        if !ids.is_empty()
+            && let Some(mask) = mask
+        {
+            let (holders, hint) = possible_parents(&ledger, &ids, mask)?;
+            mask_hint = hint;
             found = find_parent(&ledger, &ids, &holders, &mask::visible(mask, &inventory.gpus)?);
         }
-        let (parent, _joined) = found.unzip();
+        let (parent, _parent_lifeline) = found.unzip();
         let mut inventory = inventory.clone();
-        // A parent's GPUs have passed this test, and under --confine their numbers have changed since.
+        // A parent's GPUs were not excluded when it took them. And under --confine, their numbers have changed since.
         if parent.is_none() {
             inventory.exclude(&settings.exclude);
         }
         let pool = Pool::resolve(request, &inventory, mask, parent.as_ref());
         let pool = pool.map_err(|error| anyhow!("{error}\n{}", mask_hint.trim_start_matches("; ")))?;
-        // A nested run divides what is counted already.
+        // A nested run divides its parent's GPUs, which already count towards the cap.
         let max_gpus = settings.rules.max_gpus().filter(|_| parent.is_none() && !request.is_preemptible);
-        max_gpus.map_or(Ok(()), |most| check_size(&ledger, &ids, &pool, most))?;
+        if let Some(max_gpus) = max_gpus {
+            check_fits_cap(&ledger, &ids, &pool, max_gpus)?;
+        }
         Ok(Scope {
             max_parts: max_gpus.map(|most| u64::from(most) * WHOLE),
             settings,
@@ -71,10 +68,11 @@ impl Scope {
             pool,
             gpus: inventory.gpus,
             mask_hint,
-            _joined,
+            _parent_lifeline,
         })
     }
 
+    /// The request's time limit, after the host's rules are applied.
     pub fn time_limit(&self, request: &Request) -> Option<Duration> {
         let nested_after = self.parent.as_ref().map(|parent| self.ledger.time_since_outermost_grant(parent));
         self.settings.rules.time_limit(request.time_limit, nested_after)
@@ -89,13 +87,15 @@ impl Scope {
         self.ledger.places(self.parent.as_ref().map(Holder::key))
     }
 
-    /// The settings as they are now, if they have changed for a waiter. A file that is broken changes nothing.
+    /// The present settings, if `exclude` or the rules have changed. A broken settings file changes nothing.
     pub fn changed_settings(&self) -> Option<Config> {
-        let (old, new) = (&self.settings, Config::load(self.settings.flags.clone()).ok()?);
-        let has_changed = (&old.exclude, old.rules) != (&new.exclude, new.rules);
+        let old = &self.settings;
+        let new = Config::load(old.flags.clone()).ok()?;
+        let has_changed = old.exclude != new.exclude || old.rules != new.rules;
         has_changed.then(|| Config { exclude: new.exclude, rules: new.rules, ..old.clone() })
     }
 
+    /// Whether the lock folder, the parent or the settings have changed, so that a new scope is needed.
     pub fn is_outdated(&self) -> bool {
         !self.ledger.is_intact()
             || self.parent.as_ref().is_some_and(|parent| !self.ledger.takes_nested_runs(parent))
@@ -103,8 +103,10 @@ impl Scope {
     }
 }
 
-/// A request that the cap would keep waiting for good is refused. So is one that would wait for the job that makes it.
-fn check_size(ledger: &Ledger, ids: &[Id], pool: &Pool, max_gpus: u32) -> Result<()> {
+/// Refuses a request that max_gpus_per_user would keep waiting for ever.
+///
+/// The jobs that make the request (`ids`) count too, because they may not end before it is served.
+fn check_fits_cap(ledger: &Ledger, ids: &[Id], pool: &Pool, max_gpus: u32) -> Result<()> {
     let all = if ids.is_empty() { Vec::new() } else { ledger.reservations()? };
     let asking = all.iter().filter(|r| ids.contains(&r.holder.id));
     let held: u64 = asking.map(|r| r.counted_for(sys::uid())).sum();
@@ -118,10 +120,29 @@ fn check_size(ledger: &Ledger, ids: &[Id], pool: &Pool, max_gpus: u32) -> Result
     Ok(())
 }
 
+/// Our user's live reservations among `ids`, and the text for [`Scope::mask_hint`].
+///
+/// A job is left out if we have its variables only by accident: we run in a later window of a server that it started.
+fn possible_parents(ledger: &Ledger, ids: &[Id], mask: &str) -> Result<(Vec<Holder>, String)> {
+    let mut holders = ledger.holders()?;
+    holders.retain(|holder| ids.contains(&holder.id) && holder.owner == sys::uid());
+    let mut hint = environment::stale_mask_hint(&holders, ids, mask);
+    let reservations = ledger.with_labels(holders.clone())?;
+    if let Some(job) = reservations.iter().find(|job| windows::is_opened_from_outside(job)) {
+        holders.retain(|holder| holder.id != job.holder.id);
+        hint = format!(
+            "; this window has {}={mask} only because job {} started its server (to use any GPU, unset it)",
+            mask::NAME,
+            job.holder.id
+        );
+    }
+    Ok((holders, hint))
+}
+
 /// The reservation that this job is nested in (guarantee 10), and a descriptor of its lifeline.
 fn find_parent(ledger: &Ledger, ids: &[Id], holders: &[Holder], visible: &[&Gpu]) -> Option<(Holder, File)> {
-    let is_named =
+    let has_visible_gpu =
         |holder: &Holder| visible.iter().flat_map(|gpu| &gpu.uuid).any(|uuid| holder.claims.contains_key(uuid));
-    let find = |id: &Id| holders.iter().find(|holder| holder.id == *id && is_named(holder));
+    let find = |id: &Id| holders.iter().find(|holder| holder.id == *id && has_visible_gpu(holder));
     ids.iter().filter_map(find).find_map(|parent| Some((parent.clone(), ledger.join(parent)?)))
 }

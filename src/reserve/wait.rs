@@ -1,16 +1,22 @@
 //! The wait for GPUs (guarantees 7 to 9).
 //!
-//! Each waiter sleeps on the ticket before its own. The one with none before it is the *planner*: it sleeps on
-//! the holders, plans for everyone, and rings those who have something to do. They then plan for themselves.
+//! Start at [`WaitLoop::wait`]. Each round of its loop has three steps:
+//!
+//! 1. **Try** to take the GPUs: `attempt`. A waiter that is not first skips this unless it has a reason to try.
+//! 2. If the way is blocked, **give up or stand in the queue**: `handle_blockage`.
+//! 3. **Sleep.** Each waiter sleeps on the ticket before its own: `sleep_behind`. The *first waiter* has no awake
+//!    ticket before it. It sleeps on the holders instead: `sleep_as_first`.
+//!
+//! The first waiter plans for everyone, and rings those who have something to do. They then plan for themselves.
 
 use std::collections::HashSet;
 use std::fs::File;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 
-use super::attempt::{Attempt, Blockage, Withdrawn, attempt};
+use super::attempt::{Attempt, AttemptEnd, Blockage, Withdrawn};
 use super::notice::WaitNotice;
 use super::obstacles::{ObstacleFinder, POLL};
 use super::ring;
@@ -19,38 +25,49 @@ use super::waiter::Waiter;
 use crate::exit::Stop;
 use crate::gpu::{Uuid, touch};
 use crate::ledger::{
-    Claim, DRIVER_STEP, HEARTBEAT, Id, JobKey, SHORT_STEP, Stage, StepWait, Ticket, WaitState, compat, is_out_of_room,
+    Claim, DRIVER_STEP, HEARTBEAT, Id, Place, SHORT_STEP, Stage, StepWait, Ticket, WaitState, compat, is_out_of_room,
 };
 use crate::plan::planner::Verdict;
 use crate::plan::{Observation, Plan};
 use crate::sys::fd::{self, earliest};
 
-/// The shortest pause between two looks at something that sends no event.
-const HITCH: Duration = Duration::from_millis(20);
+/// The shortest pause between two looks at something that sends no event. [`POLL`] is the longest.
+const SHORT_POLL: Duration = Duration::from_millis(20);
+/// The shortest pause while another process finishes a quick step. [`SHORT_POLL`] is the longest.
+const STEP_POLL: Duration = Duration::from_millis(1);
 
 /// How a wait in one scope ends.
 pub enum WaitEnd {
     Won(Box<Claim>),
     /// This GPU turned out to be unusable, and why.
     Faulty(Uuid, String),
-    /// The settings, the folder, our ticket or the parent has changed. Make a new scope, and wait on.
+    /// The settings, the lock folder, our ticket or our parent has changed. The wait must go on in a new scope.
     Outdated,
 }
 
-/// All that lasts from a request's arrival to its grant.
+/// The state of a wait. It lasts from the request's arrival to its grant, through every change of scope.
 pub struct WaitLoop<'a> {
     pub waiter: Waiter<'a>,
     pub finder: ObstacleFinder<'a>,
     pub notice: WaitNotice,
     pub withdrawn: Withdrawn,
-    /// When something last happened. Pauses grow from there.
-    changed: Instant,
-    /// Begins when we first find the way blocked.
+    /// When an event last woke us. The longer ago that is, the longer we pause between looks.
+    last_event: Instant,
+    /// The short wait before we tell the user that we are waiting. It begins when we are first blocked.
     before_announcing: Option<StepWait>,
-    /// Begins when we first do so with no time left.
+    /// The short wait before we give up. It begins when we are first blocked after our deadline.
     before_refusing: Option<StepWait>,
 }
 
+/// What a blocked waiter must do next.
+struct NextSteps {
+    /// Our ticket or label has changed, so the first waiter must be rung.
+    has_news: bool,
+    /// When to try again even if nobody rings. None if we can rely on being rung.
+    next_try: Option<Instant>,
+}
+
+// In each method, `queue_length` need not be exact. It only limits the work that is done for messages.
 impl<'a> WaitLoop<'a> {
     pub fn new(waiter: Waiter<'a>, finder: ObstacleFinder<'a>, notice: WaitNotice) -> WaitLoop<'a> {
         WaitLoop {
@@ -58,15 +75,16 @@ impl<'a> WaitLoop<'a> {
             finder,
             notice,
             withdrawn: Withdrawn::default(),
-            changed: Instant::now(),
+            last_event: Instant::now(),
             before_announcing: None,
             before_refusing: None,
         }
     }
 
+    /// Waits in one scope. A lock folder that is damaged or full does not end the wait with an error.
     pub fn run(&mut self, scope: &Scope) -> Result<WaitEnd> {
         let outcome = match self.wait(scope) {
-            // A cleaner took an empty folder from under us.
+            // A cleaner of temporary files has removed one of the folders while it was empty.
             Err(error) if !error.is::<Stop>() && !scope.ledger.is_intact() => Ok(WaitEnd::Outdated),
             Err(error) if is_out_of_room(&error) => self.wait_for_room(&error).map(|()| WaitEnd::Outdated),
             outcome => outcome,
@@ -75,60 +93,59 @@ impl<'a> WaitLoop<'a> {
         outcome
     }
 
-    /// A ticket or a claim needs no space, but it does need an inode.
+    /// Pauses because the lock folder is full. A ticket or a claim needs no space, but it does need an inode.
     fn wait_for_room(&mut self, error: &anyhow::Error) -> Result<()> {
         if self.waiter.is_overdue() {
             bail!(Stop::With(self.waiter.request.refusal_status, error.to_string()));
         }
         (self.waiter.requester.before_waiting)()?;
         self.notice.announce_no_room(error);
-        self.waiter.requester.submitted.iter().for_each(|submitted| (submitted.once_queued)());
-        // The queue itself may have the last inodes. We keep our time of arrival, and so come back to the same place.
+        self.waiter.requester.note_queued();
+        // Leave the queue, because the tickets themselves may use the last inodes. We keep our time of arrival, so we
+        // come back to the same place.
         self.waiter.check()?;
         self.waiter.leave();
         self.waiter.pause(POLL)
     }
 
     fn wait(&mut self, scope: &Scope) -> Result<WaitEnd> {
-        self.waiter.describe(scope, self.finder.rule(scope), &self.finder.preferred)?;
-        let (ledger, mut must_look, mut has_news) = (&scope.ledger, true, self.waiter.is_queued());
+        self.waiter.describe(scope, self.finder.rule_id(scope), &self.finder.preferred)?;
+        let ledger = &scope.ledger;
+        let mut must_try = true;
+        let mut has_news = self.waiter.is_queued();
         loop {
             self.waiter.check()?;
-            if self.before_announcing.is_some() && (!self.waiter.is_intact() || scope.is_outdated()) {
+            let has_been_blocked = self.before_announcing.is_some();
+            if has_been_blocked && (!self.waiter.is_intact() || scope.is_outdated()) {
                 return Ok(WaitEnd::Outdated);
             }
-            must_look |= self.waiter.was_rung() || self.waiter.is_overdue();
+            must_try |= self.waiter.was_rung() || self.waiter.is_overdue();
             let places = scope.places()?;
             let ahead = &places[..places.partition_point(|place| *place < self.waiter.place)];
-            let before = if self.waiter.is_queued() { ledger.first_awake_ticket(ahead.iter().rev())? } else { None };
+            let previous = if self.waiter.is_queued() { ledger.first_awake_ticket(ahead.iter().rev())? } else { None };
             if std::mem::take(&mut has_news) {
                 ring::first_waiter(ledger, ahead)?;
             }
-            if let Some(before) = before.as_ref().filter(|_| !must_look) {
-                self.follow(scope, before, places.len())?;
+            if !must_try && let Some(previous) = &previous {
+                self.sleep_behind(scope, previous, places.len())?;
                 continue;
             }
 
-            let (is_first, me) = (self.waiter.is_queued() && before.is_none(), JobKey::ours(self.waiter.place.id));
-            let mut rung = HashSet::from([me]);
-            let ring = |seen: &Observation, plan: &Plan| {
-                if is_first { ring::those_due(ledger, seen, plan, &mut rung) } else { Ok(()) }
-            };
-            let blockage = match attempt(scope, &places, &mut self.waiter, &mut self.finder, &mut self.withdrawn, ring)?
-            {
-                Attempt::Won(claim) => {
-                    (scope.parent.is_none() && !self.waiter.request.is_preemptible).then(|| ledger.note_served());
-                    self.waiter.leave();
-                    // It must learn of the new holder. If we were the planner, our leaving wakes the next.
-                    let _ = (!is_first).then(|| ring::first_waiter(ledger, &places));
+            let is_first = self.waiter.is_queued() && previous.is_none();
+            let blockage = match self.attempt(scope, &places, is_first)? {
+                AttemptEnd::Won(claim) => {
+                    self.leave_as_served(scope, &places, is_first);
                     return Ok(WaitEnd::Won(claim));
                 }
-                Attempt::Blocked(blockage) => blockage,
-                Attempt::Faulty(gpu, why) => return Ok(WaitEnd::Faulty(gpu, why)),
-                Attempt::Displaced => return pause_at_random().map(|()| WaitEnd::Outdated),
-                Attempt::Again => {
+                AttemptEnd::Blocked(blockage) => blockage,
+                AttemptEnd::Faulty(gpu, why) => return Ok(WaitEnd::Faulty(gpu, why)),
+                AttemptEnd::ParentGone => {
                     pause_at_random()?;
-                    must_look = true;
+                    return Ok(WaitEnd::Outdated);
+                }
+                AttemptEnd::Again => {
+                    pause_at_random()?;
+                    must_try = true;
                     continue;
                 }
             };
@@ -137,151 +154,212 @@ impl<'a> WaitLoop<'a> {
                 compat::ring_for_planner_of_0_2(ledger, blockage.plan.places_served(&blockage.seen))?;
             }
             let was_queued = self.waiter.is_queued();
-            let (is_news, next_look) = self.stand_in_line(scope, &blockage, places.len())?;
-            (has_news, must_look) = (is_news, next_look.is_some());
+            let next = self.handle_blockage(scope, &blockage, places.len())?;
+            let has_just_joined = !was_queued && self.waiter.is_queued();
+            has_news = next.has_news;
+            must_try = next.next_try.is_some();
             if is_first {
-                self.watch_for_everyone(scope, &blockage, next_look)?;
-            } else if next_look.is_some() && (was_queued || !self.waiter.is_queued()) && !has_news {
-                let stale_at = before.as_ref().map(|before| before.fresh_until().unwrap_or_else(Instant::now));
-                self.sleep(
-                    scope,
-                    before.as_ref().map(AsFd::as_fd).as_slice(),
-                    earliest([next_look, stale_at]),
-                    places.len(),
-                )?;
+                self.sleep_as_first(scope, &blockage, next.next_try)?;
+            } else if must_try && !has_just_joined && !has_news {
+                let until = earliest([next.next_try, previous.as_ref().map(stale_at)]);
+                self.sleep(scope, previous.as_ref().map(AsFd::as_fd).as_slice(), until, places.len())?;
             }
         }
     }
 
-    /// Gives up, or joins the queue, or brings our label up to date. Returns whether the planner should hear of it,
-    /// and when to look again without being rung.
-    fn stand_in_line(&mut self, scope: &Scope, blockage: &Blockage, length: usize) -> Result<(bool, Option<Instant>)> {
+    /// Tries once to take the GPUs. On the way, the first waiter rings each process that has something to do.
+    fn attempt(&mut self, scope: &Scope, places: &[Place], is_first: bool) -> Result<AttemptEnd> {
+        let mut rung = HashSet::from([self.waiter.key()]);
+        let on_plan = |seen: &Observation, plan: &Plan| {
+            if is_first { ring::those_due(&scope.ledger, seen, plan, &mut rung) } else { Ok(()) }
+        };
+        Attempt { scope, waiter: &mut self.waiter, finder: &mut self.finder, withdrawn: &mut self.withdrawn }
+            .run(places, on_plan)
+    }
+
+    /// Leaves the queue after we have won our GPUs.
+    fn leave_as_served(&mut self, scope: &Scope, places: &[Place], is_first: bool) {
+        if scope.parent.is_none() && !self.waiter.request.is_preemptible {
+            scope.ledger.note_served();
+        }
+        self.waiter.leave();
+        // The first waiter must learn of the new holder. If we were first, our leaving wakes the next waiter.
+        if !is_first {
+            let _ = ring::first_waiter(&scope.ledger, places);
+        }
+    }
+
+    /// Gives up if our time is over. Otherwise joins the queue, or brings our label up to date, and tells the user.
+    fn handle_blockage(&mut self, scope: &Scope, blockage: &Blockage, queue_length: usize) -> Result<NextSteps> {
         let is_overdue = self.waiter.is_overdue();
-        let step = if is_overdue || !self.notice.has_announced() { self.patience(blockage) } else { Duration::ZERO };
+        let patience =
+            if is_overdue || !self.notice.has_announced() { self.patience(blockage) } else { Duration::ZERO };
         let begin = || StepWait::since(Instant::now());
-        let stays_quiet = self.before_announcing.get_or_insert_with(begin).lasts_for(step);
+        let stays_quiet = self.before_announcing.get_or_insert_with(begin).lasts_for(patience);
         if is_overdue {
-            if !self.before_refusing.get_or_insert_with(begin).lasts_for(step) {
-                bail!(Stop::With(
-                    self.waiter.request.refusal_status,
-                    self.notice.refusal(scope, &self.waiter, blockage, length)?
-                ));
+            if !self.before_refusing.get_or_insert_with(begin).lasts_for(patience) {
+                let message = self.notice.refusal(scope, &self.waiter, blockage, queue_length)?;
+                bail!(Stop::With(self.waiter.request.refusal_status, message));
             }
-            return Ok((false, Some(self.after_a_pause(Duration::from_millis(1), HITCH))));
+            return Ok(NextSteps { has_news: false, next_try: Some(self.after_a_pause(STEP_POLL, SHORT_POLL)) });
         }
 
         let has_new_lock = self.finder.has_new_lock();
-        let (obstacles, keeps) =
-            (self.finder.select_to_publish(&blockage.seen, &self.waiter), !blockage.wait.keeps.is_empty());
-        let is_polling = !obstacles.is_empty();
-        let kept_since = self.waiter.label.watch.kept_since.or(keeps.then_some(blockage.seen.now));
-        let must_end_a_job = blockage.wait.preempts.iter().any(|at| !blockage.plan.world.holders[*at].is_leaving);
-        let ready_to_preempt =
-            (must_end_a_job && self.waiter.is_queued()).then(|| self.waiter.label.watch.renewed_readiness());
-        let watch =
-            WaitState { obstacles, kept_since, minds_kept_gpus: keeps, has_driver_trouble: false, ready_to_preempt };
-        let mut is_news =
-            self.waiter.publish(watch, blockage.seen.lastingly_blocked(&self.waiter.label, &blockage.wait));
+        let state = self.state_to_publish(blockage);
+        let has_obstacles_to_poll = !state.obstacles.is_empty();
+        let blocked = blockage.seen.lastingly_blocked(&self.waiter.label, &blockage.wait);
+        let mut has_news = self.waiter.publish(state, blocked);
         if !self.waiter.is_queued() {
             self.waiter.join(scope)?;
-            is_news = true;
+            has_news = true;
         }
         if !self.notice.has_announced() && !stays_quiet {
-            if self.waiter.request.touch.is_some() && !scope.settings.source.is_simulated() {
-                touch::check_possible(scope.settings.driver_timeout)?;
-            }
-            self.notice.announce(scope, &self.waiter, blockage, length)?;
-            self.waiter.requester.submitted.iter().for_each(|submitted| (submitted.once_queued)());
+            self.announce(scope, blockage, queue_length)?;
         }
-        let next_look = match () {
-            () if has_new_lock => Some(self.after_a_pause(Duration::from_millis(1), HITCH)),
-            () if is_polling || !self.notice.has_announced() => Some(self.after_a_pause(HITCH, POLL)),
-            () => keeps.then(|| Instant::now() + HEARTBEAT),
+        let next_try = if has_new_lock {
+            Some(self.after_a_pause(STEP_POLL, SHORT_POLL))
+        } else if has_obstacles_to_poll || !self.notice.has_announced() {
+            Some(self.after_a_pause(SHORT_POLL, POLL))
+        } else if !blockage.wait.keeps.is_empty() {
+            Some(Instant::now() + HEARTBEAT)
+        } else {
+            None
         };
-        Ok((is_news, next_look))
+        Ok(NextSteps { has_news, next_try })
     }
 
-    /// How long it is worth waiting, even with `--nonblock`, for what is in the way to go by itself.
+    /// What our label should now tell the other waiters and the keepers.
+    fn state_to_publish(&mut self, blockage: &Blockage) -> WaitState {
+        let obstacles = self.finder.select_to_publish(&blockage.seen, &self.waiter);
+        let old = &self.waiter.label.watch;
+        let has_kept_gpus = !blockage.wait.keeps.is_empty();
+        let must_end_a_job = blockage.wait.preempts.iter().any(|at| !blockage.plan.world.holders[*at].is_leaving);
+        WaitState {
+            obstacles,
+            kept_since: old.kept_since.or(has_kept_gpus.then_some(blockage.seen.now)),
+            minds_kept_gpus: has_kept_gpus,
+            has_driver_trouble: false,
+            ready_to_preempt: (must_end_a_job && self.waiter.is_queued()).then(|| old.renewed_readiness()),
+        }
+    }
+
+    /// Tells the user that we wait. If a touch could never work, this fails now, and not after the wait.
+    fn announce(&mut self, scope: &Scope, blockage: &Blockage, queue_length: usize) -> Result<()> {
+        if self.waiter.request.touch.is_some() && !scope.settings.source.is_simulated() {
+            touch::check_possible(scope.settings.driver_timeout)?;
+        }
+        self.notice.announce(scope, &self.waiter, blockage, queue_length)?;
+        self.waiter.requester.note_queued();
+        Ok(())
+    }
+
+    /// How long to wait, even with `--nonblock`, for another process to finish a step that blocks us, such as a
+    /// release. Zero if there is no such step, or if we could not start after it anyway.
     fn patience(&self, blockage: &Blockage) -> Duration {
-        let would_start = |patience: &Duration| {
-            let plan = blockage.seen.plan_after(*patience);
-            plan.find(JobKey::ours(self.waiter.place.id))
-                .is_some_and(|me| matches!(plan.verdicts[me], Verdict::Take(_)))
-        };
-        let has_passing =
+        let is_any_step_under_way =
             self.finder.has_new_lock() || blockage.seen.reservations.iter().any(|r| !r.stage.patience().is_zero());
-        [SHORT_STEP, DRIVER_STEP].into_iter().filter(|_| has_passing).find(would_start).unwrap_or_default()
+        if !is_any_step_under_way {
+            return Duration::ZERO;
+        }
+        let would_start_after = |patience: &Duration| {
+            let plan = blockage.seen.plan_after(*patience);
+            plan.find(self.waiter.key()).is_some_and(|me| matches!(plan.verdicts[me], Verdict::Take(_)))
+        };
+        [SHORT_STEP, DRIVER_STEP].into_iter().find(would_start_after).unwrap_or_default()
     }
 
+    /// The end of a pause that is half the time since the last event, within these bounds.
     fn after_a_pause(&self, shortest: Duration, longest: Duration) -> Instant {
-        Instant::now() + (self.changed.elapsed() / 2).clamp(shortest, longest)
+        Instant::now() + (self.last_event.elapsed() / 2).clamp(shortest, longest)
     }
 
-    /// Sleeps until we are rung, or the waiter before us has gone or stopped. It costs the same at any depth.
-    fn follow(&mut self, scope: &Scope, before: &Ticket, length: usize) -> Result<()> {
-        self.finder.rest();
-        let mut settings_read = Instant::now();
-        while let Some(stale_at) = before.fresh_until() {
-            let was_woken = self.sleep(scope, &[before.as_fd()], Some(stale_at), length)?;
-            // Nobody rings for a GPU that is not in our label, so we must notice for ourselves when one comes back.
-            let is_due = settings_read.elapsed() > HEARTBEAT;
-            settings_read = if is_due { Instant::now() } else { settings_read };
-            let has_new_settings = || is_due && scope.changed_settings().is_some();
-            if was_woken || self.waiter.is_overdue() || !self.waiter.is_intact() || has_new_settings() {
+    /// Sleeps until we are rung, or the previous waiter has gone or stopped. The cost does not grow with the queue.
+    fn sleep_behind(&mut self, scope: &Scope, previous: &Ticket, queue_length: usize) -> Result<()> {
+        self.finder.rest_driver();
+        let mut settings_read_at = Instant::now();
+        while let Some(stale_at) = previous.fresh_until() {
+            let was_woken = self.sleep(scope, &[previous.as_fd()], Some(stale_at), queue_length)?;
+            // An excluded GPU is not in our label, so nobody rings us when the settings allow it again.
+            let must_read_settings = settings_read_at.elapsed() > HEARTBEAT;
+            if must_read_settings {
+                settings_read_at = Instant::now();
+            }
+            if was_woken
+                || self.waiter.is_overdue()
+                || !self.waiter.is_intact()
+                || (must_read_settings && scope.changed_settings().is_some())
+            {
                 break;
             }
         }
         Ok(())
     }
 
-    /// The planner's sleep: until a holder goes, or a waiter that GPUs are set aside for.
-    fn watch_for_everyone(&mut self, scope: &Scope, blockage: &Blockage, next_look: Option<Instant>) -> Result<()> {
-        // We are likely to be next. If not, one open driver makes the others' start quick.
+    /// The first waiter's sleep. It ends when a holder goes, or when a watched waiter goes or stops.
+    fn sleep_as_first(&mut self, scope: &Scope, blockage: &Blockage, next_try: Option<Instant>) -> Result<()> {
+        // We are likely to be next, and will need the driver. If not, one open driver lets the others start quickly.
         let _ = self.finder.driver.start_helper();
-        let (seen, plan) = (&blockage.seen, &blockage.plan);
-        let budget = fd::limit().saturating_sub(64).min(1000);
-        let matters = |(at, verdict): &(&usize, &Verdict)| {
-            let has_reports = seen.entries[**at].label.as_ref().is_some_and(|label| !label.watch.obstacles.is_empty());
-            **at != blockage.me && (has_reports || !matches!(verdict, Verdict::Wait(wait) if wait.keeps.is_empty()))
-        };
-        let waiters = plan.entries.iter().zip(&plan.verdicts).filter(matters).take(budget / 4);
-        let tickets = waiters.map(|(at, _)| scope.ledger.ticket(&seen.entries[*at].place));
+        let seen = &blockage.seen;
+        let spare_fds = fd::limit().saturating_sub(64).min(1000);
+
+        // If a waiter or a holder has gone already, the plan is out of date, and we do not sleep.
+        let tickets = waiters_to_watch(blockage).take(spare_fds / 4).map(|place| scope.ledger.ticket(place));
         let Some(tickets) = tickets.collect::<Result<Option<Vec<Ticket>>>>()? else { return Ok(()) };
-        let holders = seen.reservations.iter().take(budget / 2).map(|r| scope.ledger.watch(&r.holder));
+        let holders = seen.reservations.iter().take(spare_fds / 2).map(|r| scope.ledger.watch(&r.holder));
         let Some(holders) = holders.collect::<Result<Option<Vec<File>>>>()? else { return Ok(()) };
 
-        // These can change with no event: a claim may be withdrawn, and a waiter that is served may not ring.
-        let is_unsettled = holders.len() < seen.reservations.len()
-            || seen.reservations.iter().any(|r| r.stage == Stage::Unsettled)
-            || seen.entries.iter().any(|entry| {
-                entry.is_awake && entry.label.is_none() && !entry.place.is_bare() && !compat::is_0_1(&entry.place)
-            })
-            || plan.verdicts.iter().any(|verdict| matches!(verdict, Verdict::Take(_)));
-        let stale_at = tickets.iter().map(|ticket| ticket.fresh_until().or(Some(Instant::now())));
-        let until = earliest(stale_at.chain([next_look, is_unsettled.then(|| self.after_a_pause(HITCH, POLL))]));
+        let must_poll = holders.len() < seen.reservations.len() || may_change_without_event(blockage);
+        let next_poll = must_poll.then(|| self.after_a_pause(SHORT_POLL, POLL));
+        let first_stale_at = tickets.iter().map(stale_at).min();
         let fds: Vec<_> = holders.iter().map(AsFd::as_fd).chain(tickets.iter().map(AsFd::as_fd)).collect();
-        self.sleep(scope, &fds, until, seen.entries.len()).map(drop)
+        self.sleep(scope, &fds, earliest([first_stale_at, next_try, next_poll]), seen.entries.len())?;
+        Ok(())
     }
 
-    /// Returns whether something happened, as opposed to time passing. `length` is roughly that of the queue.
-    fn sleep(
-        &mut self,
-        scope: &Scope,
-        on: &[std::os::fd::BorrowedFd],
-        until: Option<Instant>,
-        length: usize,
-    ) -> Result<bool> {
-        let redraw = self.notice.redraw(scope, &self.waiter, length)?;
+    /// Updates the live line, and sleeps. Returns true if an event woke us, and false if only time has passed.
+    fn sleep(&mut self, scope: &Scope, on: &[BorrowedFd], until: Option<Instant>, queue_length: usize) -> Result<bool> {
+        let next_redraw = self.notice.redraw(scope, &self.waiter, queue_length)?;
         let deadline = self.waiter.deadline.filter(|_| self.before_refusing.is_none());
-        let was_woken = self.waiter.sleep(on, earliest([until, redraw, deadline]));
+        let was_woken = self.waiter.sleep(on, earliest([until, next_redraw, deadline]));
         if was_woken {
-            self.changed = Instant::now();
+            self.last_event = Instant::now();
         }
         Ok(was_woken)
     }
 }
 
-/// For up to 2 ms, to break a tie.
+/// The other waiters whose leaving would change the plan: those that poll an obstacle, or have GPUs set aside for them.
+fn waiters_to_watch(blockage: &Blockage) -> impl Iterator<Item = &Place> {
+    let Blockage { seen, plan, .. } = blockage;
+    plan.entries.iter().zip(&plan.verdicts).filter_map(|(at, verdict)| {
+        let entry = &seen.entries[*at];
+        let has_obstacles = entry.label.as_ref().is_some_and(|label| !label.watch.obstacles.is_empty());
+        let has_gpus_set_aside = match verdict {
+            Verdict::Take(_) => true,
+            Verdict::Wait(wait) => !wait.keeps.is_empty(),
+        };
+        (*at != blockage.my_entry && (has_obstacles || has_gpus_set_aside)).then_some(&entry.place)
+    })
+}
+
+/// Whether the plan could change with no event to wake us. A claim may be withdrawn, a lost label may come back, and a
+/// waiter that is served may fail to ring.
+fn may_change_without_event(blockage: &Blockage) -> bool {
+    let Blockage { seen, plan, .. } = blockage;
+    seen.reservations.iter().any(|r| r.stage == Stage::Unsettled)
+        || seen.entries.iter().any(|entry| {
+            entry.is_awake && entry.label.is_none() && !entry.place.is_bare() && !compat::is_0_1(&entry.place)
+        })
+        || plan.verdicts.iter().any(|verdict| matches!(verdict, Verdict::Take(_)))
+}
+
+/// When a ticket will be stale unless it is refreshed. That is now if it is stale already.
+fn stale_at(ticket: &Ticket) -> Instant {
+    ticket.fresh_until().unwrap_or_else(Instant::now)
+}
+
+/// Sleeps for up to 2 ms, so that two rivals do not collide again.
 fn pause_at_random() -> Result<()> {
-    Id::new().map(|random| std::thread::sleep(random.jitter()))
+    std::thread::sleep(Id::new()?.jitter());
+    Ok(())
 }

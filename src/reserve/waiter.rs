@@ -1,4 +1,4 @@
-//! Our own place in the queue, from arrival to grant, and the chores that keep it.
+//! Our own place in the queue, from arrival to grant: our ticket, its label and its heartbeat.
 
 use std::cmp::Reverse;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -10,46 +10,61 @@ use super::scope::Scope;
 use super::{Request, Requester, environment};
 use crate::exit::Stop;
 use crate::gpu::Uuid;
-use crate::ledger::QueueEntry;
-use crate::ledger::{Cause, Kind, OwnTicket, Place, Terms, TicketLabel, WaitState, Want, compat};
+use crate::ledger::{Cause, JobKey, Kind, OwnTicket, Place, QueueEntry, Terms, TicketLabel, WaitState, Want, compat};
 use crate::sys;
 use crate::sys::fd::{self, earliest};
 use crate::sys::signals::{CANCELLING, Catcher};
 
-/// How often a label that found no room is tried again unasked. Seldom, so that the room goes to those who are next.
+/// How often we try again, without being rung, to write a label that found no room. This is seldom, so that any room
+/// goes to the waiters that are next.
 const LABEL_RETRY: Duration = Duration::from_secs(10);
 
+/// Our own request as a waiter. It has a place from its arrival, but a ticket only once it has to wait.
 pub struct Waiter<'a> {
     pub request: &'a Request,
     pub requester: &'a Requester<'a>,
     pub place: Place,
     pub label: TicketLabel,
+    /// When to give up. None is never.
     pub deadline: Option<Instant>,
-    /// None until we have to wait. Signals are caught only so that the ticket does not stay behind as litter.
+    /// None until we have to wait. Signals are caught only so that we can remove the ticket before we exit.
     queued: Option<(OwnTicket, Catcher)>,
     label_retried: Instant,
 }
 
 impl<'a> Waiter<'a> {
-    /// It wants nothing until `describe` is called.
+    /// The label asks for no GPU until `describe` is called.
     pub fn new(request: &'a Request, requester: &'a Requester) -> Waiter<'a> {
         let priority = if request.is_preemptible { i32::MIN } else { request.priority };
-        let (priority, arrival) = (Reverse(priority), sys::uptime().as_nanos() as u64);
-        let (want, watch) = Default::default();
+        let arrival = sys::uptime().as_nanos() as u64;
         Waiter {
             request,
             requester,
-            place: Place { priority, arrival, id: requester.id, parent: None, shape: 0, rest: String::new() },
-            label: TicketLabel { job: requester.job.clone(), want, share: None, terms: None, watch },
+            place: Place {
+                priority: Reverse(priority),
+                arrival,
+                id: requester.id,
+                parent: None,
+                shape: 0,
+                rest: String::new(),
+            },
+            label: TicketLabel {
+                job: requester.job.clone(),
+                want: Want::default(),
+                share: None,
+                terms: None,
+                watch: WaitState::default(),
+            },
             deadline: request.timeout.map(|timeout| Instant::now() + timeout),
             queued: None,
             label_retried: Instant::now(),
         }
     }
 
-    /// Says all that the planner needs to know of us. If we wait already, we keep our id and our place.
+    /// Fills in our label with all that the planner needs. If we wait already, we keep our id and our place.
     pub fn describe(&mut self, scope: &Scope, rule: u64, preferred: &[Uuid]) -> Result<()> {
-        let (pool, is_share) = (&scope.pool, self.request.share.is_some());
+        let pool = &scope.pool;
+        let is_share = self.request.share.is_some();
         let want = Want { gpus: pool.uuids(), count: pool.count, rule, ..Want::default() };
         let terms = Terms {
             parts: pool.candidates.iter().filter(|_| is_share).map(|candidate| candidate.portion.parts).collect(),
@@ -62,9 +77,19 @@ impl<'a> Waiter<'a> {
             max_parts: scope.max_parts,
             priority_if_preemptible: self.request.is_preemptible.then_some(self.request.priority),
         };
-        (self.place.parent, self.place.shape) = (scope.parent_id(), Place::shape_of(&(sys::uid(), &want, &terms)));
-        (self.label.want, self.label.terms, self.label.share) = (want, Some(terms), pool.share());
-        self.queued.as_mut().map_or(Ok(()), |(ticket, _)| ticket.renew(&scope.ledger, &self.place, &self.label))
+        self.place.parent = scope.parent_id();
+        self.place.shape = Place::shape_of(&(sys::uid(), &want, &terms));
+        self.label.want = want;
+        self.label.terms = Some(terms);
+        self.label.share = pool.share();
+        if let Some((ticket, _)) = &mut self.queued {
+            ticket.renew(&scope.ledger, &self.place, &self.label)?;
+        }
+        Ok(())
+    }
+
+    pub fn key(&self) -> JobKey {
+        JobKey::ours(self.place.id)
     }
 
     /// Our entry as others read it.
@@ -72,8 +97,8 @@ impl<'a> Waiter<'a> {
         QueueEntry { place: self.place.clone(), owner: sys::uid(), is_awake: true, label: Some(self.label.clone()) }
     }
 
-    /// The same without the obstacles that we have published, for a caller that has fresher ones.
-    pub fn entry(&self) -> QueueEntry {
+    /// Our entry without the obstacles that we have published, for a caller that has fresher ones.
+    pub fn entry_without_obstacles(&self) -> QueueEntry {
         let mut entry = self.published_entry();
         if let Some(label) = &mut entry.label {
             label.watch.obstacles.clear();
@@ -98,6 +123,7 @@ impl<'a> Waiter<'a> {
         self.queued.as_mut().is_some_and(|(ticket, _)| ticket.was_rung())
     }
 
+    /// Joins the queue by publishing our ticket.
     pub fn join(&mut self, scope: &Scope) -> Result<()> {
         (self.requester.before_waiting)()?;
         let signals = Catcher::new(&CANCELLING)?;
@@ -105,37 +131,43 @@ impl<'a> Waiter<'a> {
         Ok(())
     }
 
+    /// Leaves the queue, which removes our ticket.
     pub fn leave(&mut self) {
         self.queued = None;
     }
 
-    /// Returns whether that is news. `blocked` are the GPUs that it has no hope of for now.
-    pub fn publish(&mut self, watch: WaitState, blocked: Vec<Uuid>) -> bool {
-        let is_news = compat::list_blocked(&mut self.label, blocked) || watch != self.label.watch;
-        self.label.watch = watch;
-        self.write_label(is_news)
+    /// Updates our label, and returns whether it was written. `blocked` are the GPUs that we have no hope of for now.
+    pub fn publish(&mut self, state: WaitState, blocked: Vec<Uuid>) -> bool {
+        let has_changed = compat::list_blocked(&mut self.label, blocked) || state != self.label.watch;
+        self.label.watch = state;
+        self.write_label(has_changed)
     }
 
     /// Writes the label if it has changed, or if it found no room before. Returns whether it was written.
-    fn write_label(&mut self, is_news: bool) -> bool {
-        self.queued.as_mut().is_some_and(|(ticket, _)| (is_news || ticket.is_bare()) && ticket.relabel(&self.label))
+    fn write_label(&mut self, has_changed: bool) -> bool {
+        self.queued.as_mut().is_some_and(|(ticket, _)| (has_changed || ticket.is_bare()) && ticket.relabel(&self.label))
     }
 
     pub fn note_driver_trouble(&mut self, has_driver_trouble: bool) {
-        let is_news = self.label.watch.has_driver_trouble != has_driver_trouble;
+        let has_changed = self.label.watch.has_driver_trouble != has_driver_trouble;
         self.label.watch.has_driver_trouble = has_driver_trouble;
-        self.write_label(is_news);
+        self.write_label(has_changed);
     }
 
+    /// Refreshes our ticket, to show that we are awake.
     pub fn beat(&mut self) {
-        self.queued.iter_mut().for_each(|(ticket, _)| ticket.beat());
+        if let Some((ticket, _)) = &mut self.queued {
+            ticket.beat();
+        }
     }
 
-    /// Fails if there is no point in waiting on.
+    /// Fails if the wait must end: we are cancelled, a signal has come, or the process that a hold is for has ended.
     pub fn check(&mut self) -> Result<()> {
-        let as_submitted =
+        let submission_cancelled =
             || self.requester.submitted.filter(|it| (it.is_cancelled)()).map(|_| Cause::Cancelled { by: None });
-        if let Some(cause) = self.queued.as_mut().and_then(|(ticket, _)| ticket.cancellation()).or_else(as_submitted) {
+        if let Some(cause) =
+            self.queued.as_mut().and_then(|(ticket, _)| ticket.cancellation()).or_else(submission_cancelled)
+        {
             bail!(Stop::Cancelled(format!("job {} has left the queue: {cause}", self.place.id)));
         }
         if let Some(signal) = self.queued.as_ref().and_then(|(_, signals)| signals.caught()) {
@@ -149,7 +181,7 @@ impl<'a> Waiter<'a> {
         Ok(())
     }
 
-    /// Sleeps no longer than until the next heartbeat. Returns whether something happened, as opposed to time passing.
+    /// Sleeps, at most until the next heartbeat. Returns true if an event woke us, and false if only time has passed.
     pub fn sleep(&mut self, on: &[BorrowedFd], until: Option<Instant>) -> bool {
         let own = self.queued.iter().flat_map(|(ticket, signals)| [ticket.bell(), signals.as_fd()]);
         let fds: Vec<_> = on.iter().copied().chain(own).chain(self.requester.process.fd()).collect();
@@ -163,7 +195,8 @@ impl<'a> Waiter<'a> {
     }
 
     fn retry_label(&mut self) {
-        if let Some((ticket, _)) = self.queued.as_mut().filter(|(ticket, _)| ticket.is_bare())
+        if let Some((ticket, _)) = &mut self.queued
+            && ticket.is_bare()
             && self.label_retried.elapsed() >= LABEL_RETRY
         {
             ticket.relabel(&self.label);
@@ -171,7 +204,7 @@ impl<'a> Waiter<'a> {
         }
     }
 
-    /// Sleeps with no heartbeat, and heeds only signals.
+    /// Sleeps with no heartbeat. Only a signal ends the sleep early.
     pub fn pause(&mut self, time: Duration) -> Result<()> {
         let signals = self.queued.as_ref().map(|(_, signals)| signals.as_fd());
         fd::wait(signals.as_slice(), Some(Instant::now() + time));

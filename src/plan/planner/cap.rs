@@ -1,5 +1,5 @@
-//! Under max_gpus_per_user, a request that waits keeps its part of the cap from its user's later ones. Otherwise small
-//! jobs could fill the cap for good, and a large one would starve.
+//! The *cap* is max_gpus_per_user. A request that waits keeps its part of the cap, so that later requests of its user
+//! cannot use that part. Otherwise small jobs could fill the cap for ever, and a large job would starve.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -7,11 +7,14 @@ use std::time::Duration;
 use super::gpu::NEVER;
 use super::{World, WorldHolder, WorldWaiter};
 
-/// For each user, and each amount that an earlier request waits for: the longest job that would not delay that.
+/// The parts of each user's cap that are kept for waiting requests.
+///
+/// For each user, it maps an amount that is waited for to the longest job that would not delay such a request.
 #[derive(Default)]
 pub struct KeptCaps(BTreeMap<u32, BTreeMap<u64, Duration>>);
 
 impl KeptCaps {
+    /// Keeps a waiter's part of the cap, except from jobs that end within `window`.
     pub fn keep(&mut self, waiter: &WorldWaiter, window: Duration) {
         if waiter.max_parts.is_some() {
             let kept = self.0.entry(waiter.owner).or_default().entry(waiter.amount()).or_insert(window);
@@ -42,17 +45,15 @@ fn counted(world: &World, user: u32) -> impl Iterator<Item = &WorldHolder> {
 /// For a waiter that is over the cap: the longest job that ends before its user's own jobs have made room for it.
 pub fn window(world: &World, waiter: &WorldWaiter) -> Duration {
     let own = counted(world, waiter.owner);
-    let mut stays: Vec<_> = own.map(|holder| (holder.until.unwrap_or(NEVER), holder.amount())).collect();
-    stays.sort_unstable();
-    // From the last to end, back to the first that does not fit beside it.
+    let mut ends: Vec<_> = own.map(|holder| (holder.until.unwrap_or(NEVER), holder.amount())).collect();
+    ends.sort_unstable();
+    // Go back from the last job to end. The waiter must wait for the first that does not fit beside it.
     let mut needed = waiter.amount();
-    let in_the_way = stays.into_iter().rev().find(|(_, amount)| {
-        needed = needed.saturating_add(*amount);
-        waiter.max_parts.is_some_and(|most| needed > most)
-    });
-    match in_the_way {
-        Some((NEVER, _)) => waiter.short_job,
-        Some((until, _)) => until.saturating_sub(world.now),
-        None => Duration::ZERO,
+    for (until, amount) in ends.into_iter().rev() {
+        needed = needed.saturating_add(amount);
+        if waiter.max_parts.is_some_and(|most| needed > most) {
+            return if until == NEVER { waiter.short_job } else { until.saturating_sub(world.now) };
+        }
     }
+    Duration::ZERO
 }

@@ -5,21 +5,23 @@ use std::cmp::Reverse;
 use super::Choice;
 use crate::gpu::Link;
 
-/// Up to this many sets, each is tried. That covers any request on 16 GPUs.
+/// If there are at most this many possible sets, each is tried. That covers any request on 16 GPUs.
 const MAX_SETS: u64 = 13_000;
 
-/// In the order of `open`. None if there are too few. `taken` tells how much of a GPU others have, and
-/// `links` is empty if they are unknown or do not matter.
+/// Chooses the best `count` GPUs, and returns them in the order of `open`. None if there are too few.
+///
+/// `taken` tells how much of a GPU other jobs have. `links` is empty if the links are unknown or do not matter.
 pub fn choose(open: &[Choice], count: usize, taken: impl Fn(usize) -> u64, links: &[Vec<Link>]) -> Option<Vec<Choice>> {
     // Shares fill the fullest GPU first, which leaves whole ones for others.
     let rank = |at: &usize| {
         let choice = &open[*at];
-        (!choice.is_preferred, choice.load, choice.is_last_resort, Reverse(taken(choice.gpu)))
+        (!choice.is_preferred, choice.cost, choice.is_last_resort, Reverse(taken(choice.gpu)))
     };
     let mut ranked: Vec<_> = (0..open.len()).collect();
     ranked.sort_by_key(rank);
     let last = rank(ranked.get(count.checked_sub(1)?)?);
-    // The links decide only among those that rank with the last one that is needed.
+    // GPUs that rank better than the last one needed are sure to be chosen. The links decide only among those that
+    // rank equal to it.
     ranked.retain(|at| rank(at) <= last);
     let sure = ranked.partition_point(|at| rank(at) < last);
     let mut best = if links.is_empty() || ranked.len() == count {
@@ -35,34 +37,45 @@ pub fn choose(open: &[Choice], count: usize, taken: impl Fn(usize) -> u64, links
     Some(best.iter().map(|at| open[*at]).collect())
 }
 
-/// The one whose loss breaks the fewest NVLinks among the rest.
+/// The GPU that has the fewest NVLinks to the others. Taking it leaves the most links for later jobs.
 fn least_linked(gpus: &[usize], link: impl Fn(usize, usize) -> Link) -> Option<usize> {
     gpus.iter().copied().min_by_key(|gpu| gpus.iter().map(|other| u32::from(link(*gpu, *other).nvlinks)).sum::<u32>())
 }
 
-/// Summed over any set's pairs, the three stay apart, and so compare in this order.
+/// A link as one number, where more is closer.
+///
+/// Each of the three fields has its own bits, even in a sum over all pairs of a set. So NVLinks count first, then PCIe,
+/// and then the NUMA node.
 fn closeness(link: Link) -> u64 {
     u64::from(link.nvlinks) << 40 | u64::from(link.pcie) << 20 | u64::from(link.same_numa_node)
 }
 
 type Closeness<'a> = &'a dyn Fn(usize, usize) -> u64;
 
-/// `sure` and as many of `others` as make `count`. Of equals, the one with the earliest GPUs.
+/// Adds GPUs from `others` to `sure` to make the closest set of `count`. In a tie, the earliest GPUs win.
 fn best_connected(sure: &[usize], others: &[usize], count: usize, closeness: Closeness) -> Vec<usize> {
-    let (all, needed) = (others.len() as u64, (count - sure.len()) as u64);
-    // The search also passes through the smaller sets, which are the more numerous once over half are needed.
-    let sets =
-        (0..needed.min(all / 2)).try_fold(1, |sets, n| Some(sets * (all - n) / (n + 1)).filter(|it| *it <= MAX_SETS));
-    let best = match sets {
-        Some(_) => try_every_set(&mut sure.to_vec(), others, count, closeness),
-        None => {
-            others.iter().map(|seed| grow(sure, *seed, others, count, closeness)).min_by_key(|(sum, _)| Reverse(*sum))
-        }
+    let best = if has_few_sets(others.len() as u64, (count - sure.len()) as u64) {
+        try_every_set(&mut sure.to_vec(), others, count, closeness)
+    } else {
+        others.iter().map(|seed| grow(sure, *seed, others, count, closeness)).min_by_key(|(sum, _)| Reverse(*sum))
     };
     best.map(|(_, set)| set).unwrap_or_default()
 }
 
-/// The best way to fill `set` up from `others`, and what that adds to its closeness.
+/// Whether there are few enough ways to choose `needed` of `all` GPUs that each can be tried.
+fn has_few_sets(all: u64, needed: u64) -> bool {
+    // The search also passes through the smaller sets. Those of half the GPUs are the most numerous.
+    let mut sets = 1;
+    for n in 0..needed.min(all / 2) {
+        sets = sets * (all - n) / (n + 1);
+        if sets > MAX_SETS {
+            return false;
+        }
+    }
+    true
+}
+
+/// Finds the best way to fill `set` up from `others`. Returns the closeness that this adds, and the full set.
 fn try_every_set(
     set: &mut Vec<usize>,
     others: &[usize],
@@ -73,26 +86,34 @@ fn try_every_set(
         return Some((0, set.clone()));
     }
     let choices = (others.len() + 1).saturating_sub(count - set.len());
-    let with = |at: usize| {
+    let best_with = |at: usize| {
         let gain: u64 = set.iter().map(|member| closeness(*member, others[at])).sum();
         set.push(others[at]);
         let best = try_every_set(set, &others[at + 1..], count, closeness);
         set.pop();
         best.map(|(sum, best)| (sum + gain, best))
     };
-    (0..choices).filter_map(with).min_by_key(|(sum, _)| Reverse(*sum))
+    (0..choices).filter_map(best_with).min_by_key(|(sum, _)| Reverse(*sum))
 }
 
-/// From one GPU, adds the closest one each time.
+/// Builds a set greedily: starts from `sure` and `seed`, and adds the closest GPU each time. Returns the closeness
+/// that this adds, and the set.
 fn grow(sure: &[usize], seed: usize, others: &[usize], count: usize, closeness: Closeness) -> (u64, Vec<usize>) {
     let to_sure = |gpu: &usize| (*gpu, sure.iter().map(|member| closeness(*member, *gpu)).sum::<u64>());
-    let (mut gains, mut set, mut sum): (Vec<_>, _, _) = (others.iter().map(to_sure).collect(), sure.to_vec(), 0);
+    // Each GPU that is not in the set, and how much closeness it would add.
+    let mut gains: Vec<_> = others.iter().map(to_sure).collect();
+    let mut set = sure.to_vec();
+    let mut sum = 0;
     let mut next = others.iter().position(|gpu| *gpu == seed);
-    while let Some(at) = next.filter(|_| set.len() < count) {
+    while set.len() < count
+        && let Some(at) = next
+    {
         let (added, gain) = gains.remove(at);
         set.push(added);
         sum += gain;
-        gains.iter_mut().for_each(|(gpu, gain)| *gain += closeness(added, *gpu));
+        for (gpu, gain) in &mut gains {
+            *gain += closeness(added, *gpu);
+        }
         next = (0..gains.len()).min_by_key(|at| Reverse(gains[*at].1));
     }
     (sum, set)

@@ -4,14 +4,16 @@ use std::time::Duration;
 
 use super::{Verdict, World, plan};
 
-/// For each of the world's waiters, in the same order. None where a job with no limit, or outside use, decides it.
+/// The expected start of each of the world's waiters, in the same order.
+///
+/// It is None where the start depends on a job with no time limit, or on outside use.
 pub fn starts(world: &World) -> Vec<Option<Duration>> {
     let mut world = world.clone();
     let mut starts = vec![None; world.waiters.len()];
-    // Where each of those that still wait was at first.
+    // The original index of each waiter that still waits.
     let mut waiting: Vec<_> = (0..starts.len()).collect();
     while !waiting.is_empty() {
-        let before = waiting.len();
+        let waiting_before = waiting.len();
         let mut preempted = Vec::new();
         for (at, verdict) in plan(&world).iter().enumerate().rev() {
             match verdict {
@@ -21,21 +23,19 @@ pub fn starts(world: &World) -> Vec<Option<Duration>> {
                     starts[waiting.remove(at)] = Some(world.now);
                 }
                 Verdict::Wait(wait) if !wait.keeps.is_empty() => {
-                    _ = world.waiters[at].kept_since.get_or_insert(world.now)
+                    world.waiters[at].kept_since.get_or_insert(world.now);
                 }
                 Verdict::Wait(wait) => preempted.extend(wait.preempts.iter().map(|at| world.holders[*at].key())),
             }
         }
         world.holders.retain(|holder| !preempted.contains(&holder.key()));
-        match world.holders.iter().filter_map(|holder| holder.until).min() {
-            // A grant changes the order, which may let another go.
-            _ if waiting.len() < before || !preempted.is_empty() => {}
-            Some(next_end) => {
-                world.now = next_end.max(world.now.saturating_add(Duration::from_nanos(1)));
-                world.holders.retain(|holder| holder.until.is_none_or(|until| until > next_end));
-            }
-            None => break,
+        // A grant or a preemption may let another waiter go, so plan again before time moves on.
+        if waiting.len() < waiting_before || !preempted.is_empty() {
+            continue;
         }
+        let Some(next_end) = world.holders.iter().filter_map(|holder| holder.until).min() else { break };
+        world.now = next_end.max(world.now.saturating_add(Duration::from_nanos(1)));
+        world.holders.retain(|holder| holder.until.is_none_or(|until| until > next_end));
     }
     starts
 }

@@ -1,8 +1,10 @@
-//! One GPU as the plan unfolds: who has it until when, and what the waiters that keep it leave to others.
+//! Each GPU's schedule while the plan is made: who has it until when, and which waiters it is kept for.
+//!
+//! A *window* is the longest time limit with which a later job may still use a kept GPU.
 
 use std::time::Duration;
 
-use super::{Choice, Outside, World, WorldWaiter};
+use super::{Choice, ObstacleState, World, WorldWaiter};
 
 /// The end of a job that has no time limit.
 pub const NEVER: Duration = Duration::MAX;
@@ -10,111 +12,142 @@ pub const NEVER: Duration = Duration::MAX;
 pub struct GpuSchedule {
     pub capacity: u64,
     pub taken: u64,
-    /// The first to end is first.
-    stays: Vec<Stay>,
-    keep: Option<KeptFor>,
+    /// In the order in which they end.
+    bookings: Vec<Booking>,
+    kept: Option<KeptFor>,
 }
 
+/// One job's part of a GPU.
 #[derive(Clone, Copy)]
-struct Stay {
+struct Booking {
     until: Duration,
     parts: u64,
-    /// Its job waits for a further GPU, and so may not end before it has one.
-    asks: bool,
+    /// The job waits for a further GPU, and so may not end before it has one.
+    wants_further_gpu: bool,
 }
 
-/// What the waiters that keep a GPU leave to those after them.
+/// The waiters that a GPU is kept for, and what they leave to later waiters.
 #[derive(Clone, Copy)]
 struct KeptFor {
-    first: usize,
-    /// When the last of them could start.
+    first_waiter: usize,
+    /// When the last of these waiters could start.
     start: StartRange,
-    /// The longest job that delays none of them (rule 4).
+    /// The longest job that delays none of these waiters (rule 4).
     window: Duration,
-    /// The same, leaving out those that wait for a job that asks for a further GPU (rule 5).
+    /// The window for a request for a further GPU. Stuck waiters do not count here (rule 5).
     window_for_further: Duration,
+    /// See [`is_stuck`].
     has_stuck_waiter: bool,
 }
 
-/// When something can be had, if every holder with a limit runs to it.
-#[derive(Clone, Copy)]
-struct StartRange {
-    /// If those with no limit end now.
-    soonest: Duration,
-    /// If they never end.
-    surely: Duration,
+impl KeptFor {
+    fn add_later(&mut self, later: KeptFor) {
+        self.start = self.start.not_before(later.start);
+        self.window = self.window.min(later.window);
+        self.window_for_further = self.window_for_further.min(later.window_for_further);
+        self.has_stuck_waiter |= later.has_stuck_waiter;
+    }
 }
 
-pub fn gpus_of(world: &World) -> Vec<GpuSchedule> {
-    let empty = |capacity: &u64| GpuSchedule { capacity: *capacity, taken: 0, stays: Vec::new(), keep: None };
+/// When a waiter can start, if every holder with a time limit runs to that limit.
+#[derive(Clone, Copy)]
+struct StartRange {
+    /// The start if the holders with no limit end now.
+    soonest: Duration,
+    /// The start if the holders with no limit never end.
+    latest: Duration,
+}
+
+impl StartRange {
+    fn not_before(self, other: StartRange) -> StartRange {
+        StartRange { soonest: self.soonest.max(other.soonest), latest: self.latest.max(other.latest) }
+    }
+}
+
+/// A schedule for each GPU, with only the present holders in it.
+pub fn schedules_of(world: &World) -> Vec<GpuSchedule> {
+    let empty = |capacity: &u64| GpuSchedule { capacity: *capacity, taken: 0, bookings: Vec::new(), kept: None };
     let mut gpus: Vec<_> = world.capacities.iter().map(empty).collect();
-    let askers: Vec<_> = world.waiters.iter().filter(|waiter| !waiter.asked_by.is_empty()).collect();
+    let further_requests: Vec<_> = world.waiters.iter().filter(|waiter| !waiter.asked_by.is_empty()).collect();
     for holder in &world.holders {
-        let asks = askers.iter().any(|waiter| waiter.is_asked_by(holder));
-        // A preemptible job ends as soon as that helps.
+        let wants_further_gpu = further_requests.iter().any(|waiter| waiter.is_asked_by(holder));
+        // A preemptible job ends as soon as that helps a waiter.
         let until = if holder.is_preemptible { world.now } else { holder.until.unwrap_or(NEVER) };
         for (gpu, parts) in holder.parts.iter().copied() {
-            gpus[gpu].add(Stay { until, parts, asks });
+            gpus[gpu].add(Booking { until, parts, wants_further_gpu });
         }
     }
     gpus
 }
 
 impl GpuSchedule {
+    /// Books parts for a waiter that this plan serves.
     pub fn give(&mut self, parts: u64, until: Duration) {
-        self.add(Stay { until, parts, asks: false });
+        self.add(Booking { until, parts, wants_further_gpu: false });
     }
 
-    /// The first waiter that keeps it.
+    /// The first waiter that this GPU is kept for.
     pub fn kept_for(&self) -> Option<usize> {
-        self.keep.map(|keep| keep.first)
+        self.kept.map(|kept| kept.first_waiter)
     }
 
-    fn add(&mut self, stay: Stay) {
-        self.taken += stay.parts;
-        self.stays.insert(self.stays.partition_point(|other| other.until <= stay.until), stay);
+    fn add(&mut self, booking: Booking) {
+        self.taken += booking.parts;
+        self.bookings.insert(self.bookings.partition_point(|other| other.until <= booking.until), booking);
     }
 
-    pub fn room(&self) -> u64 {
+    fn room(&self) -> u64 {
         self.capacity.saturating_sub(self.taken)
     }
 
+    /// Whether there is room now, and no obstacle. The GPU may still be kept for an earlier waiter.
     pub fn can_serve(&self, choice: &Choice) -> bool {
-        choice.parts + choice.excess <= self.room() && choice.outside == Outside::Clear
+        choice.parts + choice.excess <= self.room() && choice.obstacle == ObstacleState::Clear
     }
 
+    /// The longest job that may use this GPU now. `is_further` is true for a running job's request for a further GPU.
     pub fn window(&self, is_further: bool) -> Duration {
-        self.keep.map_or(NEVER, |keep| if is_further { keep.window_for_further } else { keep.window })
+        self.kept.map_or(NEVER, |kept| if is_further { kept.window_for_further } else { kept.window })
     }
 
-    /// When this much is free, counting only some of the holders.
-    fn has_room_at(&self, parts: u64, now: Duration, counts: impl Fn(&Stay) -> bool) -> Duration {
+    /// Whether the GPU has no job. The room that shares leave counts as idle too, but only for another share.
+    fn is_idle_for(&self, choice: &Choice) -> bool {
+        self.taken == 0 || (self.room() > 0 && choice.parts < self.capacity)
+    }
+
+    /// When this many parts will be free, with only the bookings that `counts` accepts.
+    fn has_room_at(&self, parts: u64, now: Duration, counts: impl Fn(&Booking) -> bool) -> Duration {
         let mut needed = parts;
-        // From the last to end, back to the first that does not fit beside us.
-        let in_the_way = self.stays.iter().rev().filter(|stay| counts(stay)).find(|stay| {
-            needed += stay.parts;
-            needed > self.capacity
-        });
-        in_the_way.map_or(now, |stay| stay.until.max(now))
+        // Go back from the last booking to end. We must wait for the first that does not fit beside these parts.
+        for booking in self.bookings.iter().rev().filter(|booking| counts(booking)) {
+            needed += booking.parts;
+            if needed > self.capacity {
+                return booking.until.max(now);
+            }
+        }
+        now
     }
 
-    /// When a waiter can have it: once there is room, and after those that keep it, unless it fits before them.
+    /// When a waiter can have this GPU. It needs room. It also comes after the waiters that the GPU is kept for,
+    /// unless it would end within their window.
     fn start_for(&self, choice: &Choice, limit: Option<Duration>, now: Duration) -> StartRange {
-        let room = StartRange {
-            soonest: self.has_room_at(choice.parts + choice.excess, now, |stay| stay.until != NEVER),
-            surely: self.has_room_at(choice.parts + choice.excess, now, |_| true),
+        let parts = choice.parts + choice.excess;
+        let start = StartRange {
+            soonest: self.has_room_at(parts, now, |booking| booking.until != NEVER),
+            latest: self.has_room_at(parts, now, |_| true),
         };
-        match self.keep {
-            Some(keep) if (room.surely - now).saturating_add(limit.unwrap_or(NEVER)) > keep.window => {
-                StartRange { soonest: room.soonest.max(keep.start.soonest), surely: room.surely.max(keep.start.surely) }
+        match self.kept {
+            Some(kept) if (start.latest - now).saturating_add(limit.unwrap_or(NEVER)) > kept.window => {
+                start.not_before(kept.start)
             }
-            _ => room,
+            _ => start,
         }
     }
 }
 
-/// Keeps every GPU that a waiter could use, so that it cannot starve. Returns the idle ones that nobody kept yet,
-/// and the longest job that would not delay it. None if it has no hope.
+/// Keeps every GPU that a waiter could use, so that it cannot starve. `at` is the waiter's index.
+///
+/// Returns the idle GPUs that were kept for nobody before, and the waiter's window. None if the waiter has no hope.
 pub fn keep(
     gpus: &mut [GpuSchedule],
     now: Duration,
@@ -124,38 +157,55 @@ pub fn keep(
     if !waiter.has_hope() {
         return None;
     }
-    let usable: Vec<_> = waiter.choices.iter().filter(|choice| choice.outside != Outside::Lasting).collect();
-    let starts: Vec<_> =
-        usable.iter().map(|choice| gpus[choice.gpu].start_for(choice, waiter.time_limit, now)).collect();
-    let enough_at = |time: fn(&StartRange) -> Duration| {
-        *starts.iter().map(time).collect::<Vec<_>>().select_nth_unstable(waiter.count - 1).1
-    };
-    let start = StartRange { soonest: enough_at(|start| start.soonest), surely: enough_at(|start| start.surely) };
-    let window = if start.surely == NEVER { waiter.short_job.max(start.soonest - now) } else { start.surely - now };
-    // Whatever a label says, a job with no limit never fits.
-    let window = window.min(NEVER - Duration::from_secs(1));
-
-    let is_blocked_by_asker =
-        |choice: &&Choice| !gpus[choice.gpu].can_serve(choice) && gpus[choice.gpu].stays.iter().any(|stay| stay.asks);
-    // It waits for such a job itself, or for waiters that do.
-    let is_free_of_stuck = |choice: &&&Choice| !gpus[choice.gpu].keep.is_some_and(|keep| keep.has_stuck_waiter);
-    let is_stuck =
-        usable.iter().any(is_blocked_by_asker) || usable.iter().filter(is_free_of_stuck).count() < waiter.count;
+    let usable: Vec<_> = waiter.choices.iter().filter(|choice| choice.obstacle != ObstacleState::Lasting).collect();
+    let start = start_of(gpus, now, waiter, &usable);
+    let window = window_before(start, now, waiter.short_job);
+    let is_stuck = is_stuck(gpus, waiter, &usable);
     let window_for_further = if is_stuck { NEVER } else { window };
+    let for_waiter = KeptFor { first_waiter: at, start, window, window_for_further, has_stuck_waiter: is_stuck };
 
     let mut newly_kept = Vec::new();
     for choice in usable {
         let gpu = &mut gpus[choice.gpu];
-        // What shares leave over counts as idle only for another share.
-        let is_idle = gpu.taken == 0 || (gpu.room() > 0 && choice.parts < gpu.capacity);
-        newly_kept.extend((gpu.keep.is_none() && is_idle).then_some(choice.gpu));
-        let keep =
-            gpu.keep.get_or_insert(KeptFor { first: at, start, window, window_for_further, has_stuck_waiter: false });
-        keep.start =
-            StartRange { soonest: keep.start.soonest.max(start.soonest), surely: keep.start.surely.max(start.surely) };
-        keep.window = keep.window.min(window);
-        keep.window_for_further = keep.window_for_further.min(window_for_further);
-        keep.has_stuck_waiter |= is_stuck;
+        match &mut gpu.kept {
+            Some(kept) => kept.add_later(for_waiter),
+            None => {
+                gpu.kept = Some(for_waiter);
+                if gpu.is_idle_for(choice) {
+                    newly_kept.push(choice.gpu);
+                }
+            }
+        }
     }
     Some((newly_kept, window))
+}
+
+/// When a waiter can have as many of the usable GPUs as it needs.
+fn start_of(gpus: &[GpuSchedule], now: Duration, waiter: &WorldWaiter, usable: &[&Choice]) -> StartRange {
+    let starts: Vec<_> =
+        usable.iter().map(|choice| gpus[choice.gpu].start_for(choice, waiter.time_limit, now)).collect();
+    let enough_at = |mut times: Vec<Duration>| *times.select_nth_unstable(waiter.count - 1).1;
+    StartRange {
+        soonest: enough_at(starts.iter().map(|start| start.soonest).collect()),
+        latest: enough_at(starts.iter().map(|start| start.latest).collect()),
+    }
+}
+
+/// The longest job that may go before a waiter with this start (rule 4).
+fn window_before(start: StartRange, now: Duration, short_job: Duration) -> Duration {
+    let window = if start.latest == NEVER { short_job.max(start.soonest - now) } else { start.latest - now };
+    // Whatever a label says, a job with no limit must never fit.
+    window.min(NEVER - Duration::from_secs(1))
+}
+
+/// Whether a waiter waits for a job that asks for a further GPU, either directly or behind other stuck waiters.
+///
+/// That job's request must be able to pass the waiter, or the two would wait for each other (rule 5).
+fn is_stuck(gpus: &[GpuSchedule], waiter: &WorldWaiter, usable: &[&Choice]) -> bool {
+    let waits_for_such_a_job = usable.iter().any(|choice| {
+        let gpu = &gpus[choice.gpu];
+        !gpu.can_serve(choice) && gpu.bookings.iter().any(|booking| booking.wants_further_gpu)
+    });
+    let is_kept_for_stuck = |gpu: usize| gpus[gpu].kept.is_some_and(|kept| kept.has_stuck_waiter);
+    waits_for_such_a_job || usable.iter().filter(|choice| !is_kept_for_stuck(choice.gpu)).count() < waiter.count
 }

@@ -16,4 +16,4 @@ pub use cap::takes_cap_from;
 pub use estimate::starts;
 pub use order::serving_order;
 pub use plan::{Verdict, WaitVerdict, plan};
-pub use world::{Choice, Outside, StartedAt, World, WorldHolder, WorldWaiter};
+pub use world::{Choice, ObstacleState, StartedAt, World, WorldHolder, WorldWaiter};

@@ -1,4 +1,6 @@
-//! Whose turn it is: rules 1, 2, 3 and 6. Preemptible jobs go after all others, and by the same rules.
+//! Whose turn it is: rules 1, 2, 3 and 6 of the queue, in docs/reference.md.
+//!
+//! Preemptible jobs go after all others, and by the same rules.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, VecDeque};
@@ -9,16 +11,21 @@ use super::{World, WorldWaiter};
 /// Gives the waiters' indices in turn. The order depends on who has been served on the way.
 pub struct Turns<'a> {
     world: &'a World,
+    /// Arrival replaces rules 2 and 3 (rule 6).
     by_arrival: bool,
-    /// Those of lower priority than the present ones. The next is last.
+    /// The waiters whose priority has not had its turn yet. The next waiter is at the end.
     later: Vec<usize>,
     /// Each user's waiters of the present priority, in order of arrival.
     lines: BTreeMap<u32, VecDeque<usize>>,
-    /// Those among them that have had a GPU kept for them, and since when. The earliest is first.
+    /// The waiters in `lines` that have had a GPU kept for them, and since when. The earliest is first.
     protected: Vec<(Duration, usize)>,
+    /// How many parts each user holds, including what this plan gives.
     held: BTreeMap<u32, u64>,
+    /// When each user was last given GPUs, including by this plan.
     served: BTreeMap<u32, Duration>,
+    /// Whether `held` includes preemptible jobs. It does once the preemptible waiters have their turn.
     counts_preemptible: bool,
+    /// Moves on by a nanosecond with each waiter that is served, so that `served` shows their order.
     clock: Duration,
 }
 
@@ -27,23 +34,22 @@ impl Turns<'_> {
         let mut later: Vec<_> = (0..world.waiters.len()).collect();
         later.sort_by_key(|at| {
             let waiter = &world.waiters[*at];
-            (class(waiter), Reverse((waiter.arrival, waiter.id)))
+            (full_priority(waiter), Reverse((waiter.arrival, waiter.id)))
         });
         let mut held = BTreeMap::new();
         for holder in world.holders.iter().filter(|holder| !holder.is_preemptible) {
             *held.entry(holder.owner).or_default() += holder.amount();
         }
         let by_arrival = world.waiters.iter().any(|waiter| waiter.wants_arrival_order);
-        let (lines, protected, counts_preemptible) = Default::default();
         Turns {
             world,
-            counts_preemptible,
             by_arrival,
             later,
-            lines,
-            protected,
+            lines: BTreeMap::new(),
+            protected: Vec::new(),
             held,
             served: world.served.clone(),
+            counts_preemptible: false,
             clock: world.now,
         }
     }
@@ -63,33 +69,40 @@ impl Turns<'_> {
         *self.held.entry(user).or_default() += parts;
     }
 
+    /// Moves the waiters of the next priority from `later` to `lines`. None if no waiter is left.
     fn begin_next_priority(&mut self) -> Option<()> {
         let waiters = &self.world.waiters;
         let first = &waiters[*self.later.last()?];
-        // A preemptible job takes nothing from others, so it counts only among its like.
-        if first.is_preemptible && !std::mem::replace(&mut self.counts_preemptible, true) {
-            let holders = self.world.holders.iter().filter(|holder| holder.is_preemptible);
-            holders.for_each(|holder| *self.held.entry(holder.owner).or_default() += holder.amount());
+        // A preemptible job takes nothing from other jobs, so it counts only against preemptible waiters.
+        if first.is_preemptible && !self.counts_preemptible {
+            self.counts_preemptible = true;
+            for holder in self.world.holders.iter().filter(|holder| holder.is_preemptible) {
+                *self.held.entry(holder.owner).or_default() += holder.amount();
+            }
         }
-        while let Some(at) = self.later.pop_if(|at| class(&waiters[*at]) == class(first)) {
+        while let Some(at) = self.later.pop_if(|at| full_priority(&waiters[*at]) == full_priority(first)) {
             self.lines.entry(waiters[at].owner).or_default().push_back(at);
-            self.protected.extend(waiters[at].kept_since.map(|since| (since, at)));
+            if let Some(since) = waiters[at].kept_since {
+                self.protected.push((since, at));
+            }
         }
         self.protected.sort_by_key(|(since, at)| (*since, waiters[*at].id));
         Some(())
     }
 
-    /// Rule 2.
+    /// The user who holds the least. In a tie, the user who was served longest ago, and then who came first (rule 2).
     fn most_deserving(&self) -> Option<u32> {
         let rank = |(user, line): &(&u32, &VecDeque<usize>)| {
             let first = line.front().map(|at| &self.world.waiters[*at]);
-            (self.held.get(user).copied().unwrap_or(0), self.served.get(user), first.map(|it| (it.arrival, it.id)))
+            (self.held_by(**user), self.served.get(user), first.map(|it| (it.arrival, it.id)))
         };
         self.lines.iter().min_by_key(rank).map(|(user, _)| *user)
     }
 
-    /// Rule 3: a user who has been served since a GPU was kept for someone else gives way to that one.
-    /// Of several such requests, the one that has been kept for longest goes first.
+    /// The user who goes next, if rule 2 chose `user` (rule 3).
+    ///
+    /// A user who has been served since a GPU was kept for a request gives way to that request. Of several such
+    /// requests, the one that has had a GPU kept for longest goes first.
     fn after_giving_way(&self, user: u32) -> u32 {
         match self.protected.first() {
             Some((since, at)) if self.served.get(&user).is_some_and(|served| served >= since) => {
@@ -100,7 +113,8 @@ impl Turns<'_> {
     }
 }
 
-fn class(waiter: &WorldWaiter) -> (bool, i32) {
+/// The priority by which waiters are ordered. A preemptible waiter ranks below every other.
+fn full_priority(waiter: &WorldWaiter) -> (bool, i32) {
     (!waiter.is_preemptible, waiter.priority)
 }
 

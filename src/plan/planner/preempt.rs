@@ -4,9 +4,9 @@ use std::cmp::Reverse;
 
 use super::{Choice, WorldHolder};
 
-/// The holders to end, and the choices that have room then. None if ending all of them would not do.
+/// Returns the holders to end, and the choices that have room then. None if even ending all candidates is not enough.
 ///
-/// `candidates` are the indices of the holders that may be ended. `room` is a GPU's, with none of them ended.
+/// `candidates` are the indices of the holders that may be ended. `room` gives a GPU's room while they all still run.
 pub fn victims(
     holders: &[WorldHolder],
     candidates: &[usize],
@@ -14,42 +14,63 @@ pub fn victims(
     count: usize,
     room: impl Fn(usize) -> i64,
 ) -> Option<(Vec<usize>, Vec<Choice>)> {
-    let with_room = |ended: &[usize]| {
-        let freed =
-            |gpu: usize| ended.iter().flat_map(|at| &holders[*at].parts).filter(move |(other, _)| *other == gpu);
-        let is_cleared = |gpu: usize| {
-            let is_there = |at: &usize| holders[*at].is_preemptible && holders[*at].parts.iter().any(|it| it.0 == gpu);
-            (0..holders.len()).filter(is_there).all(|at| ended.contains(&at))
-        };
-        let fits = |it: &&Choice| {
-            let overuse = if it.yielding > 0 && is_cleared(it.gpu) { it.yielding } else { 0 };
-            room(it.gpu) + (freed(it.gpu).map(|(_, parts)| parts).sum::<u64>() + overuse) as i64 >= it.parts as i64
-        };
-        choices.iter().filter(fits).copied().collect::<Vec<_>>()
+    let with_room = |ended: &[usize]| -> Vec<Choice> {
+        let fits =
+            |choice: &&Choice| room(choice.gpu) + freed_for(choice, holders, ended) as i64 >= choice.parts as i64;
+        choices.iter().filter(fits).copied().collect()
     };
-    if with_room(candidates).len() < count {
+    let is_enough = |ended: &[usize]| with_room(ended).len() >= count;
+    if !is_enough(candidates) {
         return None;
     }
-    // Each in turn is spared if the rest are enough, so none ends that need not. The oldest has the most to lose.
-    let needed = |size: fn(u64) -> i64| {
-        let mut ended = candidates.to_vec();
-        ended.sort_by_key(|at| {
-            (holders[*at].is_leaving, size(holders[*at].amount()), holders[*at].since, holders[*at].id)
-        });
-        for spared in ended.clone() {
-            let rest: Vec<_> = ended.iter().copied().filter(|at| *at != spared).collect();
-            if with_room(&rest).len() >= count {
-                ended = rest;
-            }
-        }
-        ended
-    };
-    let cost = |ended: &Vec<usize>| {
-        let new = ended.iter().map(|at| &holders[*at]).filter(|holder| !holder.is_leaving);
-        (new.clone().count(), new.map(WorldHolder::amount).sum::<u64>(), Reverse(ended.len()))
-    };
-    // Sparing the small ones first ends the fewest jobs, and sparing the large ones first the fewest GPUs.
-    let ended = [needed(|size| size as i64), needed(|size| -(size as i64))].into_iter().min_by_key(cost)?;
+    // Sparing the small jobs first ends the fewest jobs. Sparing the large jobs first ends the fewest GPUs.
+    let small_spared = spare_in_turn(holders, candidates, |size| size as i64, is_enough);
+    let large_spared = spare_in_turn(holders, candidates, |size| -(size as i64), is_enough);
+    let ended = [small_spared, large_spared].into_iter().min_by_key(|ended| cost(holders, ended))?;
     let open = with_room(&ended);
     Some((ended, open))
+}
+
+/// How many parts of a choice's GPU become free if these holders end.
+fn freed_for(choice: &Choice, holders: &[WorldHolder], ended: &[usize]) -> u64 {
+    let claims = ended.iter().flat_map(|at| &holders[*at].parts);
+    let claimed: u64 = claims.filter(|(gpu, _)| *gpu == choice.gpu).map(|(_, parts)| parts).sum();
+    // We do not know which preemptible job uses the excess. So it counts only if all of them on this GPU end.
+    let is_preemptible_here =
+        |at: &usize| holders[*at].is_preemptible && holders[*at].parts.iter().any(|(gpu, _)| *gpu == choice.gpu);
+    let frees_excess =
+        choice.preemptible_excess > 0 && (0..holders.len()).filter(is_preemptible_here).all(|at| ended.contains(&at));
+    if frees_excess { claimed + choice.preemptible_excess } else { claimed }
+}
+
+/// Spares each candidate in turn if ending the rest is enough, and returns the rest. So no job ends that need not.
+///
+/// Jobs that are not yet leaving are spared first, then by `rank_of_size`, and then the oldest, which has the most to
+/// lose.
+fn spare_in_turn(
+    holders: &[WorldHolder],
+    candidates: &[usize],
+    rank_of_size: fn(u64) -> i64,
+    is_enough: impl Fn(&[usize]) -> bool,
+) -> Vec<usize> {
+    let mut ended = candidates.to_vec();
+    ended.sort_by_key(|at| {
+        let holder = &holders[*at];
+        (holder.is_leaving, rank_of_size(holder.amount()), holder.since, holder.id)
+    });
+    for spared in ended.clone() {
+        let rest: Vec<_> = ended.iter().copied().filter(|at| *at != spared).collect();
+        if is_enough(&rest) {
+            ended = rest;
+        }
+    }
+    ended
+}
+
+/// The cost of ending these holders: first how many jobs that is, and then how many parts.
+///
+/// Jobs that are leaving already cost nothing. In a tie, the set with more of them wins.
+fn cost(holders: &[WorldHolder], ended: &[usize]) -> impl Ord + use<> {
+    let newly_ended = ended.iter().map(|at| &holders[*at]).filter(|holder| !holder.is_leaving);
+    (newly_ended.clone().count(), newly_ended.map(WorldHolder::amount).sum::<u64>(), Reverse(ended.len()))
 }

@@ -320,8 +320,8 @@ fn a_share_counts_as_its_fraction_and_fills_a_used_gpu_first() {
 fn outside_use_that_lasts_holds_nobody_up_and_use_that_is_new_costs_no_turn() {
     let mut day = Day::new(vec![task(0, GPUS, 1, None), task(0, 1, 1, None)], false);
     day.begin_second(0);
-    for (outside, small_one_goes) in [(Outside::Recent, false), (Outside::Lasting, true)] {
-        day.world.waiters.iter_mut().for_each(|waiter| waiter.choices[0].outside = outside);
+    for (obstacle, small_one_goes) in [(ObstacleState::Recent, false), (ObstacleState::Lasting, true)] {
+        day.world.waiters.iter_mut().for_each(|waiter| waiter.choices[0].obstacle = obstacle);
         assert!(matches!(plan(&day.world)[0], Verdict::Wait(_)));
         assert_eq!(matches!(plan(&day.world)[1], Verdict::Take(_)), small_one_goes);
     }

@@ -11,22 +11,22 @@ use crate::ledger::{Id, JobKey};
 #[derive(Clone, Debug, Default)]
 pub struct World {
     pub now: Duration,
-    /// Of each GPU: all of it, or a parent reservation's part.
+    /// How much there is of each GPU: all of it, or a parent reservation's part.
     pub capacities: Vec<u64>,
-    /// Between each two GPUs. Empty if they are not known.
+    /// The link between each two GPUs. Empty if the links are not known.
     pub links: Vec<Vec<Link>>,
     pub holders: Vec<WorldHolder>,
-    /// Those that are awake.
+    /// Only the waiters that are awake.
     pub waiters: Vec<WorldWaiter>,
     /// When each user was last given GPUs.
     pub served: BTreeMap<u32, Duration>,
 }
 
-/// Tells only which of two holders is older.
+/// When a holder started. It serves only to tell which of two holders is older.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct StartedAt {
     pub ticks: u64,
-    /// It can be set back, so it decides only between jobs that started within one tick.
+    /// The clock can be set back, so this decides only between jobs that started within one tick.
     pub time_of_day: Timestamp,
 }
 
@@ -38,7 +38,7 @@ impl StartedAt {
 pub struct WorldHolder {
     pub id: Id,
     pub owner: u32,
-    /// Each GPU, and how much of it.
+    /// Each GPU that it holds, and how much of that GPU.
     pub parts: Vec<(usize, u64)>,
     /// When its time limit ends it.
     pub until: Option<Duration>,
@@ -53,6 +53,7 @@ impl WorldHolder {
         JobKey { id: self.id, owner: self.owner }
     }
 
+    /// The parts that it holds, over all its GPUs.
     pub fn amount(&self) -> u64 {
         self.parts.iter().map(|(_, parts)| parts).sum()
     }
@@ -64,85 +65,95 @@ pub struct WorldWaiter {
     pub owner: u32,
     pub priority: i32,
     pub arrival: Duration,
-    /// It wants `count` of these, at least one, and likes the first ones best.
+    /// The GPUs that it could use, the preferred ones first.
     pub choices: Vec<Choice>,
+    /// How many of the choices it needs. At least 1.
     pub count: usize,
-    /// Its user gave the order, so nothing else has a say.
+    /// Its user listed the GPUs in order, so links and other shares do not affect the choice.
     pub is_in_order: bool,
     pub time_limit: Option<Duration>,
     /// When an idle GPU was first kept for it.
     pub kept_since: Option<Duration>,
-    /// The jobs that it comes from, if it asks for a further GPU.
+    /// The running jobs that make this request, if it is for a further GPU (rule 5).
     pub asked_by: Vec<Id>,
     pub is_preemptible: bool,
-    /// These three are the host's settings, as this waiter read them.
+    /// This field and the next two are the host's settings, as this waiter read them.
     pub wants_arrival_order: bool,
     pub short_job: Duration,
     pub max_parts: Option<u64>,
 }
 
 impl WorldWaiter {
+    pub fn key(&self) -> JobKey {
+        JobKey { id: self.id, owner: self.owner }
+    }
+
     pub fn is_asked_by(&self, holder: &WorldHolder) -> bool {
         self.owner == holder.owner && self.asked_by.contains(&holder.id)
     }
 
-    /// Outside use may last for good, so one that it leaves too few GPUs holds nobody up.
+    /// Whether lasting obstacles leave it enough GPUs. They may never end, so a waiter with no hope holds nobody up.
     pub fn has_hope(&self) -> bool {
-        self.choices.iter().filter(|choice| choice.outside != Outside::Lasting).count() >= self.count
+        self.choices.iter().filter(|choice| choice.obstacle != ObstacleState::Lasting).count() >= self.count
     }
 
-    /// The most that it would take.
+    /// The most parts that it would take, over all its GPUs.
     pub fn amount(&self) -> u64 {
         self.choices.iter().map(|choice| choice.parts).max().unwrap_or(0).saturating_mul(self.count as u64)
     }
 }
 
+/// One GPU that a waiter could use.
 #[derive(Clone, Copy, Debug)]
 pub struct Choice {
     pub gpu: usize,
+    /// How much of the GPU the waiter would take.
     pub parts: u64,
-    /// Memory that is in use beyond the reservations, and so is no room for this waiter.
+    /// Memory that is in use beyond the reservations. It leaves less room for this waiter.
     pub excess: u64,
-    /// How much of that ends with the GPU's preemptible jobs.
-    pub yielding: u64,
-    pub outside: Outside,
-    /// Less is better.
-    pub load: u64,
-    /// The process to be held for is on it already, and cannot move.
+    /// How much of `excess` ends with the GPU's preemptible jobs.
+    pub preemptible_excess: u64,
+    pub obstacle: ObstacleState,
+    /// The lowest cost wins.
+    pub cost: u64,
+    /// The process that a hold is for already uses this GPU, and cannot move.
     pub is_preferred: bool,
-    /// A process whose hold has expired still has it in its mask.
+    /// A process whose hold has expired still has this GPU in its mask.
     pub is_last_resort: bool,
 }
 
 impl Choice {
+    /// A choice with no obstacle, and nothing for or against it.
     pub fn plain(gpu: usize, parts: u64) -> Choice {
         Choice {
             gpu,
             parts,
             excess: 0,
-            yielding: 0,
-            outside: Outside::Clear,
-            load: 0,
+            preemptible_excess: 0,
+            obstacle: ObstacleState::Clear,
+            cost: 0,
             is_preferred: false,
             is_last_resort: false,
         }
     }
 }
 
-/// What is in the way apart from reservations: outside use, plain flock(1), or a card's errors.
+/// Whether a GPU has an obstacle: outside use, a plain flock(1), or a failing card.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Outside {
+pub enum ObstacleState {
     Clear,
-    /// So new that it may only be the last job's memory being freed late.
+    /// The obstacle is so new that it may only be the last job's memory, which is freed late.
     Recent,
     Lasting,
 }
 
 impl World {
-    /// Makes a holder of a waiter that is given these choices. The caller takes it out of the queue.
+    /// Adds a holder for a waiter that is given these choices. The caller must take the waiter out of the queue.
     pub(super) fn grant(&mut self, waiter: usize, taken: &[Choice]) {
         let waiter = &self.waiters[waiter];
-        self.served.extend((!waiter.is_preemptible).then_some((waiter.owner, self.now)));
+        if !waiter.is_preemptible {
+            self.served.insert(waiter.owner, self.now);
+        }
         self.holders.push(WorldHolder {
             id: waiter.id,
             owner: waiter.owner,

@@ -185,7 +185,7 @@ fn nothing_ends_for_a_waiter_that_is_preemptible_capped_kept_out_or_its_own() {
     let changes: [fn(&mut WorldWaiter, Id); 4] = [
         |waiter, _| waiter.is_preemptible = true,
         |waiter, _| waiter.max_parts = Some(WHOLE),
-        |waiter, _| waiter.choices.iter_mut().for_each(|choice| choice.outside = Outside::Lasting),
+        |waiter, _| waiter.choices.iter_mut().for_each(|choice| choice.obstacle = ObstacleState::Lasting),
         |waiter, job| waiter.asked_by.push(job),
     ];
     for (at, change) in changes.into_iter().enumerate() {
@@ -236,7 +236,7 @@ fn a_later_request_passes_if_it_cannot_delay_the_earlier_or_that_waits_for_it() 
     let changes: [fn(&mut World); 3] = [
         |world| world.waiters[1].time_limit = Some(Duration::from_secs(60)),
         |world| world.waiters[1].asked_by.push(world.holders[0].id),
-        |world| world.waiters[0].choices.iter_mut().for_each(|choice| choice.outside = Outside::Lasting),
+        |world| world.waiters[0].choices.iter_mut().for_each(|choice| choice.obstacle = ObstacleState::Lasting),
     ];
     for (at, change) in changes.into_iter().enumerate() {
         let running = WorldHolder { until: Some(Duration::from_secs(160)), ..holder(9, &[0], WHOLE, false) };
