@@ -9,10 +9,12 @@ use cudarc::driver::sys::{CUcontext, CUdevice, CUlimit, CUuuid};
 use libloading::Library;
 use serde::{Deserialize, Serialize};
 
+/// Why a CUDA call failed.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Failure {
-    /// No card on this host could do better. Its second line is the remedy.
+    /// The fault is the host's, so every card would fail too. The text's second line is the remedy.
     Host(String),
+    /// The fault may be this card's alone.
     Card(String),
     /// The mask shows CUDA no GPU.
     NoDevice,
@@ -20,7 +22,7 @@ pub enum Failure {
     Occupied(String),
 }
 
-/// Each call returns a plain number, as a newer driver has codes that cudarc's enum lacks.
+/// The loaded libcuda. Each call returns a plain number, because a newer driver has codes that cudarc's enum lacks.
 pub struct Cuda {
     device_count: unsafe extern "C" fn(*mut c_int) -> u32,
     device: unsafe extern "C" fn(*mut CUdevice, c_int) -> u32,
@@ -35,7 +37,7 @@ impl Cuda {
     pub fn load() -> Result<Cuda, Failure> {
         // SAFETY: loading libcuda runs only its own initialisers.
         let library = unsafe { Library::new("libcuda.so.1") }.map_err(|_| bad_library("libcuda cannot be loaded"))?;
-        // It starts threads, so it is never unloaded.
+        // The library starts threads, so it is never unloaded.
         let library = Box::leak(Box::new(library));
         // SAFETY: each field's type is that function's signature in cuda.h.
         unsafe {
@@ -54,25 +56,29 @@ impl Cuda {
     /// Starts CUDA, and returns the first GPU that the mask shows.
     pub fn first_device(&self) -> Result<CUdevice, Failure> {
         // SAFETY: the call takes an integer.
-        match unsafe { (self.init)(0) } {
-            code @ (3 | 304 | 999) => Err(Failure::Host(format!(
+        let code = unsafe { (self.init)(0) };
+        // These codes are NOT_INITIALIZED, OPERATING_SYSTEM and UNKNOWN.
+        if matches!(code, 3 | 304 | 999) {
+            return Err(Failure::Host(format!(
                 "CUDA cannot start on this host (CUDA error {code})\nSee `dmesg`. After a suspend or a driver fault, \
                  reload the nvidia_uvm module or reboot."
-            ))),
-            code => check(code),
-        }?;
+            )));
+        }
+        check(code)?;
         let mut device = 0;
         // SAFETY: the pointer is to a local of the type asked for.
-        check(unsafe { (self.device)(&mut device, 0) }).map(|()| device)
+        check(unsafe { (self.device)(&mut device, 0) })?;
+        Ok(device)
     }
 
     pub fn device_count(&self) -> Result<usize, Failure> {
         let mut count = 0;
         // SAFETY: the pointer is to a local of the type asked for.
-        check(unsafe { (self.device_count)(&mut count) }).map(|()| count as usize)
+        check(unsafe { (self.device_count)(&mut count) })?;
+        Ok(count as usize)
     }
 
-    /// As 32 hex digits. Only the newer call tells a MIG slice from its card.
+    /// The device's UUID as 32 hex digits. Only the newer call tells a MIG slice from its card.
     pub fn uuid(&self, device: CUdevice) -> Result<String, Failure> {
         let ask = |name| {
             let mut uuid = CUuuid { bytes: [0; 16] };
@@ -86,7 +92,7 @@ impl Cuda {
         ask("cuDeviceGetUuid_v2").or_else(|_: Failure| ask("cuDeviceGetUuid"))
     }
 
-    /// The smallest context that there can be.
+    /// Opens the smallest possible context on the device.
     pub fn open(&self, device: CUdevice) -> Result<Context<'_>, Failure> {
         let mut handle = std::ptr::null_mut();
         // SAFETY: the pointer is to a local of the type asked for.
@@ -101,6 +107,7 @@ impl Cuda {
     }
 }
 
+/// A CUDA context. Dropping it destroys the context.
 pub struct Context<'a> {
     cuda: &'a Cuda,
     handle: CUcontext,
@@ -113,10 +120,12 @@ impl Drop for Context<'_> {
     }
 }
 
+/// Looks up a function in the library.
+///
 /// # Safety
 /// `F` must be the function's own type.
 unsafe fn function<F: Copy>(library: &'static Library, name: &str) -> Result<F, Failure> {
-    // SAFETY: the caller vouches for the type, and the library stays loaded.
+    // SAFETY: the caller guarantees the type, and the library stays loaded.
     let found = unsafe { library.get::<F>(name.as_bytes()) };
     found.map(|function| *function).map_err(|_| bad_library(&format!("libcuda has no {name}")))
 }
@@ -127,6 +136,7 @@ fn bad_library(why: &str) -> Failure {
     ))
 }
 
+/// Turns CUDA's result code into a `Result`.
 fn check(code: u32) -> Result<(), Failure> {
     Err(match code {
         0 => return Ok(()),

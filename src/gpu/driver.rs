@@ -1,5 +1,7 @@
-//! The driver at arm's length. NVML lives in a helper process, so a hang can be walked away from,
-//! and its threads, memory and slow teardown never burden the process that becomes the command.
+//! Asks the driver through a helper process, which is the only process that loads NVML.
+//!
+//! So we can give up on a call that hangs. And the process that becomes the command is free of NVML's threads, its
+//! memory and its slow teardown.
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
@@ -13,6 +15,7 @@ use super::{Detail, Inventory, Links, Reading, Source, Uuid, simulated, vendors}
 use crate::sys::fork::{Channel, Helper};
 use crate::{sys, text, units};
 
+/// After a wait this long, the user gets a hint about persistence mode.
 const SLOW_START: Duration = Duration::from_secs(2);
 
 /// Called several times a second while the driver keeps its caller waiting. An error ends the wait.
@@ -42,9 +45,9 @@ pub struct Driver {
     timeout: Duration,
     hint_if_slow: bool,
     helper: Option<Helper>,
-    /// When the question that has no answer yet was put.
+    /// When the pending question was sent. None if no answer is pending.
     asked: Option<Instant>,
-    /// The GPUs of the last inventory, in order. A later helper must find the same for numbers to hold.
+    /// The GPUs of the last inventory, in order. The GPUs' numbers hold only if a later helper finds the same.
     order: Option<Vec<Option<Uuid>>>,
 }
 
@@ -67,6 +70,7 @@ impl Driver {
         Ok(inventory)
     }
 
+    /// Reads what is on these GPUs now.
     pub fn read(&mut self, gpus: &[Uuid], detail: Detail, while_waiting: WhileWaiting) -> Result<Reading> {
         if self.source.is_simulated() {
             return Ok(simulated::reading(gpus.len()));
@@ -74,7 +78,9 @@ impl Driver {
         self.ask(&Question::Usage(gpus.to_vec(), detail), while_waiting)
     }
 
-    /// With a faulty bridge this has taken a minute. It is not worth that, so there may be none.
+    /// Reads the links between the cards. None if that fails or is slow.
+    ///
+    /// With a faulty bridge this has taken a minute, and the links are not worth such a wait.
     pub fn links(&mut self) -> Option<Links> {
         let usual = std::mem::replace(&mut self.timeout, Duration::from_millis(1500));
         let links = self.ask(&Question::Links, &mut || Ok(())).ok();
@@ -82,7 +88,7 @@ impl Driver {
         links
     }
 
-    /// As `read`, but it never waits: None means to call again when `awaited` says so.
+    /// Like `read`, but it never waits. None means no answer yet, and `pending_answer` says when to call again.
     pub fn poll_reading(&mut self, gpus: &[Uuid], detail: Detail) -> Option<Result<Reading>> {
         if self.source.is_simulated() {
             return Some(Ok(simulated::reading(gpus.len())));
@@ -90,15 +96,17 @@ impl Driver {
         self.poll(&Question::Usage(gpus.to_vec(), detail))
     }
 
-    /// While an answer is awaited: what wakes poll when it comes, and when it is too late.
+    /// If an answer is pending: a descriptor that wakes poll when it comes, and the deadline for it.
     pub fn pending_answer(&self) -> Option<(BorrowedFd<'_>, Instant)> {
         Some((self.helper.as_ref()?.as_fd(), self.asked? + self.timeout))
     }
 
-    /// Starts the driver if it is resting, so that the next reading is quick. It does not wait.
+    /// Starts the helper if it is not running, so that the next reading is quick. It does not wait.
     pub fn start_helper(&mut self) -> Result<()> {
-        // It says nothing unasked, so this means that it was killed.
-        self.helper.take_if(|helper| self.asked.is_none() && helper.has_reply_by(Instant::now()));
+        // The helper sends nothing unless it is asked. So if its socket is readable now, it was killed.
+        if self.asked.is_none() && self.helper.as_ref().is_some_and(|helper| helper.has_reply_by(Instant::now())) {
+            self.helper = None;
+        }
         if self.helper.is_none() && !self.source.is_simulated() {
             self.helper = Some(Helper::spawn(c"gpulock-driver", &[], |channel| serve(channel, self.order.as_deref()))?);
         }
@@ -107,9 +115,11 @@ impl Driver {
 
     /// Ends the helper until it is next needed.
     pub fn stop_helper(&mut self) {
-        (self.helper, self.asked) = (None, None);
+        self.helper = None;
+        self.asked = None;
     }
 
+    /// Sends the question, and waits for the answer.
     fn ask<T: DeserializeOwned>(&mut self, question: &Question, while_waiting: WhileWaiting) -> Result<T> {
         let start = Instant::now();
         loop {
@@ -120,7 +130,8 @@ impl Driver {
             if self.pending_answer().is_some_and(|(fd, deadline)| sys::fd::wait(&[fd], Some(deadline.min(pause)))) {
                 continue;
             }
-            if start.elapsed() >= SLOW_START && std::mem::take(&mut self.hint_if_slow) {
+            if start.elapsed() >= SLOW_START && self.hint_if_slow {
+                self.hint_if_slow = false;
                 text::say(
                     "the NVIDIA driver is slow to answer; persistence mode keeps it ready: sudo nvidia-smi -pm 1",
                 );
@@ -129,7 +140,7 @@ impl Driver {
         }
     }
 
-    /// Puts the question if that is yet to be done, and takes the answer if it has come.
+    /// Sends the question unless it is pending already, and returns the answer if it has come. Does not wait.
     fn poll<T: DeserializeOwned>(&mut self, question: &Question) -> Option<Result<T>> {
         if self.asked.is_none() {
             if let Err(error) = self.start_helper() {
@@ -137,13 +148,11 @@ impl Driver {
             }
             self.helper.as_ref()?.channel.send(question);
         }
-        let (helper, asked) = (self.helper.as_ref()?, *self.asked.get_or_insert_with(Instant::now));
+        let helper = self.helper.as_ref()?;
+        let asked = *self.asked.get_or_insert_with(Instant::now);
         let answer = if helper.has_reply_by(Instant::now()) {
-            helper
-                .channel
-                .receive::<Result<T, String>>()
-                .unwrap_or(Err("it crashed".to_owned()))
-                .map_err(|why| unusable(&why))
+            let reply: Result<T, String> = helper.channel.receive().unwrap_or(Err("it crashed".to_owned()));
+            reply.map_err(|why| explain_unusable(&why))
         } else if asked.elapsed() >= self.timeout {
             Err(format!(
                 "the NVIDIA driver did not answer within {}\nSee whether `nvidia-smi` hangs too. If it is only slow, \
@@ -154,11 +163,14 @@ impl Driver {
             return None;
         };
         self.asked = None;
-        Some(answer.inspect_err(|_| self.stop_helper()).map_err(|why| anyhow!(DriverError(why))))
+        if answer.is_err() {
+            self.stop_helper();
+        }
+        Some(answer.map_err(|why| anyhow!(DriverError(why))))
     }
 }
 
-fn unusable(why: &str) -> String {
+fn explain_unusable(why: &str) -> String {
     const SIMULATE: &str = "To try gpulock without a GPU, add --simulate N.";
     if vendors::has_only_amd_cards() {
         return format!(
@@ -172,7 +184,7 @@ fn order_of(inventory: &Inventory) -> Vec<Option<Uuid>> {
     inventory.gpus.iter().map(|gpu| gpu.uuid.clone()).collect()
 }
 
-/// Starts NVML at once, and then answers one question at a time.
+/// The helper's work. It starts NVML at once, and then answers one question at a time.
 fn serve(channel: &Channel, order: Option<&[Option<Uuid>]>) {
     let nvml = nvml::start();
     let open = || nvml.as_ref().map_err(String::clone).and_then(Session::open);

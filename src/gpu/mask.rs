@@ -2,14 +2,15 @@
 
 use anyhow::{Result, bail};
 
-use super::Gpu;
+use super::{Gpu, Selector};
 use crate::text;
 
 pub const NAME: &str = "CUDA_VISIBLE_DEVICES";
 
-/// Shows CUDA no GPU, so that a shell has none until it reserves one. To gpulock it is no mask.
+/// A mask that hides every GPU from CUDA, so that a shell has no GPU until it reserves one. gpulock ignores this mask.
 pub const HIDDEN: &str = "use-gpulock";
 
+/// The mask that this process was started with, unless it is `HIDDEN`.
 pub fn inherited() -> Option<String> {
     std::env::var_os(NAME).map(|mask| mask.to_string_lossy().into_owned()).filter(|mask| limits_the_pool(mask))
 }
@@ -23,7 +24,7 @@ pub fn show(mask: &str) -> String {
     format!("{NAME}={}", text::quote(mask))
 }
 
-/// The GPUs that a mask shows, in its order. It ends at its first entry that names nothing.
+/// The GPUs that a mask shows, in its order. The mask ends at its first entry that names no GPU.
 pub fn visible<'a>(mask: &str, gpus: &'a [Gpu]) -> Result<Vec<&'a Gpu>> {
     let setting = show(mask);
     let mut shown: Vec<&Gpu> = Vec::new();
@@ -33,7 +34,10 @@ pub fn visible<'a>(mask: &str, gpus: &'a [Gpu]) -> Result<Vec<&'a Gpu>> {
         }
         shown.extend(named);
     }
-    if let Some(lost) = gpus.iter().find(|gpu| gpu.uuid.is_none() && shown.is_empty() && mask.starts_with("GPU-")) {
+    if shown.is_empty()
+        && mask.starts_with("GPU-")
+        && let Some(lost) = gpus.iter().find(|gpu| gpu.uuid.is_none())
+    {
         bail!("{setting} shows no GPU, and may name GPU {}, which does not answer\nSee `gpulock doctor`.", lost.id());
     }
     if shown.is_empty() {
@@ -45,17 +49,16 @@ pub fn visible<'a>(mask: &str, gpus: &'a [Gpu]) -> Result<Vec<&'a Gpu>> {
     Ok(shown)
 }
 
-/// A card in MIG mode stands for its slices.
+/// The GPUs that one entry of a mask names. A card in MIG mode stands for its slices.
 fn named_by<'a>(entry: &str, gpus: &'a [Gpu]) -> Vec<&'a Gpu> {
     if entry.starts_with("GPU-") || entry.starts_with("MIG-") {
         let prefix = entry.trim_end();
-        return super::Selector::Uuid(prefix.to_owned())
-            .find(gpus)
-            .ok()
-            .filter(|_| prefix.len() > 4)
-            .unwrap_or_default();
+        if prefix.len() <= "GPU-".len() {
+            return Vec::new();
+        }
+        return Selector::Uuid(prefix.to_owned()).find(gpus).unwrap_or_default();
     }
-    // As strtoul: blanks, a sign, digits, and the rest ignored. So `0-3` is GPU 0.
+    // CUDA reads a number as strtoul does: blanks, a sign, and digits. It ignores the rest, so `0-3` is GPU 0.
     let entry = entry.trim_ascii_start();
     let digits = entry.strip_prefix('+').unwrap_or(entry).split(|c: char| !c.is_ascii_digit()).next();
     let card = digits.and_then(|digits| digits.parse().ok());

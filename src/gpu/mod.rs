@@ -44,7 +44,7 @@ impl TryFrom<String> for Uuid {
 }
 
 impl Uuid {
-    /// Drivers before R470 put slashes in a slice's UUID.
+    /// The UUID as part of a file name. Drivers before R470 put slashes in a slice's UUID, so those are replaced.
     pub fn file_stem(&self) -> String {
         self.0.replace('/', "_")
     }
@@ -53,21 +53,22 @@ impl Uuid {
         stem.replace('_', "/").try_into().ok()
     }
 
-    /// Jetson's has none.
+    /// Whether the UUID starts with `GPU-` or `MIG-`. On Jetson it does not.
     fn has_prefix(&self) -> bool {
         self.0.starts_with("GPU-") || self.0.starts_with("MIG-")
     }
 
-    /// Whether a driver could have given it. That tells a GPU's name from other words in a file's name.
+    /// Whether this looks like a UUID from a driver. That tells a GPU's UUID from the other words in a file name.
     pub fn is_plausible(&self) -> bool {
         self.has_prefix() || self.0.split('-').map(str::len).eq([8, 4, 4, 4, 12])
     }
 
-    /// As CUDA wants it in a mask, where it needs a prefix even if NVML gives none.
+    /// The UUID for `CUDA_VISIBLE_DEVICES`. CUDA needs a prefix there, even if NVML gives none.
     pub fn for_mask(&self) -> String {
         format!("{}{self}", if self.has_prefix() { "" } else { "GPU-" })
     }
 
+    /// Ignores case. `prefix` may leave out the `GPU-` or `MIG-`.
     fn starts_with(&self, prefix: &str) -> bool {
         let matches = |name: &str| name.get(..prefix.len()).is_some_and(|start| start.eq_ignore_ascii_case(prefix));
         let name = self.for_mask();
@@ -96,12 +97,14 @@ pub struct Gpu {
     pub memory: Option<u64>,
     /// The N of the card's /dev/nvidiaN.
     pub minor: Option<u32>,
+    /// The card's compute mode allows only one process at a time.
     pub exclusive_process: bool,
-    /// Why it cannot be used.
+    /// Why the GPU cannot be used, if it cannot.
     pub fault: Option<String>,
 }
 
 impl Gpu {
+    /// The id that users see and type: `CARD`, or `CARD:SLICE`.
     pub fn id(&self) -> String {
         self.slice.map_or_else(|| self.card.to_string(), |slice| format!("{}:{slice}", self.card))
     }
@@ -116,16 +119,18 @@ impl Gpu {
     }
 }
 
+/// All the GPUs that the driver shows to this process.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Inventory {
     pub gpus: Vec<Gpu>,
-    /// False with MIG, MPS or a lost card, where CUDA does not count as nvidia-smi does.
+    /// Whether CUDA numbers the GPUs as nvidia-smi does. False with MIG, MPS or a lost card.
     pub indices_are_stable: bool,
     /// The driver's version.
     pub driver: Option<String>,
 }
 
 impl Inventory {
+    /// Marks the selected GPUs as unusable. They stay in the list.
     pub fn exclude(&mut self, selectors: &[Selector]) {
         for gpu in self.gpus.iter_mut().filter(|gpu| selectors.iter().any(|selector| selector.matches(gpu))) {
             gpu.fault.get_or_insert_with(|| "excluded in the settings".to_owned());
@@ -150,19 +155,21 @@ impl Inventory {
 /// What is on one GPU now.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Usage {
+    /// Bytes in use.
     pub memory: Option<u64>,
-    /// `memory` stays high after a process has ended.
+    /// On this GPU, `memory` stays high after a process has ended.
     pub counts_old_pages: bool,
     pub processes: Vec<Client>,
-    /// A process can be on the GPU and not in the list, so the list never proves it idle.
+    /// If true, a process can be on the GPU and not in `processes`. The list then cannot prove that the GPU is idle.
     pub may_hide_processes: bool,
-    /// These two are read only for [`Detail::Full`].
+    /// In percent. Read only for [`Detail::Full`].
     pub utilization: Option<u32>,
+    /// Whether persistence mode is on. Read only for [`Detail::Full`].
     pub persistent: Option<bool>,
 }
 
 impl Usage {
-    /// The memory that is really in use, as far as that can be told.
+    /// The memory that is really in use, as far as we can tell.
     pub fn live_memory(&self) -> Option<u64> {
         if self.counts_old_pages { self.processes.iter().map(|client| client.memory).sum() } else { self.memory }
     }
@@ -173,11 +180,12 @@ impl Usage {
 pub struct Client {
     pub pid: i32,
     pub memory: Option<u64>,
-    /// It is in the driver's graphics list.
+    /// The process is in the driver's list of graphics processes.
     pub draws: bool,
     pub is_mps_server: bool,
 }
 
+/// How much to ask the driver about each GPU.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub enum Detail {
     /// Enough to tell whether the GPU is busy.
@@ -185,15 +193,17 @@ pub enum Detail {
     Full,
 }
 
+/// The driver's answer about the use of some GPUs.
 #[derive(Serialize, Deserialize)]
 pub struct Reading {
     /// For each GPU asked about, in order: its usage, or why it does not answer.
     pub usage: Vec<Result<Usage, String>>,
     pub indices_are_stable: bool,
-    /// As uptime.
+    /// When the reading was taken, as uptime.
     pub taken: std::time::Duration,
 }
 
+/// Where the GPUs come from: the real driver, or a simulation of this many.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Source {
     Nvml,
@@ -205,6 +215,7 @@ impl Source {
         self != Source::Nvml
     }
 
+    /// Parses a number of GPUs to simulate.
     pub fn parse_count(text: &str) -> Result<usize> {
         let count = text.trim().parse().ok().filter(|count| (1..=MAX_GPUS).contains(count));
         count.with_context(|| {

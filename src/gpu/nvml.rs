@@ -1,6 +1,6 @@
-//! Asks NVML. Any call here can hang for good, so this runs only in the driver's helper.
+//! Asks NVML. Any call here can hang forever, so this runs only in the driver's helper.
 //!
-//! The table says what each call's failure is taken to prove. "Unsupported" also covers a call that is missing or not
+//! The table says what we conclude when each call fails. "Unsupported" also covers a call that is missing or not
 //! permitted. Where a call has several versions, each is tried.
 //!
 //! | Call | Unsupported | Any other error |
@@ -24,7 +24,7 @@ use nvml_wrapper::enum_wrappers::device::ComputeMode;
 use nvml_wrapper::error::NvmlError;
 use nvml_wrapper::{Device, Nvml};
 
-use super::nvml_calls::{self as calls, List, MemoryInfo, optional};
+use super::nvml_calls::{self as calls, MemoryInfo, ProcessList, optional};
 use super::{Client, Detail, Gpu, Inventory, MAX_GPUS, PROHIBITED, Reading, Usage, Uuid, busy};
 use crate::sys;
 use crate::sys::procfs::{self, MemoryFiles};
@@ -32,12 +32,13 @@ use crate::units::MIB;
 
 /// No CUDA context is smaller than this.
 const SMALLEST_CONTEXT: u64 = 64 * MIB;
-/// No idle card has this much in use by nobody.
+/// An idle card never has this much memory in use, apart from the driver's own.
 const USUAL_CONTEXT: u64 = 256 * MIB;
 
+/// The GPUs that NVML found, with an open handle for each.
 pub struct Session<'nvml> {
     pub inventory: Inventory,
-    /// Kept from the first walk, because one lost card makes every look-up by UUID fail.
+    /// Kept from when the GPUs were listed, because one lost card makes every look-up by UUID fail.
     devices: Vec<OpenDevice<'nvml>>,
 }
 
@@ -48,12 +49,12 @@ struct OpenDevice<'nvml> {
     is_numa_node: bool,
     /// Jetson and WSL answer with an empty list, whatever runs.
     hides_processes: bool,
-    /// What /proc said of each id in the last list.
-    listed: HashMap<u32, Identity>,
+    /// A cache of what /proc said about each id that the driver listed last time.
+    listed: HashMap<u32, ClientIdentity>,
 }
 
 #[derive(Clone, Copy)]
-struct Identity {
+struct ClientIdentity {
     pid: i32,
     is_mps_server: bool,
 }
@@ -64,17 +65,18 @@ pub fn start() -> Result<Nvml, String> {
         NvmlError::LibRmVersionMismatch => {
             "its library and kernel module differ in version, which a reboot fixes".to_owned()
         }
-        NvmlError::DriverNotLoaded => not_loaded(),
+        NvmlError::DriverNotLoaded => explain_not_loaded(),
         other => other.to_string(),
     })
 }
 
-/// The toolkit's stub gives the same answer as a host with no kernel module.
-fn not_loaded() -> String {
+/// Explains NVML's "driver not loaded". A missing kernel module gives that error, and so does the CUDA toolkit's stub.
+fn explain_not_loaded() -> String {
     let stub = "the CUDA toolkit's stub\nTake any `stubs` folder off LD_LIBRARY_PATH and out of /etc/ld.so.conf.d.";
-    match Path::new("/proc/driver/nvidia/version").exists() {
-        true => format!("its kernel module is loaded, so the libnvidia-ml.so.1 that says otherwise must be {stub}"),
-        false => format!("the driver is not loaded, or the libnvidia-ml.so.1 that was found is {stub}"),
+    if Path::new("/proc/driver/nvidia/version").exists() {
+        format!("its kernel module is loaded, so the libnvidia-ml.so.1 that says otherwise must be {stub}")
+    } else {
+        format!("the driver is not loaded, or the libnvidia-ml.so.1 that was found is {stub}")
     }
 }
 
@@ -103,6 +105,7 @@ impl<'nvml> Session<'nvml> {
         Ok(session)
     }
 
+    /// Adds a whole card, or its slices if it is in MIG mode.
     fn add_card(&mut self, card: usize, device: Device<'nvml>) -> Result<(), NvmlError> {
         let uuid = uuid_of(&device)?;
         let mode = device.compute_mode().ok();
@@ -116,10 +119,10 @@ impl<'nvml> Session<'nvml> {
             ..Gpu::default()
         };
         if optional(device.mig_mode())?.is_none_or(|mode| mode.current == 0) {
-            return self.add(whole, uuid, device, is_numa_node);
+            return self.add_gpu(whole, uuid, device, is_numa_node);
         }
         self.inventory.indices_are_stable = false;
-        // The count is that of slots. Some are empty, and a cgroup hides others.
+        // NVML counts slots, not slices. A slot can be empty, or hidden by a cgroup.
         let slots = (0..device.mig_device_count()?).map(|slot| optional(device.mig_device_by_index(slot)));
         let slices: Vec<_> =
             slots.filter_map(Result::transpose).filter(|slot| !matches!(slot, Err(NvmlError::NotFound))).collect();
@@ -131,7 +134,7 @@ impl<'nvml> Session<'nvml> {
             let slice = Gpu { slice: Some(number), ..whole.clone() };
             let added = device.and_then(|device| {
                 let slice = Gpu { instances: calls::instances(&device), ..slice.clone() };
-                self.add(slice, uuid_of(&device)?, device, is_numa_node)
+                self.add_gpu(slice, uuid_of(&device)?, device, is_numa_node)
             });
             if let Err(error) = added {
                 self.inventory.gpus.push(Gpu { fault: Some(lost(error)), ..slice });
@@ -140,9 +143,9 @@ impl<'nvml> Session<'nvml> {
         Ok(())
     }
 
-    fn add(&mut self, gpu: Gpu, uuid: Uuid, device: Device<'nvml>, is_numa_node: bool) -> Result<(), NvmlError> {
+    fn add_gpu(&mut self, gpu: Gpu, uuid: Uuid, device: Device<'nvml>, is_numa_node: bool) -> Result<(), NvmlError> {
         let memory = optional(calls::memory(&device))?.map(|memory| memory.total);
-        let clients = optional(calls::processes(&device, List::Compute))?.unwrap_or_default();
+        let clients = optional(calls::processes(&device, ProcessList::Compute))?.unwrap_or_default();
         let files = MemoryFiles::default();
         self.inventory.indices_are_stable &= !clients.iter().any(|(pid, _)| busy::is_mps_server(*pid as i32, &files));
         let name = calls::name(&device);
@@ -154,46 +157,55 @@ impl<'nvml> Session<'nvml> {
     }
 
     pub fn read(&mut self, gpus: &[Uuid], detail: Detail) -> Reading {
-        let usage = gpus.iter().map(|uuid| match self.devices.iter_mut().find(|handle| handle.uuid == *uuid) {
-            Some(handle) => handle.usage(detail).map_err(lost),
-            None => Err("the driver no longer offers it".to_owned()),
-        });
-        let usage: Vec<_> = usage.collect();
+        let usage: Vec<_> = gpus.iter().map(|uuid| self.usage_of(uuid, detail)).collect();
         let has_no_mps = |usage: &Usage| !usage.processes.iter().any(|client| client.is_mps_server);
         // A card that was lost during a long wait shifts the numbers of the others.
-        let mut others = self.devices.iter().filter(|handle| !gpus.contains(&handle.uuid));
+        let mut others = self.devices.iter().filter(|open| !gpus.contains(&open.uuid));
         let indices_are_stable = self.inventory.indices_are_stable
             && usage.iter().all(|usage| usage.as_ref().is_ok_and(has_no_mps))
             && !mps_daemon_listens()
-            && others.all(|handle| optional(calls::memory(&handle.device)).is_ok());
+            && others.all(|open| optional(calls::memory(&open.device)).is_ok());
         Reading { usage, indices_are_stable, taken: sys::uptime() }
+    }
+
+    fn usage_of(&mut self, uuid: &Uuid, detail: Detail) -> Result<Usage, String> {
+        match self.devices.iter_mut().find(|open| open.uuid == *uuid) {
+            Some(open) => open.usage(detail).map_err(lost),
+            None => Err("the driver no longer offers it".to_owned()),
+        }
     }
 }
 
 impl OpenDevice<'_> {
-    /// Whether to doubt an empty list. Some drivers list nothing to a container, so there the memory must vouch for it.
+    /// Whether enough memory is in use to doubt an empty list of processes.
+    ///
+    /// Some drivers list no processes to a container. So in a container, only a low memory figure proves a GPU idle.
     fn could_have_a_context(&self, memory: Option<&MemoryInfo>) -> bool {
-        match procfs::in_container() {
-            true => memory.is_none_or(|memory| memory.used >= SMALLEST_CONTEXT),
-            false => !self.is_numa_node && memory.is_some_and(|it| it.used >= it.overhead + USUAL_CONTEXT),
+        if procfs::in_container() {
+            memory.is_none_or(|memory| memory.used >= SMALLEST_CONTEXT)
+        } else {
+            !self.is_numa_node && memory.is_some_and(|memory| memory.used >= memory.overhead + USUAL_CONTEXT)
         }
     }
 
     fn usage(&mut self, detail: Detail) -> Result<Usage, NvmlError> {
-        let (device, full) = (&self.device, detail == Detail::Full);
-        let compute = optional(calls::processes(device, List::Compute))?;
-        // These two only add to the picture, so their failure does not make the card a lost one.
-        let mps_clients = calls::processes(device, List::MpsClients).ok();
+        let device = &self.device;
+        let compute = optional(calls::processes(device, ProcessList::Compute))?;
+        // The MPS and graphics lists only add detail, so the card is not lost if they fail.
+        let mps_clients = calls::processes(device, ProcessList::MpsClients).ok();
         let computing: Vec<_> = compute.iter().chain(&mps_clients).flatten().collect();
-        let drawing = optional(calls::processes(device, List::Graphics));
-        let (hides_drawing, drawing) = (drawing.is_err(), drawing.ok().flatten().unwrap_or_default());
+        let drawing = optional(calls::processes(device, ProcessList::Graphics));
+        let hides_drawing = drawing.is_err();
+        let drawing = drawing.ok().flatten().unwrap_or_default();
 
-        let (known, files) = (std::mem::take(&mut self.listed), MemoryFiles::default());
+        let known = std::mem::take(&mut self.listed);
+        let files = MemoryFiles::default();
         let mut processes: Vec<Client> = Vec::new();
         for (id, memory) in computing.into_iter().chain(&drawing) {
             let identity = known.get(id).copied().unwrap_or_else(|| identify(*id, &files));
             self.listed.insert(*id, identity);
-            let (Identity { pid, is_mps_server }, draws) = (identity, drawing.iter().any(|(other, _)| other == id));
+            let ClientIdentity { pid, is_mps_server } = identity;
+            let draws = drawing.iter().any(|(other, _)| other == id);
             if !processes.iter().any(|client| client.pid == pid) {
                 processes.push(Client { pid, memory: *memory, draws, is_mps_server });
             }
@@ -202,6 +214,7 @@ impl OpenDevice<'_> {
         let memory = optional(calls::memory(device))?;
         let hidden_by_mps = mps_clients.is_none() && processes.iter().any(|client| client.is_mps_server);
         let is_wrongly_empty = processes.is_empty() && self.could_have_a_context(memory.as_ref());
+        let is_full = detail == Detail::Full;
         Ok(Usage {
             memory: memory.map(|memory| memory.used),
             counts_old_pages: self.is_numa_node,
@@ -211,16 +224,16 @@ impl OpenDevice<'_> {
                 || hides_drawing
                 || is_wrongly_empty,
             processes,
-            utilization: full.then(|| device.utilization_rates().ok()).flatten().map(|rates| rates.gpu),
-            persistent: full.then(|| device.is_in_persistent_mode().ok()).flatten(),
+            utilization: if is_full { device.utilization_rates().ok().map(|rates| rates.gpu) } else { None },
+            persistent: if is_full { device.is_in_persistent_mode().ok() } else { None },
         })
     }
 }
 
-/// Some drivers list the thread that made the context.
-fn identify(id: u32, files: &MemoryFiles) -> Identity {
+/// Finds the process for an id in the driver's list. Some drivers list the id of the thread that made the context.
+fn identify(id: u32, files: &MemoryFiles) -> ClientIdentity {
     let pid = procfs::status(id as i32).map_or(id as i32, |status| status.process);
-    Identity { pid, is_mps_server: busy::is_mps_server(pid, files) }
+    ClientIdentity { pid, is_mps_server: busy::is_mps_server(pid, files) }
 }
 
 fn uuid_of(device: &Device) -> Result<Uuid, NvmlError> {
@@ -231,7 +244,10 @@ fn lost(error: NvmlError) -> String {
     format!("the card does not answer: {error}")
 }
 
-/// The daemon starts its server only for the first client, and may itself have been given a mask.
+/// Whether an MPS control daemon has its pipe here.
+///
+/// The daemon may have a mask of its own, which changes how CUDA numbers the GPUs. The driver's lists need not show
+/// MPS yet, because the daemon starts its server only for the first client.
 pub fn mps_daemon_listens() -> bool {
     let pipes = std::env::var_os("CUDA_MPS_PIPE_DIRECTORY").unwrap_or_else(|| "/tmp/nvidia-mps".into());
     Path::new(&pipes).join("control").exists()

@@ -5,18 +5,18 @@ use std::ffi::CStr;
 use nvml_wrapper::Device;
 use nvml_wrapper::error::{NvmlError, nvml_sym, nvml_try};
 
-/// Tells a question that this card or driver cannot answer from a card that is broken.
+/// Turns "this card or driver does not support the call" into `Ok(None)`. Any error that is left means a broken card.
 pub fn optional<T>(result: Result<T, NvmlError>) -> Result<Option<T>, NvmlError> {
     use NvmlError::{FailedToLoadSymbol, FunctionNotFound, InvalidArg, NoPermission, NotSupported, UnexpectedVariant};
     match result {
         Err(NotSupported | NoPermission | InvalidArg | FunctionNotFound) => Ok(None),
-        // The second is how nvml-wrapper reports a structure's version that the driver does not know.
+        // `UnexpectedVariant(25)` is how nvml-wrapper reports that the driver does not know a structure's version.
         Err(FailedToLoadSymbol(_) | UnexpectedVariant(25)) => Ok(None),
         result => result.map(Some),
     }
 }
 
-/// The first version of a call that works. If none does, the oldest one that the driver offers has the last word.
+/// The result of the first version of a call that works. If none works, the error of the last one that the driver has.
 fn first_answer<T>(versions: impl Iterator<Item = Result<T, NvmlError>>) -> Result<T, NvmlError> {
     let mut failure = NvmlError::NotSupported;
     for answer in versions {
@@ -29,28 +29,29 @@ fn first_answer<T>(versions: impl Iterator<Item = Result<T, NvmlError>>) -> Resu
     Err(failure)
 }
 
+/// The lists of processes that the driver keeps for a GPU.
 #[derive(Clone, Copy)]
-pub enum List {
+pub enum ProcessList {
     Compute,
     Graphics,
     MpsClients,
 }
 
-/// Each process's pid and bytes, through whichever call the driver has.
-pub fn processes(device: &Device, list: List) -> Result<Vec<(u32, Option<u64>)>, NvmlError> {
+/// Each process's pid and its memory in bytes, through whichever version of the call the driver has.
+pub fn processes(device: &Device, list: ProcessList) -> Result<Vec<(u32, Option<u64>)>, NvmlError> {
     let lib = device.nvml().lib();
     let (v3, v2, v1) = match list {
-        List::Compute => (
+        ProcessList::Compute => (
             &lib.nvmlDeviceGetComputeRunningProcesses_v3,
             &lib.nvmlDeviceGetComputeRunningProcesses_v2,
             &lib.nvmlDeviceGetComputeRunningProcesses,
         ),
-        List::Graphics => (
+        ProcessList::Graphics => (
             &lib.nvmlDeviceGetGraphicsRunningProcesses_v3,
             &lib.nvmlDeviceGetGraphicsRunningProcesses_v2,
             &lib.nvmlDeviceGetGraphicsRunningProcesses,
         ),
-        List::MpsClients => (
+        ProcessList::MpsClients => (
             &lib.nvmlDeviceGetMPSComputeRunningProcesses_v3,
             &lib.nvmlDeviceGetMPSComputeRunningProcesses_v2,
             &lib.nvmlDeviceGetMPSComputeRunningProcesses,
@@ -58,15 +59,17 @@ pub fn processes(device: &Device, list: List) -> Result<Vec<(u32, Option<u64>)>,
     };
     // SAFETY: the handle is used only while `device` is borrowed.
     let handle = unsafe { device.handle() };
-    // _v2 has the same fields as _v3, whose rows are longer in drivers 535.43 to 535.86.
-    let newer = [v2, v3].into_iter().flatten().map(|call| fill(*call, handle, |row| (row.pid, row.usedGpuMemory)));
-    let oldest = v1.iter().map(|call| fill(*call, handle, |row| (row.pid, row.usedGpuMemory)));
+    // Try _v2 before _v3. Both have the same fields, but drivers 535.43 to 535.86 write longer rows for _v3.
+    let newer = [v2, v3].into_iter().flatten().map(|call| read_rows(*call, handle, |row| (row.pid, row.usedGpuMemory)));
+    let oldest = v1.iter().map(|call| read_rows(*call, handle, |row| (row.pid, row.usedGpuMemory)));
     let rows = first_answer(newer.chain(oldest));
-    // All ones is NVML_VALUE_NOT_AVAILABLE.
+    // `u64::MAX` is NVML_VALUE_NOT_AVAILABLE.
     Ok(rows?.into_iter().map(|(pid, bytes)| (pid, Some(bytes).filter(|bytes| *bytes != u64::MAX))).collect())
 }
 
-fn fill<Handle: Copy, Row: Copy>(
+/// Makes a call that lists processes, with a larger buffer each time until the list fits.
+/// `fields` takes the pid and the bytes from a row.
+fn read_rows<Handle: Copy, Row: Copy>(
     call: unsafe extern "C" fn(Handle, *mut u32, *mut Row) -> u32,
     handle: Handle,
     fields: impl Fn(&Row) -> (u32, u64),
@@ -76,7 +79,7 @@ fn fill<Handle: Copy, Row: Copy>(
         // SAFETY: a row holds only integers.
         let mut rows = vec![unsafe { std::mem::zeroed::<Row>() }; 2 * room as usize];
         let mut count = room;
-        // SAFETY: the driver writes at most `count` rows, and there is room for them at twice the length.
+        // SAFETY: the driver writes at most `count` rows, and they fit even if each is twice as long as `Row`.
         match nvml_try(unsafe { call(handle, &mut count, rows.as_mut_ptr()) }) {
             Err(NvmlError::InsufficientSize(_)) if room < 1 << 16 => room *= 4,
             result => return result.map(|()| rows.iter().take(count as usize).map(fields).collect()),
@@ -109,9 +112,11 @@ pub fn memory(device: &Device) -> Result<MemoryInfo, NvmlError> {
 pub fn instances(device: &Device) -> Option<(u32, u32)> {
     let lib = device.nvml().lib();
     let [gpu, compute] = [&lib.nvmlDeviceGetGpuInstanceId, &lib.nvmlDeviceGetComputeInstanceId].map(|call| {
-        let (call, mut id) = (call.as_ref().ok()?, 0);
+        let call = call.as_ref().ok()?;
+        let mut id = 0;
         // SAFETY: the pointer is to a local of the type asked for, and the handle is that of a live device.
-        nvml_try(unsafe { call(device.handle(), &mut id) }).ok().map(|()| id)
+        nvml_try(unsafe { call(device.handle(), &mut id) }).ok()?;
+        Some(id)
     });
     gpu.zip(compute)
 }

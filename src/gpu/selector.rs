@@ -7,12 +7,12 @@ use anyhow::{Context, Result, bail, ensure};
 use super::{Gpu, MAX_GPUS};
 use crate::text;
 
-/// No true UUID is longer, so only a wrong one is shortened in a message.
+/// A message shortens a UUID to this length. No real UUID is longer.
 const LONGEST_UUID: usize = 64;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Selector {
-    /// A card, which in MIG mode stands for its slices; or one slice of it.
+    /// A card's number, and perhaps a slice's. A card in MIG mode with no slice given stands for all its slices.
     Id(usize, Option<usize>),
     /// A UUID or its start.
     Uuid(String),
@@ -36,19 +36,22 @@ impl Selector {
         Ok(selectors)
     }
 
+    /// Parses one entry of a list. A range gives several selectors.
     fn parse(entry: &str) -> Option<Vec<Selector>> {
         let number = |text: &str| text.parse().ok().filter(|number| *number < MAX_GPUS);
-        match (entry.split_once('-'), entry.split_once(':')) {
-            (Some((kind, rest)), _) if kind.eq_ignore_ascii_case("GPU") || kind.eq_ignore_ascii_case("MIG") => {
-                (!rest.is_empty()).then(|| vec![Selector::Uuid(entry.to_owned())])
-            }
-            _ if is_bare_uuid(entry) => Some(vec![Selector::Uuid(entry.to_owned())]),
-            (Some((first, last)), _) => {
-                let cards = number(first)?..=number(last)?;
-                (!cards.is_empty()).then(|| cards.map(|card| Selector::Id(card, None)).collect())
-            }
-            (_, Some((card, slice))) => Some(vec![Selector::Id(number(card)?, Some(number(slice)?))]),
-            _ => Some(vec![Selector::Id(number(entry)?, None)]),
+        if let Some((kind, rest)) = entry.split_once('-')
+            && (kind.eq_ignore_ascii_case("GPU") || kind.eq_ignore_ascii_case("MIG"))
+        {
+            (!rest.is_empty()).then(|| vec![Selector::Uuid(entry.to_owned())])
+        } else if is_bare_uuid(entry) {
+            Some(vec![Selector::Uuid(entry.to_owned())])
+        } else if let Some((first, last)) = entry.split_once('-') {
+            let cards = number(first)?..=number(last)?;
+            (!cards.is_empty()).then(|| cards.map(|card| Selector::Id(card, None)).collect())
+        } else if let Some((card, slice)) = entry.split_once(':') {
+            Some(vec![Selector::Id(number(card)?, Some(number(slice)?))])
+        } else {
+            Some(vec![Selector::Id(number(entry)?, None)])
         }
     }
 
@@ -57,40 +60,45 @@ impl Selector {
             Selector::Id(card, slice) => gpu.card == *card && (slice.is_none() || gpu.slice == *slice),
             Selector::Uuid(prefix) => {
                 gpu.uuid.iter().chain(&gpu.card_uuid).any(|uuid| uuid.starts_with(prefix))
-                    || names_by_instances(prefix, gpu) == Some(true)
+                    || matches_instance_name(prefix, gpu) == Some(true)
             }
         }
     }
 
-    /// One GPU, or the slices of one card.
+    /// Finds the one GPU, or the slices of the one card, that this selects. Fails if it selects none, or is ambiguous.
     pub fn find<'a>(&self, gpus: &'a [Gpu]) -> Result<Vec<&'a Gpu>> {
         let found: Vec<_> = gpus.iter().filter(|gpu| self.matches(gpu)).collect();
-        let ids = |gpus: &mut dyn Iterator<Item = &Gpu>| text::join(gpus.map(Gpu::id), ", ");
         let Some(first) = found.first() else {
-            bail!("there is no GPU {self}\nThis host has: {}. `gpulock status` shows them.", ids(&mut gpus.iter()))
+            let all = text::join(gpus.iter().map(Gpu::id), ", ");
+            bail!("there is no GPU {self}\nThis host has: {all}. `gpulock status` shows them.")
         };
-        let names_a_card = found.iter().all(|gpu| gpu.card == first.card)
-            && !matches!(self, Selector::Uuid(prefix) if !first.card_uuid.iter().any(|uuid| uuid.starts_with(prefix)));
+        let names_the_card = match self {
+            Selector::Id(..) => true,
+            Selector::Uuid(prefix) => first.card_uuid.as_ref().is_some_and(|uuid| uuid.starts_with(prefix)),
+        };
+        let is_one_card = names_the_card && found.iter().all(|gpu| gpu.card == first.card);
         ensure!(
-            found.len() == 1 || names_a_card,
+            found.len() == 1 || is_one_card,
             "{self} could be any of the GPUs {}\nGive more of the UUID.",
-            ids(&mut found.iter().copied())
+            text::join(found.iter().map(|gpu| gpu.id()), ", ")
         );
         Ok(found)
     }
 }
 
-/// A UUID without its `GPU-`, or at least the first eight digits of one.
+/// Whether this is a UUID without its `GPU-`, or at least the first eight digits of one.
 fn is_bare_uuid(entry: &str) -> bool {
     entry.split('-').next().is_some_and(|first| first.len() == 8)
         && entry.chars().all(|c| c.is_ascii_hexdigit() || c == '-')
 }
 
-/// Reads `MIG-GPU-CARD/GPU INSTANCE/COMPUTE INSTANCE`, which CUDA accepts beside a slice's own UUID.
-fn names_by_instances(name: &str, gpu: &Gpu) -> Option<bool> {
-    let [card, outer, inner] = name.split('/').collect::<Vec<_>>()[..] else { return None };
+/// Whether `name` means this slice, in the form `MIG-GPU-CARD/GPU INSTANCE/COMPUTE INSTANCE`.
+///
+/// CUDA accepts that form as well as a slice's own UUID. None also means no.
+fn matches_instance_name(name: &str, gpu: &Gpu) -> Option<bool> {
+    let [card, gpu_instance, compute_instance] = name.split('/').collect::<Vec<_>>()[..] else { return None };
     let (kind, card) = card.split_once('-')?;
-    let instances = (outer.parse().ok()?, inner.parse().ok()?);
+    let instances = (gpu_instance.parse().ok()?, compute_instance.parse().ok()?);
     Some(kind.eq_ignore_ascii_case("MIG") && gpu.card_uuid.as_ref()?.starts_with(card) && gpu.instances? == instances)
 }
 

@@ -1,7 +1,7 @@
 //! A tiny CUDA context that makes nvidia-smi show a GPU as taken.
 //!
-//! A context does not survive exec, so each lives in a helper of its own. That also pins a failure
-//! on one card, and suits MIG, where a process gets only one slice.
+//! A context does not survive exec, so each lives in a helper of its own. That also shows which card
+//! a failure is on, and suits MIG, where a process gets only one slice.
 //! The context has its stack, printf and heap limits at 0, and a single connection.
 
 use std::time::{Duration, Instant};
@@ -23,7 +23,7 @@ pub struct Touch {
 }
 
 impl Touch {
-    /// Does not wait for the context.
+    /// Starts the helper, but does not wait for its context.
     pub fn start(gpu: &Uuid) -> Result<Touch> {
         let helper = Helper::spawn(c"gpulock-touch", &[], |channel| serve(channel, gpu))?;
         Ok(Touch { gpu: gpu.clone(), helper, is_open: false })
@@ -31,10 +31,10 @@ impl Touch {
 
     /// Whether its helper has died, or has said that it can make no context. Does not wait.
     pub fn has_failed(&mut self) -> bool {
-        self.helper.has_reply_by(Instant::now()) && self.reply().is_err()
+        self.helper.has_reply_by(Instant::now()) && self.receive_reply().is_err()
     }
 
-    fn reply(&mut self) -> Result<(), Failure> {
+    fn receive_reply(&mut self) -> Result<(), Failure> {
         let reply = self.helper.channel.receive().unwrap_or(Err(Failure::Card("libcuda crashed".to_owned())));
         self.is_open = reply.is_ok();
         reply
@@ -43,15 +43,15 @@ impl Touch {
 
 pub enum TouchResult {
     Open(Touch),
-    /// Others leave no room for a context, and why.
+    /// Other processes leave no room for a context. The text says why.
     Occupied(String),
     Failed(String),
 }
 
-/// Touches the GPUs side by side.
+/// Touches all the GPUs in parallel, and waits for the results.
 pub fn open(gpus: &[Uuid], timeout: Duration) -> Result<Vec<TouchResult>> {
     let deadline = Instant::now() + timeout;
-    let outcome = |mut touch: Touch| {
+    let wait_for_result = |mut touch: Touch| {
         if !touch.helper.has_reply_by(deadline) {
             bail!(
                 "the NVIDIA driver did not finish the touch within {}\nSee whether `nvidia-smi` hangs too, \
@@ -59,7 +59,7 @@ pub fn open(gpus: &[Uuid], timeout: Duration) -> Result<Vec<TouchResult>> {
                 units::show_exact_duration(timeout)
             );
         }
-        match touch.reply() {
+        match touch.receive_reply() {
             Ok(()) => Ok(TouchResult::Open(touch)),
             Err(Failure::Card(why)) => Ok(TouchResult::Failed(why)),
             Err(Failure::NoDevice) => Ok(TouchResult::Failed("CUDA does not find it".to_owned())),
@@ -67,43 +67,50 @@ pub fn open(gpus: &[Uuid], timeout: Duration) -> Result<Vec<TouchResult>> {
             Err(Failure::Host(why)) => Err(impossible(&why)),
         }
     };
-    gpus.iter().map(Touch::start).collect::<Result<Vec<_>>>()?.into_iter().map(outcome).collect()
+    let touches = gpus.iter().map(Touch::start).collect::<Result<Vec<_>>>()?;
+    touches.into_iter().map(wait_for_result).collect()
 }
 
 /// Fails if no touch could work, so that this is known before a wait.
 pub fn check_possible(timeout: Duration) -> Result<()> {
     let helper = Helper::spawn(c"gpulock-touch", &[], |channel| {
-        channel.send(&Cuda::load().and_then(|cuda| cuda.first_device()).map(drop))
+        let started = Cuda::load().and_then(|cuda| cuda.first_device());
+        channel.send(&started.map(|_device| ()));
     })?;
-    match helper.has_reply_by(Instant::now() + timeout).then(|| helper.channel.receive::<Result<(), Failure>>()) {
-        Some(Some(Err(Failure::Host(why)))) => Err(impossible(&why)),
-        _ => Ok(()),
+    if helper.has_reply_by(Instant::now() + timeout)
+        && let Some(Err(Failure::Host(why))) = helper.channel.receive::<Result<(), Failure>>()
+    {
+        return Err(impossible(&why));
     }
+    Ok(())
 }
 
 fn impossible(why: &str) -> anyhow::Error {
     anyhow!("cannot touch the GPU: {why}\nOr leave out --touch.")
 }
 
-/// Returns once the contexts are destroyed: until then the driver lists them, and the GPU looks busy.
+/// Closes the contexts, and waits until they are destroyed. Until then the driver lists them, and the GPU looks busy.
 pub fn close(mut touches: Vec<Touch>) {
     touches.retain(|touch| touch.is_open);
     let deadline = Instant::now() + CLOSING;
-    touches.iter().for_each(|touch| touch.helper.channel.send(&()));
+    for touch in &touches {
+        touch.helper.channel.send(&());
+    }
     for touch in touches {
         touch.helper.has_reply_by(deadline);
     }
 }
 
+/// The helper's work. It opens a context, replies, and keeps the context until it is told to close it.
 fn serve(channel: &Channel, gpu: &Uuid) {
     set_helper_variable(channel, mask::NAME, &gpu.for_mask());
-    // With its limits at 0, this halves the context: 261 MiB in place of 526 on an H100.
+    // Together with the limits at 0, this halves the context: 261 MiB in place of 526 on an H100.
     set_helper_variable(channel, "CUDA_DEVICE_MAX_CONNECTIONS", "1");
-    let kept = Cuda::load().and_then(|cuda| {
+    let result = Cuda::load().and_then(|cuda| {
         let _context = cuda.open(cuda.first_device()?)?;
         channel.send(&Ok::<(), Failure>(()));
         channel.receive::<()>();
         Ok(())
     });
-    channel.send(&kept);
+    channel.send(&result);
 }

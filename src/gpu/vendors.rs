@@ -1,11 +1,12 @@
-//! Whose cards a host has, as far as that shows with no driver of NVIDIA's.
+//! Finds which vendors' cards a host has, without NVIDIA's driver.
 
 use std::fs;
 use std::path::Path;
 
+// PCI vendor ids.
 const NVIDIA: &str = "0x10de";
 const AMD: &str = "0x1002";
-/// Display controllers, and the accelerators that have no display.
+/// The PCI classes of display controllers, and of accelerators that have no display.
 const CARD_CLASSES: [&str; 2] = ["0x03", "0x12"];
 
 pub(super) fn has_only_amd_cards() -> bool {
@@ -14,6 +15,6 @@ pub(super) fn has_only_amd_cards() -> bool {
     let cards = devices.filter(|device| CARD_CLASSES.iter().any(|class| field(device, "class").starts_with(class)));
     let vendors: Vec<_> = cards.map(|card| field(&card, "vendor")).collect();
     // A container may show only the device node.
-    let has = |vendor: &str, node: &str| vendors.iter().any(|it| it.trim() == vendor) || Path::new(node).exists();
+    let has = |vendor: &str, node: &str| vendors.iter().any(|found| found.trim() == vendor) || Path::new(node).exists();
     has(AMD, "/dev/kfd") && !has(NVIDIA, "/dev/nvidiactl")
 }
