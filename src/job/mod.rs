@@ -20,15 +20,18 @@ use crate::sys::process::ProcessId;
 use crate::sys::procfs::{self, FileId};
 use process_table::ProcessInfo;
 
+/// The variable that has the id of a process's reservation.
 pub const ID: &str = "GPULOCK_ID";
-/// The ids around a nested reservation, outermost first. Should it end, its job is still within those.
+/// The variable that lists the ids of the reservations around a nested one, outermost first.
+/// If the nested reservation ends, its processes are still within the outer ones.
 pub const PARENTS: &str = "GPULOCK_PARENTS";
 
-/// gpulock's own processes inherit a job's variables, and are no part of it.
+/// gpulock's own processes, each named `gpulock-NAME`. They inherit a job's variables, but are not part of the job.
 const HELPERS: [&str; 5] = ["keeper", "anchor", "driver", "touch", "submit"];
-/// Programs that have a daemon start the work.
+/// Programs that ask a daemon to start a container. The container's processes do not descend from the job.
 const CONTAINER_CLIENTS: [&str; 6] = ["docker", "docker-compose", "nvidia-docker", "podman", "nerdctl", "ctr"];
 
+/// Whether a process is part of a job.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Membership {
     Inside,
@@ -36,21 +39,24 @@ pub enum Membership {
     Unknown,
 }
 
+/// The facts that are needed to recognize one job's processes.
 pub struct JobProcesses {
     pub id: Id,
     owner: u32,
-    /// The command, and the processes that were found to be the job's before their ancestors went.
+    /// The command, and the processes that were already found to be in the job. They stay in it if their parents end.
     known: HashSet<ProcessId>,
-    /// When a run began. What its process had started before is no part of it.
+    /// When a run began. The children that its process had before then are not part of the job.
     since: Moment,
     lifeline: Option<FileId>,
-    /// False if its label is damaged or from another container, so that descent cannot be traced.
+    /// Whether the command's descendants can be found. False if the label is damaged or from another container.
     is_traceable: bool,
     has_container_client: OnceCell<bool>,
 }
 
 impl JobProcesses {
-    /// As the lock folder describes it. Anyone can write there, so this must never add to who is signalled.
+    /// The job as the lock folder describes it.
+    ///
+    /// Anyone can write in that folder, so the result must never be the reason that a process is signalled.
     pub fn of(ledger: &Ledger, reservation: &Reservation, table: &ProcessTable) -> JobProcesses {
         let holder = &reservation.holder;
         let label = reservation.label.as_ref().filter(|label| label.job.local_pid().is_some());
@@ -59,12 +65,12 @@ impl JobProcesses {
         let left_behind = label.iter().flat_map(|label| &label.kept_by).filter_map(|pid| table.get(*pid));
         let newest = label.and_then(|label| label.kept_by_ticks).unwrap_or(u64::MAX);
         let left_behind = left_behind
-            .filter(|facts| (since..=newest).contains(&facts.id.started) && facts.owner() == Some(holder.owner));
+            .filter(|process| (since..=newest).contains(&process.id.started) && process.owner() == Some(holder.owner));
         let lifeline = ledger.job_lifeline(holder).ok().flatten().and_then(|file| file.metadata().ok());
         JobProcesses {
             id: holder.id,
             owner: holder.owner,
-            known: left_behind.map(|facts| facts.id).chain(command).collect(),
+            known: left_behind.map(|process| process.id).chain(command).collect(),
             since: Moment::at(since),
             lifeline: lifeline.map(|metadata| procfs::file_id(&metadata)),
             is_traceable: label.is_some(),
@@ -72,29 +78,39 @@ impl JobProcesses {
         }
     }
 
-    /// For ending a job whose keeper was killed. It takes the kernel's word for who carries the id or the lifeline,
-    /// and a label's only if that is surely this job's. In doubt, a process is left out.
+    /// The job of a keeper that was killed, checked well enough that its processes may be signalled.
+    ///
+    /// The kernel says which processes carry the id or the lifeline, and that is trusted. The label is trusted only
+    /// if it surely belongs to this job. In doubt, a process is left out.
     pub fn without_keeper(ledger: &Ledger, reservation: &Reservation) -> JobProcesses {
         let table = ProcessTable::default();
         let mut job = JobProcesses::of(ledger, reservation, &table);
-        let all = procfs::pids().into_iter().filter_map(|pid| table.get(pid));
-        let marked: HashSet<_> = all.filter(|it| !is_helper(it) && job.marks(it)).map(|it| it.id).collect();
+        let carriers: HashSet<_> = procfs::pids()
+            .into_iter()
+            .filter_map(|pid| table.get(pid))
+            .filter(|process| !is_helper(process) && job.carries_id_or_lifeline(process))
+            .map(|process| process.id)
+            .collect();
         let label = reservation.label.as_ref().filter(|label| {
-            label.job.process().is_some_and(|command| !compat::may_be_swapped(&label.job) || marked.contains(&command))
+            label
+                .job
+                .process()
+                .is_some_and(|command| !compat::may_be_swapped(&label.job) || carriers.contains(&command))
         });
-        // A pid with no start time may have been given out again.
+        // If the label gives a pid with no start time, that pid may belong to another process by now.
         let is_sure = |process: ProcessId| {
-            label.is_some_and(|it| it.kept_by_ticks.is_some() || it.job.process() == Some(process))
+            label.is_some_and(|label| label.kept_by_ticks.is_some() || label.job.process() == Some(process))
         };
         job.known.retain(|process| is_sure(*process) && procfs::owner(process.pid) == Some(job.owner));
-        job.known.extend(marked);
-        // What began in the very tick of the grant may have begun before it.
-        let labelled = label.and_then(|label| label.since_ticks?.checked_add(1)).map(Moment::at);
-        let marked = || ledger.marks(&reservation.holder)?.since.map(Moment::after_uptime);
-        job.since = labelled.or_else(marked).unwrap_or_else(Moment::now);
+        job.known.extend(carriers);
+        // Start one tick later, because a process from the same tick as the grant may be older than the grant.
+        let from_label = label.and_then(|label| label.since_ticks?.checked_add(1)).map(Moment::at);
+        let from_marks = || ledger.marks(&reservation.holder)?.since.map(Moment::after_uptime);
+        job.since = from_label.or_else(from_marks).unwrap_or_else(Moment::now);
         job
     }
 
+    /// Whether the process is already known to be in the job. This reads nothing from /proc.
     pub fn knows(&self, process: ProcessId) -> bool {
         self.known.contains(&process)
     }
@@ -105,9 +121,10 @@ impl JobProcesses {
     }
 
     pub fn has_the_lifeline(&self, process: &ProcessInfo) -> bool {
-        self.lifeline.is_some_and(|it| process.lifelines().contains(&it))
+        self.lifeline.is_some_and(|lifeline| process.lifelines().contains(&lifeline))
     }
 
+    /// Like `includes`, but it tells a process that is surely outside the job from one that may be inside.
     pub fn membership(&self, table: &ProcessTable, pid: i32) -> Membership {
         let Some(process) = table.get(pid) else { return Membership::Unknown };
         if self.includes(table, pid) {
@@ -123,6 +140,7 @@ impl JobProcesses {
         if could_be_ours { Membership::Unknown } else { Membership::Outside }
     }
 
+    /// Whether the process is surely in the job, by itself or through an ancestor.
     pub fn includes(&self, table: &ProcessTable, pid: i32) -> bool {
         for process in table.ancestry(pid).take_while(|process| !is_helper(process)) {
             if self.known.contains(&process.id) {
@@ -131,20 +149,20 @@ impl JobProcesses {
             if self.since.is_after(process.id) {
                 return false;
             }
-            if self.marks(&process) {
+            if self.carries_id_or_lifeline(&process) {
                 return true;
             }
         }
         false
     }
 
-    fn marks(&self, process: &ProcessInfo) -> bool {
+    fn carries_id_or_lifeline(&self, process: &ProcessInfo) -> bool {
         let is_owners = process.owner() == Some(self.owner);
         let has_id = || process.job_ids().is_some_and(|ids| ids.contains(&self.id));
         ((is_owners || process.is_in_container()) && has_id()) || (is_owners && self.has_the_lifeline(process))
     }
 
-    /// Its live processes among these pids, oldest first.
+    /// The job's live processes among these pids, oldest first.
     pub fn processes(&self, table: &ProcessTable, pids: &[i32]) -> Vec<ProcessId> {
         let live = pids.iter().filter_map(|pid| table.get(*pid)).filter(|process| !process.stat.ended);
         let mut found: Vec<_> = live.map(|process| process.id).filter(|id| self.includes(table, id.pid)).collect();
@@ -154,39 +172,43 @@ impl JobProcesses {
 
     fn has_container_client(&self, table: &ProcessTable) -> bool {
         *self.has_container_client.get_or_init(|| {
-            let is_client = |pid: &i32| table.get(*pid).is_some_and(|it| CONTAINER_CLIENTS.contains(&&*it.stat.name));
+            let is_client = |pid: &i32| {
+                table.get(*pid).is_some_and(|process| CONTAINER_CLIENTS.contains(&process.stat.name.as_str()))
+            };
             procfs::pids().into_iter().filter(is_client).any(|pid| self.includes(table, pid))
         })
     }
 }
 
-/// The reservations that a process's variables say that it is in, innermost first.
+/// The reservations that a process is in according to its variables, innermost first.
 pub fn ids_in(variable: impl Fn(&str) -> Option<String>) -> Vec<Id> {
     let Some(id) = variable(ID) else { return Vec::new() };
     let parents = variable(PARENTS).unwrap_or_default();
     [id.as_str()].into_iter().chain(parents.rsplit(',')).filter_map(|id| id.parse().ok()).collect()
 }
 
+/// Whether the process has the name of one of gpulock's own, such as a keeper or a touch.
 pub fn is_helper(process: &ProcessInfo) -> bool {
-    process
-        .stat
-        .name
-        .strip_prefix("gpulock-")
-        .is_some_and(|role| HELPERS.contains(&role) || compat::HELPERS_OF_0_1.contains(&role))
+    let Some(role) = process.stat.name.strip_prefix("gpulock-") else { return false };
+    HELPERS.contains(&role) || compat::HELPERS_OF_0_1.contains(&role)
 }
 
-/// Whether a job is, or may be, on a GPU. `touches` are the pids of its touch contexts, which are not use.
+/// Whether a job is, or may be, on a GPU. `touches` are the pids of its touch contexts, which do not count as use.
 pub fn may_use(rule: &BusyRule, usage: &Usage, touches: &[i32], membership: impl Fn(i32) -> Membership) -> bool {
     let is_touch = |client: &Client| touches.contains(&client.pid);
     let is = |client: &Client, wanted| !is_touch(client) && membership(client.pid) == wanted;
-    // In a container the driver may list the touch under the host's pid for it.
+
+    // In a container, the driver may list the touch under its pid on the host. So if the touch is not in the list,
+    // one unknown process is taken to be the touch.
     let has_unlisted_touch = !touches.is_empty() && !usage.processes.iter().any(is_touch);
-    let could_be_it = |client: &&Client| has_unlisted_touch && rule.counts(client) && is(client, Membership::Unknown);
-    let disguised = usage.processes.iter().find(could_be_it).map(|client| client.pid);
-    // An MPS server may be at work for clients that are not listed.
-    let is_strangers = |client: &Client| !client.is_mps_server && is(client, Membership::Outside);
-    let is_excused = |client: &Client| is_touch(client) || Some(client.pid) == disguised || is_strangers(client);
-    // A process of the job's own is use even if it only draws.
+    let could_be_touch = |client: &&Client| rule.counts(client) && is(client, Membership::Unknown);
+    let assumed_touch =
+        if has_unlisted_touch { usage.processes.iter().find(could_be_touch).map(|client| client.pid) } else { None };
+
+    // An MPS server is never an outsider, because it may be working for clients that the driver does not list.
+    let is_outsider = |client: &Client| !client.is_mps_server && is(client, Membership::Outside);
+    let is_excused = |client: &Client| is_touch(client) || Some(client.pid) == assumed_touch || is_outsider(client);
+    // One of the job's own processes counts as use even if it only draws.
     usage.may_hide_processes
         || usage.processes.iter().any(|client| is(client, Membership::Inside))
         || rule.reason(usage, is_excused).is_some()

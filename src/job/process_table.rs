@@ -11,10 +11,11 @@ use crate::sys::procfs::{self, Environment, FileId, MemoryFiles, Stat, Status};
 
 #[derive(Default)]
 pub struct ProcessTable {
-    facts: RefCell<HashMap<i32, Option<Rc<ProcessInfo>>>>,
+    processes: RefCell<HashMap<i32, Option<Rc<ProcessInfo>>>>,
     files: Rc<MemoryFiles>,
 }
 
+/// One process in the table. All but `id` and `stat` is read from /proc when it is first needed.
 pub struct ProcessInfo {
     pub id: ProcessId,
     pub stat: Stat,
@@ -26,31 +27,40 @@ pub struct ProcessInfo {
 }
 
 impl ProcessTable {
-    /// None for a pid that is no process's.
+    /// None if no process has this pid. A thread does not count as a process.
     pub fn get(&self, pid: i32) -> Option<Rc<ProcessInfo>> {
-        let read = || {
-            let stat = procfs::stat(pid).filter(|stat| !stat.is_thread)?;
-            let id = ProcessId { started: stat.started, pid };
-            let (status, in_container, job_ids, lifelines) = Default::default();
-            Some(Rc::new(ProcessInfo { id, stat, files: self.files.clone(), status, in_container, job_ids, lifelines }))
-        };
-        self.facts.borrow_mut().entry(pid).or_insert_with(read).clone()
+        self.processes.borrow_mut().entry(pid).or_insert_with(|| self.read(pid).map(Rc::new)).clone()
     }
 
-    /// For other reads in the same look, so that they share its thread.
+    fn read(&self, pid: i32) -> Option<ProcessInfo> {
+        let stat = procfs::stat(pid).filter(|stat| !stat.is_thread)?;
+        Some(ProcessInfo {
+            id: ProcessId { started: stat.started, pid },
+            stat,
+            files: self.files.clone(),
+            status: OnceCell::new(),
+            in_container: OnceCell::new(),
+            job_ids: OnceCell::new(),
+            lifelines: OnceCell::new(),
+        })
+    }
+
+    /// The table's reader of `environ` and `cmdline`. Other code can use it too, and so need not start another thread.
     pub fn files(&self) -> &MemoryFiles {
         &self.files
     }
 
+    /// Whether an earlier `get` found a process with this pid.
     pub fn has_seen(&self, pid: i32) -> bool {
-        self.facts.borrow().get(&pid).is_some_and(Option::is_some)
+        self.processes.borrow().get(&pid).is_some_and(Option::is_some)
     }
 
     /// The process, its parent, and so on.
     pub fn ancestry(&self, pid: i32) -> impl Iterator<Item = Rc<ProcessInfo>> {
-        // A parent that is younger than its child is another process under the same pid.
-        let parent =
-            |child: &Rc<ProcessInfo>| self.get(child.stat.parent).filter(|up| up.id.started <= child.id.started);
+        // A parent that is younger than its child is really another process, which has reused the parent's pid.
+        let parent = |child: &Rc<ProcessInfo>| {
+            self.get(child.stat.parent).filter(|parent| parent.id.started <= child.id.started)
+        };
         std::iter::successors(self.get(pid), parent).take(1000)
     }
 }
@@ -64,21 +74,23 @@ impl ProcessInfo {
         Some(self.status()?.owner)
     }
 
-    /// None if that cannot be told.
+    /// Whether the process is in a container that we are not in. None if we cannot tell.
     pub fn in_container(&self) -> Option<bool> {
-        *self.in_container.get_or_init(|| container::has(self.id.pid))
+        *self.in_container.get_or_init(|| container::contains(self.id.pid))
     }
 
+    /// Whether the process is surely in such a container.
     pub fn is_in_container(&self) -> bool {
         self.in_container() == Some(true)
     }
 
-    /// The reservations that its variables name, innermost first. None if we may not look.
+    /// The reservations that the process's variables name, innermost first. None if we cannot read the variables.
     pub fn job_ids(&self) -> Option<&[Id]> {
         let ids = |variables: Environment| super::ids_in(|name| variables.get(name));
         self.job_ids.get_or_init(|| Environment::of(self.id.pid, &self.files).map(ids)).as_deref()
     }
 
+    /// The job lifelines that the process keeps alive.
     pub fn lifelines(&self) -> &[FileId] {
         self.lifelines.get_or_init(|| procfs::files_open_for_reading(self.id.pid, names::JOB))
     }

@@ -18,7 +18,7 @@ const NONE: Option<&str> = None;
 
 /// Closes every `/dev/nvidiaN` whose minor number is not in `open`.
 pub fn to_minors(open: &[u32]) -> Result<()> {
-    enter_namespace().and_then(|()| close_nodes(open)).map_err(|error| {
+    enter_mount_namespace().and_then(|()| close_nodes(open)).map_err(|error| {
         anyhow!(
             "cannot confine the command: {error:#}\nThis host must allow user namespaces: see the sysctls \
              user.max_user_namespaces and kernel.apparmor_restrict_unprivileged_userns. Or leave out --confine."
@@ -26,7 +26,9 @@ pub fn to_minors(open: &[u32]) -> Result<()> {
     })
 }
 
-/// After a boot, the first CUDA program loads this module through a setuid helper, which a user namespace disarms.
+/// Loads the `nvidia_uvm` kernel module if it is missing.
+///
+/// After a boot, the first CUDA program loads it through a setuid program. That does not work in a user namespace.
 pub fn load_cuda_module() {
     if !Path::new("/dev/nvidia-uvm").exists() {
         let mut modprobe = Command::new("nvidia-modprobe");
@@ -34,38 +36,44 @@ pub fn load_cuda_module() {
     }
 }
 
-/// Tries it in another process, so that a host that forbids it is known before any wait.
+/// Fails if the host forbids confinement. It tries in a child process, so that the user learns this before any wait.
 pub fn check_allowed() -> Result<()> {
     let complaint = fork::in_child(|_| to_minors(&[]).err().map(|error| error.to_string()).unwrap_or_default())?;
     ensure!(complaint.is_empty(), "{complaint}");
     Ok(())
 }
 
-fn enter_namespace() -> Result<()> {
+fn enter_mount_namespace() -> Result<()> {
     // Root needs no user namespace, and would lose its powers in one.
     if unshare(CloneFlags::CLONE_NEWNS).is_err() {
-        let (uid, gid) = (Uid::effective(), Gid::effective());
-        let enter = || unshare(CloneFlags::CLONE_NEWUSER | CloneFlags::CLONE_NEWNS);
-        // This is refused to a process with threads, and one that was just joined takes a moment to go.
-        let deadline = Instant::now() + Duration::from_secs(1);
-        let mut entered = enter();
-        while entered == Err(Errno::EINVAL) && Instant::now() < deadline {
-            std::thread::sleep(Duration::from_millis(1));
-            entered = enter();
-        }
-        entered.context("cannot make a user namespace")?;
-        for (file, text) in [
-            ("setgroups", "deny".to_owned()),
-            ("uid_map", format!("{uid} {uid} 1")),
-            ("gid_map", format!("{gid} {gid} 1")),
-        ] {
-            fs::write(format!("/proc/self/{file}"), text).with_context(|| format!("cannot write {file}"))?;
-        }
+        enter_user_and_mount_namespaces()?;
     }
-    // The host's later mounts still arrive; ours stay here.
+    // The host's later mounts still show here, but our mounts do not show on the host.
     mount(NONE, "/", NONE, MsFlags::MS_REC | MsFlags::MS_SLAVE, NONE).context("cannot make the mounts private")
 }
 
+/// The process keeps its uid and gid in the new user namespace.
+fn enter_user_and_mount_namespaces() -> Result<()> {
+    let uid = Uid::effective();
+    let gid = Gid::effective();
+    let enter = || unshare(CloneFlags::CLONE_NEWUSER | CloneFlags::CLONE_NEWNS);
+    // The kernel refuses this while the process has other threads. A thread that was just joined takes a moment to go.
+    let deadline = Instant::now() + Duration::from_secs(1);
+    let mut entered = enter();
+    while entered == Err(Errno::EINVAL) && Instant::now() < deadline {
+        std::thread::sleep(Duration::from_millis(1));
+        entered = enter();
+    }
+    entered.context("cannot make a user namespace")?;
+    for (file, text) in
+        [("setgroups", "deny".to_owned()), ("uid_map", format!("{uid} {uid} 1")), ("gid_map", format!("{gid} {gid} 1"))]
+    {
+        fs::write(format!("/proc/self/{file}"), text).with_context(|| format!("cannot write {file}"))?;
+    }
+    Ok(())
+}
+
+/// Mounts each other GPU's node over itself with `nodev`, so that it cannot be opened.
 fn close_nodes(open: &[u32]) -> Result<()> {
     for entry in fs::read_dir("/dev").context("cannot list /dev")? {
         let node = entry?.path();

@@ -9,7 +9,7 @@ use nix::libc;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::resource::{Resource, getrlimit};
 
-/// Sleeps until a descriptor is readable or its other end has gone, and then returns true; or until the deadline.
+/// Sleeps until a descriptor is readable or its other end has gone. Returns false if the deadline comes first.
 ///
 /// Unlike ppoll, poll counts time spent stopped, so a process that is continued acts at once.
 pub fn wait(fds: &[BorrowedFd], deadline: Option<Instant>) -> bool {
@@ -28,6 +28,7 @@ pub fn wait(fds: &[BorrowedFd], deadline: Option<Instant>) -> bool {
     }
 }
 
+/// Whether the descriptor is readable or its other end has gone. Does not wait.
 pub fn is_ready(fd: impl AsFd) -> bool {
     wait(&[fd.as_fd()], Some(Instant::now()))
 }
@@ -42,24 +43,29 @@ pub fn earliest(deadlines: impl IntoIterator<Item = Option<Instant>>) -> Option<
     deadlines.into_iter().flatten().min()
 }
 
-/// Leaves a copy that survives exec, numbered clear of a script's `exec 3>log` or `exec 200>lock`.
+/// Makes a copy of the descriptor that stays open across exec.
+///
+/// The copy gets a high number, so that a script's `exec 3>log` or `exec 200>lock` does not close it.
 pub fn keep_across_exec(fd: BorrowedFd) -> nix::Result<()> {
-    fcntl(fd, FcntlArg::F_DUPFD(300)).or_else(|_| fcntl(fd, FcntlArg::F_DUPFD(10))).map(drop)
+    fcntl(fd, FcntlArg::F_DUPFD(300)).or_else(|_| fcntl(fd, FcntlArg::F_DUPFD(10)))?;
+    Ok(())
 }
 
-/// Closes every descriptor but those given, in rising order, and points the standard streams at nothing.
+/// Closes every descriptor that is not in `keep`, and points the standard streams at /dev/null. `keep` must be sorted.
 ///
 /// # Safety
 /// The owners of the other descriptors must never use or drop them again.
 pub(super) unsafe fn keep_only(keep: &[RawFd]) {
     let mut first = 3;
-    let mut closed = true;
+    let mut all_closed = true;
     for next in keep.iter().copied().chain([RawFd::MAX]) {
-        // SAFETY: the caller gave these descriptors up.
-        closed &= first >= next || unsafe { libc::syscall(libc::SYS_close_range, first, next - 1, 0) } == 0;
+        if first < next {
+            // SAFETY: the caller gave these descriptors up.
+            all_closed &= unsafe { libc::syscall(libc::SYS_close_range, first, next - 1, 0) } == 0;
+        }
         first = next.saturating_add(1);
     }
-    if !closed {
+    if !all_closed {
         // close_range came with Linux 5.9.
         for fd in super::procfs::numbers_in("/proc/self/fd") {
             if fd > 2 && !keep.contains(&fd) {
@@ -69,6 +75,8 @@ pub(super) unsafe fn keep_only(keep: &[RawFd]) {
         }
     }
     if let Ok(null) = File::options().read(true).write(true).open("/dev/null").or_else(|_| File::open("/")) {
-        let _ = (nix::unistd::dup2_stdin(&null), nix::unistd::dup2_stdout(&null), nix::unistd::dup2_stderr(&null));
+        let _ = nix::unistd::dup2_stdin(&null);
+        let _ = nix::unistd::dup2_stdout(&null);
+        let _ = nix::unistd::dup2_stderr(&null);
     }
 }

@@ -1,4 +1,4 @@
-//! Child processes, and detached ones that work out of the command's sight.
+//! Starts child processes, and detached processes, which the command does not see as its children.
 
 use std::ffi::CStr;
 use std::io::{self, BufRead, BufReader, Read, Write};
@@ -31,7 +31,7 @@ pub fn fork() -> nix::Result<Option<Pid>> {
     })
 }
 
-/// Ends the process without the destructors of what it inherited, or a driver's exit handlers.
+/// Ends the process at once. It runs no destructors of inherited values, and no exit handlers of a driver.
 pub fn exit(status: u8) -> ! {
     // SAFETY: _exit has no preconditions.
     unsafe { libc::_exit(status.into()) }
@@ -39,15 +39,16 @@ pub fn exit(status: u8) -> ! {
 
 /// Waits for a child, and returns its status as a shell gives it.
 pub fn reap(child: Pid) -> Result<u8> {
-    // Not through nix, which has no name for a real-time signal.
+    // This uses rustix, because nix cannot report that a real-time signal ended the child.
     let child = rustix::process::Pid::from_raw(child.as_raw());
     let (_, status) =
         rustix::process::waitpid(child, rustix::process::WaitOptions::empty())?.context("lost track of the job")?;
     Ok(super::process::shell_status(status.as_raw()))
 }
 
-/// Runs `work` in a child, and returns the text that it gives: none, if it was killed.
-/// `work` is shown the descriptor that the text goes through, which it must leave open.
+/// Runs `work` in a child, and returns the text that `work` returns. The text is empty if the child was killed.
+///
+/// `work` is given the pipe that carries the text, and must leave it open.
 pub fn in_child(work: impl FnOnce(BorrowedFd) -> String) -> Result<String> {
     let (mut reader, mut writer) = io::pipe().context("cannot make a pipe; check `ulimit -n`")?;
     let Some(child) = fork().context(CANNOT_FORK)? else {
@@ -58,7 +59,7 @@ pub fn in_child(work: impl FnOnce(BorrowedFd) -> String) -> Result<String> {
     drop(writer);
     // This fails where SIGCHLD is ignored, but only once the child has gone.
     let _ = waitpid(child, None);
-    // One read, because a grandchild may have the pipe open for a while yet.
+    // Read only once, and not to the end, because a grandchild may keep the pipe open for a while.
     let mut text = [0; 4096];
     let length = reader.read(&mut text)?;
     Ok(String::from_utf8_lossy(&text[..length]).into_owned())
@@ -75,17 +76,22 @@ impl KeptFds {
     }
 }
 
-/// Runs `work` in a process that is not our child, has a session and a command line of its own, holds
-/// only the descriptors in `keep`, and is deaf to every signal that can be blocked. Returns its pid.
+/// Runs `work` in a detached process, and returns its pid.
+///
+/// That process is not our child, and has its own session and command line. It holds only the descriptors in `keep`,
+/// and blocks every signal that can be blocked.
 ///
 /// `work` must use no descriptor from outside but those in `keep`.
 pub fn detach(name: &CStr, keep: KeptFds, work: impl FnOnce()) -> Result<i32> {
     let _blocked = Blocked::new(&SigSet::all())?;
-    // A subreaper would get the orphan back as its child.
-    let subreaper = prctl::get_child_subreaper() == Ok(true) && prctl::set_child_subreaper(false).is_ok();
+    // We fork twice, so that the new process is an orphan. A subreaper would get that orphan back as its child.
+    let was_subreaper = prctl::get_child_subreaper() == Ok(true) && prctl::set_child_subreaper(false).is_ok();
     let pid = in_child(|reply| {
-        // This much is done before the caller goes on, however late the new process is scheduled.
-        let _ = (nix::unistd::setsid(), nix::unistd::chdir("/"), prctl::set_name(name));
+        // The caller waits for this first child. So these steps are done before the caller goes on, however late the
+        // second child is scheduled.
+        let _ = nix::unistd::setsid();
+        let _ = nix::unistd::chdir("/");
+        let _ = prctl::set_name(name);
         start::set_command_line(name.to_bytes());
         let mut with_reply = [&keep.0[..], &[reply.as_raw_fd()]].concat();
         with_reply.sort_unstable();
@@ -101,24 +107,24 @@ pub fn detach(name: &CStr, keep: KeptFds, work: impl FnOnce()) -> Result<i32> {
             Err(_) => String::new(),
         }
     });
-    if subreaper {
+    if was_subreaper {
         prctl::set_child_subreaper(true)?;
     }
     pid?.parse().ok().context(CANNOT_FORK)
 }
 
-/// One end of a conversation in lines of JSON, where the two ends take turns.
+/// One end of a socket that carries lines of JSON. The two ends must take turns to send.
 pub struct Channel(UnixStream);
 
 impl Channel {
     pub fn send(&self, message: &impl Serialize) {
         if let Ok(text) = serde_json::to_string(message) {
-            // A failure shows as the end of the conversation.
+            // If this fails, the next `receive` returns None.
             let _ = (&self.0).write_all((text + "\n").as_bytes());
         }
     }
 
-    /// None once the other end has gone.
+    /// Waits for the next message. None once the other end has gone.
     pub fn receive<T: DeserializeOwned>(&self) -> Option<T> {
         let mut text = String::new();
         BufReader::new(&self.0).read_line(&mut text).ok()?;
@@ -136,23 +142,12 @@ impl Helper {
     pub fn spawn(name: &CStr, keep: &[BorrowedFd], work: impl FnOnce(&Channel) + Send) -> Result<Helper> {
         let (ours, theirs) = UnixStream::pair().context("cannot make a socket; check `ulimit -n`")?;
         let theirs = Channel(theirs);
-        let pid = detach(name, KeptFds::of(keep.iter().copied().chain([theirs.0.as_fd()])), || {
-            std::thread::scope(|scope| {
-                // A driver's code gets an ordinary thread, with a guarded stack of the usual size.
-                let worker = std::thread::Builder::new().stack_size(8 << 20).spawn_scoped(scope, || {
-                    work(&theirs);
-                    exit(0)
-                });
-                // With no events asked for, poll reports only the hang-up.
-                let mut hang_up = [PollFd::new(theirs.0.as_fd(), PollFlags::empty())];
-                while worker.is_ok() && poll(&mut hang_up, PollTimeout::NONE).is_err() {}
-                exit(0)
-            })
-        })?;
+        let keep = KeptFds::of(keep.iter().copied().chain([theirs.0.as_fd()]));
+        let pid = detach(name, keep, || work_until_hang_up(&theirs, work))?;
         Ok(Helper { pid, channel: Channel(ours) })
     }
 
-    /// Whether it spoke or ended before the deadline.
+    /// Waits until the helper sends a message or ends. Returns false if the deadline comes first.
     pub fn has_reply_by(&self, deadline: Instant) -> bool {
         fd::wait(&[self.as_fd()], Some(deadline))
     }
@@ -164,7 +159,24 @@ impl AsFd for Helper {
     }
 }
 
-/// Sets a variable in a helper, for a library that it has yet to load.
+/// A helper's whole life. It exits when `work` returns or the channel's other end closes, even if `work` hangs.
+fn work_until_hang_up(channel: &Channel, work: impl FnOnce(&Channel) + Send) {
+    std::thread::scope(|scope| {
+        // A driver's code gets an ordinary thread, with a guarded stack of the usual size.
+        let worker = std::thread::Builder::new().stack_size(8 << 20).spawn_scoped(scope, || {
+            work(channel);
+            exit(0)
+        });
+        // With no events asked for, poll reports only the hang-up.
+        let mut hang_up = [PollFd::new(channel.0.as_fd(), PollFlags::empty())];
+        while worker.is_ok() && poll(&mut hang_up, PollTimeout::NONE).is_err() {}
+        exit(0)
+    })
+}
+
+/// Sets a variable in a helper, for a library that the helper has not loaded yet.
+///
+/// `_helper` is the channel that the helper's `work` was given. It is a reminder that only a helper may call this.
 pub fn set_helper_variable(_helper: &Channel, name: &str, value: &str) {
     // SAFETY: a helper's only other thread sleeps in poll and never reads the environment.
     unsafe { std::env::set_var(name, value) }

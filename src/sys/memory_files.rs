@@ -12,14 +12,16 @@ use nix::sys::signal::SigSet;
 use super::read_proc_file;
 use super::signals::Blocked;
 
-const PATIENCE: Duration = Duration::from_secs(2);
-/// Once one process is stuck, its fellow workers usually are too.
-const PATIENCE_AFTER_ONE: Duration = Duration::from_millis(200);
+const TIMEOUT: Duration = Duration::from_secs(2);
+/// The timeout while another read is stuck. Once one process is stuck, its fellow workers usually are too.
+const TIMEOUT_WHILE_STUCK: Duration = Duration::from_millis(200);
 
-/// The reads that have not come back, each with its path.
+/// The path and the thread of each read that has timed out and not finished yet.
 static STUCK: Mutex<Vec<(String, JoinHandle<()>)>> = Mutex::new(Vec::new());
 
-/// Reads on a thread, which can be given up on. Starting that costs far more than a read, so one serves many.
+/// Reads these files on a thread, so that we can give up on a read that hangs.
+///
+/// Starting a thread costs far more than a read, so one thread serves many reads.
 #[derive(Default)]
 pub struct MemoryFiles(Cell<Option<Reader>>);
 
@@ -30,7 +32,7 @@ struct Reader {
 }
 
 impl MemoryFiles {
-    /// None if it cannot be read, or not in good time.
+    /// Reads `/proc/PID/FILE`. None if that fails or times out.
     pub(super) fn read(&self, pid: i32, file: &str) -> Option<Vec<u8>> {
         let path = format!("/proc/{pid}/{file}");
         let mut stuck = STUCK.lock().ok()?;
@@ -38,10 +40,10 @@ impl MemoryFiles {
         if stuck.iter().any(|(other, _)| *other == path) {
             return None;
         }
-        // At the limit on processes there is no thread to be had.
+        // At the limit on processes no thread can start, so read without one.
         let Some(reader) = self.0.take().or_else(Reader::start) else { return read_proc_file(&path) };
         reader.paths.send(path.clone()).ok()?;
-        match reader.answers.recv_timeout(if stuck.is_empty() { PATIENCE } else { PATIENCE_AFTER_ONE }) {
+        match reader.answers.recv_timeout(if stuck.is_empty() { TIMEOUT } else { TIMEOUT_WHILE_STUCK }) {
             Ok(bytes) => {
                 self.0.set(Some(reader));
                 bytes
@@ -54,7 +56,7 @@ impl MemoryFiles {
     }
 }
 
-/// No thread is left behind, as `--confine` cannot make a user namespace beside one.
+/// Ends the thread, because `--confine` cannot make a user namespace while the process has other threads.
 impl Drop for MemoryFiles {
     fn drop(&mut self) {
         if let Some(Reader { paths, thread, .. }) = self.0.take() {
@@ -66,9 +68,14 @@ impl Drop for MemoryFiles {
 
 impl Reader {
     fn start() -> Option<Reader> {
-        let ((paths, asked), (reply, answers)) = (mpsc::channel::<String>(), mpsc::channel());
-        let serve = move || asked.iter().for_each(|path| drop(reply.send(read_proc_file(&path))));
-        // A thread that stays must not get the signals that we catch later.
+        let (paths, requests) = mpsc::channel::<String>();
+        let (reply, answers) = mpsc::channel();
+        let serve = move || {
+            for path in &requests {
+                let _ = reply.send(read_proc_file(&path));
+            }
+        };
+        // The thread inherits this mask. If it gets stuck and stays, it must not take the signals that we catch later.
         let _blocked = Blocked::new(&SigSet::all());
         let thread = thread::Builder::new().stack_size(64 * 1024).spawn(serve).ok()?;
         Some(Reader { paths, answers, thread })

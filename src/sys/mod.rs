@@ -1,4 +1,4 @@
-//! Linux, made safe to call. Apart from the calls to NVIDIA's libraries, all unsafe code is in here.
+//! Safe wrappers around Linux. Apart from the calls to NVIDIA's libraries, all unsafe code is in here.
 
 pub mod confine;
 pub mod container;
@@ -31,19 +31,22 @@ pub fn uid() -> u32 {
     Uid::effective().as_raw()
 }
 
-/// 0, except in a user namespace, as under `--confine`.
+/// The uid that root's files have here. It is 0, except in a user namespace, such as under `--confine`.
 pub fn root_uid() -> u32 {
     nix::sys::stat::stat("/proc").map_or(0, |stat| stat.st_uid)
 }
 
-/// The login name, or the number where there is none. Remembered, as a look-up can cross the network.
+/// The login name, or the number where there is none. Cached, because a look-up can cross the network.
 pub fn user_name(uid: u32) -> String {
     static NAMES: Mutex<BTreeMap<u32, String>> = Mutex::new(BTreeMap::new());
     let look_up = || User::from_uid(uid.into()).ok().flatten().map_or_else(|| uid.to_string(), |user| user.name);
-    NAMES.lock().map_or_else(|_| look_up(), |mut names| names.entry(uid).or_insert_with(look_up).clone())
+    match NAMES.lock() {
+        Ok(mut names) => names.entry(uid).or_insert_with(look_up).clone(),
+        Err(_) => look_up(),
+    }
 }
 
-/// A whole file of /proc.
+/// Reads a whole file in /proc.
 fn read_proc_file(path: &str) -> Option<Vec<u8>> {
     // These files claim to be empty, so `fs::read` would take them in many small pieces.
     let mut bytes = Vec::with_capacity(4096);

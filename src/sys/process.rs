@@ -1,4 +1,4 @@
-//! A handle on one process that a reused pid cannot fool.
+//! Names and handles for a process that stay correct even if its pid is reused.
 
 use std::fs::File;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
@@ -13,7 +13,7 @@ use rustix::process::{PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open, pidf
 
 use super::{fd, procfs, start};
 
-/// Names one process for good, and takes no descriptor. They sort oldest first.
+/// Identifies a process by its pid and its start time. It needs no descriptor. Older processes sort first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ProcessId {
     /// Clock ticks after boot.
@@ -30,14 +30,14 @@ impl ProcessId {
         procfs::stat(self.pid).is_some_and(|now| !now.ended && now.started == self.started)
     }
 
-    /// None if it has ended.
+    /// Opens a handle on the process. None if the process has ended.
     pub fn open(self) -> Option<Process> {
-        // Checked afterwards: if it lives now, it had its pid when the handle was made.
+        // Check after opening. If the process is alive now, the pid was still its own when the handle was made.
         Process::open(self.pid).filter(|_| self.is_alive())
     }
 }
 
-/// True if it runs as another user. False if it has just ended.
+/// Whether we may not signal the process, because it runs as another user. False if it has just ended.
 pub fn refuses_our_signals(pid: i32) -> bool {
     kill(Pid::from_raw(pid), None) == Err(Errno::EPERM)
 }
@@ -47,6 +47,7 @@ pub fn is_hidden(pid: i32) -> bool {
     pid > 0 && procfs::stat(pid).is_none() && refuses_our_signals(pid)
 }
 
+/// A handle on a process, to wait for it or signal it.
 pub struct Process {
     pub pid: i32,
     handle: Handle,
@@ -77,7 +78,7 @@ impl Process {
         }
     }
 
-    /// What to sleep on to learn of its end.
+    /// A descriptor that wakes poll when the process ends. None if there is no pidfd: use `next_look` then.
     pub fn fd(&self) -> Option<BorrowedFd<'_>> {
         match &self.handle {
             Handle::Pidfd(fd) => Some(fd.as_fd()),
@@ -85,12 +86,12 @@ impl Process {
         }
     }
 
-    /// When to look again, where there is nothing to sleep on.
+    /// When to check again whether the process has ended. None if `fd` gives a descriptor to sleep on.
     pub fn next_look(&self) -> Option<Instant> {
         self.fd().is_none().then(|| Instant::now() + Duration::from_millis(50))
     }
 
-    /// Sleeps until it has ended, and returns true; or until the deadline.
+    /// Sleeps until the process has ended. Returns false if the deadline comes first.
     pub fn ends_by(&self, deadline: Option<Instant>) -> bool {
         while !self.has_ended() {
             if deadline.is_some_and(|deadline| Instant::now() >= deadline) {
@@ -104,17 +105,24 @@ impl Process {
     pub fn signal(&self, signal: Signal) {
         match &self.handle {
             Handle::Pidfd(fd) => {
-                _ = rustix::process::Signal::from_named_raw(signal as i32).map(|it| pidfd_send_signal(fd, it))
+                if let Some(signal) = rustix::process::Signal::from_named_raw(signal as i32) {
+                    let _ = pidfd_send_signal(fd, signal);
+                }
             }
-            Handle::Id(id) if id.is_alive() => drop(kill(Pid::from_raw(self.pid), signal)),
-            Handle::Id(_) => {}
+            Handle::Id(id) => {
+                if id.is_alive() {
+                    let _ = kill(Pid::from_raw(self.pid), signal);
+                }
+            }
         }
     }
 
-    /// As a shell gives it, with 128 + N for a signal. Linux tells it to others than the parent from 6.15 on.
+    /// The exit status as a shell gives it, with 128 + N for a signal.
+    ///
+    /// Before Linux 6.15 only the parent can learn it, so this may be None even after the process has ended.
     pub fn exit_status(&self) -> Option<u8> {
         let pidfd = self.fd().filter(|_| self.has_ended())?;
-        // The pidfd has it only once the parent has collected the process. Until then, /proc has.
+        // The pidfd has the status only once the parent has reaped the process. Until then, /proc has the status.
         let as_zombie = procfs::wait_status(self.pid);
         // SAFETY: the structure holds only integers, and is the one that this request fills in.
         let info = unsafe {
@@ -127,20 +135,27 @@ impl Process {
         Some(shell_status(status))
     }
 
-    /// Its standard error, for writing.
+    /// Opens the process's standard error for writing.
     pub fn stderr(&self) -> Option<File> {
-        // A true copy shares the offset in a file, and works for a socket, but needs the right to trace.
-        let number = procfs::stderr_number(self.pid, start::STDERR.get().copied());
-        let copy = self.fd().and_then(|pidfd| pidfd_getfd(pidfd, number, PidfdGetfdFlags::empty()).ok());
-        copy.map(File::from).or_else(|| {
-            let path = procfs::writable_descriptor(self.pid, number)?;
-            let file = File::options().append(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path);
-            file.ok().filter(|_| !self.has_ended())
-        })
+        let number = procfs::stderr_number(self.pid, start::ORIGINAL_STDERR.get().copied());
+        // A copy of the descriptor is best: it shares the offset in a file, and works for a socket. But it needs the
+        // right to trace the process.
+        if let Some(pidfd) = self.fd()
+            && let Ok(copy) = pidfd_getfd(pidfd, number, PidfdGetfdFlags::empty())
+        {
+            return Some(File::from(copy));
+        }
+        let path = procfs::writable_descriptor(self.pid, number)?;
+        let file = File::options().append(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path);
+        file.ok().filter(|_| !self.has_ended())
     }
 }
 
+/// Turns a status from wait(2) into an exit status as a shell gives it.
 pub(super) fn shell_status(wait_status: i32) -> u8 {
-    (if libc::WIFSIGNALED(wait_status) { 128 + libc::WTERMSIG(wait_status) } else { libc::WEXITSTATUS(wait_status) })
-        as u8
+    if libc::WIFSIGNALED(wait_status) {
+        (128 + libc::WTERMSIG(wait_status)) as u8
+    } else {
+        libc::WEXITSTATUS(wait_status) as u8
+    }
 }

@@ -1,4 +1,4 @@
-//! What /proc tells of processes and locks. None means that it cannot be told.
+//! Reads facts about processes and locks from /proc. None means that we cannot find out.
 
 use std::fs;
 use std::ops::Range;
@@ -13,6 +13,7 @@ use super::read_proc_file;
 /// The kernel gives the host's own pid namespace this fixed number.
 const HOST_PID_NAMESPACE: u64 = 0xEFFF_FFFC;
 
+// The kernel's flags for a process, in field 9 of /proc/PID/stat.
 const PF_EXITING: u64 = 4;
 const PF_KTHREAD: u64 = 0x20_0000;
 
@@ -23,6 +24,7 @@ pub fn file_id(metadata: &fs::Metadata) -> FileId {
     (metadata.dev(), metadata.ino())
 }
 
+/// What /proc/PID/stat says about a process.
 pub struct Stat {
     pub name: String,
     pub parent: i32,
@@ -30,30 +32,32 @@ pub struct Stat {
     pub terminal: u64,
     /// Clock ticks after boot.
     pub started: u64,
-    /// It is being torn down, or has been.
+    /// The process has begun to exit. This stays true once it has ended.
     pub exiting: bool,
+    /// All its threads have ended.
     pub ended: bool,
     pub is_stopped: bool,
-    /// The number is that of a process's second or later thread, or of one of the kernel's own.
+    /// The pid belongs to a kernel thread, or to a thread that is not the first of its process.
     pub is_thread: bool,
     /// Where its arguments are in its memory.
     pub(super) arguments: Range<usize>,
-    /// None in the midst of an exec, before the new variables are in place.
+    /// None during an exec, before the new variables are in place.
     environment_length: Option<usize>,
     wait_status: Option<i32>,
 }
 
-/// A file in a folder of /proc, which is usually a pid.
+/// Reads `/proc/FOLDER/FILE`. The folder is usually a pid.
 pub(super) fn read(folder: impl std::fmt::Display, file: &str) -> Option<String> {
     Some(String::from_utf8_lossy(&read_proc_file(&format!("/proc/{folder}/{file}"))?).into_owned())
 }
 
+/// The names in a folder that are numbers, such as pids or descriptors.
 pub fn numbers_in(folder: &str) -> Vec<i32> {
     let entries = fs::read_dir(folder).into_iter().flatten().flatten();
     entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()
 }
 
-/// False where /proc is missing or was mounted for another pid namespace, whose numbers would mislead.
+/// Whether the pids in /proc are those of our pid namespace. False if /proc is missing or was mounted for another.
 pub fn is_ours() -> bool {
     fs::read_link("/proc/self").is_ok_and(|link| link.as_os_str() == &*std::process::id().to_string())
 }
@@ -75,35 +79,36 @@ fn parse_stat(text: &str) -> Option<Stat> {
     let fields: Vec<_> = rest.split_whitespace().collect();
     // Numbered as in proc_pid_stat(5).
     let field = |number: usize| fields.get(number - 3).copied();
-    let address = |number| field(number).and_then(|text| text.parse::<usize>().ok()).unwrap_or(0);
+    let or_zero = |number| field(number).and_then(|text| text.parse::<usize>().ok()).unwrap_or(0);
     let flags: u64 = field(9)?.parse().ok()?;
     Some(Stat {
         name: name.to_owned(),
         parent: field(4)?.parse().ok()?,
-        terminal: address(7) as u64,
+        terminal: or_zero(7) as u64,
         started: field(22)?.parse().ok()?,
         exiting: flags & PF_EXITING != 0,
         // A main thread can be a zombie while the other threads run.
         ended: matches!(field(3)?, "Z" | "X") && matches!(field(20)?, "0" | "1"),
         is_stopped: field(3)? == "T",
         is_thread: field(38) == Some("-1") || flags & PF_KTHREAD != 0,
-        arguments: address(48)..address(49),
-        // The start of the code is the last thing that exec sets. Sandboxes give 0 for all of these.
-        environment_length: (address(26) != 0).then(|| address(51).saturating_sub(address(50))),
+        arguments: or_zero(48)..or_zero(49),
+        // Field 26, the start of the code, is the last thing that exec sets. Sandboxes give 0 for all the addresses.
+        environment_length: (or_zero(26) != 0).then(|| or_zero(51).saturating_sub(or_zero(50))),
         wait_status: field(52).and_then(|text| text.parse().ok()),
     })
 }
 
-/// Of a process that has ended, until its parent collects it.
+/// The wait status of a process that has ended. It is available only until the parent reaps the process.
 pub(super) fn wait_status(pid: i32) -> Option<i32> {
-    // Those who may not trace it are shown 0, and cannot read this link.
+    // A reader that may not trace the process is shown a false 0. Such a reader cannot read this link either.
     stat(pid)?.wait_status.filter(|_| is_ours() && fs::read_link(format!("/proc/{pid}/ns/pid")).is_ok())
 }
 
+/// What /proc/PID/status says about a process or a thread.
 pub struct Status {
     /// The real uid.
     pub owner: u32,
-    /// The process that the thread is in. A process's first thread has the pid itself.
+    /// The pid of the process that the thread is in. For a process's first thread, that is its own id.
     pub process: i32,
     /// It is in a pid namespace below ours. Before Linux 4.1 this is always false.
     pub(super) in_inner_namespace: bool,
@@ -128,14 +133,20 @@ pub struct Environment(Vec<u8>);
 
 impl Environment {
     pub fn of(pid: i32, files: &MemoryFiles) -> Option<Environment> {
-        let of_thread = |pid| Environment::of_thread(pid, files);
-        // The first thread may have ended before the others.
-        let of_another = || numbers_in(&format!("/proc/{pid}/task")).into_iter().skip(1).take(1).find_map(of_thread);
-        of_thread(pid).or_else(|| stat(pid).filter(|stat| stat.exiting).and_then(|_| of_another()))
+        if let Some(environment) = Environment::of_thread(pid, files) {
+            return Some(environment);
+        }
+        // The first thread may have ended before the others. If so, try the second thread.
+        if !stat(pid)?.exiting {
+            return None;
+        }
+        let second_thread = *numbers_in(&format!("/proc/{pid}/task")).get(1)?;
+        Environment::of_thread(second_thread, files)
     }
 
     fn of_thread(pid: i32, files: &MemoryFiles) -> Option<Environment> {
-        // During an exec the file reads as empty or cut short, and that is just when a launcher tends to exit.
+        // During an exec the file reads as empty or cut short, so we retry. This is common: a launcher tends to exit
+        // just when its child calls exec.
         let start = Instant::now();
         loop {
             let bytes = files.read(pid, "environ")?;
@@ -155,7 +166,7 @@ impl Environment {
     }
 }
 
-/// For a message: `ana (python, pid 41210)`.
+/// Describes a process for a message: `ana (python, pid 41210)`.
 pub fn describe(pid: i32) -> String {
     match owner(pid).zip(stat(pid)) {
         Some((uid, stat)) => format!("{} ({}, pid {pid})", super::user_name(uid), crate::text::escape(&stat.name)),
@@ -169,19 +180,21 @@ fn read_command_line(pid: i32, files: &MemoryFiles) -> Option<String> {
 
 /// The arguments, with the program's folder left off.
 pub fn command_line(pid: i32, files: &MemoryFiles) -> Option<Vec<String>> {
-    // At spaces too, because a process that sets its own title leaves it all in one argument.
-    let mut words: Vec<_> =
-        read_command_line(pid, files)?.split(['\0', ' ']).filter(|word| !word.is_empty()).map(str::to_owned).collect();
-    let program = words.first_mut()?;
-    *program = file_name(program).to_owned();
-    Some(words)
+    let line = read_command_line(pid, files)?;
+    // Split at spaces too, because a process that sets its own title puts the whole title in one argument.
+    without_program_folder(line.split(['\0', ' ']).filter(|word| !word.is_empty()).map(str::to_owned).collect())
 }
 
-/// The last few arguments, as for a wrapper's command.
+/// The last `count` arguments, which are the command that a wrapper runs. That program's folder is left off.
 pub fn last_arguments(pid: i32, count: usize) -> Option<Vec<String>> {
     let line = read_command_line(pid, &MemoryFiles::default())?;
     let words: Vec<_> = line.split_terminator('\0').map(str::to_owned).collect();
-    let mut words = words.get(words.len().checked_sub(count)?..)?.to_vec();
+    let first = words.len().checked_sub(count)?;
+    without_program_folder(words[first..].to_vec())
+}
+
+/// Cuts the first word down to its file name. None if there are no words.
+fn without_program_folder(mut words: Vec<String>) -> Option<Vec<String>> {
     let program = words.first_mut()?;
     *program = file_name(program).to_owned();
     Some(words)
@@ -195,7 +208,7 @@ pub fn file_name(path: &str) -> &str {
 pub fn files_open_for_reading(pid: i32, in_path: &str) -> Vec<FileId> {
     let links = fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten();
     // The link's text is checked first, because following a link to a dead network mount would hang.
-    // Its own mode is the descriptor's access mode.
+    // The link's own mode shows whether the descriptor is open for reading.
     links
         .filter(|link| fs::read_link(link.path()).is_ok_and(|path| path.to_string_lossy().contains(in_path)))
         .filter(|link| link.metadata().is_ok_and(|link| link.mode() & 0o400 != 0))
@@ -221,7 +234,9 @@ pub fn has_flock(pid: i32, name: &str, file: FileId) -> bool {
     })
 }
 
-/// The descriptor that is a process's stderr. csh points its own at nothing, and keeps `original` elsewhere.
+/// The number of the descriptor that a process uses as its stderr.
+///
+/// That is usually 2. But csh points 2 at /dev/null, and keeps the `original` file under another number.
 pub(super) fn stderr_number(pid: i32, original: Option<FileId>) -> i32 {
     let folder = format!("/proc/{pid}/fd");
     let is_open = fs::read_link(format!("{folder}/2")).is_ok_and(|path| path.as_os_str() != "/dev/null");
@@ -234,12 +249,13 @@ pub(super) fn stderr_number(pid: i32, original: Option<FileId>) -> i32 {
     }
 }
 
-/// A path that opens the same file as a process's descriptor, if that one is open for writing.
+/// A path that opens the same file as a process's descriptor, if the descriptor is open for writing.
 pub(super) fn writable_descriptor(pid: i32, fd: i32) -> Option<String> {
     let path = format!("/proc/{pid}/fd/{fd}");
     (is_ours() && fs::symlink_metadata(&path).ok()?.mode() & 0o200 != 0).then_some(path)
 }
 
+/// The inode number of our pid namespace.
 pub fn pid_namespace() -> Option<u64> {
     static OURS: std::sync::LazyLock<Option<u64>> =
         std::sync::LazyLock::new(|| Some(fs::metadata("/proc/self/ns/pid").ok()?.ino()));
@@ -258,19 +274,22 @@ pub fn boot_id() -> String {
     read("sys/kernel/random", "boot_id").unwrap_or_default().trim().to_owned()
 }
 
+/// Whether we may be outside the host's own pid namespace.
 pub fn in_container() -> bool {
     pid_namespace() != Some(HOST_PID_NAMESPACE)
 }
 
 /// Each flock and the pid that took it. A container is not shown those taken outside it.
 pub fn flocks() -> Option<Vec<(FileId, i32)>> {
-    let parse = |line: &str| {
-        let ["FLOCK", _, _, pid, file, ..] = line.split_whitespace().skip(1).collect::<Vec<_>>()[..] else {
-            return None;
-        };
-        let [major, minor, inode] = file.split(':').collect::<Vec<_>>()[..] else { return None };
-        let device = makedev(u64::from_str_radix(major, 16).ok()?, u64::from_str_radix(minor, 16).ok()?);
-        Some(((device, inode.parse().ok()?), pid.parse().ok()?))
+    Some(fs::read_to_string("/proc/locks").ok()?.lines().filter_map(parse_flock).collect())
+}
+
+/// Parses a line of /proc/locks. None for other kinds of lock, and for a process that only waits.
+fn parse_flock(line: &str) -> Option<(FileId, i32)> {
+    let ["FLOCK", _, _, pid, file, ..] = line.split_whitespace().skip(1).collect::<Vec<_>>()[..] else {
+        return None;
     };
-    Some(fs::read_to_string("/proc/locks").ok()?.lines().filter_map(parse).collect())
+    let [major, minor, inode] = file.split(':').collect::<Vec<_>>()[..] else { return None };
+    let device = makedev(u64::from_str_radix(major, 16).ok()?, u64::from_str_radix(minor, 16).ok()?);
+    Some(((device, inode.parse().ok()?), pid.parse().ok()?))
 }

@@ -9,14 +9,14 @@ use nix::sys::signalfd::{SfdFlags, SignalFd};
 /// What a user or a scheduler sends to cancel.
 pub const CANCELLING: [Signal; 3] = [Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP];
 
-/// Returns whether the signal was ignored before.
+/// Ignores the signal, or gives it its default action. Returns whether it was ignored before.
 pub fn set_ignored(signal: Signal, ignored: bool) -> bool {
     let handler = if ignored { SigHandler::SigIgn } else { SigHandler::SigDfl };
     // SAFETY: neither disposition runs any code.
     matches!(unsafe { signal::signal(signal, handler) }, Ok(SigHandler::SigIgn))
 }
 
-/// Acts on a signal that was caught as if it had not been.
+/// Sends this process a signal that it had caught, and unblocks it briefly, so that the signal has its usual effect.
 pub fn raise(signal: Signal) {
     let _ = signal::raise(signal);
     let Ok(before) = SigSet::from(signal).thread_swap_mask(SigmaskHow::SIG_UNBLOCK) else { return };
@@ -32,7 +32,7 @@ fn is_ignored(signal: Signal) -> bool {
     }
 }
 
-/// Holds signals back until it is dropped.
+/// Blocks signals in this thread until it is dropped. It holds the earlier signal mask.
 pub struct Blocked(SigSet);
 
 impl Blocked {
@@ -54,7 +54,7 @@ pub struct Catcher {
 }
 
 impl Catcher {
-    /// Signals that the caller ignores, as under nohup, or blocks, stay that way.
+    /// Catches these signals, except any that are already blocked or ignored, such as SIGHUP under nohup.
     pub fn new(signals: &[Signal]) -> nix::Result<Catcher> {
         let blocked = SigSet::thread_get_mask()?;
         let set: SigSet = signals.iter().copied().filter(|s| !is_ignored(*s) && !blocked.contains(*s)).collect();
@@ -62,6 +62,7 @@ impl Catcher {
         Ok(Catcher { fd, _blocked: Blocked::new(&set)? })
     }
 
+    /// Takes the next signal that has arrived. Does not wait.
     pub fn caught(&self) -> Option<Signal> {
         Signal::try_from(self.fd.read_signal().ok()??.ssi_signo as i32).ok()
     }

@@ -1,4 +1,4 @@
-//! The process's first and last steps, arranged so that the command inherits what gpulock did.
+//! The start of the process, and its exec. The command must inherit the same state that gpulock inherited.
 //!
 //! Rust's own start-up would forget whether SIGPIPE was ignored, and reopen closed standard streams for good.
 
@@ -19,20 +19,23 @@ use super::procfs::{self, FileId};
 use super::signals;
 
 static SIGPIPE_WAS_IGNORED: AtomicBool = AtomicBool::new(false);
-/// The file that our stderr was at first.
-pub(super) static STDERR: OnceLock<FileId> = OnceLock::new();
+/// The file that our stderr referred to at the start.
+pub(super) static ORIGINAL_STDERR: OnceLock<FileId> = OnceLock::new();
 static COMMAND_LINE: AtomicPtr<c_char> = AtomicPtr::new(std::ptr::null_mut());
 
 /// `argv`. Only the C runtime can make one.
 #[repr(transparent)]
 pub struct Arguments(*const *mut c_char);
 
+/// Takes the place of Rust's own start-up. `main` must call it first.
 pub fn prepare(arguments: Arguments) {
     // SAFETY: argv has at least its closing null.
     COMMAND_LINE.store(unsafe { *arguments.0 }, Ordering::Relaxed);
     SIGPIPE_WAS_IGNORED.store(signals::set_ignored(Signal::SIGPIPE, true), Ordering::Relaxed);
-    let _ = nix::sys::stat::fstat(std::io::stderr()).map(|stat| STDERR.set((stat.st_dev, stat.st_ino)));
-    // Plug closed standard streams until exec, or a lockfile would take their number.
+    if let Ok(stat) = nix::sys::stat::fstat(std::io::stderr()) {
+        let _ = ORIGINAL_STDERR.set((stat.st_dev, stat.st_ino));
+    }
+    // Fill each closed standard stream with a dummy until exec. Otherwise a lockfile would get the stream's number.
     while let Ok(plug) = open("/", OFlag::O_RDONLY | OFlag::O_PATH | OFlag::O_CLOEXEC, Mode::empty()) {
         if plug.as_raw_fd() > 2 {
             break;
@@ -49,7 +52,7 @@ pub fn command_line() -> Vec<u8> {
 /// Changes what ps and `pkill -f` see, as far as the original's length allows. The program's arguments are lost.
 pub fn set_command_line(text: &[u8]) {
     let start = COMMAND_LINE.load(Ordering::Relaxed);
-    // Where the kernel put them. Under `ld.so PROGRAM`, argv starts further on.
+    // The memory where the kernel put the arguments. Under `ld.so PROGRAM`, argv starts some way into it.
     let Some(area) = procfs::stat_of_self().map(|stat| stat.arguments).filter(|area| area.contains(&start.addr()))
     else {
         return;

@@ -7,35 +7,39 @@ use std::process::{Command, Stdio};
 use super::procfs;
 use crate::text;
 
-/// Without polkit, a user's own `loginctl enable-linger` is denied.
+/// How to make processes survive a logout. It mentions root, because without polkit a user may not run the command.
 pub const LINGER_ADVICE: &str =
     "That outlives a logout only after `loginctl enable-linger USER`, which root may have to run.";
 
-/// The service that we are in, if its main process's end takes all its other processes along.
+/// The name of the service that we are in, if systemd kills all its processes when its main process ends.
 pub fn service_that_ends_its_processes() -> Option<String> {
     let cgroups = procfs::read("self", "cgroup")?;
-    let (name, is_users) = service_in(&cgroups)?;
+    let (name, is_user_service) = service_in(&cgroups)?;
     let mut show = Command::new("systemctl");
-    show.args(is_users.then_some("--user")).args(["show", "--property=KillMode,ExitType,RemainAfterExit", "--", name]);
-    // If that fails, the defaults are the best guess.
+    if is_user_service {
+        show.arg("--user");
+    }
+    show.args(["show", "--property=KillMode,ExitType,RemainAfterExit", "--", name]);
+    // If systemctl fails, systemd's defaults are the best guess.
     let settings = show.stdin(Stdio::null()).output().map(|output| output.stdout).unwrap_or_default();
-    let spares_them = ["KillMode=process", "KillMode=none", "ExitType=cgroup", "RemainAfterExit=yes"];
-    (!String::from_utf8_lossy(&settings).lines().any(|line| spares_them.contains(&line))).then(|| name.to_owned())
+    let sparing = ["KillMode=process", "KillMode=none", "ExitType=cgroup", "RemainAfterExit=yes"];
+    let spares_processes = String::from_utf8_lossy(&settings).lines().any(|line| sparing.contains(&line));
+    if spares_processes { None } else { Some(name.to_owned()) }
 }
 
-/// The service's name, and whether a user's own systemd runs it.
+/// Finds a service in the text of /proc/PID/cgroup. Returns its name, and whether a user's own systemd runs it.
 fn service_in(cgroups: &str) -> Option<(&str, bool)> {
-    let mut systemds = cgroups.lines().filter(|line| line.starts_with("0::") || line.contains(":name=systemd:"));
-    let path = systemds.find(|path| path.ends_with(".service"))?;
+    let mut of_systemd = cgroups.lines().filter(|line| line.starts_with("0::") || line.contains(":name=systemd:"));
+    let path = of_systemd.find(|path| path.ends_with(".service"))?;
     Some((procfs::file_name(path), path.contains("/user@")))
 }
 
-/// The text of logind.conf and its drop-ins, weakest first.
+/// The text of logind.conf and its drop-ins. A later line overrides an earlier one.
 pub struct Logind(String);
 
 impl Logind {
     pub fn read() -> Logind {
-        // A drop-in takes the place of one with its name further up.
+        // A drop-in replaces any drop-in of the same name in an earlier folder of this list.
         let places = ["/usr/lib/systemd", "/run/systemd", "/etc/systemd"].map(Path::new);
         let drop_ins = places.iter().flat_map(|dir| std::fs::read_dir(dir.join("logind.conf.d"))).flatten().flatten();
         let drop_ins: BTreeMap<_, _> = drop_ins.map(|entry| (entry.file_name(), entry.path())).collect();
@@ -55,7 +59,9 @@ impl Logind {
         value.is_some_and(|value| ["yes", "y", "true", "t", "on", "1"].contains(&&*value.to_lowercase()))
     }
 
-    /// Root is spared by default, but asks for the others' sake.
+    /// Whether logind kills this user's processes at a logout.
+    ///
+    /// By default logind spares root. That is ignored here, because root asks on behalf of the other users.
     pub fn kills_processes_of(&self, user: &str) -> bool {
         let lists_user = |users: &str| users.split_whitespace().any(|name| name == user);
         let only = self.value("KillOnlyUsers").filter(|users| !users.is_empty());
@@ -63,6 +69,7 @@ impl Logind {
             && !self.value("KillExcludeUsers").is_some_and(lists_user)
     }
 
+    /// Whether logind removes this user's shared memory at a logout.
     pub fn removes_shared_memory_of(&self, user: &str) -> bool {
         self.is_on("RemoveIPC") && !Path::new("/var/lib/systemd/linger").join(user).exists()
     }
