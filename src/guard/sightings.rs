@@ -12,9 +12,10 @@ use serde::{Deserialize, Serialize};
 use crate::ledger::fingerprint;
 use crate::sys::{self, process::ProcessId};
 
-/// Emptied at boot, when pids and uptime start again.
+/// /run is emptied at boot, which is also when pids and uptime start again.
 const FOLDER: &str = "/run/gpulock-guard";
 
+/// What is remembered about one intruder.
 #[derive(Serialize, Deserialize)]
 pub struct Sighting {
     pid: i32,
@@ -22,35 +23,32 @@ pub struct Sighting {
     /// As uptime.
     pub first_seen: Duration,
     pub was_told: bool,
-    /// This lasts, or a claim could be made to look sound after the process had begun.
+    /// Once set, this stays set. Otherwise a user could make a claim look valid after the process had begun.
     pub was_in_doubt: bool,
 }
 
 pub struct Sightings {
     path: PathBuf,
+    /// The sightings from the last pass that this pass has not noted yet.
     earlier: Vec<Sighting>,
     current: Vec<Sighting>,
-    /// Two passes at once would tell a user twice.
+    /// Allows one pass at a time. Two at once would tell a user twice.
     _lock: File,
 }
 
 impl Sightings {
-    /// Each lock folder has its own.
+    /// Waits for any other pass to finish, and reads the sightings for this lock folder.
     pub fn open(lock_folder: &Path) -> Result<Sightings> {
-        let made = DirBuilder::new().mode(0o700).create(FOLDER);
-        let made = made.or_else(|error| if error.kind() == ErrorKind::AlreadyExists { Ok(()) } else { Err(error) });
-        let metadata = made.and_then(|()| fs::symlink_metadata(FOLDER)).with_context(unwritable)?;
-        ensure!(
-            metadata.is_dir() && metadata.uid() == 0 && metadata.mode() & 0o077 == 0,
-            "{FOLDER} is not a folder that only root can use\nRemove it; guard then makes it again."
-        );
-        let lock = File::open(FOLDER).and_then(|folder| folder.lock().map(|()| folder)).with_context(unwritable)?;
+        make_private_folder()?;
+        let lock = File::open(FOLDER).with_context(unwritable)?;
+        lock.lock().with_context(unwritable)?;
         let path = Path::new(FOLDER).join(format!("{:016x}.json", fingerprint(&lock_folder.to_string_lossy())));
         // Without the file, everyone is seen for the first time.
         let earlier = fs::read(&path).ok().and_then(|bytes| serde_json::from_slice(&bytes).ok()).unwrap_or_default();
         Ok(Sightings { path, earlier, current: Vec::new(), _lock: lock })
     }
 
+    /// Notes that this pass has seen the process, and returns what is remembered about it.
     pub fn note(&mut self, process: ProcessId) -> &mut Sighting {
         let ProcessId { pid, started } = process;
         let find = |all: &[Sighting]| all.iter().position(|seen| (seen.pid, seen.started) == (pid, started));
@@ -63,13 +61,28 @@ impl Sightings {
         &mut self.current[at]
     }
 
-    /// Forgets those that this pass did not note.
+    /// Writes the sightings that this pass noted. All others are forgotten.
     pub fn save(self) -> Result<()> {
         if self.current.is_empty() && !self.path.exists() {
             return Ok(());
         }
         fs::write(&self.path, serde_json::to_vec(&self.current)?).with_context(unwritable)
     }
+}
+
+/// Makes `FOLDER` if it is missing, and checks that only root can use it.
+fn make_private_folder() -> Result<()> {
+    if let Err(error) = DirBuilder::new().mode(0o700).create(FOLDER)
+        && error.kind() != ErrorKind::AlreadyExists
+    {
+        return Err(error).with_context(unwritable);
+    }
+    let metadata = fs::symlink_metadata(FOLDER).with_context(unwritable)?;
+    ensure!(
+        metadata.is_dir() && metadata.uid() == 0 && metadata.mode() & 0o077 == 0,
+        "{FOLDER} is not a folder that only root can use\nRemove it; guard then makes it again."
+    );
+    Ok(())
 }
 
 fn unwritable() -> String {

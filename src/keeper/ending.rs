@@ -1,4 +1,4 @@
-//! Ends a job: one line on why, SIGTERM, and SIGKILL after the grace.
+//! Ends a job by force: writes one line that says why, sends SIGTERM, and sends SIGKILL after the grace period.
 
 use std::collections::BTreeSet;
 use std::io::Write;
@@ -14,29 +14,33 @@ use crate::sys::process::{Process, ProcessId, refuses_our_signals};
 use crate::sys::procfs;
 use crate::{sys, text};
 
-/// From SIGTERM to SIGKILL.
+/// The time from SIGTERM to SIGKILL.
 pub const GRACE: Duration = Duration::from_secs(30);
 
+/// A forced end that is in progress.
 pub struct Ending {
     cause: Cause,
     kill_at: Instant,
-    /// Nested runs, whose own keepers tell them. Many programs take a second SIGTERM for "skip the checkpoint".
+    /// Nested runs that get SIGTERM from their own keepers, and so must get none from us.
+    /// Many programs take a second SIGTERM to mean "skip the checkpoint".
     nested: Vec<JobProcesses>,
-    /// The job's owner, where we stand in for its keeper.
+    /// The job's owner, if we stand in for a keeper that was killed.
     stands_in_for: Option<u32>,
-    /// Another keeper has told the job already. That one may be stopped or killed, so we still see to the SIGKILL.
+    /// Another keeper sends the SIGTERM. We still send the SIGKILL, because that keeper may be stopped or killed.
     pub only_kills: bool,
-    /// Those that have been told and may still live. None before the first.
-    told: Option<Vec<ProcessId>>,
-    /// Those that the last search found, but that we may not signal.
+    /// The processes that have been signalled and may still be alive. None before the first step.
+    signalled: Option<Vec<ProcessId>>,
+    /// The processes that the last search found, but that we may not signal.
     pub out_of_reach: Vec<ProcessId>,
     is_stuck: bool,
 }
 
+/// The result of one step of an [`Ending`].
 pub struct Progress {
     /// The job's processes, if this step has searched for them.
     pub found: Vec<ProcessId>,
-    /// A process to wait for, and until when. None once all have gone.
+    /// A process to wait for before the next step, and until when. None once the job has gone.
+    /// The inner None means that the process has just ended, so the next step is due at once.
     pub waiting_for: Option<(Option<Process>, Instant)>,
 }
 
@@ -48,23 +52,34 @@ impl Ending {
             nested,
             stands_in_for: None,
             only_kills: false,
-            told: None,
+            signalled: None,
             out_of_reach: Vec::new(),
             is_stuck: false,
         }
     }
 
-    /// Even as root, it signals only what the owner could. The owner's files say who is in the job, and may lie.
+    /// An ending that signals only the processes that `owner` could signal, even if we are root.
+    ///
+    /// The owner's files say which processes are in the job, and those files may lie.
     pub fn for_owner(cause: Cause, nested: Vec<JobProcesses>, owner: u32) -> Ending {
         Ending { stands_in_for: Some(owner), ..Ending::new(cause, nested) }
     }
 
-    /// Whether all that is left of the job is out of our reach.
+    /// Whether the job still has processes, and we may signal none of them.
     pub fn is_stuck(&self) -> bool {
         self.is_stuck
     }
 
-    /// Signals whoever is due. `on_gpus` gives the pids on the job's GPUs.
+    /// Takes steps, and sleeps between them, until the job has gone.
+    pub fn run_to_end(&mut self, tracker: &mut Tracker, command: Option<&Process>, on_gpus: impl Fn() -> Vec<i32>) {
+        while let Some((next, until)) = self.step(tracker, command, &on_gpus).waiting_for {
+            if let Some(next) = next {
+                next.ends_by(Some(until));
+            }
+        }
+    }
+
+    /// Sends the signals that are due now. `on_gpus` gives the pids that are on the job's GPUs.
     pub fn step(
         &mut self,
         tracker: &mut Tracker,
@@ -73,70 +88,89 @@ impl Ending {
     ) -> Progress {
         let killing = Instant::now() >= self.kill_at;
         let until = if killing { Instant::now() + Duration::from_secs(1) } else { self.kill_at };
-        // What they start while tidying up is left in peace until they have gone.
-        if let Some(told) = self.told.as_mut().filter(|_| !killing) {
-            while let Some(last) = told.last() {
-                match last.open() {
-                    Some(process) => return Progress { found: Vec::new(), waiting_for: Some((Some(process), until)) },
-                    None => told.pop(),
-                };
-            }
+        // The signalled processes may start new ones while they clean up. Leave those alone until the old have gone.
+        if !killing && let Some(process) = self.open_last_signalled() {
+            return Progress { found: Vec::new(), waiting_for: Some((Some(process), until)) };
         }
 
         let mut found = tracker.processes();
-        let spared = windows::spared(&tracker.job, &found, self.stands_in_for.is_none(), on_gpus);
+        let is_jobs_keeper = self.stands_in_for.is_none();
+        let spared = windows::spared(&tracker.job, &found, is_jobs_keeper, on_gpus);
         found.retain(|process| !spared.contains(&process.pid));
-        let targets: Vec<_>;
-        (targets, self.out_of_reach) = found.iter().partition(|process| can_reach(**process, self.stands_in_for));
+        let (targets, out_of_reach): (Vec<_>, Vec<_>) =
+            found.iter().partition(|process| can_reach(**process, self.stands_in_for));
+        self.out_of_reach = out_of_reach;
         self.is_stuck = targets.is_empty() && !found.is_empty();
         let command = command.filter(|command| !command.has_ended());
-        if self.told.is_none() && !self.only_kills {
+        if self.signalled.is_none() && !self.only_kills {
             self.announce(&tracker.job, command, &targets);
         }
 
         let table = ProcessTable::default();
-        let is_ours_to_tell =
-            |process: &&ProcessId| !self.only_kills && !self.nested.iter().any(|job| job.includes(&table, process.pid));
-        let due: Vec<_> = targets.iter().filter(|process| killing || is_ours_to_tell(process)).collect();
-        let send = |process: &Process| {
-            process.signal(if killing { Signal::SIGKILL } else { Signal::SIGTERM });
-            // A stopped process would not act on the SIGTERM.
-            process.signal(Signal::SIGCONT);
-        };
-        // One at a time, as a job can have more processes than we may have descriptors.
-        due.into_iter().filter_map(|process| process.open()).for_each(|process| send(&process));
-        // Where /proc is missing or another namespace's, the command is all that can be reached.
+        let needs_our_sigterm =
+            |process: &ProcessId| !self.only_kills && !self.nested.iter().any(|job| job.includes(&table, process.pid));
+        let due: Vec<_> = targets.iter().filter(|process| killing || needs_our_sigterm(process)).collect();
+        let signal = if killing { Signal::SIGKILL } else { Signal::SIGTERM };
+        // Open one at a time, because a job can have more processes than we may have descriptors.
+        for process in due.into_iter().filter_map(|process| process.open()) {
+            signal_and_continue(&process, signal);
+        }
+        // If /proc is missing or belongs to another namespace, the command is the only process that we can reach.
         let unlisted = command.filter(|_| !procfs::is_ours());
-        unlisted.into_iter().for_each(send);
+        if let Some(command) = unlisted {
+            signal_and_continue(command, signal);
+        }
 
         let next = targets.last().or(found.last()).map(|last| last.open());
         let next = next.or(unlisted.map(|command| Process::open(command.pid)));
-        self.told = Some(targets);
+        self.signalled = Some(targets);
         Progress { waiting_for: next.map(|next| (next, until)), found }
     }
 
-    /// Before any signal, as the job's stderr can be reached only through a process that lives.
+    /// Opens the last signalled process that is still alive, and forgets the ended ones after it.
+    fn open_last_signalled(&mut self) -> Option<Process> {
+        let signalled = self.signalled.as_mut()?;
+        while let Some(last) = signalled.last() {
+            if let Some(process) = last.open() {
+                return Some(process);
+            }
+            signalled.pop();
+        }
+        None
+    }
+
+    /// Writes on the job's stderr why it is ending.
+    ///
+    /// This must come before any signal, because we can reach that stderr only through a live process.
     fn announce(&self, job: &JobProcesses, command: Option<&Process>, targets: &[ProcessId]) {
-        let mut words = format!("ending job {}: {}", job.id, self.cause);
+        let mut message = format!("ending job {}: {}", job.id, self.cause);
         if !self.out_of_reach.is_empty() {
             let pids: Vec<_> = self.out_of_reach.iter().map(|process| process.pid).collect();
-            words +=
-                &format!("; {}", who_must_end(&pids, self.stands_in_for.unwrap_or_else(sys::uid)).replace('\n', ". "));
+            let advice = who_must_end(&pids, self.stands_in_for.unwrap_or_else(sys::uid));
+            message += &format!("; {}", advice.replace('\n', ". "));
         }
         let is_reachable = |command: &&Process| self.out_of_reach.iter().all(|other| other.pid != command.pid);
         let oldest = targets.iter().find_map(|process| process.open());
         if let Some(process) = command.filter(is_reachable).or(oldest.as_ref()) {
-            tell(process, &words);
+            tell(process, &message);
         }
     }
 }
 
-pub fn can_reach(process: ProcessId, stands_in_for: Option<u32>) -> bool {
-    let is_owners = |owner| owner == 0 || procfs::owner(process.pid).is_none_or(|uid| uid == owner);
-    !refuses_our_signals(process.pid) && stands_in_for.is_none_or(is_owners)
+/// Sends SIGCONT after the signal, because a stopped process would not act on a SIGTERM.
+fn signal_and_continue(process: &Process, signal: Signal) {
+    process.signal(signal);
+    process.signal(Signal::SIGCONT);
 }
 
-/// The cause and the remedy, for processes that run as another user than their job's. `reader` is who is told.
+/// Whether we may signal the process. If we stand in for a job's owner, that user must be allowed to as well.
+pub fn can_reach(process: ProcessId, stands_in_for: Option<u32>) -> bool {
+    let may_signal = |owner| owner == 0 || procfs::owner(process.pid).is_none_or(|uid| uid == owner);
+    !refuses_our_signals(process.pid) && stands_in_for.is_none_or(may_signal)
+}
+
+/// A message about processes that do not run as their job's owner: why we cannot end them, and who can.
+/// `reader` is the uid of the user who will read it.
 pub fn who_must_end(pids: &[i32], reader: u32) -> String {
     let named = &pids[..pids.len().min(10)];
     let owners: BTreeSet<_> = named.iter().filter_map(|pid| procfs::owner(*pid)).filter(|uid| *uid != 0).collect();
@@ -149,46 +183,54 @@ pub fn who_must_end(pids: &[i32], reader: u32) -> String {
     )
 }
 
-/// Passes an order to end on to the keepers of the reservations nested in a job.
-pub fn pass_on(ledger: &Ledger, job: JobKey, cause: Cause) {
+/// Orders the keepers of the reservations that are nested in a job to end them.
+pub fn order_nested_to_end(ledger: &Ledger, job: JobKey, cause: Cause) {
     let nested = ledger.holders_within(job).unwrap_or_default();
-    for inner in nested.iter().filter(|inner| !nested.iter().any(|up| up.has_keeper && inner.is_within(up))) {
-        let _ = ledger.order(inner, Order::Force(cause));
+    for inner in &nested {
+        let gets_order_from_outer_keeper = nested.iter().any(|outer| outer.has_keeper && inner.is_within(outer));
+        if !gets_order_from_outer_keeper {
+            let _ = ledger.order(inner, Order::Force(cause));
+        }
     }
 }
 
-/// The same for a run, whose end also takes the nested runs that have no keeper. Returns those that have one, which
-/// will signal them.
+/// Ends the reservations that are nested in a run. Returns the nested runs whose own keeper will signal them.
+///
+/// The nested runs that have no keeper are left to the caller, which signals them with the rest of the outer run.
 pub fn end_nested(ledger: &Ledger, job: JobKey, cause: Cause) -> Vec<JobProcesses> {
     let nested = ledger.holders_within(job).and_then(|nested| ledger.with_labels(nested)).unwrap_or_default();
     let runs = nested.iter().filter(|inner| !ledger.is_hold(inner));
     let has_stand_in = |inner: &Reservation| matches!(ledger.take_sigterm_turn(&inner.holder), SigtermTurn::Anothers);
-    let (kept, lost): (Vec<_>, Vec<_>) = runs.partition(|inner| inner.holder.has_keeper || has_stand_in(inner));
-    lost.iter().for_each(|inner| note_cut_short(ledger, inner, cause));
+    let (with_keeper, without_keeper): (Vec<_>, Vec<_>) =
+        runs.partition(|inner| inner.holder.has_keeper || has_stand_in(inner));
+    for inner in without_keeper {
+        report_end_to_supervisor(ledger, inner, cause);
+    }
     let table = ProcessTable::default();
-    let jobs = kept.iter().map(|inner| JobProcesses::of(ledger, inner, &table)).collect();
-    pass_on(ledger, job, cause);
+    let jobs = with_keeper.iter().map(|inner| JobProcesses::of(ledger, inner, &table)).collect();
+    order_nested_to_end(ledger, job, cause);
     jobs
 }
 
-/// For a run that has no keeper to say so.
-pub fn note_cut_short(ledger: &Ledger, run: &Reservation, cause: Cause) {
-    let note = if run.stage == Stage::Lingering { JobEvent::LeftoversEnded } else { JobEvent::Ended(cause) };
-    ledger.tell_supervisor(run.holder.key(), note);
+/// Tells a run's supervisor that the run is being ended. This is for a run that has no keeper to do that.
+pub fn report_end_to_supervisor(ledger: &Ledger, run: &Reservation, cause: Cause) {
+    let event = if run.stage == Stage::Lingering { JobEvent::LeftoversEnded } else { JobEvent::Ended(cause) };
+    ledger.tell_supervisor(run.holder.key(), event);
 }
 
-/// Empty if the driver cannot tell in good time.
+/// The pids that the driver lists on these GPUs. Empty if the driver does not answer in time.
 pub fn pids_on(config: &Config, gpus: &[Uuid]) -> Vec<i32> {
-    let mut driver = Driver::new(config.source, config.driver_timeout.min(GRACE / 2), true);
+    let quiet = true;
+    let mut driver = Driver::new(config.source, config.driver_timeout.min(GRACE / 2), quiet);
     let usage = driver.read(gpus, Detail::Full, &mut || Ok(())).map(|reading| reading.usage).unwrap_or_default();
     usage.into_iter().flatten().flat_map(|usage| usage.processes).map(|client| client.pid).collect()
 }
 
 /// Writes one line on a process's stderr, if that can be done.
-pub fn tell(process: &Process, words: &str) {
+pub fn tell(process: &Process, message: &str) {
     let Some(process) = Process::open(process.pid).filter(|_| !process.has_ended()) else { return };
-    let line = format!("gpulock: {}\n", text::escape(words));
-    // On a thread, because a full pipe or a dead file server must not put off the end.
+    let line = format!("gpulock: {}\n", text::escape(message));
+    // Write on a thread, because a full pipe or a dead file server must not delay the job's end.
     let (done, finished) = std::sync::mpsc::channel();
     let write = move || done.send(process.stderr().map(|mut stderr| stderr.write_all(line.as_bytes())));
     if std::thread::Builder::new().spawn(write).is_ok() {

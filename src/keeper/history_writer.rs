@@ -1,4 +1,4 @@
-//! A job's entry in the history. A thread writes it, because a home folder on a dead server must not
+//! Writes a job's entry in the history. A thread does the writing, because a home folder on a dead server must not
 //! keep a GPU reserved.
 
 use std::io::Read;
@@ -13,63 +13,78 @@ use crate::config::Config;
 use crate::history::{History, HistoryEntry, Outcome};
 use crate::reserve::Grant;
 
-enum News {
+/// A message from the keeper to the thread that writes.
+enum HistoryUpdate {
     Alive(Timestamp),
-    Ended(Timestamp, Option<Outcome>, Option<u8>),
+    Ended { time: Timestamp, outcome: Option<Outcome>, status: Option<u8> },
 }
 
 pub struct HistoryWriter {
-    news: Sender<News>,
-    writer: Option<JoinHandle<()>>,
+    updates: Sender<HistoryUpdate>,
+    /// None if the thread could not be started.
+    thread: Option<JoinHandle<()>>,
 }
 
 impl HistoryWriter {
+    /// Starts the thread, which first records that the job has begun.
     pub fn begin(config: &Config, grant: &mut Grant) -> HistoryWriter {
         let parent = grant.status_from_parent.take();
-        let (history, mut entry) = (History::new(config), entry_of(grant));
-        let (news, inbox) = mpsc::channel();
+        let history = History::new(config);
+        let mut entry = entry_of(grant);
+        let (updates, inbox) = mpsc::channel();
         let write = move || {
             let line = history.begin(&entry);
-            for news in inbox {
-                match news {
-                    News::Alive(now) => line.iter().for_each(|line| line.set_last_seen(now)),
-                    News::Ended(now, outcome, status) => {
-                        let status = status.or_else(|| ask(parent?));
-                        let outcome = outcome.or(status.map(Outcome::of_status));
-                        (entry.ended, entry.outcome, entry.exit_status) = (Some(now), outcome, status);
+            for update in inbox {
+                match update {
+                    HistoryUpdate::Alive(time) => {
+                        if let Some(line) = &line {
+                            line.set_last_seen(time);
+                        }
+                    }
+                    HistoryUpdate::Ended { time, outcome, status } => {
+                        let status = status.or_else(|| read_status_from(parent?));
+                        entry.ended = Some(time);
+                        entry.outcome = outcome.or(status.map(Outcome::of_status));
+                        entry.exit_status = status;
                         return history.end(&entry);
                     }
                 }
             }
         };
-        HistoryWriter { news, writer: std::thread::Builder::new().stack_size(256 * 1024).spawn(write).ok() }
+        HistoryWriter { updates, thread: std::thread::Builder::new().stack_size(256 * 1024).spawn(write).ok() }
     }
 
-    /// So that the job's hours count even if its keeper is killed, as Slurm does.
+    /// Records that the job still runs. Its hours then count even if its keeper is killed, which Slurm does.
     pub fn note_alive(&self) {
-        let _ = self.news.send(News::Alive(Timestamp::now()));
+        let _ = self.updates.send(HistoryUpdate::Alive(Timestamp::now()));
     }
 
-    /// Without an outcome, the status decides it.
-    pub fn note_end(&self, outcome: Option<Outcome>, exit_status: Option<u8>) {
-        let _ = self.news.send(News::Ended(Timestamp::now(), outcome, exit_status));
+    /// Records the job's end. If no outcome is given, the exit status decides the outcome.
+    pub fn note_end(&self, outcome: Option<Outcome>, status: Option<u8>) {
+        let _ = self.updates.send(HistoryUpdate::Ended { time: Timestamp::now(), outcome, status });
     }
 
     /// Returns once the end is written.
     pub fn finish(self) {
-        drop(self.writer.map(JoinHandle::join));
+        if let Some(thread) = self.thread {
+            let _ = thread.join();
+        }
     }
 }
 
-/// Before Linux 6.15 only a command's parent learns its status. A submitted job's parent passes it on.
-fn ask(mut parent: UnixStream) -> Option<u8> {
+/// Reads the command's exit status from its parent, which is the supervisor of a submitted job.
+///
+/// Before Linux 6.15, only a command's parent can learn that status from the kernel.
+fn read_status_from(mut parent: UnixStream) -> Option<u8> {
     let mut status = [0];
     parent.set_read_timeout(Some(Duration::from_secs(10))).ok()?;
-    parent.read_exact(&mut status).ok().map(|()| status[0])
+    parent.read_exact(&mut status).ok()?;
+    Some(status[0])
 }
 
 fn entry_of(grant: &Grant) -> HistoryEntry {
-    let (claim, job) = (&grant.claim, &grant.claim.label.job);
+    let claim = &grant.claim;
+    let job = &claim.label.job;
     HistoryEntry {
         version: crate::history::VERSION,
         id: claim.id,

@@ -1,5 +1,5 @@
 //! Notices when a job has been off its GPUs for a time (guarantee 4). It never waits for the driver,
-//! so one that hangs cannot make the keeper miss the job's end.
+//! so a driver that hangs cannot make the keeper miss the job's end.
 //!
 //! The driver is asked every 2 s while the GPUs are unused and every 30 s while they are used, or every tenth of the
 //! limit if that is sooner.
@@ -8,7 +8,7 @@ use std::collections::HashSet;
 use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
 
-use super::helpers::Pause;
+use super::helpers::Backoff;
 use crate::config::Config;
 use crate::gpu::{BusyRule, Detail, Driver, Usage};
 use crate::job::{self, JobProcesses, Membership, ProcessTable};
@@ -18,74 +18,93 @@ pub struct IdleWatch<'a> {
     rule: &'a BusyRule,
     driver: Driver,
     limit: Duration,
-    /// The first of an unbroken run of looks that found the GPUs unused.
+    /// Since when every check has found the GPUs unused.
     unused_since: Option<Instant>,
-    next_look: Instant,
-    pause: Pause,
-    /// Listed pids that were found to be others'. Many shares would otherwise each read /proc for all the rest.
-    strangers: HashSet<i32>,
+    next_check: Instant,
+    /// The delay after the driver fails.
+    backoff: Backoff,
+    /// Pids on the GPUs that were found to be outside the job. Without this cache, each job on a shared GPU would
+    /// read /proc for the processes of all the other jobs at every check.
+    outsiders: HashSet<i32>,
     /// The pids of processes that we have ended, which the driver may go on listing.
     ended: Vec<i32>,
 }
 
 impl IdleWatch<'_> {
     pub fn new(config: &Config, limit: Duration, ended: Vec<i32>) -> IdleWatch<'_> {
-        let (unused_since, pause, strangers) = Default::default();
-        let (rule, driver) = (&config.busy, config.driver());
-        IdleWatch { rule, driver, limit, unused_since, next_look: Instant::now(), pause, strangers, ended }
+        IdleWatch {
+            rule: &config.busy,
+            driver: config.driver(),
+            limit,
+            unused_since: None,
+            next_check: Instant::now(),
+            backoff: Backoff::default(),
+            outsiders: HashSet::new(),
+            ended,
+        }
     }
 
-    /// Wakes poll when the driver answers.
+    /// A descriptor that wakes poll when the driver answers. None if no answer is pending.
     pub fn fd(&self) -> Option<BorrowedFd<'_>> {
         self.driver.pending_answer().map(|(fd, _)| fd)
     }
 
     pub fn wake_at(&self) -> Instant {
-        self.driver.pending_answer().map_or(self.next_look, |(_, deadline)| deadline)
+        self.driver.pending_answer().map_or(self.next_check, |(_, deadline)| deadline)
     }
 
-    /// Takes the next step, if one is due. Returns whether the limit has passed.
+    /// Whether the GPUs have been unused for the whole limit. Asks the driver if that is due, or takes its answer.
     pub fn has_expired(&mut self, job: &JobProcesses, claim: &Claim) -> bool {
-        if self.driver.pending_answer().is_none() && Instant::now() < self.next_look {
+        if self.driver.pending_answer().is_none() && Instant::now() < self.next_check {
             return false;
         }
         let Some(reading) = self.driver.poll_reading(&claim.gpus(), Detail::Busy) else { return false };
-        let Some(usage) = reading.ok().and_then(|it| it.usage.into_iter().collect::<Result<Vec<_>, _>>().ok()) else {
-            // What cannot be told counts as use: a GPU is never freed on a guess.
+        let usage = reading.ok().and_then(|reading| reading.usage.into_iter().collect::<Result<Vec<_>, _>>().ok());
+        let Some(usage) = usage else {
+            // If the driver cannot tell, the GPUs count as used. A GPU is never freed on a guess.
             self.driver.stop_helper();
-            (self.unused_since, self.next_look) = (None, self.pause.next());
+            self.unused_since = None;
+            self.next_check = self.backoff.next_try();
             return false;
         };
-        self.pause = Pause::default();
+        self.backoff = Backoff::default();
 
         let is_due = self.unused_since.map_or(Duration::ZERO, |since| since.elapsed()) >= self.limit;
-        let is_used = self.is_used(job, &claim.label, &usage, is_due);
-        self.unused_since = if is_used { None } else { self.unused_since.or(Some(Instant::now())) };
-        // While the GPUs are in use, a late look only starts the count late. While not, it could miss a short task.
+        // A check that can free the GPUs must not rely on the cache.
+        let skip_cache = is_due;
+        let is_used = self.is_used(job, &claim.label, &usage, skip_cache);
+        if is_used {
+            self.unused_since = None;
+        } else {
+            self.unused_since.get_or_insert_with(Instant::now);
+        }
+        // While the GPUs are used, a late check only starts the count late. While unused, it could miss a short task.
         let longest = Duration::from_secs(if is_used { 30 } else { 2 });
-        self.next_look = Instant::now() + (self.limit / 10).clamp(Duration::from_millis(50), longest);
+        self.next_check = Instant::now() + (self.limit / 10).clamp(Duration::from_millis(50), longest);
         is_due && !is_used
     }
 
-    fn is_used(&mut self, job: &JobProcesses, label: &ReservationLabel, usage: &[Usage], afresh: bool) -> bool {
-        let (table, touches) = (ProcessTable::default(), &label.touch_pids);
-        // Usually a process that we know of is on it, and then the others there need not be looked at.
-        let is_known = |pid| pid == label.job.pid || label.kept_by.contains(&pid);
-        let if_known = |pid| {
-            if is_known(pid) && !self.ended.contains(&pid) { job.membership(&table, pid) } else { Membership::Outside }
-        };
-        if usage.iter().any(|usage| job::may_use(self.rule, usage, touches, if_known)) {
+    /// Whether the job is, or may be, on any of its GPUs.
+    fn is_used(&mut self, job: &JobProcesses, label: &ReservationLabel, usage: &[Usage], skip_cache: bool) -> bool {
+        let table = ProcessTable::default();
+        let touches = &label.touch_pids;
+
+        // Usually a process that the label names is on a GPU. Then we need not read /proc for the other processes.
+        let is_named = |pid| (pid == label.job.pid || label.kept_by.contains(&pid)) && !self.ended.contains(&pid);
+        let membership_if_named = |pid| if is_named(pid) { job.membership(&table, pid) } else { Membership::Outside };
+        if usage.iter().any(|usage| job::may_use(self.rule, usage, touches, membership_if_named)) {
             return true;
         }
-        let is_stranger = |pid: &i32| {
+
+        let is_outsider = |pid: &i32| {
             self.ended.contains(pid)
-                || (!afresh && self.strangers.contains(pid))
+                || (!skip_cache && self.outsiders.contains(pid))
                 || job.membership(&table, *pid) == Membership::Outside
         };
-        let listed = || usage.iter().flat_map(|usage| &usage.processes).map(|client| client.pid);
-        self.strangers = listed().filter(is_stranger).collect();
+        let listed = usage.iter().flat_map(|usage| &usage.processes).map(|client| client.pid);
+        self.outsiders = listed.filter(is_outsider).collect();
         let membership =
-            |pid| if self.strangers.contains(&pid) { Membership::Outside } else { job.membership(&table, pid) };
+            |pid| if self.outsiders.contains(&pid) { Membership::Outside } else { job.membership(&table, pid) };
         usage.iter().any(|usage| job::may_use(self.rule, usage, touches, membership))
     }
 }

@@ -1,12 +1,12 @@
 //! A reservation from its grant to its release, as states.
 //!
-//! - Running: sleeps on the command, or the held process. Then Settling, or for a hold Closing.
-//! - Settling: finds the job's other processes, and gives them 1 s to follow. `--nonblock` and `status` wait for this.
-//!   Then Closing, or Lingering.
-//! - Lingering: sleeps on the oldest of those processes, and watches the GPUs for use. Then Closing.
-//! - Ending: says why, and signals. A time limit, a cancel or a preemption leads here from any state. Then Lingering,
-//!   with no time allowed.
-//! - Closing: waits for nested runs. Then it writes the history and releases.
+//! - Running: waits for the command to end, or for the process of a hold. Next is Settling, or Closing for a hold.
+//! - Settling: finds the job's other processes, and gives them 1 s to end too. `--nonblock` and `status` wait for
+//!   this state to pass. Next is Closing, or Lingering.
+//! - Lingering: waits for the oldest of those processes, and checks whether the GPUs are in use. Next is Closing.
+//! - Ending: tells the job why it must end, and signals it. A time limit, a cancel or a preemption leads here from
+//!   any state. Next is Lingering, with an idle limit of zero.
+//! - Closing: waits for nested runs. Then the keeper writes the history and releases the GPUs.
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
@@ -25,44 +25,53 @@ use crate::reserve::Grant;
 use crate::sys::fd::{self, earliest};
 use crate::sys::process::{Process, ProcessId};
 
-/// How long a command's helpers get to follow it, before the reservation counts as lingering.
+/// How long the job's other processes get to end after the command. Then the reservation counts as lingering.
 const SETTLING: Duration = Duration::from_secs(1);
-/// Each takes room in the label.
-const MAX_NAMED: usize = 100;
+/// The most pids that one list in the label may have. Room in the label is limited.
+const MAX_LISTED_PIDS: usize = 100;
 
 enum KeeperState {
-    /// The command, or the held process, lives.
+    /// The command, or the process of a hold, is alive.
     Running,
-    /// The command has just ended. Until this passes, others expect the GPUs to be free in a moment.
+    /// The command has just ended. Up to `until`, other processes expect the GPUs to be free in a moment.
     Settling {
         until: Instant,
     },
-    /// Processes that the command left behind keep the GPUs. `ended` are the pids that a forced end took.
+    /// Processes that the command left behind keep the GPUs. `ended` lists the pids that a forced end found.
     Lingering {
         ended: Vec<i32>,
     },
     /// The job's processes are being signalled.
     Ending(Cause),
-    /// It is over, but for the runs that are nested in it (guarantee 10).
+    /// The job is over, but the reservation lasts until its nested runs end (guarantee 10).
     Closing,
     Over,
+}
+
+/// What the current state does with an order to release.
+#[derive(PartialEq)]
+enum OnRelease {
+    Close,
+    Ignore,
 }
 
 pub struct Keeper<'a> {
     config: &'a Config,
     ledger: Arc<Ledger>,
     claim: Claim,
+    /// The command, or the process of a hold.
     process: &'a Process,
     tracker: Tracker,
     helpers: Helpers,
     history: HistoryWriter,
     idle_limit: Option<Duration>,
+    /// The end of the time limit. None if there is no limit, or once it has passed.
     deadline: Option<Instant>,
-    /// Why it was cut short, if it was.
+    /// Why the job was ended by force, if it was.
     cause: Option<Cause>,
     started: Instant,
     next_beat: Instant,
-    /// For a preemptible job, until it is told to end.
+    /// Only for a preemptible job, and only until the job is told to end.
     preemption: Option<PreemptionWatch>,
 }
 
@@ -77,9 +86,10 @@ impl<'a> Keeper<'a> {
         deadline: Option<Instant>,
     ) -> Keeper<'a> {
         let history = HistoryWriter::begin(config, &mut grant);
-        let (ledger, mut claim, started) = (grant.ledger, grant.claim.without_job_end(), Instant::now());
+        let ledger = grant.ledger;
+        let mut claim = grant.claim.without_job_end();
+        let started = Instant::now();
         claim.label.keeper_pid = Some(std::process::id() as i32);
-        let (cause, next_beat) = (None, started + beat_after(Duration::ZERO));
         Keeper {
             preemption: claim.label.is_preemptible.then(PreemptionWatch::new),
             config,
@@ -91,17 +101,18 @@ impl<'a> Keeper<'a> {
             history,
             idle_limit,
             deadline,
-            cause,
+            cause: None,
             started,
-            next_beat,
+            next_beat: started + beat_interval(Duration::ZERO),
         }
     }
 
-    pub fn keep(mut self) {
+    /// Goes through the states, and returns once the reservation is released.
+    pub fn run(mut self) {
         let mut state = KeeperState::Running;
         loop {
             state = match state {
-                KeeperState::Running => self.run(),
+                KeeperState::Running => self.wait_for_process(),
                 KeeperState::Settling { until } => self.settle(until),
                 KeeperState::Lingering { ended } => self.linger(ended),
                 KeeperState::Ending(cause) => self.end(cause),
@@ -115,8 +126,8 @@ impl<'a> Keeper<'a> {
         JobKey::ours(self.claim.id)
     }
 
-    /// Tells a hold's process, which keeps its mask.
-    fn expire(&self, why: &str) {
+    /// Tells a hold's process that the hold has ended, and records that. The process still has the GPUs in its mask.
+    fn expire_hold(&self, why: &str) {
         ending::tell(self.process, &format!("hold {} has ended: {why}", self.claim.id));
         self.ledger.note_expired(self.claim.id, &self.claim.label.job, self.claim.gpus());
     }
@@ -125,50 +136,54 @@ impl<'a> Keeper<'a> {
         self.claim.label.kind == Kind::Hold
     }
 
-    fn run(&mut self) -> KeeperState {
+    fn wait_for_process(&mut self) -> KeeperState {
         let process = self.process;
         let mut idle =
             self.idle_limit.filter(|_| self.is_hold()).map(|limit| IdleWatch::new(self.config, limit, Vec::new()));
         while !process.has_ended() {
-            if let Some(state) = self.interruption(self.is_hold()) {
+            let on_release = if self.is_hold() { OnRelease::Close } else { OnRelease::Ignore };
+            if let Some(state) = self.interruption(on_release) {
                 return state;
             }
             if idle.as_mut().is_some_and(|idle| idle.has_expired(&self.tracker.job, &self.claim)) {
-                self.expire("it has reached its idle limit");
+                self.expire_hold("it has reached its idle limit");
                 return KeeperState::Closing;
             }
             self.sleep_on(Some(process), idle.as_ref(), None);
         }
-        // A hold's background processes keep nothing.
+        if self.is_hold() {
+            // The background processes of a hold do not keep its GPUs.
+            return KeeperState::Closing;
+        }
         let settling = self.idle_limit.unwrap_or_default().min(SETTLING);
-        if self.is_hold() { KeeperState::Closing } else { KeeperState::Settling { until: Instant::now() + settling } }
+        KeeperState::Settling { until: Instant::now() + settling }
     }
 
     fn settle(&mut self, until: Instant) -> KeeperState {
         let Some(left) = self.left_behind() else { return KeeperState::Closing };
-        match self.interruption(true) {
-            Some(state) => state,
-            None if Instant::now() >= until => KeeperState::Lingering { ended: Vec::new() },
-            None => {
-                self.sleep_on_the_oldest(&left, None, Some(until));
-                KeeperState::Settling { until }
-            }
+        if let Some(state) = self.interruption(OnRelease::Close) {
+            return state;
         }
+        if Instant::now() >= until {
+            return KeeperState::Lingering { ended: Vec::new() };
+        }
+        self.sleep_on_oldest(&left, None, Some(until));
+        KeeperState::Settling { until }
     }
 
     fn linger(&mut self, ended: Vec<i32>) -> KeeperState {
         let mut idle = self.idle_limit.map(|limit| IdleWatch::new(self.config, limit, ended));
         while let Some(left) = self.left_behind() {
-            self.publish(true, &left);
-            // The job lasts at least as long as any one of them, so only that one's end calls for a new search.
+            self.publish_lingering(&left);
+            // The job lasts at least as long as its oldest process, so we search again only when that process ends.
             while left.first().map_or_else(|| !self.claim.job_has_gone(), |oldest| oldest.is_alive()) {
-                if let Some(state) = self.interruption(true) {
+                if let Some(state) = self.interruption(OnRelease::Close) {
                     return state;
                 }
                 if idle.as_mut().is_some_and(|idle| idle.has_expired(&self.tracker.job, &self.claim)) {
                     return KeeperState::Closing;
                 }
-                self.sleep_on_the_oldest(&left, idle.as_ref(), None);
+                self.sleep_on_oldest(&left, idle.as_ref(), None);
             }
         }
         KeeperState::Closing
@@ -184,21 +199,29 @@ impl<'a> Keeper<'a> {
         }
         self.claim.relabel(|label| label.is_leaving = true);
         self.claim.close_to_nested_runs(&self.ledger);
-        if self.is_hold() {
-            self.expire(&cause.to_string());
-            if cause != Cause::TimeLimit {
-                ending::pass_on(&self.ledger, self.key(), cause);
-            }
-            return KeeperState::Closing;
+        if self.is_hold() { self.end_hold(cause) } else { self.end_run(cause) }
+    }
+
+    /// Ends a hold. Its process is told, but never signalled.
+    fn end_hold(&self, cause: Cause) -> KeeperState {
+        self.expire_hold(&cause.to_string());
+        if cause != Cause::TimeLimit {
+            ending::order_nested_to_end(&self.ledger, self.key(), cause);
         }
-        let (mut ending, mut ended) =
-            (Ending::new(cause, ending::end_nested(&self.ledger, self.key(), cause)), Vec::new());
+        KeeperState::Closing
+    }
+
+    /// Signals a run's processes, and waits until they have gone.
+    fn end_run(&mut self, cause: Cause) -> KeeperState {
+        let nested = ending::end_nested(&self.ledger, self.key(), cause);
+        let mut ending = Ending::new(cause, nested);
+        let mut ended = Vec::new();
         loop {
-            let (config, gpus) = (self.config, self.claim.gpus());
-            let progress = ending.step(&mut self.tracker, Some(self.process), || ending::pids_on(config, &gpus));
+            let gpus = self.claim.gpus();
+            let progress = ending.step(&mut self.tracker, Some(self.process), || ending::pids_on(self.config, &gpus));
             self.publish_out_of_reach(if ending.is_stuck() { &ending.out_of_reach } else { &[] });
             let Some((next, until)) = progress.waiting_for else {
-                // What was spared, or cannot be seen, keeps the GPUs only while it may be on them.
+                // Processes that were spared, or that we cannot see, keep the GPUs only while they may be using them.
                 self.idle_limit = Some(Duration::ZERO);
                 return KeeperState::Lingering { ended };
             };
@@ -206,7 +229,7 @@ impl<'a> Keeper<'a> {
                 ended.extend(progress.found.iter().map(|process| process.pid));
                 ended.sort_unstable();
                 ended.dedup();
-                self.publish(self.claim.label.lingering, &progress.found);
+                self.publish_kept_by(&progress.found, self.claim.label.lingering);
             }
             if let Some(next) = next {
                 self.sleep(next.fd().as_slice(), earliest([Some(until), next.next_look()]));
@@ -216,23 +239,26 @@ impl<'a> Keeper<'a> {
 
     fn close(&mut self) -> KeeperState {
         self.claim.close_to_nested_runs(&self.ledger);
-        // Any one of them will do to sleep on.
-        let nested = self.ledger.holders_within(self.key());
-        let watched = match nested.and_then(|all| all.first().map(|one| self.ledger.watch(one)).transpose()) {
-            Ok(None) => return KeeperState::Over,
-            Ok(Some(None)) => return KeeperState::Closing,
-            Ok(Some(lifeline)) => lifeline,
+        // All nested runs must end, so it does not matter which one we wait for.
+        let lifeline = match self.ledger.holders_within(self.key()).as_deref() {
+            Ok([]) => return KeeperState::Over,
+            Ok([nested, ..]) => match self.ledger.watch(nested) {
+                // It has just gone, so look again.
+                Ok(None) => return KeeperState::Closing,
+                Ok(Some(lifeline)) => Some(lifeline),
+                Err(_) => None,
+            },
             Err(_) => None,
         };
-        self.publish(true, &[]);
-        match self.interruption(false) {
-            Some(state) => state,
-            None => {
-                let retry = watched.is_none().then(|| Instant::now() + HEARTBEAT);
-                self.sleep(watched.as_ref().map(AsFd::as_fd).as_slice(), retry);
-                KeeperState::Closing
-            }
+        self.publish_lingering(&[]);
+        if let Some(state) = self.interruption(OnRelease::Ignore) {
+            return state;
         }
+        match &lifeline {
+            Some(lifeline) => self.sleep(&[lifeline.as_fd()], None),
+            None => self.sleep(&[], Some(Instant::now() + HEARTBEAT)),
+        }
+        KeeperState::Closing
     }
 
     fn release(self) {
@@ -241,28 +267,31 @@ impl<'a> Keeper<'a> {
             Some(Cause::TimeLimit) => Some(Outcome::TimeLimit),
             Some(Cause::Cancelled { .. }) => Some(Outcome::Cancelled),
             Some(Cause::Preempted { .. }) => Some(Outcome::Preempted),
-            // A hold that was given back.
-            None => (status.is_none() && !self.process.has_ended()).then_some(Outcome::Ok),
+            // A hold that was given back while its process lives.
+            None if status.is_none() && !self.process.has_ended() => Some(Outcome::Ok),
+            None => None,
         };
-        // First, as Slurm may kill us while a touch is closing.
+        // The history comes first, because Slurm may kill us while a touch is closing.
         self.history.note_end(outcome, status);
         self.helpers.stop();
         self.claim.release(&self.ledger);
         self.history.finish();
     }
 
-    /// The state that an order, the time limit or a waiter calls for, if any.
-    fn interruption(&mut self, can_be_released: bool) -> Option<KeeperState> {
-        // First, so that every extension that was made before the limit counts.
+    /// Checks for an order, the time limit and a preemption. Returns the state to change to, if any.
+    fn interruption(&mut self, on_release: OnRelease) -> Option<KeeperState> {
+        // Read the clock before the extension, so that every extension that was made before the limit counts.
         let now = Instant::now();
-        if let Some(deadline) = self.deadline.as_mut().filter(|_| self.cause.is_none()) {
+        if self.cause.is_none()
+            && let Some(deadline) = &mut self.deadline
+        {
             *deadline += self.claim.new_extension().unwrap_or_default();
         }
         let has_expired = self.deadline.take_if(|deadline| now >= *deadline).is_some();
         match self.claim.new_order() {
             Some(Order::Force(cause)) => Some(KeeperState::Ending(cause)),
             _ if has_expired && self.cause.is_none() => Some(KeeperState::Ending(Cause::TimeLimit)),
-            Some(Order::Release) if can_be_released => Some(KeeperState::Closing),
+            Some(Order::Release) if on_release == OnRelease::Close => Some(KeeperState::Closing),
             _ => self.preempting_user().map(|by| KeeperState::Ending(Cause::Preempted { by })),
         }
     }
@@ -272,59 +301,74 @@ impl<'a> Keeper<'a> {
         self.preemption.as_mut()?.preempting_user(&self.ledger, job)
     }
 
-    /// None once the job is wholly gone. The list is empty if only processes that we cannot see have its lifeline.
+    /// The job's remaining processes, oldest first. None once the whole job has gone.
+    ///
+    /// The list is empty if the job's lifeline is held only by processes that we cannot see.
     fn left_behind(&mut self) -> Option<Vec<ProcessId>> {
         if self.claim.job_has_gone() {
             self.tracker.forget_lifeline();
         }
-        Some(self.tracker.processes()).filter(|left| !left.is_empty() || !self.claim.job_has_gone())
+        let left = self.tracker.processes();
+        if left.is_empty() && self.claim.job_has_gone() { None } else { Some(left) }
     }
 
-    fn publish(&mut self, lingering: bool, processes: &[ProcessId]) {
-        let pids: Vec<_> = processes.iter().take(MAX_NAMED).map(|process| process.pid).collect();
+    fn publish_lingering(&mut self, processes: &[ProcessId]) {
+        self.publish_kept_by(processes, true);
+    }
+
+    /// Writes in the label which processes keep the reservation, unless the label says so already.
+    fn publish_kept_by(&mut self, processes: &[ProcessId], lingering: bool) {
+        let pids = listed_pids(processes);
         let label = &self.claim.label;
-        if (label.lingering, label.waits_for_kept_by, &label.kept_by) != (lingering, true, &pids) {
-            self.claim.relabel(|label| {
-                (label.lingering, label.waits_for_kept_by, label.kept_by) = (lingering, true, pids);
-                label.kept_by_ticks = processes.iter().take(MAX_NAMED).map(|process| process.started).max();
-            });
+        if label.lingering == lingering && label.waits_for_kept_by && label.kept_by == pids {
+            return;
         }
+        self.claim.relabel(|label| {
+            label.lingering = lingering;
+            label.waits_for_kept_by = true;
+            label.kept_by = pids;
+            label.kept_by_ticks = processes.iter().take(MAX_LISTED_PIDS).map(|process| process.started).max();
+        });
     }
 
     fn publish_out_of_reach(&mut self, processes: &[ProcessId]) {
-        let pids: Vec<_> = processes.iter().take(MAX_NAMED).map(|process| process.pid).collect();
+        let pids = listed_pids(processes);
         if self.claim.label.out_of_reach != pids {
             self.claim.relabel(|label| label.out_of_reach = pids);
         }
     }
 
-    fn sleep_on_the_oldest(&mut self, left: &[ProcessId], idle: Option<&IdleWatch>, until: Option<Instant>) {
-        match left.first().map(|oldest| oldest.open()) {
-            Some(None) => {}
-            oldest => self.sleep_on(oldest.flatten().as_ref(), idle, until),
+    /// Sleeps on the first process in `left`, or on the job's lifeline if `left` is empty.
+    /// Returns at once if that process has ended.
+    fn sleep_on_oldest(&mut self, left: &[ProcessId], idle: Option<&IdleWatch>, until: Option<Instant>) {
+        let Some(oldest) = left.first() else { return self.sleep_on(None, idle, until) };
+        if let Some(oldest) = oldest.open() {
+            self.sleep_on(Some(&oldest), idle, until);
         }
     }
 
-    /// Without a process, it sleeps on the job's lifeline.
+    /// Sleeps on the process, or on the job's lifeline if there is no process. The time limit and `idle` also wake it.
     fn sleep_on(&mut self, process: Option<&Process>, idle: Option<&IdleWatch>, until: Option<Instant>) {
-        let lifeline = process.is_none().then(|| self.claim.job_watch().try_clone_to_owned().ok()).flatten();
+        let lifeline = if process.is_none() { self.claim.job_watch().try_clone_to_owned().ok() } else { None };
         let fds = [process.and_then(Process::fd), lifeline.as_ref().map(AsFd::as_fd), idle.and_then(IdleWatch::fd)];
         let until = [until, self.deadline, process.and_then(Process::next_look), idle.map(IdleWatch::wake_at)];
         self.sleep(&fds.into_iter().flatten().collect::<Vec<_>>(), earliest(until));
     }
 
-    /// Sleeps until something happens, and does the chores that every state shares.
+    /// Sleeps until something happens, and then does the routine work that every state needs.
     fn sleep(&mut self, on: &[BorrowedFd], until: Option<Instant>) {
         let fds: Vec<_> = on.iter().copied().chain([self.claim.bell()]).chain(self.helpers.fds()).collect();
         let next_plan = self.preemption.as_ref().map(PreemptionWatch::wake_at);
         fd::wait(&fds, earliest([until, next_plan, Some(self.next_beat), self.helpers.next_start()]));
         if self.claim.empty_bell() {
-            self.preemption.iter_mut().for_each(PreemptionWatch::note_ring);
+            if let Some(preemption) = &mut self.preemption {
+                preemption.note_ring();
+            }
             self.claim.repair(&self.ledger);
         }
         self.helpers.restart_dead(&self.ledger, &mut self.claim, self.process);
         if Instant::now() >= self.next_beat {
-            self.next_beat = Instant::now() + beat_after(self.started.elapsed());
+            self.next_beat = Instant::now() + beat_interval(self.started.elapsed());
             self.history.note_alive();
             self.claim.repair(&self.ledger);
             self.tracker.follow();
@@ -332,7 +376,13 @@ impl<'a> Keeper<'a> {
     }
 }
 
-/// A killed keeper's job counts until its last beat, so the error is at most this.
-fn beat_after(elapsed: Duration) -> Duration {
+fn listed_pids(processes: &[ProcessId]) -> Vec<i32> {
+    processes.iter().take(MAX_LISTED_PIDS).map(|process| process.pid).collect()
+}
+
+/// The time between two heartbeats of a keeper that has run for `elapsed`.
+///
+/// If the keeper is killed, the history counts its job up to the last heartbeat. So this is also the largest error.
+fn beat_interval(elapsed: Duration) -> Duration {
     (elapsed / 20).clamp(Duration::from_millis(1500), Duration::from_secs(60))
 }

@@ -29,30 +29,32 @@ use helpers::Helpers;
 
 const NAME: &std::ffi::CStr = c"gpulock-keeper";
 
-/// Hands the grant to a new keeper. A run's descriptors are also left open for its command.
+/// Starts a keeper and hands the grant to it. For a run, also leaves the job's descriptors open for the command.
+///
 /// `idle_limit` is how long the GPUs may go unused: during a hold, or after a command's end.
 pub fn start(config: &Config, mut grant: Grant, process: &Process, idle_limit: Option<Duration>) -> Result<()> {
-    let (id, kind) = (grant.claim.id, grant.claim.label.kind);
-    let tracker = Tracker::new(id, kind, grant.claim.label.job.process(), grant.claim.job_lifeline_id());
+    let kind = grant.claim.label.kind;
+    let tracker = Tracker::new(grant.claim.id, kind, grant.claim.label.job.process(), grant.claim.job_lifeline_id());
     grant.claim.begin(grant.time_limit);
-    // After that, so that the job is never ended before the time that others read.
+    // Computed after `begin`, so that the job is never ended before the end time that other processes read.
     let deadline = grant.time_limit.map(|limit| Instant::now() + limit);
     let label = &mut grant.claim.label;
     label.touch_pids = grant.touches.iter().map(|touch| touch.helper.pid).collect();
     label.since_ticks = Some(tracker.since_ticks());
     if kind == Kind::Run {
-        let left_open = grant.claim.job_fds().into_iter().try_for_each(sys::fd::keep_across_exec);
-        left_open.context("cannot pass the locks to the command; raise `ulimit -n`")?;
+        for fd in grant.claim.job_fds() {
+            sys::fd::keep_across_exec(fd).context("cannot pass the locks to the command; raise `ulimit -n`")?;
+        }
     }
     let helpers = Helpers::start(std::mem::take(&mut grant.touches), &grant.claim, process)?;
 
     let keep = grant.ledger.fds().into_iter().chain(grant.claim.keeper_fds()).chain(helpers.fds()).chain(process.fd());
     let keep = fork::KeptFds::of(keep.chain(grant.status_from_parent.as_ref().map(AsFd::as_fd)));
-    // The keeper takes these out of its copy of our memory. Ours stay.
+    // The closure runs only in the keeper, on a copy of our memory. So in this process, `owned` stays `Some`.
     let mut owned = Some((grant, helpers));
     let started = fork::detach(NAME, keep, || {
         if let Some((grant, helpers)) = owned.take() {
-            life::Keeper::new(config, grant, process, tracker, helpers, idle_limit, deadline).keep();
+            life::Keeper::new(config, grant, process, tracker, helpers, idle_limit, deadline).run();
         }
     });
     match (owned, started) {
@@ -66,26 +68,32 @@ pub fn start(config: &Config, mut grant: Grant, process: &Process, idle_limit: O
     Ok(())
 }
 
-/// A job that has no GPU needs a keeper only for its time limit.
+/// Starts a keeper for a job that has no GPU. This keeper only enforces the time limit.
 pub fn start_without_gpus(id: Id, process: &Process, limit: Duration) -> Result<()> {
     let deadline = Instant::now() + limit;
     let mut tracker = Tracker::new(id, Kind::Run, ProcessId::of(process.pid), None);
-    let keep = || {
-        let mut has_time = process.ends_by(Some(deadline));
-        while has_time && let Some(oldest) = tracker.processes().first() {
-            has_time = oldest.open().is_none_or(|oldest| oldest.ends_by(Some(deadline)));
-        }
-        if !has_time {
+    fork::detach(NAME, fork::KeptFds::of(process.fd()), || {
+        if !job_ends_by(&mut tracker, process, deadline) {
             end_without_gpus(&mut tracker, process, Cause::TimeLimit);
         }
-    };
-    fork::detach(NAME, fork::KeptFds::of(process.fd()), keep).map(drop)
+    })?;
+    Ok(())
 }
 
-/// Returns once the job has gone.
-pub fn end_without_gpus(tracker: &mut Tracker, process: &Process, cause: Cause) {
-    let mut ending = ending::Ending::new(cause, Vec::new());
-    while let Some((next, until)) = ending.step(tracker, Some(process), Vec::new).waiting_for {
-        next.map(|next| next.ends_by(Some(until)));
+/// Waits for the command, and then for the job's other processes. Returns false if the deadline comes first.
+fn job_ends_by(tracker: &mut Tracker, command: &Process, deadline: Instant) -> bool {
+    if !command.ends_by(Some(deadline)) {
+        return false;
     }
+    while let Some(oldest) = tracker.processes().first() {
+        if oldest.open().is_some_and(|oldest| !oldest.ends_by(Some(deadline))) {
+            return false;
+        }
+    }
+    true
+}
+
+/// Ends a job that has no GPU, and returns once the job has gone.
+pub fn end_without_gpus(tracker: &mut Tracker, process: &Process, cause: Cause) {
+    ending::Ending::new(cause, Vec::new()).run_to_end(tracker, Some(process), Vec::new);
 }

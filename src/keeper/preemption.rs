@@ -1,6 +1,7 @@
-//! When a preemptible job must give way. Anyone can ring its keeper, so that makes the plan for itself.
+//! Decides when a preemptible job must end for a waiter.
 //!
-//! A thread makes it, because a folder that is flooded with claims must not put off a limit or an order.
+//! Anyone can ring the job's keeper, so the keeper does not trust a ring, and runs the planner itself. It does that on
+//! a thread, because a lock folder that is flooded with claims must not delay a time limit or an order.
 
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
@@ -14,7 +15,7 @@ use crate::plan::planner::Verdict;
 
 pub struct PreemptionWatch {
     next_plan: Instant,
-    /// Some while a plan is being made.
+    /// Where the result of `find_preempting_user` will arrive. None unless a plan is being made.
     answer: Option<Receiver<Option<u32>>>,
 }
 
@@ -23,6 +24,7 @@ impl PreemptionWatch {
         PreemptionWatch { next_plan: Instant::now(), answer: None }
     }
 
+    /// The keeper was rung, so the next plan is due now.
     pub fn note_ring(&mut self) {
         self.next_plan = Instant::now();
     }
@@ -31,45 +33,54 @@ impl PreemptionWatch {
         if self.answer.is_some() { Instant::now() } else { self.next_plan }
     }
 
-    /// The user for whose job ours is to end now, if that is known within a moment.
+    /// The user whose waiter preempts our job now, if any. Starts a plan if one is due, and waits for it only briefly.
     pub fn preempting_user(&mut self, ledger: &Arc<Ledger>, job: JobKey) -> Option<u32> {
         if self.answer.is_none() && Instant::now() >= self.next_plan {
             self.next_plan = Instant::now() + compat::PLAN_UNRUNG_EVERY;
-            let (ledger, (sender, answer)) = (ledger.clone(), mpsc::channel());
-            let plan = move || _ = sender.send(find_preempting_user(&ledger, job).unwrap_or_default());
-            // At the limit on processes, the job must still give way.
-            if std::thread::Builder::new().spawn(plan.clone()).is_err() {
-                plan();
-            }
-            self.answer = Some(answer);
+            self.answer = Some(start_planning(ledger.clone(), job));
         }
         let answer = self.answer.as_ref()?.recv_timeout(SHORT_STEP);
-        self.answer.take_if(|_| answer != Err(RecvTimeoutError::Timeout));
+        if answer != Err(RecvTimeoutError::Timeout) {
+            self.answer = None;
+        }
         answer.unwrap_or_default()
     }
 }
 
-/// Makes the plan, and returns the user for whose job ours is to end now, if any.
+/// Runs `find_preempting_user` on a thread. An error counts as no preemption.
+fn start_planning(ledger: Arc<Ledger>, job: JobKey) -> Receiver<Option<u32>> {
+    let (sender, answer) = mpsc::channel();
+    let plan = move || {
+        let _ = sender.send(find_preempting_user(&ledger, job).unwrap_or_default());
+    };
+    // At the limit on processes no thread can start, but the job must still be preempted.
+    if std::thread::Builder::new().spawn(plan.clone()).is_err() {
+        plan();
+    }
+    answer
+}
+
+/// Makes the plan, and returns the user whose waiter preempts our job now, if any.
 ///
-/// No job is ended on a plan alone. Only the waiter knows whether its other GPUs are locked or busy, so it looks
-/// first, and says in its label that it is ready.
+/// A plan alone is not enough to end a job. Only the waiter knows whether its other GPUs are locked or busy. So the
+/// waiter checks them first, and then says in its label that it is ready.
 fn find_preempting_user(ledger: &Ledger, job: JobKey) -> Result<Option<u32>> {
     let holders = ledger.holders()?;
     let parent_key = holders.iter().find(|holder| holder.key() == job).and_then(|holder| holder.parent_key());
     let parent = holders.iter().find(|holder| Some(holder.key()) == parent_key);
     let seen = Observation::read(ledger, parent, &ledger.places(parent_key)?, None)?;
     let plan = seen.plan();
-    let ends_ours = |verdict: &Verdict| match verdict {
+    let preempts_our_job = |verdict: &Verdict| match verdict {
         Verdict::Wait(wait) => wait.preempts.iter().any(|at| plan.world.holders[*at].key() == job),
         Verdict::Take(_) => false,
     };
-    let Some(at) = plan.verdicts.iter().position(ends_ours) else { return Ok(None) };
+    let Some(at) = plan.verdicts.iter().position(preempts_our_job) else { return Ok(None) };
     let waiter = &seen.entries[plan.entries[at]];
     let is_ready = |label: &TicketLabel| label.watch.is_ready_to_preempt() || compat::never_says_it_is_ready(label);
     if waiter.label.as_ref().is_some_and(is_ready) {
         return Ok(Some(waiter.owner));
     }
-    // Once it has looked, the first waiter rings us again.
+    // Ask the waiter to check its GPUs. Once it has, the first waiter rings us again.
     ledger.ring_waiter(&waiter.place)?;
     Ok(None)
 }
