@@ -15,7 +15,7 @@ use crate::rules::{self, Rules};
 use crate::{text, units};
 
 pub const HOST_FILE: &str = "/etc/gpulock.toml";
-/// More files of the host's. A key that is unknown is only skipped here, so this is where new keys go.
+/// More settings files for the host. An unknown key here is skipped, and is no error. So new keys go here.
 pub const HOST_FOLDER: &str = "/etc/gpulock.d";
 /// All the keys but the rules.
 const KEYS: [&str; 6] = ["dir", "history_dir", "exclude", "busy_memory", "ignore_processes", "driver_timeout"];
@@ -33,7 +33,7 @@ pub struct Flags {
 pub struct Config {
     pub flags: Flags,
     pub source: Source,
-    /// None for the default.
+    /// The lock folder. None for the default.
     pub dir: Option<PathBuf>,
     pub history_dir: Option<PathBuf>,
     pub exclude: Vec<Selector>,
@@ -42,15 +42,16 @@ pub struct Config {
     pub rules: Rules,
     /// The files that were read.
     pub files: Vec<PathBuf>,
-    /// What `doctor` should say of them.
+    /// What `doctor` should say about those files.
     pub warnings: Vec<String>,
 }
 
-/// A variable that is set but blank counts as unset.
+/// An environment variable's value, trimmed. A variable that is set but blank counts as unset.
 pub fn variable(name: &str) -> Option<String> {
     Some(std::env::var_os(name)?.to_string_lossy().trim().to_owned()).filter(|value| !value.is_empty())
 }
 
+/// Like `variable`, but the value is kept exactly as it is.
 fn path_variable(name: &str) -> Option<PathBuf> {
     variable(name).and(std::env::var_os(name)).map(PathBuf::from)
 }
@@ -64,7 +65,7 @@ impl Config {
         Config::load_with(flags, user_dirs())
     }
 
-    /// Without the user's file, which must not steer what root does.
+    /// Loads the settings without the user's file, which must not affect what root does.
     pub fn load_for_host(flags: Flags) -> Result<Config> {
         Config::load_with(flags, None)
     }
@@ -86,22 +87,12 @@ impl Config {
             files: Vec::new(),
             warnings: Vec::new(),
         };
-        if let Some(path) = path_variable("GPULOCK_CONFIG") {
-            config.read(&path, Origin::Named)?;
-        } else {
-            config.read(Path::new(HOST_FILE), Origin::Host)?;
-            for path in files_in(Path::new(HOST_FOLDER))? {
-                config.read(&path, Origin::HostFolder)?;
-            }
-            if let Some(dirs) = user {
-                config.read(&dirs.config_dir().join("config.toml"), Origin::User)?;
-            }
-        }
+        config.read_files(user)?;
         if config.source.is_simulated() {
             config.dir = None;
         }
         if let Some(dir) = config.flags.dir.clone().or_else(|| path_variable("GPULOCK_DIR")) {
-            // A script saved with CRLF would otherwise get a folder, and so the GPUs, to itself.
+            // A script saved with CRLF would otherwise use a folder of its own, and ignore everyone else's locks.
             let name = dir.to_string_lossy();
             ensure!(
                 name.trim() == name,
@@ -122,6 +113,20 @@ impl Config {
         Driver::new(self.source, self.driver_timeout, self.flags.quiet)
     }
 
+    fn read_files(&mut self, user: Option<ProjectDirs>) -> Result<()> {
+        if let Some(path) = path_variable("GPULOCK_CONFIG") {
+            return self.read(&path, Origin::Named);
+        }
+        self.read(Path::new(HOST_FILE), Origin::Host)?;
+        for path in files_in(Path::new(HOST_FOLDER))? {
+            self.read(&path, Origin::HostFolder)?;
+        }
+        if let Some(dirs) = user {
+            self.read(&dirs.config_dir().join("config.toml"), Origin::User)?;
+        }
+        Ok(())
+    }
+
     fn read(&mut self, path: &Path, origin: Origin) -> Result<()> {
         let text = File::open(path).and_then(|file| io::read_to_string(file.take(LARGEST_FILE + 1)));
         let text = match (text, origin) {
@@ -129,7 +134,7 @@ impl Config {
             (Err(error), Origin::Host | Origin::HostFolder | Origin::User) if error.kind() == ErrorKind::NotFound => {
                 return Ok(());
             }
-            // A home that is not ours, as after `su` or in a service.
+            // The home folder is closed to us, as after `su` or in a service.
             (Err(_), Origin::User) if path.symlink_metadata().is_err() => return Ok(()),
             (Err(error), _) => bail!(
                 "cannot read the settings in {}: {error}\nIt must be a readable TOML file, saved as UTF-8.",
@@ -154,13 +159,14 @@ impl Config {
                 continue;
             }
             let context = || format!("key {}", text::quote(&key));
-            self.warnings.extend(match origin {
+            let warning = match origin {
                 Origin::Host => compat::check_key_in_host_file(&key, HOST_FILE, HOST_FOLDER),
                 Origin::HostFolder => {
                     compat::check_key_in_host_folder(&key, HOST_FILE, HOST_FOLDER).with_context(context)?
                 }
                 Origin::User | Origin::Named => None,
-            });
+            };
+            self.warnings.extend(warning);
             self.set(&key, &value, origin).with_context(context)?;
         }
         Ok(())
@@ -204,11 +210,13 @@ impl Config {
     }
 }
 
+/// Which settings file is being read.
 #[derive(Clone, Copy, PartialEq)]
 enum Origin {
     Host,
     HostFolder,
     User,
+    /// The file that GPULOCK_CONFIG names. It replaces all the others.
     Named,
 }
 
@@ -225,7 +233,7 @@ fn files_in(folder: &Path) -> Result<Vec<PathBuf>> {
     Ok(paths)
 }
 
-/// The parser's own message has the whole of the bad line, however long that is.
+/// Parses TOML, with a short error. The parser's own message quotes all of the bad line, however long it is.
 fn parse_toml(settings: &str) -> Result<toml::Table> {
     settings.parse().map_err(|error: toml::de::Error| {
         let before = error.span().and_then(|span| settings.get(..span.start)).unwrap_or_default();

@@ -11,19 +11,21 @@ pub const OK: u8 = 0;
 pub const UNHEALTHY: u8 = 1;
 /// No GPU in time: `EX_TEMPFAIL` of sysexits.h.
 pub const NO_GPU: u8 = 75;
+/// gpulock itself failed.
 pub const FAILED: u8 = 125;
 pub const NOT_EXECUTABLE: u8 = 126;
-/// As a shell gives it for SIGTERM.
-pub const TERMINATED: u8 = 143;
 pub const NOT_FOUND: u8 = 127;
+/// The status that a shell reports for a process that SIGTERM ended.
+pub const TERMINATED: u8 = 143;
 
-/// An error that does not end in [`FAILED`].
+/// An error that says how the process is to end. Any other error exits with [`FAILED`].
 #[derive(Debug)]
 pub enum Stop {
+    /// Print the message, unless it is empty, and exit with this status.
     With(u8, String),
-    /// Caught only to tidy up; the process then dies of it.
+    /// Die of this signal. It was caught only so that we could clean up first.
     Signal(Signal),
-    /// It says this, and ends as by SIGTERM.
+    /// Print the message, and die of SIGTERM.
     Cancelled(String),
 }
 
@@ -42,11 +44,12 @@ pub fn status_of(error: &anyhow::Error) -> u8 {
     match error.downcast_ref() {
         Some(Stop::With(status, _)) => *status,
         Some(Stop::Signal(signal)) => 128 + *signal as u8,
-        Some(Stop::Cancelled(_)) => 128 + Signal::SIGTERM as u8,
+        Some(Stop::Cancelled(_)) => TERMINATED,
         None => FAILED,
     }
 }
 
+/// Prints the error and returns its exit status. An error that stands for a signal raises that signal.
 pub fn report(error: anyhow::Error) -> u8 {
     match error.downcast_ref() {
         Some(Stop::Signal(signal)) => sys::signals::raise(*signal),

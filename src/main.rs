@@ -1,6 +1,6 @@
 //! gpulock launches a program on a reserved GPU. docs/protocol.md explains how.
 //!
-//! `main` is the C one, because Rust's own would change what the command inherits.
+//! The entry point is C's `main`, because Rust's start-up code would change what the command inherits.
 #![cfg_attr(not(test), no_main)]
 
 mod batch;

@@ -1,4 +1,4 @@
-//! The host's rules. They bind people who cooperate, and the bounds do not bind root.
+//! The host's rules. They work only among people who cooperate, and their limits do not apply to root.
 
 use std::time::Duration;
 
@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::sys;
 use crate::units::show_exact_duration;
 
-/// A user's own file cannot set these.
+/// The rules' keys in a settings file. A user's own file cannot set them.
 pub const KEYS: [&str; 6] =
     ["order", "short_job", "max_gpus_per_user", "max_priority", "default_time_limit", "max_time_limit"];
 
@@ -44,17 +44,17 @@ impl Default for Rules {
 }
 
 impl Rules {
-    /// Those that bind this user.
-    fn binding(&self) -> Rules {
+    /// The rules that apply to the current user.
+    fn for_this_user(&self) -> Rules {
         if sys::uid() == 0 { Rules::default() } else { *self }
     }
 
     pub fn max_gpus(&self) -> Option<u32> {
-        self.binding().max_gpus_per_user
+        self.for_this_user().max_gpus_per_user
     }
 
     pub fn check_priority(&self, priority: i32) -> Result<()> {
-        match self.binding().max_priority.filter(|most| priority > *most) {
+        match self.for_this_user().max_priority.filter(|most| priority > *most) {
             Some(most) => {
                 bail!("priority {priority} is over this host's max_priority\nGive --priority {most} or less.")
             }
@@ -63,7 +63,7 @@ impl Rules {
     }
 
     pub fn check_time_limit(&self, limit: Duration) -> Result<()> {
-        match self.binding().max_time_limit.filter(|most| limit > *most) {
+        match self.for_this_user().max_time_limit.filter(|most| limit > *most) {
             Some(most) => bail!(
                 "a time limit of {} is over this host's max_time_limit\nKeep it to {} in all.",
                 show_exact_duration(limit),
@@ -73,15 +73,18 @@ impl Rules {
         }
     }
 
-    /// The one that a request gets. `nested_after` is how long the reservation around it has had the GPUs.
-    /// That one has had the default, and the maximum counts from its grant, so that nesting gains no time.
+    /// The time limit that a request gets, if any.
+    ///
+    /// For a nested request, `nested_after` is how long the reservation around it has had the GPUs. The default does
+    /// not apply a second time, and the maximum counts from the outer grant. So nesting gains no time.
     pub fn time_limit(&self, asked: Option<Duration>, nested_after: Option<Duration>) -> Option<Duration> {
-        let Rules { default_time_limit, max_time_limit, .. } = self.binding();
+        let Rules { default_time_limit, max_time_limit, .. } = self.for_this_user();
+        let default = default_time_limit.filter(|_| nested_after.is_none());
         let most = max_time_limit.map(|most| most.saturating_sub(nested_after.unwrap_or_default()));
-        [asked.or(default_time_limit.filter(|_| nested_after.is_none())), most].into_iter().flatten().min()
+        [asked.or(default), most].into_iter().flatten().min()
     }
 
-    /// As they would be written, leaving out the bounds that are not set.
+    /// The rules on one line, with values as a settings file has them. Limits that are not set are left out.
     pub fn describe(&self) -> String {
         let values = [
             Some(format!("{:?}", self.order).to_lowercase()),

@@ -12,21 +12,24 @@ pub enum Shell {
 }
 
 impl Shell {
+    /// Lines that set each variable, or unset it if its value is None.
     pub fn assign(self, variables: &Variables) -> String {
-        let line =
-            |(name, value): (&String, &Option<String>)| match (self, value.as_deref().map(|value| self.quote(value))) {
-                (Shell::Sh, Some(value)) => format!("export {name}={value};\n"),
-                (Shell::Sh, None) => format!("unset {name};\n"),
-                (Shell::Csh, Some(value)) => format!("setenv {name} {value};\n"),
-                (Shell::Csh, None) => format!("unsetenv {name};\n"),
-                (Shell::Fish, Some(value)) => format!("set -gx {name} {value};\n"),
-                // Erasing what is not set would count as a failure.
-                (Shell::Fish, None) => format!("set -e -g {name}; or true;\n"),
-            };
-        variables.iter().map(line).collect()
+        variables.iter().map(|(name, value)| self.assign_one(name, value.as_deref())).collect()
     }
 
-    /// A last line that gives the evaluation this status, without ending the shell.
+    fn assign_one(self, name: &str, value: Option<&str>) -> String {
+        match (self, value.map(|value| self.quote(value))) {
+            (Shell::Sh, Some(value)) => format!("export {name}={value};\n"),
+            (Shell::Sh, None) => format!("unset {name};\n"),
+            (Shell::Csh, Some(value)) => format!("setenv {name} {value};\n"),
+            (Shell::Csh, None) => format!("unsetenv {name};\n"),
+            (Shell::Fish, Some(value)) => format!("set -gx {name} {value};\n"),
+            // In fish, erasing a variable that is not set counts as a failure.
+            (Shell::Fish, None) => format!("set -e -g {name}; or true;\n"),
+        }
+    }
+
+    /// A last line that makes `eval` return this status, without ending the shell.
     pub fn fail(status: u8) -> String {
         format!("/bin/sh -c 'exit {status}';\n")
     }

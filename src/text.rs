@@ -1,4 +1,4 @@
-//! Text on its way to a terminal or a pipe. Whatever users wrote stays inert.
+//! Text on its way to a terminal or a pipe. Text from users is escaped, so it cannot control a terminal.
 
 use std::fmt::Debug;
 use std::io::{self, Write};
@@ -8,11 +8,11 @@ use anyhow::{Context, Result};
 use serde::Serialize;
 use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
 
-/// In characters.
+/// The most characters of a bad value that an error repeats.
 pub const LONGEST_QUOTE: usize = 50;
 const LONGEST_PATH: usize = 120;
 
-/// Spells out control and invisible characters, line breaks included.
+/// Replaces control and invisible characters, line breaks included, with escapes such as `\n`.
 pub fn escape(text: &str) -> String {
     const HARMLESS: [char; 3] = ['"', '\'', '\\'];
     let mut out = String::with_capacity(text.len());
@@ -29,13 +29,22 @@ pub fn fit(text: &str, columns: usize) -> String {
     if text.width() <= columns {
         return text.to_owned();
     }
+    if columns == 0 {
+        // There is no room for the ellipsis either.
+        return String::new();
+    }
+    let mut kept = String::new();
+    // The ellipsis takes one column.
     let mut used = 1;
-    let kept = text.chars().take_while(|c| {
+    for c in text.chars() {
         // A variation selector has no width of its own, but widens the character before it.
-        used += if *c == '\u{fe0f}' { 1 } else { c.width().unwrap_or(0) };
-        used <= columns
-    });
-    kept.chain((columns > 0).then_some('…')).collect()
+        used += if c == '\u{fe0f}' { 1 } else { c.width().unwrap_or(0) };
+        if used > columns {
+            break;
+        }
+        kept.push(c);
+    }
+    kept + "…"
 }
 
 /// A value that someone gave, in quotes, for an error. A long one is shortened.
@@ -59,6 +68,7 @@ pub fn shorten(text: &str, most: usize) -> String {
     format!("{start}…{end}")
 }
 
+/// A number with its noun: `1 GPU`, `2 GPUs`.
 pub fn count(number: usize, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }
@@ -67,12 +77,12 @@ pub fn join<T: ToString>(items: impl IntoIterator<Item = T>, separator: &str) ->
     items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(separator)
 }
 
-/// An error's cause and remedy, for a place that has one line.
+/// Joins an error's lines, which are its cause and its remedy, into one line.
 pub fn one_line(error: &anyhow::Error) -> String {
     error.to_string().replace('\n', ". ")
 }
 
-/// JSON in pure ASCII, because serde_json leaves C1 controls and direction marks as they are.
+/// One line of JSON, in pure ASCII. serde_json alone would leave C1 controls and direction marks unescaped.
 pub fn json(value: &impl Serialize) -> Result<String> {
     let mut out = String::new();
     for c in serde_json::to_string(value)?.chars() {
@@ -90,7 +100,7 @@ pub fn can_redraw(stream: impl io::IsTerminal) -> bool {
     stream.is_terminal() && std::env::var_os("TERM").is_none_or(|term| term != "dumb")
 }
 
-/// One message on stderr, in one write, so that concurrent jobs do not interleave.
+/// Prints a message on stderr. It uses one write, so that the messages of concurrent jobs do not mix.
 pub fn say(message: &str) {
     let lines = join(message.trim_end().split('\n').map(escape), "\n  ");
     let _ = io::stderr().write_all(format!("gpulock: {lines}\n").as_bytes());

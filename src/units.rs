@@ -6,23 +6,19 @@ use anyhow::{Context, Result, bail, ensure};
 use bytesize::ByteSize;
 
 pub const MIB: u64 = 1 << 20;
-/// Shares are whole numbers of parts, so that their sums are exact.
+/// The number of parts in a whole GPU. Shares are whole numbers of parts, so that their sums are exact.
 pub const WHOLE: u64 = 1_000_000_000;
 const SMALLEST_SHARE: u64 = WHOLE / 1000;
+/// The longest duration that gpulock accepts.
 pub const LONGEST: Duration = Duration::from_secs(3650 * 86400);
 
+/// Parses a duration. A bare number is seconds.
 pub fn duration(text: &str) -> Result<Duration> {
     // In lower case, because humantime reads `M` as months.
     let text = text.trim().to_lowercase();
     let parsed = match text.parse::<f64>() {
         Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
-        // humantime panics on a sum that overflows, which takes numbers far longer than people write.
-        Err(_)
-            if text.len() > 40
-                || text.split(|c: char| !c.is_ascii_digit() && c != ' ').any(|digits| digits.len() > 12) =>
-        {
-            None
-        }
+        Err(_) if may_overflow(&text) => None,
         Err(_) => humantime::parse_duration(&text).ok(),
     };
     let parsed = parsed.context("not a duration; write one like 90, 0.5, 500ms, 10m, 1h30m or 7d")?;
@@ -30,14 +26,19 @@ pub fn duration(text: &str) -> Result<Duration> {
     Ok(parsed)
 }
 
-/// A duration for which zero would mean "end at once".
+/// humantime panics on a sum that overflows. That takes numbers far longer than people write, so we refuse them.
+fn may_overflow(duration: &str) -> bool {
+    duration.len() > 40 || duration.split(|c: char| !c.is_ascii_digit() && c != ' ').any(|digits| digits.len() > 12)
+}
+
+/// Parses a duration that is a limit. Zero is refused, because it would mean "end at once".
 pub fn limit(text: &str) -> Result<Duration> {
     let parsed = duration(text)?;
     ensure!(!parsed.is_zero(), "must be more than 0; write one like 90, 10m or 2h");
     Ok(parsed)
 }
 
-/// Bytes. A unit is required, because a bare `80` is never meant as 80 bytes.
+/// Parses a size into bytes. A unit is required, because a bare `80` is never meant as 80 bytes.
 pub fn size(text: &str) -> Result<u64> {
     let text = text.trim();
     let has_unit = text.ends_with(char::is_alphabetic) || text == "0";
@@ -45,8 +46,10 @@ pub fn size(text: &str) -> Result<u64> {
     Ok(parsed.context("not a size; write one with its unit, like 500M, 10G or 10GiB")?.as_u64())
 }
 
+/// How much of a GPU a request asks for.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Share {
+    /// Out of [`WHOLE`].
     Parts(u64),
     Bytes(u64),
 }
@@ -62,7 +65,7 @@ impl Share {
         };
         match (ratio, size(text)) {
             (Some((top, bottom)), _) => {
-                // Rounded down, so that three thirds fit; the nudge undoes binary rounding.
+                // Rounded down, so that three thirds fit. Adding 1e-4 undoes the error of binary fractions.
                 let parts = (top * WHOLE as f64 / bottom + 1e-4) as u64;
                 ensure!(
                     (SMALLEST_SHARE..=WHOLE).contains(&parts),
@@ -75,7 +78,7 @@ impl Share {
         }
     }
 
-    /// None for a size on a card that reports no memory.
+    /// The share in parts of a GPU that has this much memory. None for a size, if the card reports no memory.
     pub fn parts_of(self, memory: Option<u64>) -> Option<u64> {
         match self {
             Share::Parts(parts) => Some(parts),
@@ -87,6 +90,7 @@ impl Share {
     }
 }
 
+/// Parts as a fraction of a whole GPU.
 pub fn fraction(parts: u64) -> f64 {
     parts as f64 / WHOLE as f64
 }
@@ -95,7 +99,7 @@ pub fn show_share(fraction: f64) -> String {
     format!("{}%", (fraction * 1000.0).round() / 10.0)
 }
 
-/// The two largest units at most: `45s`, `3m`, `2h14m`, `3d4h`.
+/// A rounded duration, in two units at most: `45s`, `3m`, `2h14m`, `3d4h`.
 pub fn show_duration(duration: Duration) -> String {
     match duration.as_secs() {
         s @ ..60 => format!("{s}s"),
@@ -105,7 +109,7 @@ pub fn show_duration(duration: Duration) -> String {
     }
 }
 
-/// For a duration that someone has set. It loses nothing above a millisecond, and can be typed in again: `32d`, `1h30m`.
+/// A duration to the millisecond, in a form that can be typed in again: `32d`, `1h30m`. It is for showing a setting.
 pub fn show_exact_duration(duration: Duration) -> String {
     let mut left = duration.as_millis();
     let mut shown = String::new();

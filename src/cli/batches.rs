@@ -68,10 +68,11 @@ pub struct ExtendArgs {
     pub more: MoreTime,
 }
 
+/// The duration that `extend` is given.
 #[derive(Clone, Copy)]
 pub struct MoreTime {
     pub time: Duration,
-    /// The same word as a job's name, which a bare number also is.
+    /// The same word read as a job's name, if it can be. A bare number could be seconds or a pid.
     pub as_job: Option<JobName>,
 }
 
@@ -85,6 +86,7 @@ impl MoreTime {
     }
 }
 
+/// How a user names a job on the command line.
 #[derive(Clone, Copy)]
 pub enum JobName {
     Id(Id),
@@ -93,7 +95,7 @@ pub enum JobName {
 
 impl JobName {
     fn parse(text: &str) -> Result<JobName> {
-        let name = text.parse().map(JobName::Id).or_else(|_| super::pid(text).map(JobName::Pid));
+        let name = text.parse().map(JobName::Id).or_else(|_| super::parse_pid(text).map(JobName::Pid));
         name.ok().context("give a job's id, which is 12 hex digits, or its pid; `gpulock status --mine` shows both")
     }
 }

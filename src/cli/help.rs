@@ -16,7 +16,7 @@ const GROUPS: [(&str, &str); 5] = [
 /// The command line, with a help that lists the commands in groups.
 pub fn with_groups() -> Command {
     let mut cli = Cli::command();
-    // This adds the `help` command.
+    // `build` adds the `help` command.
     cli.build();
     let width = cli.get_subcommands().map(|command| command.get_name().len()).max().unwrap_or(0);
     let mut list = String::new();

@@ -15,15 +15,15 @@ pub struct HistoryArgs {
     /// Only from this long ago (2h, 7d), or from this date (2026-03-01)
     ///
     /// A date is in local time, and means the start of that day. A time may follow it: "2026-03-01 14:30".
-    #[arg(long, value_name = "DUR|DATE", value_parser = time, allow_negative_numbers = true)]
+    #[arg(long, value_name = "DUR|DATE", value_parser = parse_time, allow_negative_numbers = true)]
     pub since: Option<Timestamp>,
 
     /// Only until this long ago, or until the start of this date
-    #[arg(long, value_name = "DUR|DATE", value_parser = time, allow_negative_numbers = true)]
+    #[arg(long, value_name = "DUR|DATE", value_parser = parse_time, allow_negative_numbers = true)]
     pub until: Option<Timestamp>,
 
     /// Only this user's jobs
-    #[arg(long, value_name = "NAME|UID", value_parser = uid)]
+    #[arg(long, value_name = "NAME|UID", value_parser = parse_uid)]
     pub user: Option<u32>,
 
     /// Sum the GPU-hours
@@ -46,7 +46,7 @@ pub enum HistoryFormat {
     Csv,
 }
 
-fn time(text: &str) -> Result<Timestamp> {
+fn parse_time(text: &str) -> Result<Timestamp> {
     let text = text.trim();
     let ago = || Timestamp::now().checked_sub(units::duration(text).ok()?).ok();
     let local = || TimeZone::system().to_timestamp(text.parse::<DateTime>().ok()?).ok();
@@ -56,7 +56,7 @@ fn time(text: &str) -> Result<Timestamp> {
         .context("not a duration up to 3650d, nor a date that exists; write one like 2h, 7d or 2026-03-01")
 }
 
-fn uid(text: &str) -> Result<u32> {
+fn parse_uid(text: &str) -> Result<u32> {
     let text = text.trim();
     let named = |name: &str| Some(User::from_name(name).ok()??.uid.as_raw());
     let found = text.parse().ok().or_else(|| named(text)).or_else(|| named(&text.to_lowercase()));

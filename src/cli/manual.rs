@@ -24,7 +24,9 @@ fn page() -> String {
     let request = RequestArgs::augment_args(Command::new("request"));
     let is_among = |arg: &Arg, command: &Command| command.get_arguments().any(|other| other.get_id() == arg.get_id());
 
-    let (mut synopses, mut commands, mut request_options) = (String::new(), String::new(), String::new());
+    let mut synopses = String::new();
+    let mut commands = String::new();
+    let mut request_options = String::new();
     for command in cli.get_subcommands().filter(|command| !command.is_hide_set()) {
         let takes_request = request.get_arguments().all(|arg| is_among(arg, command));
         let args = command.get_arguments().filter(|arg| !arg.is_hide_set() && !is_among(arg, &cli));
@@ -40,7 +42,9 @@ fn page() -> String {
             commands += ".PP\nIt takes the REQUEST OPTIONS below.\n";
             request_options = shared.into_iter().map(entry).collect();
         }
-        synopses.extend(command.has_subcommands().then_some("[\\fISUBCOMMAND\\fR]\n"));
+        if command.has_subcommands() {
+            synopses += "[\\fISUBCOMMAND\\fR]\n";
+        }
         synopses.extend(own.iter().map(|arg| synopsis(arg)));
         commands.extend(own.into_iter().map(entry));
     }
@@ -53,6 +57,7 @@ fn page() -> String {
         .replace("@COMMON_OPTIONS@\n", &cli.get_arguments().map(entry).collect::<String>())
 }
 
+/// An argument as the SYNOPSIS shows it.
 fn synopsis(arg: &Arg) -> String {
     let value = choices(arg, "|").or(value_name(arg));
     let words = usage(arg, value, "\\~");
@@ -60,12 +65,17 @@ fn synopsis(arg: &Arg) -> String {
     if arg.is_required_set() { format!("{dashes}{words}\n") } else { format!("{dashes}[{words}]\n") }
 }
 
+/// An argument with its help, as a list of options shows it.
 fn entry(arg: &Arg) -> String {
     let short = arg.get_short().map(|short| format!("\\fB\\-{short}\\fR, ")).unwrap_or_default();
     let help = arg.get_long_help().or(arg.get_help()).map(ToString::to_string).unwrap_or_default();
     let mut text = format!(".TP\n{short}{}\n{}", usage(arg, value_name(arg), " "), paragraphs(&help, ".IP"));
-    text.extend(choices(arg, ", ").map(|choices| format!("One of: {choices}.\n")));
-    if let (Some(default), true) = (arg.get_default_values().first(), arg.get_action().takes_values()) {
+    if let Some(choices) = choices(arg, ", ") {
+        text += &format!("One of: {choices}.\n");
+    }
+    if let Some(default) = arg.get_default_values().first()
+        && arg.get_action().takes_values()
+    {
         text += &format!("Default: {}.\n", escape(&default.to_string_lossy()));
     }
     text
@@ -91,27 +101,24 @@ fn choices(arg: &Arg, separator: &str) -> Option<String> {
     (!names.is_empty()).then(|| names.join(separator))
 }
 
-/// `between` is the request that starts a new paragraph in this place.
+/// Help text as roff. `between` is the roff request that starts a new paragraph.
 fn paragraphs(help: &str, between: &str) -> String {
-    let paragraph = |text: &str| {
-        // The help ends in remarks like `[default: 1]`, and has no full stop on its first line.
-        let text = [("[default: ", "Default: "), ("[env: ", "Variable: ")].iter().fold(
-            text.trim().to_owned(),
-            |text, (remark, words)| match text.split_once(remark) {
-                Some((before, rest)) => {
-                    format!("{}. {words}{}", before.trim_end_matches([' ', '.']), rest.replacen(']', "", 1))
-                }
-                None => text,
-            },
-        );
-        let text = escape(text.trim_end_matches('.')) + ".";
-        let options =
-            textwrap::Options::new(76).break_words(false).word_splitter(textwrap::WordSplitter::NoHyphenation);
-        // roff wants each sentence on a new line, and takes a line that starts with a dot for a request.
-        let lines = text.split_inclusive(". ").flat_map(|sentence| textwrap::wrap(sentence.trim(), &options));
-        lines.map(|line| format!("{}{line}\n", if line.starts_with('.') { "\\&" } else { "" })).collect::<String>()
-    };
     help.split("\n\n").map(paragraph).collect::<Vec<_>>().join(&format!("{between}\n"))
+}
+
+fn paragraph(help: &str) -> String {
+    // The help ends in remarks like `[default: 1]`, and has no full stop on its first line.
+    let mut text = help.trim().to_owned();
+    for (remark, words) in [("[default: ", "Default: "), ("[env: ", "Variable: ")] {
+        if let Some((before, rest)) = text.split_once(remark) {
+            text = format!("{}. {words}{}", before.trim_end_matches([' ', '.']), rest.replacen(']', "", 1));
+        }
+    }
+    let text = escape(text.trim_end_matches('.')) + ".";
+    let options = textwrap::Options::new(76).break_words(false).word_splitter(textwrap::WordSplitter::NoHyphenation);
+    // roff wants each sentence on a new line, and takes a line that starts with a dot for a request.
+    let lines = text.split_inclusive(". ").flat_map(|sentence| textwrap::wrap(sentence.trim(), &options));
+    lines.map(|line| format!("{}{line}\n", if line.starts_with('.') { "\\&" } else { "" })).collect()
 }
 
 fn escape(text: &str) -> String {

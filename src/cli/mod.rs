@@ -168,7 +168,7 @@ pub struct HoldArgs {
     /// The process to reserve for; in a shell, $$
     ///
     /// It must be your own, unless you are root. In fish, give $fish_pid.
-    #[arg(long, value_parser = pid, allow_negative_numbers = true)]
+    #[arg(long, value_parser = parse_pid, allow_negative_numbers = true)]
     pub pid: i32,
 
     /// End the hold once the process has been off the GPUs this long
@@ -259,10 +259,7 @@ pub enum CompletionShell {
     Fish,
 }
 
-fn pid(text: &str) -> Result<i32> {
-    text.trim()
-        .parse()
-        .ok()
-        .filter(|pid| *pid > 0)
-        .context("not a process id; in a shell give $$, and in fish $fish_pid")
+fn parse_pid(text: &str) -> Result<i32> {
+    let pid = text.trim().parse().ok().filter(|pid| *pid > 0);
+    pid.context("not a process id; in a shell give $$, and in fish $fish_pid")
 }

@@ -11,7 +11,7 @@ pub enum Parsed {
     Command(Box<Cli>),
     /// Help or the version was asked for.
     Text(String),
-    /// A usage error. If it is `hold`'s, the format that its caller is about to evaluate.
+    /// A usage error. For `hold`, it comes with the output format that the calling shell is about to evaluate.
     Refused(anyhow::Error, Option<HoldFormat>),
 }
 
@@ -20,7 +20,7 @@ pub fn parse() -> Parsed {
         Ok(cli) => Parsed::Command(Box::new(cli)),
         Err(version) if version.kind() == ErrorKind::DisplayVersion => Parsed::Text(version.to_string()),
         Err(plain) if plain.kind() == ErrorKind::DisplayHelp => {
-            // Parsed again, so that only those who ask for help pay for making the groups.
+            // Making the groups takes time, so it is done only here, and the words are parsed again.
             let grouped = help::with_groups().try_get_matches().err();
             Parsed::Text(grouped.unwrap_or(plain).to_string())
         }
@@ -31,14 +31,14 @@ pub fn parse() -> Parsed {
     }
 }
 
-/// clap quotes the whole of a word that it refuses.
+/// Shortens the words that an error quotes. clap quotes all of a word that it refuses.
 fn with_short_quotes(mut error: clap::Error) -> clap::Error {
     for kind in [ContextKind::InvalidValue, ContextKind::InvalidArg, ContextKind::InvalidSubcommand] {
         let Some(ContextValue::String(word)) = error.get(kind) else { continue };
         let short = text::shorten(&text::escape(word), text::LONGEST_QUOTE);
         if short != *word {
             error.insert(kind, ContextValue::String(short));
-            // The tips repeat it.
+            // clap's tips would repeat the long word.
             error.remove(ContextKind::Suggested);
         }
     }

@@ -20,7 +20,7 @@ pub struct RequestArgs {
     /// How many GPUs: a number, or all [default: 1]
     ///
     /// A job gets all of them at once, and the set that is best connected.
-    #[arg(short, long, value_name = "N|all", value_parser = count, allow_negative_numbers = true)]
+    #[arg(short, long, value_name = "N|all", value_parser = parse_count, allow_negative_numbers = true)]
     gpus: Option<Count>,
 
     /// These GPUs (0,2 or 0-3 or UUIDs); with --gpus, that many of them
@@ -42,7 +42,7 @@ pub struct RequestArgs {
     share: Option<Share>,
 
     /// A share of this size on any GPU that has so much free, even beside use outside gpulock (20G)
-    #[arg(long, value_name = "SIZE", value_parser = free_memory, conflicts_with = "share", allow_hyphen_values = true)]
+    #[arg(long, value_name = "SIZE", value_parser = parse_free_memory, conflicts_with = "share", allow_hyphen_values = true)]
     free_memory: Option<Share>,
 
     /// Exit 75 rather than wait
@@ -87,7 +87,7 @@ pub struct RequestArgs {
     uuid: bool,
 
     /// A few words for status and history
-    #[arg(long, value_name = "TEXT", value_parser = OsStringValueParser::new().try_map(note), allow_hyphen_values = true)]
+    #[arg(long, value_name = "TEXT", value_parser = OsStringValueParser::new().try_map(parse_note), allow_hyphen_values = true)]
     note: Option<String>,
 }
 
@@ -104,10 +104,12 @@ impl From<&RequestArgs> for Request {
             priority: args.priority,
             is_preemptible: args.preemptible,
             time_limit: args.time_limit,
-            outside_use: match (args.free_memory, args.ignore_busy) {
-                (Some(_), _) => OutsideUse::Fitted,
-                (_, true) => OutsideUse::Ignored,
-                (_, false) => OutsideUse::Avoided,
+            outside_use: if args.free_memory.is_some() {
+                OutsideUse::Fitted
+            } else if args.ignore_busy {
+                OutsideUse::Ignored
+            } else {
+                OutsideUse::Avoided
             },
             touch: args.touch.map(|how| if how == TouchArg::Keep { TouchMode::Keep } else { TouchMode::Once }),
             as_uuids: args.uuid,
@@ -116,19 +118,19 @@ impl From<&RequestArgs> for Request {
     }
 }
 
-fn free_memory(text: &str) -> Result<Share> {
+fn parse_free_memory(text: &str) -> Result<Share> {
     let bytes = units::size(text)?;
     ensure!(bytes > 0, "must be more than 0; write a size like 500M or 20G");
     Ok(Share::Bytes(bytes))
 }
 
-fn note(text: OsString) -> Result<String> {
+fn parse_note(text: OsString) -> Result<String> {
     let note = text.to_string_lossy().into_owned();
     ensure!(note.len() <= LONGEST_NOTE, "it is {} bytes long, and the most is {LONGEST_NOTE}; shorten it", note.len());
     Ok(note)
 }
 
-fn count(text: &str) -> Result<Count> {
+fn parse_count(text: &str) -> Result<Count> {
     if text.trim().eq_ignore_ascii_case("all") {
         return Ok(Count::All);
     }
@@ -137,6 +139,7 @@ fn count(text: &str) -> Result<Count> {
     Ok(Count::Exactly(count))
 }
 
+/// The value of `--devices`. clap would take a bare `Vec` for an option that is given several times.
 #[derive(Clone)]
 struct Devices(Vec<Selector>);
 

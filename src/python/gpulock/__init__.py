@@ -229,12 +229,15 @@ def _forget_claim(process: _process.Process, claimed: _Hold) -> None:
 def _hold_the_same_gpus(
     old: _Hold, request: Mapping[str, object], environment: Mapping[str, str]
 ) -> dict[str, str | None]:
-    """Any other GPU would be held and unused, while CUDA worked on one that may be someone else's."""
+    """Holds the GPUs of an earlier claim again, because CUDA has started on them.
+
+    Any other GPU would be held and unused, while CUDA worked on a GPU that may be someone else's.
+    """
     gpus = old.reservation.gpus
     why = f"CUDA has started on GPU {','.join(gpus)} and cannot move. For other GPUs, restart the process or kernel."
     if str(request["gpus"]).lower() not in ("none", "all", str(len(gpus))):
         raise Error(f"cannot claim gpus={request['gpus']}\n{why}")
-    # In the order in which CUDA read them.
+    # Keep the old values, which list the GPUs in the order in which CUDA read them.
     same = {name: old.variables[name] for name in ("CUDA_VISIBLE_DEVICES", "GPU_ASSIGNED_ID", "GPULOCK_UUIDS")}
     pool = {**environment, "CUDA_VISIBLE_DEVICES": ",".join(old.reservation.uuids)}
     try:

@@ -16,12 +16,12 @@ from ._errors import Error, Timeout
 
 _NO_GPU_IN_TIME = 75
 _FAILED = 125
-# How the messages begin that say why `hold` has not returned yet.
+# The starts of the messages that say why `hold` is still waiting.
 _PROGRESS = ("gpulock: waiting for ", "gpulock: passing over ", "gpulock: the NVIDIA driver is slow")
 
 
 def hold(request: Mapping[str, object], environment: Mapping[str, str]) -> dict[str, str | None]:
-    """Takes options by their names. Returns the variables to set, and None for those to unset."""
+    """Runs ``gpulock hold`` with these options. Returns the variables to set, with None for each variable to unset."""
     options = [f"--{name}={value}" for name, value in request.items() if value is not None]
     messages = []
     with _start(["hold", f"--pid={os.getpid()}", "--format=json", *options], environment) as child:
@@ -82,7 +82,10 @@ def _check(returncode: int, messages: str) -> None:
 
 
 def tell(text: str) -> None:
-    """Writes to ``sys.stderr``, which notebooks and Celery show, unlike descriptor 2. It may be closed or None."""
+    """Writes to ``sys.stderr``, which notebooks and Celery show, unlike descriptor 2.
+
+    ``sys.stderr`` may be closed or None.
+    """
     with contextlib.suppress(AttributeError, OSError, ValueError):
         sys.stderr.write(text)
         sys.stderr.flush()
@@ -105,7 +108,7 @@ def _start(arguments: list[str], environment: Mapping[str, str]) -> subprocess.P
 
 
 def _program(environment: Mapping[str, str]) -> str:
-    """Prefers the command that was installed with this module, whose folder need not be on PATH."""
+    """Finds the command. It prefers the copy that was installed with this module, which need not be on PATH."""
     packages = Path(__file__).absolute().parent.parent
     # PREFIX/lib/python3.X/site-packages goes with PREFIX/bin, and `pip install --target DIR` makes DIR/bin.
     prefix = packages.parent.parent.parent if packages.name in ("site-packages", "dist-packages") else packages

@@ -10,7 +10,10 @@ _LIBRARY = "libcuda.so.1"
 
 
 def has_started() -> bool:
-    """Asks the driver's library only if it is loaded already. Until cuInit, it refuses to count the GPUs."""
+    """Whether CUDA has started in this process.
+
+    The driver's library is asked only if it is loaded already. Before cuInit, it refuses to count the GPUs.
+    """
     try:
         import ctypes
 
@@ -24,7 +27,7 @@ def has_started() -> bool:
 def device_number(gpu: str, uuid: str) -> int:
     """CUDA's number for a GPU in this process.
 
-    The mask cannot tell: CUDA may have read an earlier one, and by default it puts the fastest card first.
+    The mask cannot tell us. CUDA may have read an earlier mask, and by default it puts the fastest card first.
     """
     try:
         if uuid.endswith("sim"):
@@ -47,7 +50,7 @@ def _simulated_number(gpu: str, uuid: str) -> int:
 
 
 def _visible_uuids() -> list[str]:
-    """In CUDA's order, as 32 hex digits each. Starts CUDA if nothing has."""
+    """The UUIDs of the GPUs that CUDA sees, in its order, as 32 hex digits each. Starts CUDA if it has not started."""
     remedy = "See `gpulock doctor`, or use the GPU in a subprocess with environment()."
     try:
         import ctypes

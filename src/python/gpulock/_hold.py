@@ -62,9 +62,9 @@ class Hold:
         _command.release(self.reservation.id, self._environment)
 
     def is_live(self) -> bool:
-        """False once it has been told to end, even if nested jobs still keep its GPUs.
+        """Whether the hold lasts. False once it has been told to end, even if nested jobs still keep its GPUs.
 
-        ``status`` decides. But that starts the driver, so later calls first try the hold's lifeline.
+        ``status`` decides. But ``status`` starts the driver, so later calls first try the hold's lifeline.
         """
         id = self.reservation.id
         if id is None or (self._lifeline and _has_reader(self._lifeline)):
@@ -88,7 +88,10 @@ def _find_lifeline(id: str, keeper: int | None) -> Path | None:
 
 
 def _has_reader(lifeline: Path) -> bool:
-    """A hold's lifeline loses its name as soon as the hold begins to end, and its reader if the hold is killed."""
+    """Whether a hold's lifeline is alive.
+
+    It loses its name as soon as the hold begins to end. It loses its reader if the hold is killed.
+    """
     try:
         descriptor = os.open(lifeline, os.O_WRONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
     except OSError:

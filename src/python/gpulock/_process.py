@@ -21,16 +21,16 @@ class Process:
         # The open blocks that have set the variables, outermost first.
         self.blocks: list[Hold] = []
 
-        # Guards the two below, and is never held while waiting.
+        # Guards `_turns` and `_readers`, and is never held while waiting.
         self._guard = threading.Lock()
-        # The one thread that may change the variables, once for each of its turns.
+        # The one thread that may change the variables. It is listed once for each turn that it has open.
         self._turns: list[threading.Thread] = []
         # How many blocks with set_env=False are open or waiting.
         self._readers = 0
 
     @contextlib.contextmanager
     def turn(self) -> Iterator[None]:
-        """The right to change the variables."""
+        """Gives this thread the right to change the variables, or raises `Error`."""
         thread = threading.current_thread()
         with self._guard:
             if self._turns and self._turns[0] is not thread:
@@ -52,7 +52,7 @@ class Process:
 
     @contextlib.contextmanager
     def steady_environment(self) -> Iterator[dict[str, str]]:
-        """A copy of ``os.environ``. No reservation starts to change the variables until this ends."""
+        """Yields a copy of ``os.environ``. Until the block ends, no reservation starts to change the variables."""
         with self._guard:
             owners = set(self._turns)
             # Threads may divide what the main thread reserved for them. Another thread's GPU is for its own work.
