@@ -9,6 +9,7 @@ pub fn note(note: &Option<String>) -> Option<Cell> {
     note.as_ref().filter(|note| !note.is_empty()).map(|note| Cell::new(format!("# {note}")).ink(Ink::Dim))
 }
 
+/// The time from one moment to another, or `0s` if it is negative.
 pub fn span(from: Timestamp, to: Timestamp) -> String {
     units::show_duration(to.duration_since(from).try_into().unwrap_or_default())
 }

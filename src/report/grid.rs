@@ -1,4 +1,4 @@
-//! Lays rows out in columns that fit the screen. All text passes through `Cell`, which makes it inert.
+//! Lays rows out in columns that fit the screen. All text passes through `Cell`, which escapes it.
 
 use unicode_width::UnicodeWidthStr;
 
@@ -20,17 +20,16 @@ impl Screen {
         Screen { columns: columns.unwrap_or(80).min(1000), colour: text::can_redraw(std::io::stdout()) && !no_colour }
     }
 
-    /// Whether there is room to shorten nothing.
+    /// Whether the screen is wide enough to show names in full.
     pub fn is_wide(self) -> bool {
         self.columns >= 110
     }
 
     fn paint(self, text: &str, ink: Ink) -> String {
-        match ink {
-            _ if !self.colour || text.is_empty() => text.to_owned(),
-            Ink::Plain => text.to_owned(),
-            _ => format!("\x1b[{}m{text}\x1b[0m", ink as u8),
+        if !self.colour || text.is_empty() || ink == Ink::Plain {
+            return text.to_owned();
         }
+        format!("\x1b[{}m{text}\x1b[0m", ink as u8)
     }
 
     /// Text of any length, wrapped under an indent.
@@ -41,7 +40,7 @@ impl Screen {
     }
 }
 
-/// Each is its SGR code.
+/// A colour or style of text. Each value is the terminal's SGR code for it.
 #[derive(Clone, Copy, Default, PartialEq)]
 pub enum Ink {
     #[default]
@@ -65,7 +64,7 @@ impl Cell {
         Cell { text: text::escape(&text.to_string()), ink: Ink::Plain }
     }
 
-    /// Unknown is never shown as zero or as blank.
+    /// The value, or `?` if it is unknown. Unknown is never shown as zero or as blank.
     pub fn known(value: Option<impl ToString>) -> Cell {
         value.map_or_else(|| Cell::new("?"), Cell::new)
     }
@@ -86,9 +85,9 @@ impl Cell {
 #[derive(Default)]
 pub struct Row {
     pub cells: Vec<Cell>,
-    /// Short remarks: after the last cell where there is room, else on a line beneath.
+    /// Short remarks. They follow the last cell if there is room, or else go on a line beneath.
     pub asides: Vec<Cell>,
-    /// Always beneath.
+    /// Remarks that always go beneath the row, each on lines of its own.
     pub warnings: Vec<Cell>,
 }
 
@@ -98,8 +97,9 @@ impl From<Vec<Cell>> for Row {
     }
 }
 
-/// A heading that starts with `>` aligns its column to the right. A column that is empty in every
-/// row is left out, and the last one takes what room is left.
+/// Lays out a table. A heading that starts with `>` aligns its column to the right.
+///
+/// A column that is empty in every row is left out. The last column takes what room is left.
 pub fn render(headings: &[&str], rows: &[Row], screen: Screen) -> String {
     let header = Row::from(
         headings.iter().map(|heading| Cell::new(heading.trim_start_matches('>')).ink(Ink::Bold)).collect::<Vec<_>>(),
@@ -110,45 +110,49 @@ pub fn render(headings: &[&str], rows: &[Row], screen: Screen) -> String {
         Some((column, widest.max(header.cells[column].width())))
     };
     let widths: Vec<_> = (0..headings.len()).filter_map(width).collect();
-    let indent = widths.first().map_or(0, |(_, width)| width + GAP);
-
-    let mut out = String::new();
-    for row in [&header].into_iter().chain(rows) {
-        let mut line = ScreenLine::new(screen);
-        // Where the last cell's column begins, and where the next one's does.
-        let (mut last, mut next) = (0, 0);
-        for (column, width) in &widths {
-            let Some(cell) = row.cells.get(*column) else { break };
-            line.put(next + if headings[*column].starts_with('>') { width - cell.width() } else { 0 }, cell);
-            (last, next) = (next, next + width + GAP);
-        }
-        let needed = row.asides.iter().map(|aside| GAP + aside.width()).sum::<usize>().saturating_sub(GAP);
-        let mut at = if row.cells.len() < headings.len() { next } else { line.used + GAP };
-        let mut wrapped = &row.asides[..0];
-        if at + needed > screen.columns && needed > 0 {
-            // As nearly under the last cell as they fit.
-            match screen.columns.checked_sub(needed).filter(|start| *start >= indent) {
-                Some(start) => {
-                    out += &std::mem::replace(&mut line, ScreenLine::new(screen)).finish();
-                    at = start.min(last);
-                }
-                None => wrapped = &row.asides,
-            }
-        }
-        for aside in row.asides.iter().filter(|_| wrapped.is_empty()) {
-            line.put(at, aside);
-            at = line.used + GAP;
-        }
-        out += &line.finish();
-        out.extend(wrapped.iter().chain(&row.warnings).map(|cell| screen.paragraph(indent, cell)));
-    }
-    out
+    std::iter::once(&header).chain(rows).map(|row| render_row(row, headings, &widths, screen)).collect()
 }
 
+/// One row, with its asides and warnings. `widths` has the index and width of each column that is shown.
+fn render_row(row: &Row, headings: &[&str], widths: &[(usize, usize)], screen: Screen) -> String {
+    let mut line = ScreenLine::new(screen);
+    // Where the column of the last cell so far begins, and where the next column begins.
+    let mut last_start = 0;
+    let mut next_start = 0;
+    for (column, width) in widths {
+        let Some(cell) = row.cells.get(*column) else { break };
+        let padding = if headings[*column].starts_with('>') { width - cell.width() } else { 0 };
+        line.put(next_start + padding, cell);
+        last_start = next_start;
+        next_start += width + GAP;
+    }
+
+    let indent = widths.first().map_or(0, |(_, width)| width + GAP);
+    let paragraphs = |cells: &[Cell]| cells.iter().map(|cell| screen.paragraph(indent, cell)).collect::<String>();
+    let asides_width = row.asides.iter().map(|aside| GAP + aside.width()).sum::<usize>().saturating_sub(GAP);
+    let after_cells = if row.cells.len() < headings.len() { next_start } else { line.used + GAP };
+    let mut out = String::new();
+    if asides_width == 0 || after_cells + asides_width <= screen.columns {
+        line.put_all(after_cells, &row.asides);
+        out += &line.finish();
+    } else if indent + asides_width <= screen.columns {
+        // The asides get a line of their own, and start as near to the last cell's column as they can.
+        let mut beneath = ScreenLine::new(screen);
+        beneath.put_all(last_start.min(screen.columns - asides_width), &row.asides);
+        out += &line.finish();
+        out += &beneath.finish();
+    } else {
+        out += &line.finish();
+        out += &paragraphs(&row.asides);
+    }
+    out + &paragraphs(&row.warnings)
+}
+
+/// A line that is filled from left to right, and cut at the edge of the screen.
 struct ScreenLine {
     screen: Screen,
     text: String,
-    /// In columns.
+    /// How many columns are filled.
     used: usize,
 }
 
@@ -163,6 +167,14 @@ impl ScreenLine {
             self.text += &" ".repeat(column.saturating_sub(self.used));
             self.text += &self.screen.paint(&shown, cell.ink);
             self.used = column + shown.width();
+        }
+    }
+
+    /// Puts cells one after another, starting at this column.
+    fn put_all(&mut self, mut column: usize, cells: &[Cell]) {
+        for cell in cells {
+            self.put(column, cell);
+            column = self.used + GAP;
         }
     }
 

@@ -1,4 +1,4 @@
-//! What people and monitors see: one snapshot, shown three ways, and the history.
+//! What people and monitors see: the history, and a snapshot of the host as a table, as JSON or as metrics.
 
 mod cells;
 mod grid;

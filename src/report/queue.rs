@@ -8,8 +8,7 @@ use jiff::Timestamp;
 use super::snapshot::{self, GpuState};
 use crate::config::Config;
 use crate::gpu::{Gpu, Uuid};
-use crate::ledger::QueueEntry;
-use crate::ledger::{self, JobKey, JobLabel, Ledger, Obstacle, Reservation};
+use crate::ledger::{self, JobKey, JobLabel, Ledger, Obstacle, QueueEntry, Reservation};
 use crate::plan::planner::{self, Verdict};
 use crate::plan::reason::{kept_for, reason};
 use crate::plan::{Observation, Plan};
@@ -21,12 +20,14 @@ pub struct Host<'a> {
     pub ledger: &'a Ledger,
     pub gpus: &'a [Gpu],
     pub reservations: &'a [Reservation],
-    /// The GPUs that plain flock(1) has, and its pid.
+    /// The GPUs that a plain flock holds, each with the pid that took it, if that is known.
     pub flocks: &'a [(Uuid, Option<i32>)],
 }
 
 impl Host<'_> {
-    /// The host's own waiters in serving order, and then the nested ones. Also says of each free GPU whom it is kept for.
+    /// Lists the waiters: first the host's own queue in serving order, and then the nested queues.
+    ///
+    /// It also writes into `rows` which waiter each free GPU is kept for.
     pub fn waiters(&self, entries: &[QueueEntry], rows: &mut [snapshot::GpuStatus]) -> Vec<snapshot::WaiterStatus> {
         let mut waiters = Vec::new();
         let parent_of = |entry: &QueueEntry| entry.place.parent.map(|id| JobKey { id, owner: entry.owner });
@@ -35,25 +36,30 @@ impl Host<'_> {
             let queue = entries.iter().filter(|entry| parent_of(entry) == parent_key).cloned().collect();
             let mut seen = Observation::of(self.ledger, parent, queue, self.reservations.to_vec());
             if parent_key.is_none() {
-                self.correct(&mut seen, rows);
+                self.update_obstacles(&mut seen, rows);
             }
             let plan = seen.plan();
             if parent_key.is_none() {
-                note_kept(rows, &seen, &plan);
+                explain_kept_gpus(rows, &seen, &plan);
             }
             let starts: BTreeMap<_, _> = plan.entries.iter().zip(planner::starts(&plan.world)).collect();
             let clock = Timestamp::now();
-            for at in order(&mut seen) {
+            for at in display_order(&mut seen) {
                 let starts = starts.get(&at).copied().flatten();
                 let starts = starts.and_then(|start| clock.checked_add(start.saturating_sub(seen.now)).ok());
-                waiters.extend(row(&seen.entries[at], waiters.len() + 1, reason(&seen, &plan, at, self.gpus), starts));
+                waiters.extend(waiter_row(
+                    &seen.entries[at],
+                    waiters.len() + 1,
+                    reason(&seen, &plan, at, self.gpus),
+                    starts,
+                ));
             }
         }
         waiters
     }
 
-    /// Our reading is fresher than the waiters' reports.
-    fn correct(&self, seen: &mut Observation, rows: &[snapshot::GpuStatus]) {
+    /// Updates the obstacles that waiters have published with what `status` has just read, which is newer.
+    fn update_obstacles(&self, seen: &mut Observation, rows: &[snapshot::GpuStatus]) {
         let rule = ledger::busy_rule_id(&self.config.busy, None);
         for (gpu, row) in rows.iter().filter_map(|row| Some((row.uuid.as_ref()?, row))) {
             let why = row.reason.as_deref().unwrap_or_default();
@@ -70,16 +76,21 @@ impl Host<'_> {
     }
 }
 
-/// The entries' indices. A stopped waiter is shown in the place that it gets back when it continues.
-fn order(seen: &mut Observation) -> Vec<usize> {
+/// The entries' indices, in the order to show them.
+///
+/// A stopped waiter is shown in the place that it gets back when it continues.
+fn display_order(seen: &mut Observation) -> Vec<usize> {
     let awake: Vec<_> = seen.entries.iter_mut().map(|entry| std::mem::replace(&mut entry.is_awake, true)).collect();
     let plan = seen.plan();
-    seen.entries.iter_mut().zip(awake).for_each(|(entry, is_awake)| entry.is_awake = is_awake);
+    for (entry, is_awake) in seen.entries.iter_mut().zip(awake) {
+        entry.is_awake = is_awake;
+    }
     let unplanned = (0..seen.entries.len()).filter(|at| plan.entries.binary_search(at).is_err());
     planner::serving_order(&plan.world).into_iter().map(|at| plan.entries[at]).chain(unplanned).collect()
 }
 
-fn note_kept(rows: &mut [snapshot::GpuStatus], seen: &Observation, plan: &Plan) {
+/// Gives each free GPU that the plan keeps for a waiter a reason that names the first such waiter.
+fn explain_kept_gpus(rows: &mut [snapshot::GpuStatus], seen: &Observation, plan: &Plan) {
     for (at, verdict) in plan.entries.iter().zip(&plan.verdicts) {
         let gpus = match verdict {
             Verdict::Take(chosen) => chosen.iter().map(|choice| choice.gpu).collect(),
@@ -93,9 +104,15 @@ fn note_kept(rows: &mut [snapshot::GpuStatus], seen: &Observation, plan: &Plan) 
     }
 }
 
-/// None for the moment in which its label is missing. One that has no room for a label is shown without.
-fn row(entry: &QueueEntry, place: usize, reason: String, starts: Option<Timestamp>) -> Option<snapshot::WaiterStatus> {
-    let (label, job) = (entry.label.as_ref(), entry.label.as_ref().map(|label| &label.job));
+/// None if the waiter's label is missing for a moment. A waiter that has no room for a label is shown without one.
+fn waiter_row(
+    entry: &QueueEntry,
+    place: usize,
+    reason: String,
+    starts: Option<Timestamp>,
+) -> Option<snapshot::WaiterStatus> {
+    let label = entry.label.as_ref();
+    let job = label.map(|label| &label.job);
     let since = match job {
         Some(job) => job.queued,
         None if entry.place.is_bare() => Timestamp::now()
@@ -103,14 +120,9 @@ fn row(entry: &QueueEntry, place: usize, reason: String, starts: Option<Timestam
             .ok()?,
         None => return None,
     };
-    // Arguments are read live, as ps would, and never stored.
-    let process =
-        job.and_then(JobLabel::process).filter(|it| it.is_alive() && procfs::owner(it.pid) == Some(entry.owner));
-    let words =
-        process.zip(job.and_then(|job| job.words)).and_then(|(it, words)| procfs::last_arguments(it.pid, words));
     Some(snapshot::WaiterStatus {
         place,
-        command_line: words.map(|words| words.join(" ").chars().take(500).collect()),
+        command_line: job.and_then(|job| read_command_line(job, entry.owner)),
         preemptible: label.is_some_and(|label| label.priority_if_preemptible().is_some()),
         id: entry.place.id,
         user: sys::user_name(entry.owner),
@@ -127,4 +139,10 @@ fn row(entry: &QueueEntry, place: usize, reason: String, starts: Option<Timestam
         reason,
         starts,
     })
+}
+
+/// The command that a waiter will run. Its arguments are read live, as ps would, and never stored.
+fn read_command_line(job: &JobLabel, owner: u32) -> Option<String> {
+    let process = job.process().filter(|process| process.is_alive() && procfs::owner(process.pid) == Some(owner))?;
+    Some(snapshot::command_line(&procfs::last_arguments(process.pid, job.words?)?))
 }

@@ -6,6 +6,14 @@ use serde::Serialize;
 use crate::gpu::Uuid;
 use crate::ledger::Id;
 
+/// The most characters of a command line that a snapshot keeps.
+const LONGEST_COMMAND_LINE: usize = 500;
+
+/// Joins a process's arguments for a `command_line` field.
+pub(super) fn command_line(arguments: &[String]) -> String {
+    arguments.join(" ").chars().take(LONGEST_COMMAND_LINE).collect()
+}
+
 #[derive(Serialize)]
 pub struct Snapshot {
     pub version: u32,
@@ -68,7 +76,7 @@ pub struct GpuStatus {
     pub memory_used_mib: Option<u64>,
     pub utilization: Option<u32>,
     pub processes: Vec<ProcessStatus>,
-    /// The reservations that are known not to be using it, each with its user.
+    /// The reservations that are known not to be using this GPU, each with its user.
     #[serde(skip)]
     pub unused_by: Vec<(Id, String)>,
 }
@@ -79,8 +87,9 @@ pub struct ProcessStatus {
     pub user: Option<String>,
     pub memory_mib: Option<u64>,
     pub reservation: Option<Id>,
+    /// Whether it is outside use. None if that is not certain.
     pub outside: Option<bool>,
-    /// Arguments are read live for the table, as ps would, and never put where they could be stored.
+    /// Arguments are read live, as ps would, and only for the table. They are never put where they could be stored.
     #[serde(skip)]
     pub command_line: Option<String>,
 }
@@ -109,7 +118,7 @@ pub struct ReservationStatus {
     /// The processes that keep it lingering.
     pub kept_by: Vec<Lingerer>,
     pub preemptible: bool,
-    /// It was told to end, and only these are left. Their own user, or root, must end them.
+    /// The processes that are left of a job that was told to end. Their own user, or root, must end them.
     pub out_of_reach: Vec<OutOfReach>,
     #[serde(skip)]
     pub is_hold: bool,
@@ -131,7 +140,7 @@ pub struct OutOfReach {
     pub user: String,
 }
 
-/// What is optional here is unknown while the lock folder has no room for its label.
+/// One waiter. The fields that come from its label are None while the lock folder has no room for the label.
 #[derive(Serialize)]
 pub struct WaiterStatus {
     pub id: Id,
@@ -143,16 +152,16 @@ pub struct WaiterStatus {
     pub share: Option<f64>,
     pub priority: i32,
     pub since: Timestamp,
-    /// Any `count` of these.
+    /// The waiter can use any `count` of these GPUs.
     pub gpus: Vec<Uuid>,
     pub parent: Option<Id>,
-    /// It is stopped or frozen, and is passed over meanwhile.
+    /// The waiter is stopped or frozen, and is passed over meanwhile.
     pub stopped: bool,
     pub reason: String,
-    /// If every job runs to its time limit.
+    /// When the waiter would start, if every job runs to its time limit.
     pub starts: Option<Timestamp>,
     pub preemptible: bool,
-    /// Counted from 1.
+    /// Its place in the queue, counted from 1.
     #[serde(skip)]
     pub place: usize,
     #[serde(skip)]

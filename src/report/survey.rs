@@ -1,4 +1,4 @@
-//! Takes a snapshot, without taking or making anything that a job needs.
+//! Takes a snapshot of the host. Doing so takes nothing that a job needs, and creates nothing.
 
 use std::collections::BTreeMap;
 
@@ -11,14 +11,31 @@ use crate::config::Config;
 use crate::exit::Stop;
 use crate::gpu::{Client, Detail, Driver, Gpu, Usage, Uuid, WhileWaiting};
 use crate::job::{self, JobProcesses, Membership, ProcessTable};
-use crate::ledger::{Kind, Ledger, Reservation, Stage};
+use crate::ledger::{Id, Kind, Ledger, Portion, Reservation, Stage};
 use crate::sys::process::ProcessId;
 use crate::sys::{self, procfs};
 use crate::text;
 use crate::units::MIB;
 
-type Holding<'a> = (&'a Reservation, JobProcesses);
-type Cards = (Vec<Gpu>, BTreeMap<Uuid, Result<Usage, String>>);
+/// A reservation, with the means to tell which processes are its job's.
+struct Holding<'a> {
+    reservation: &'a Reservation,
+    job: JobProcesses,
+}
+
+/// The driver's answer: every GPU, and each one's usage or why that could not be read.
+#[derive(Default)]
+struct Cards {
+    gpus: Vec<Gpu>,
+    usage: BTreeMap<Uuid, Result<Usage, String>>,
+}
+
+/// A lock on a GPU that has no reservation, as by flock(1).
+#[derive(Clone, Copy)]
+struct PlainFlock {
+    /// The process that took it, if that is known.
+    pid: Option<i32>,
+}
 
 impl Snapshot {
     pub fn take(config: &Config, driver: &mut Driver, while_waiting: WhileWaiting) -> Result<Snapshot> {
@@ -28,40 +45,44 @@ impl Snapshot {
             inventory.exclude(&config.exclude);
             let uuids = inventory.uuids();
             let usage = driver.read(&uuids, Detail::Full, while_waiting)?.usage;
-            Ok((inventory.gpus, uuids.into_iter().zip(usage).collect()))
+            Ok(Cards { gpus: inventory.gpus, usage: uuids.into_iter().zip(usage).collect() })
         })
     }
 
+    /// A snapshot of the lock folder alone, to show until the driver answers.
     pub fn while_the_driver_hangs(config: &Config) -> Result<Snapshot> {
         Snapshot::with(config, || Err(anyhow!("waiting for the NVIDIA driver to answer")))
     }
 
     fn with(config: &Config, ask_driver: impl FnOnce() -> Result<Cards>) -> Result<Snapshot> {
         let ledger = Ledger::open(config.lock_folder())?;
-        // In this order, a waiter that is served meanwhile is seen twice, not missed; and the use
-        // of a job that has just ended is not taken for an outsider's.
+        // Read the tickets, then the claims, and then the driver. So a waiter that is served meanwhile is seen twice
+        // rather than missed, and the GPU use of a job that has just ended is not mistaken for outside use.
         let entries = ledger.queue_entries(&ledger.all_places()?)?;
         let mut reservations = ledger.settled_reservations()?;
-        let ((gpus, mut usage), driver_error) = match ask_driver() {
-            Ok(surveyed) => (surveyed, None),
+        let (Cards { gpus, mut usage }, driver_error) = match ask_driver() {
+            Ok(cards) => (cards, None),
             Err(error) if error.is::<Stop>() => return Err(error),
-            Err(error) => (Default::default(), Some(text::one_line(&error))),
+            Err(error) => (Cards::default(), Some(text::one_line(&error))),
         };
 
         reservations.sort_by_key(|r| (r.label.as_ref().map(|label| label.since), r.holder.id));
         let table = ProcessTable::default();
-        let holdings: Vec<Holding> = reservations.iter().map(|r| (r, JobProcesses::of(&ledger, r, &table))).collect();
+        let holdings: Vec<_> = reservations
+            .iter()
+            .map(|reservation| Holding { reservation, job: JobProcesses::of(&ledger, reservation, &table) })
+            .collect();
         let pids = std::cell::LazyCell::new(procfs::pids);
-        let unclaimed = usage.keys().filter(|gpu| !holdings.iter().any(|(r, _)| r.holder.claims.contains_key(gpu)));
+        let unclaimed = usage.keys().filter(|gpu| !reservations.iter().any(|r| r.holder.claims.contains_key(gpu)));
         let flocks = ledger.locked(&unclaimed.collect::<Vec<_>>());
-        let rows = gpus.iter().map(|gpu| {
+        let mut rows = Vec::new();
+        for gpu in &gpus {
             let usage = gpu.uuid.as_ref().and_then(|uuid| usage.remove(uuid));
             let unlockable = gpu.uuid.as_ref().and_then(|uuid| ledger.check_lockfile(uuid).err());
             let gpu = &Gpu { fault: gpu.fault.clone().or(unlockable.as_ref().map(text::one_line)), ..gpu.clone() };
-            let flock = flocks.iter().find(|(locked, _)| Some(locked) == gpu.uuid.as_ref()).map(|(_, pid)| *pid);
-            gpu_row(config, gpu, usage, &holdings, &table, flock)
-        });
-        let mut rows: Vec<_> = rows.collect();
+            let flock = flocks.iter().find(|(locked, _)| Some(locked) == gpu.uuid.as_ref());
+            rows.push(gpu_row(config, gpu, usage, &holdings, &table, flock.map(|(_, pid)| PlainFlock { pid: *pid })));
+        }
         let host = queue::Host { config, ledger: &ledger, gpus: &gpus, reservations: &reservations, flocks: &flocks };
         let queue = host.waiters(&entries, &mut rows);
         Ok(Snapshot {
@@ -82,54 +103,30 @@ fn gpu_row(
     usage: Option<Result<Usage, String>>,
     all: &[Holding],
     table: &ProcessTable,
-    flock: Option<Option<i32>>,
+    flock: Option<PlainFlock>,
 ) -> snapshot::GpuStatus {
     let (usage, fault) = match usage.transpose() {
         Ok(usage) => (usage.unwrap_or_default(), gpu.fault.clone()),
         Err(why) => (Usage::default(), gpu.fault.clone().or(Some(why))),
     };
-    let portion = |r: &Reservation| r.holder.claims.get(gpu.uuid.as_ref()?).copied();
-    let mut here: Vec<_> = all.iter().filter(|(r, _)| portion(r).is_some()).collect();
-    // A process belongs to the innermost reservation that includes it.
-    here.sort_by_key(|(r, _)| std::cmp::Reverse(r.holder.ancestors.len()));
-    let mut outermost = here.iter().filter(|(r, _)| r.holder.parent.is_none()).filter_map(|(r, _)| portion(r));
+    let mut here: Vec<_> = all.iter().filter(|holding| portion_of(gpu, holding.reservation).is_some()).collect();
+    // Innermost first, because a process belongs to the innermost reservation that includes it.
+    here.sort_by_key(|holding| std::cmp::Reverse(holding.reservation.holder.ancestors.len()));
 
-    let (state, reason) = match (fault, flock) {
-        (Some(fault), _) if here.is_empty() => (GpuState::Unavailable, Some(fault)),
-        (fault, _) if !here.is_empty() => {
-            (if outermost.all(|portion| portion.shared) { GpuState::Shared } else { GpuState::Reserved }, fault)
-        }
-        (_, Some(pid)) => (
-            GpuState::Reserved,
-            Some(format!(
-                "locked by {} with no reservation, as by flock(1)",
-                pid.map_or("a process".to_owned(), procfs::describe)
-            )),
-        ),
-        _ => config.busy.reason(&usage, |_| false).map_or((GpuState::Free, None), |why| (GpuState::Busy, Some(why))),
+    let (state, reason) = if !here.is_empty() {
+        let outermost = here.iter().map(|holding| holding.reservation).filter(|r| r.holder.parent.is_none());
+        let is_shared = outermost.filter_map(|r| portion_of(gpu, r)).all(|portion| portion.shared);
+        (if is_shared { GpuState::Shared } else { GpuState::Reserved }, fault)
+    } else if fault.is_some() {
+        (GpuState::Unavailable, fault)
+    } else if let Some(flock) = flock {
+        let who = flock.pid.map_or("a process".to_owned(), procfs::describe);
+        (GpuState::Reserved, Some(format!("locked by {who} with no reservation, as by flock(1)")))
+    } else if let Some(why) = config.busy.reason(&usage, |_| false) {
+        (GpuState::Busy, Some(why))
+    } else {
+        (GpuState::Free, None)
     };
-    let process = |client: &Client| {
-        let owner =
-            here.iter().find(|(r, job)| r.touch_pids().contains(&client.pid) || job.includes(table, client.pid));
-        let is_stranger = || here.iter().all(|(_, job)| job.membership(table, client.pid) == Membership::Outside);
-        let reservation = owner.map(|(r, _)| r.holder.id);
-        let outside = match reservation.is_none() && config.busy.blames(client) {
-            true => (flock.is_none() && is_stranger()).then_some(true),
-            false => Some(false),
-        };
-        snapshot::ProcessStatus {
-            pid: client.pid,
-            user: procfs::owner(client.pid).map(sys::user_name),
-            memory_mib: client.memory.map(|bytes| bytes / MIB),
-            reservation,
-            outside,
-            command_line: command_line(table, client.pid),
-        }
-    };
-    let is_unused =
-        |(r, job): &&&Holding| !job::may_use(&config.busy, &usage, r.touch_pids(), |pid| job.membership(table, pid));
-    // A simulated GPU is never in use, and one that reports nothing tells nothing.
-    let observable = !config.source.is_simulated() && usage.memory.is_some();
     snapshot::GpuStatus {
         id: gpu.id(),
         uuid: gpu.uuid.clone(),
@@ -139,29 +136,73 @@ fn gpu_row(
         memory_total_mib: gpu.memory.map(|bytes| bytes / MIB),
         memory_used_mib: usage.memory.map(|bytes| bytes / MIB),
         utilization: usage.utilization,
-        processes: usage.processes.iter().map(process).collect(),
-        unused_by: here
-            .iter()
-            .filter(|_| observable)
-            .filter(is_unused)
-            .map(|(r, _)| (r.holder.id, sys::user_name(r.holder.owner)))
-            .collect(),
+        processes: usage.processes.iter().map(|client| process_row(config, client, &here, table, flock)).collect(),
+        unused_by: unused_by(config, &usage, &here, table),
     }
 }
 
+fn portion_of(gpu: &Gpu, reservation: &Reservation) -> Option<Portion> {
+    reservation.holder.claims.get(gpu.uuid.as_ref()?).copied()
+}
+
+/// One process on a GPU. `here` has that GPU's reservations, innermost first.
+fn process_row(
+    config: &Config,
+    client: &Client,
+    here: &[&Holding],
+    table: &ProcessTable,
+    flock: Option<PlainFlock>,
+) -> snapshot::ProcessStatus {
+    let pid = client.pid;
+    let owner =
+        here.iter().find(|holding| holding.reservation.touch_pids().contains(&pid) || holding.job.includes(table, pid));
+    let outside = if owner.is_some() || !config.busy.blames(client) {
+        Some(false)
+    } else if flock.is_none() && here.iter().all(|holding| holding.job.membership(table, pid) == Membership::Outside) {
+        Some(true)
+    } else {
+        None
+    };
+    snapshot::ProcessStatus {
+        pid,
+        user: procfs::owner(pid).map(sys::user_name),
+        memory_mib: client.memory.map(|bytes| bytes / MIB),
+        reservation: owner.map(|holding| holding.reservation.holder.id),
+        outside,
+        command_line: read_command_line(table, pid),
+    }
+}
+
+/// The reservations of a GPU that are known not to be using it, each with its user.
+fn unused_by(config: &Config, usage: &Usage, here: &[&Holding], table: &ProcessTable) -> Vec<(Id, String)> {
+    // A simulated GPU is never in use. Of a GPU that does not even report its memory, we know nothing.
+    if config.source.is_simulated() || usage.memory.is_none() {
+        return Vec::new();
+    }
+    let mut unused = Vec::new();
+    for Holding { reservation, job } in here {
+        if !job::may_use(&config.busy, usage, reservation.touch_pids(), |pid| job.membership(table, pid)) {
+            unused.push((reservation.holder.id, sys::user_name(reservation.holder.owner)));
+        }
+    }
+    unused
+}
+
+/// `pids` lists every process. It is called only for a lingering reservation.
 fn reservation_row<'a>(
-    (reservation, job): &Holding,
+    Holding { reservation, job }: &Holding,
     gpus: &[Gpu],
     table: &ProcessTable,
     pids: impl FnOnce() -> &'a [i32],
 ) -> snapshot::ReservationStatus {
-    let (holder, label) = (&reservation.holder, reservation.label.as_ref());
+    let holder = &reservation.holder;
+    let label = reservation.label.as_ref();
     let lingering = matches!(reservation.stage, Stage::Lingering | Stage::Ending);
-    let lingerer = |it: ProcessId| Some(Lingerer { pid: it.pid, command: table.get(it.pid)?.stat.name.clone() });
+    let lingerer = |ProcessId { pid, .. }| Some(Lingerer { pid, command: table.get(pid)?.stat.name.clone() });
     let out_of_reach = |pid: &i32| Some(OutOfReach { pid: *pid, user: sys::user_name(procfs::owner(*pid)?) });
     let mut held: Vec<Uuid> = holder.claims.keys().cloned().collect();
     held.sort_by_key(|uuid| gpus.iter().position(|gpu| gpu.uuid.as_ref() == Some(uuid)));
-    let running = label
+    let running_pid = label
         .and_then(|label| label.job.local_pid())
         .filter(|pid| reservation.stage == Stage::Running && procfs::owner(*pid) == Some(holder.owner));
     snapshot::ReservationStatus {
@@ -175,7 +216,7 @@ fn reservation_row<'a>(
         gpus: held,
         share: holder.share(),
         since: label.map(|label| label.since),
-        // With its keeper, its limits have gone.
+        // Without a keeper, nothing enforces the limit.
         until: label.and_then(|label| label.until).filter(|_| holder.has_keeper),
         parent: holder.parent,
         kept_by: if lingering {
@@ -187,10 +228,10 @@ fn reservation_row<'a>(
         out_of_reach: reservation.out_of_reach().iter().take(100).filter_map(out_of_reach).collect(),
         is_hold: label.is_some_and(|label| label.kind == Kind::Hold),
         lost_keeper: !holder.has_keeper,
-        command_line: running.and_then(|pid| command_line(table, pid)),
+        command_line: running_pid.and_then(|pid| read_command_line(table, pid)),
     }
 }
 
-fn command_line(table: &ProcessTable, pid: i32) -> Option<String> {
-    Some(procfs::command_line(pid, table.files())?.join(" ").chars().take(500).collect())
+fn read_command_line(table: &ProcessTable, pid: i32) -> Option<String> {
+    Some(snapshot::command_line(&procfs::command_line(pid, table.files())?))
 }

@@ -1,4 +1,4 @@
-//! The snapshot for people.
+//! The snapshot as a table, for people to read.
 
 use std::collections::BTreeSet;
 
@@ -12,7 +12,6 @@ use crate::{text, units};
 const HEADINGS: [&str; 10] = ["GPU", "NAME", ">MEMORY", ">UTIL", "STATE", "USER", ">PID", ">FOR", ">LEFT", "COMMAND"];
 
 pub fn render(snapshot: &Snapshot, screen: Screen) -> String {
-    let table = Table { snapshot, wide: screen.is_wide() };
     let mut out = String::new();
     if let Some(error) = &snapshot.driver_error {
         out += &screen.paragraph(0, &Cell::new(error).ink(Ink::Red));
@@ -21,15 +20,16 @@ pub fn render(snapshot: &Snapshot, screen: Screen) -> String {
     }
     // On a narrow screen, a name that every GPU shares is given once.
     let names: BTreeSet<_> = snapshot.gpus.iter().flat_map(|gpu| &gpu.name).collect();
-    let title = names.first().filter(|_| names.len() == 1 && !table.wide);
-    out.extend(
-        title.map(|name| screen.paragraph(0, &Cell::new(format!("{} × {name}", snapshot.gpus.len())).ink(Ink::Dim))),
-    );
+    let title = names.first().filter(|_| names.len() == 1 && !screen.is_wide());
+    if let Some(name) = title {
+        out += &screen.paragraph(0, &Cell::new(format!("{} × {name}", snapshot.gpus.len())).ink(Ink::Dim));
+    }
 
-    let is_shown = |gpu: &&GpuStatus| !snapshot.is_mine_only || !table.on(gpu.uuid.as_ref(), None).is_empty();
-    let mut rows: Vec<_> =
-        snapshot.gpus.iter().filter(is_shown).flat_map(|gpu| table.gpu_rows(gpu, title.is_none())).collect();
-    rows.extend(table.rows_out_of_sight());
+    let table = Table { snapshot, wide: screen.is_wide(), shows_names: title.is_none() };
+    let is_shown =
+        |gpu: &&GpuStatus| !snapshot.is_mine_only || !table.reservations_on(gpu.uuid.as_ref(), None).is_empty();
+    let mut rows: Vec<_> = snapshot.gpus.iter().filter(is_shown).flat_map(|gpu| table.gpu_rows(gpu)).collect();
+    rows.extend(table.rows_of_hidden_gpus());
     if !rows.is_empty() {
         out += &grid::render(&HEADINGS, &rows, screen);
     }
@@ -46,26 +46,31 @@ pub fn render(snapshot: &Snapshot, screen: Screen) -> String {
 struct Table<'a> {
     snapshot: &'a Snapshot,
     wide: bool,
+    /// Whether the NAME column is filled.
+    shows_names: bool,
 }
 
 impl Table<'_> {
-    fn gpu_rows(&self, gpu: &GpuStatus, named: bool) -> Vec<Row> {
+    /// The first cells of a GPU's first row, from GPU to STATE. They are called `lead` below.
+    fn gpu_cells(&self, gpu: &GpuStatus) -> Vec<Cell> {
         let state = Cell::new(<&str>::from(gpu.state)).ink(match gpu.state {
             GpuState::Free => Ink::Green,
             GpuState::Reserved | GpuState::Shared => Ink::Cyan,
             GpuState::Busy => Ink::Yellow,
             GpuState::Unavailable => Ink::Red,
         });
-        let name = if named { Cell::known(gpu.name.as_deref().map(short_name)) } else { Cell::default() };
+        let name = if self.shows_names { Cell::known(gpu.name.as_deref().map(short_name)) } else { Cell::default() };
         let load = Cell::known(gpu.utilization.map(|percent| format!("{percent}%")));
-        let lead =
-            vec![Cell::new(&gpu.id), name.at_most(if self.wide { 28 } else { 11 }), self.memory(gpu), load, state];
+        vec![Cell::new(&gpu.id), name.at_most(if self.wide { 28 } else { 11 }), self.memory(gpu), load, state]
+    }
 
-        let mut outsiders = gpu.processes.iter().filter(|process| process.outside == Some(true));
-        let holders = self.on(gpu.uuid.as_ref(), None);
+    fn gpu_rows(&self, gpu: &GpuStatus) -> Vec<Row> {
+        let lead = self.gpu_cells(gpu);
+        let outsiders: Vec<_> = gpu.processes.iter().filter(|process| process.outside == Some(true)).collect();
+        let holders = self.reservations_on(gpu.uuid.as_ref(), None);
         let mut rows = match (gpu.state, &holders[..]) {
             (GpuState::Reserved, [holder]) => self.family_rows(lead, holder, gpu.uuid.as_ref(), 0),
-            (GpuState::Busy, _) if gpu.processes.iter().any(|process| process.outside == Some(true)) => {
+            (GpuState::Busy, _) if !outsiders.is_empty() => {
                 let leads = [lead].into_iter().chain(std::iter::repeat(vec![Cell::default(); 5]));
                 return leads.zip(outsiders).map(|(lead, process)| self.outsider_row(lead, process)).collect();
             }
@@ -75,24 +80,28 @@ impl Table<'_> {
                     let taken: f64 = holders.iter().filter_map(|holder| holder.share).sum();
                     first.asides.push(Cell::new(format!("{} taken", units::show_share(taken))).ink(Ink::Dim));
                 }
-                let beneath =
-                    holders.iter().flat_map(|holder| self.family_rows(branch(holder, 0), holder, gpu.uuid.as_ref(), 1));
+                let beneath = holders
+                    .iter()
+                    .flat_map(|holder| self.family_rows(branch_cells(holder, 0), holder, gpu.uuid.as_ref(), 1));
                 [first].into_iter().chain(beneath).collect()
             }
         };
         if let Some(first) = rows.first_mut() {
-            first.asides.extend(gpu.reason.iter().map(|reason| Cell::new(reason).ink(Ink::Dim)));
-            first.warnings.extend(outsiders.by_ref().map(|process| intruder(process, !holders.is_empty())));
+            if let Some(reason) = &gpu.reason {
+                first.asides.push(Cell::new(reason).ink(Ink::Dim));
+            }
+            let what = if holders.is_empty() { "no reservation" } else { "intruder" };
+            first.warnings.extend(outsiders.into_iter().map(|process| outsider_warning(process, what)));
         }
         rows
     }
 
-    /// Reservations of GPUs that the driver does not show: it has failed, or a cgroup hides them.
-    fn rows_out_of_sight(&self) -> Vec<Row> {
+    /// Rows for reservations of GPUs that the driver does not show. Either it has failed, or a cgroup hides them.
+    fn rows_of_hidden_gpus(&self) -> Vec<Row> {
         let held: BTreeSet<_> = self.snapshot.reservations.iter().flat_map(|reservation| &reservation.gpus).collect();
         let mut rows = Vec::new();
-        for uuid in held.into_iter().filter(|uuid| self.find(uuid).is_none()) {
-            for holder in self.on(Some(uuid), None) {
+        for uuid in held.into_iter().filter(|uuid| self.find_gpu(uuid).is_none()) {
+            for holder in self.reservations_on(Some(uuid), None) {
                 let state = if holder.share.is_some() { GpuState::Shared } else { GpuState::Reserved };
                 let mut lead = vec![Cell::default(); 4];
                 lead[0] = Cell::new(format!("{:.12}", uuid.to_string()));
@@ -103,11 +112,12 @@ impl Table<'_> {
         rows
     }
 
-    fn find(&self, uuid: &Uuid) -> Option<&GpuStatus> {
+    fn find_gpu(&self, uuid: &Uuid) -> Option<&GpuStatus> {
         self.snapshot.gpus.iter().find(|gpu| gpu.uuid.as_ref() == Some(uuid))
     }
 
-    fn on(&self, gpu: Option<&Uuid>, parent: Option<Id>) -> Vec<&ReservationStatus> {
+    /// The reservations of a GPU that are nested directly in `parent`, or that are not nested if it is None.
+    fn reservations_on(&self, gpu: Option<&Uuid>, parent: Option<Id>) -> Vec<&ReservationStatus> {
         let is_here = |r: &&ReservationStatus| r.parent == parent && gpu.is_some_and(|gpu| r.gpus.contains(gpu));
         self.snapshot.reservations.iter().filter(is_here).collect()
     }
@@ -117,8 +127,8 @@ impl Table<'_> {
         let mut rows = vec![self.holder_row(lead, holder, gpu)];
         // Forged records could name each other as parents, or copy an id.
         let is_inner = |inner: &&ReservationStatus| inner.id != holder.id && inner.user == holder.user && depth < 12;
-        for inner in self.on(gpu, Some(holder.id)).into_iter().filter(is_inner) {
-            rows.extend(self.family_rows(branch(inner, depth), inner, gpu, depth + 1));
+        for inner in self.reservations_on(gpu, Some(holder.id)).into_iter().filter(is_inner) {
+            rows.extend(self.family_rows(branch_cells(inner, depth), inner, gpu, depth + 1));
         }
         rows
     }
@@ -129,35 +139,37 @@ impl Table<'_> {
         let age = Cell::known(holder.since.map(|since| span(since, self.snapshot.now)));
         cells.extend([self.user(Some(&holder.user)), Cell::known(holder.pid), age, left, command]);
 
-        let unused = gpu
-            .and_then(|gpu| self.find(gpu))
-            .is_some_and(|gpu| gpu.unused_by.contains(&(holder.id, holder.user.clone())));
-        let marks = [
-            (holder.is_hold || self.snapshot.is_mine_only)
-                .then(|| format!("{} {}", if holder.is_hold { "hold" } else { "id" }, holder.id)),
-            holder.preemptible.then(|| "preemptible".to_owned()),
-            unused.then(|| "not using it".to_owned()),
-            holder.lost_keeper.then(|| "keeper gone".to_owned()),
-        ];
-        let marks = text::join(marks.into_iter().flatten(), ", ");
         let mut row = Row::from(cells);
-        row.asides.extend(
-            (!marks.is_empty())
-                .then(|| Cell::new(format!("({marks})")).ink(if unused { Ink::Yellow } else { Ink::Dim })),
-        );
+        row.asides.extend(self.remarks(holder, gpu));
         row.asides.extend(note(&holder.note));
-        if holder.state == ReservationState::Lingering {
-            let keepers =
-                text::join(holder.kept_by.iter().take(3).map(|by| format!("{} (pid {})", by.command, by.pid)), ", ");
-            let by = if keepers.is_empty() { String::new() } else { format!(", kept by {keepers}") };
-            row.warnings.push(Cell::new(format!("lingering{by}; id {}", holder.id)).ink(Ink::Yellow));
-        }
-        for process in holder.out_of_reach.iter().take(3) {
-            let who = if process.user == "root" { "root".to_owned() } else { format!("{} or root", process.user) };
-            let words = format!("! told to end, but pid {} is another user's: {who} must end it", process.pid);
-            row.warnings.push(Cell::new(words).ink(Ink::Red));
-        }
+        row.warnings = holder_warnings(holder);
         row
+    }
+
+    /// What is special about a reservation, in brackets: `(preemptible, not using it)`.
+    fn remarks(&self, holder: &ReservationStatus, gpu: Option<&Uuid>) -> Option<Cell> {
+        let is_unused = gpu
+            .and_then(|gpu| self.find_gpu(gpu))
+            .is_some_and(|gpu| gpu.unused_by.contains(&(holder.id, holder.user.clone())));
+        let mut remarks = Vec::new();
+        if holder.is_hold {
+            remarks.push(format!("hold {}", holder.id));
+        } else if self.snapshot.is_mine_only {
+            remarks.push(format!("id {}", holder.id));
+        }
+        if holder.preemptible {
+            remarks.push("preemptible".to_owned());
+        }
+        if is_unused {
+            remarks.push("not using it".to_owned());
+        }
+        if holder.lost_keeper {
+            remarks.push("keeper gone".to_owned());
+        }
+        if remarks.is_empty() {
+            return None;
+        }
+        Some(Cell::new(format!("({})", remarks.join(", "))).ink(if is_unused { Ink::Yellow } else { Ink::Dim }))
     }
 
     fn outsider_row(&self, mut cells: Vec<Cell>, process: &ProcessStatus) -> Row {
@@ -185,23 +197,39 @@ impl Table<'_> {
     }
 }
 
-/// The first cells of a row that hangs beneath its GPU's.
-fn branch(holder: &ReservationStatus, depth: usize) -> Vec<Cell> {
+/// Lines that name the processes that keep a reservation from ending.
+fn holder_warnings(holder: &ReservationStatus) -> Vec<Cell> {
+    let mut warnings = Vec::new();
+    if holder.state == ReservationState::Lingering {
+        let processes =
+            text::join(holder.kept_by.iter().take(3).map(|by| format!("{} (pid {})", by.command, by.pid)), ", ");
+        let by = if processes.is_empty() { String::new() } else { format!(", kept by {processes}") };
+        warnings.push(Cell::new(format!("lingering{by}; id {}", holder.id)).ink(Ink::Yellow));
+    }
+    for process in holder.out_of_reach.iter().take(3) {
+        let who = if process.user == "root" { "root".to_owned() } else { format!("{} or root", process.user) };
+        let words = format!("! told to end, but pid {} is another user's: {who} must end it", process.pid);
+        warnings.push(Cell::new(words).ink(Ink::Red));
+    }
+    warnings
+}
+
+/// The first cells of a row for a share or a nested run, which goes beneath its GPU's row.
+fn branch_cells(holder: &ReservationStatus, depth: usize) -> Vec<Cell> {
     let what = holder.share.map_or("nested".to_owned(), units::show_share);
     let mut cells = vec![Cell::default(); 4];
     cells.push(Cell::new(format!("{:depth$}└ {what}", "", depth = depth.min(3))).ink(Ink::Cyan));
     cells
 }
 
-fn intruder(process: &ProcessStatus, reserved: bool) -> Cell {
+fn outsider_warning(process: &ProcessStatus, what: &str) -> Cell {
     let user = process.user.as_deref().unwrap_or("?");
     let memory = process.memory_mib.map(|mib| format!(", {mib} MiB")).unwrap_or_default();
     let command = text::fit(process.command_line.as_deref().unwrap_or("?"), 30);
-    let what = if reserved { "intruder" } else { "no reservation" };
     Cell::new(format!("! {what}: {user}, pid {}{memory}: {command}", process.pid)).ink(Ink::Red)
 }
 
-/// What tells one card from another: a slice's profile, or the model without its maker.
+/// The part of a name that tells cards apart: a MIG slice's profile, or the model without its maker.
 fn short_name(name: &str) -> String {
     let model = name.find("MIG ").map_or(name, |at| &name[at..]);
     text::join(model.split(' ').filter(|word| !matches!(*word, "NVIDIA" | "GeForce")), " ")

@@ -6,7 +6,7 @@ use jiff::tz::TimeZone;
 use serde_json::json;
 use unicode_width::UnicodeWidthStr;
 
-use super::history::{Grouping, HistoryReport, Live, Query};
+use super::history::{Grouping, HistoryReport, LiveReservation, Query};
 use super::snapshot::{
     GpuState, GpuStatus, Lingerer, ProcessStatus, ReservationState, ReservationStatus, WaiterStatus,
 };
@@ -46,7 +46,8 @@ fn gpu(card: usize, state: GpuState, used: u64, processes: Vec<ProcessStatus>) -
 }
 
 fn outsider(pid: i32, user: &str) -> ProcessStatus {
-    let (user, command_line) = (Some(user.into()), Some("python eval.py".into()));
+    let user = Some(user.into());
+    let command_line = Some("python eval.py".into());
     ProcessStatus { pid, user, memory_mib: Some(700), reservation: None, outside: Some(true), command_line }
 }
 
@@ -160,7 +161,7 @@ fn busy_host() -> Snapshot {
     host(gpus, reservations, queue)
 }
 
-/// Mixed, sliced, silent and lost cards, a damaged label, and a note that tries its luck.
+/// Mixed, sliced, silent and lost cards, a damaged label, and a hostile note.
 fn odd_host() -> Snapshot {
     let named = |card, name: &str| GpuStatus { name: Some(name.into()), ..gpu(card, GpuState::Free, 0, vec![]) };
     let unknown = |gpu| GpuStatus { memory_total_mib: None, memory_used_mib: None, utilization: None, ..gpu };
@@ -253,9 +254,11 @@ fn history(from: Timestamp, by: Option<Grouping>, as_json: bool) -> HistoryRepor
         entry(4, 61002, &[0], 200, None, json!({})),
         entry(5, 61002, &[1], 90, None, json!({})),
     ];
-    let live = vec![Live { owner: 61002, id: id(5), since: minutes_ago(90) }];
+    let live = vec![LiveReservation { owner: 61002, id: id(5), since: minutes_ago(90) }];
     let mut report = HistoryReport::new(Query { from, until: Timestamp::MAX, by, as_json }, live, minutes_ago(0));
-    entries.into_iter().for_each(|(uid, entry)| report.add(uid, entry).unwrap());
+    for (uid, entry) in entries {
+        report.add(uid, entry).unwrap();
+    }
     report
 }
 

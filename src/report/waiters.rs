@@ -14,12 +14,17 @@ const SHOWN_BEFORE_FOLD: usize = 3;
 
 pub fn render(snapshot: &Snapshot, screen: Screen) -> String {
     let mut totals: HashMap<&str, usize> = HashMap::new();
-    snapshot.queue.iter().for_each(|waiter| *totals.entry(&waiter.user).or_default() += 1);
-    let (mut rows, mut seen, mut last_reason) = (Vec::new(), HashMap::new(), None);
+    for waiter in &snapshot.queue {
+        *totals.entry(&waiter.user).or_default() += 1;
+    }
+    let mut rows = Vec::new();
+    let mut seen = HashMap::new();
+    let mut last_reason = None;
     for waiter in &snapshot.queue {
         let total = totals[&*waiter.user];
+        // How many of this user's waiters come before this one.
         let ahead: usize = *seen.entry(&waiter.user).and_modify(|ahead| *ahead += 1).or_insert(0);
-        let mut row = row(snapshot, waiter, screen.is_wide());
+        let mut row = row(snapshot, waiter, screen);
         if snapshot.is_mine_only || total <= MAX_UNFOLDED || ahead < SHOWN_BEFORE_FOLD {
             // A sweep's waiters all wait for the same reason, which is given once.
             if last_reason.replace(&waiter.reason) != Some(&waiter.reason) {
@@ -36,7 +41,8 @@ pub fn render(snapshot: &Snapshot, screen: Screen) -> String {
     grid::render(&HEADINGS, &rows, screen)
 }
 
-fn row(snapshot: &Snapshot, waiter: &WaiterStatus, wide: bool) -> Row {
+fn row(snapshot: &Snapshot, waiter: &WaiterStatus, screen: Screen) -> Row {
+    let wide = screen.is_wide();
     let has_priorities = snapshot.queue.iter().any(|other| other.priority != 0);
     let starts = waiter.starts.map(|starts| format!("in {}", span(snapshot.now, starts)));
     let mut row = Row::from(vec![
@@ -54,12 +60,17 @@ fn row(snapshot: &Snapshot, waiter: &WaiterStatus, wide: bool) -> Row {
         starts.map(Cell::new).unwrap_or_default(),
         Cell::known(waiter.command_line.as_ref().or(waiter.command.as_ref())),
     ]);
-    row.asides.extend(waiter.parent.map(|_| Cell::new("(nested)").ink(Ink::Dim)));
-    row.asides.extend(waiter.preemptible.then(|| Cell::new("(preemptible)").ink(Ink::Dim)));
+    if waiter.parent.is_some() {
+        row.asides.push(Cell::new("(nested)").ink(Ink::Dim));
+    }
+    if waiter.preemptible {
+        row.asides.push(Cell::new("(preemptible)").ink(Ink::Dim));
+    }
     row.asides.extend(note(&waiter.note));
     row
 }
 
+/// What a waiter asks for: `2 GPUs`, `1 of 0,1` or `50% of GPU 3`. None if it has no label.
 fn wants(snapshot: &Snapshot, waiter: &WaiterStatus) -> Option<String> {
     let usable = snapshot.gpus.iter().filter(|gpu| gpu.state != GpuState::Unavailable);
     let (wanted, unwanted): (Vec<_>, Vec<_>) =
@@ -70,5 +81,8 @@ fn wants(snapshot: &Snapshot, waiter: &WaiterStatus) -> Option<String> {
         count if count == wanted.len() => format!("GPU {ids}"),
         count => format!("{count} of {ids}"),
     };
-    Some(waiter.share.map_or(gpus.clone(), |share| format!("{} of {gpus}", units::show_share(share))))
+    Some(match waiter.share {
+        Some(share) => format!("{} of {gpus}", units::show_share(share)),
+        None => gpus,
+    })
 }

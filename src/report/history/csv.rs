@@ -42,8 +42,10 @@ impl HistoryReport {
     }
 }
 
-/// Puts a `'` before whatever could start a formula. In many countries a spreadsheet also starts a cell at `;`,
-/// and then takes no notice of our commas and quotes.
+/// Puts a `'` before whatever a spreadsheet could take for a formula.
+///
+/// That includes text after a `;`. In many countries a spreadsheet starts a new cell there, and ignores our commas and
+/// quotes.
 fn as_text(words: &str) -> String {
     let defuse = |piece: &str| {
         let first = piece.trim_start_matches(|c: char| c.is_whitespace() || c == '"');
