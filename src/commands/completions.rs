@@ -1,58 +1,72 @@
-//! `gpulock completions`: clap's script for our own words, and a part of ours that hands the command of
-//! `run` or `submit` over to that command's completions.
+//! `gpulock completions`: the script that clap generates, and a part of our own. That part completes the command
+//! after `run` or `submit`, with that command's own completions.
 
 use anyhow::Result;
 use clap::{Arg, Command, CommandFactory, ValueHint};
 use clap_complete::Shell;
 
-use super::shared::live_jobs;
+use super::shared::live_jobs::{self, LiveState};
 use crate::cli::{Cli, CompletionShell};
-use crate::config::Config;
+use crate::config::{Config, Flags};
 use crate::ledger::Ledger;
 use crate::{sys, text};
 
-pub fn script(shell: CompletionShell) -> String {
+/// Prints a shell's script. With no shell, as for `--jobs`, it prints the user's jobs.
+pub fn completions(flags: Flags, shell: Option<CompletionShell>) -> Result<()> {
+    let output = match shell {
+        Some(shell) => script(shell),
+        None => jobs(&Config::load(flags)?)?,
+    };
+    text::print(&output)?;
+    Ok(())
+}
+
+fn script(shell: CompletionShell) -> String {
     let mut cli = without_file_names(Cli::command());
     cli.build();
-    let takes_value = takes_value(&cli);
+    let takes_value = takes_value_regex(&cli);
     let ours = |template: &str| template.replace("@TAKES_VALUE@", &takes_value);
-    // clap's scripts take the word after --touch for its value, which can only follow an `=`.
     match shell {
         CompletionShell::Bash => generate(Shell::Bash, cli) + &ours(include_str!("completions/wrapped.bash")),
         CompletionShell::Zsh => {
-            // An argument with no action shows its help, and that stops an option beside it from being completed.
-            let adjust = |line: &str| {
-                if line.starts_with("'-") { line.to_owned() } else { line.replace(":' \\\n", ":()' \\\n") }
-            };
-            let script: String = generate(Shell::Zsh, cli).split_inclusive('\n').map(adjust).collect();
-            script
-                .replace("'--touch=[", "'--touch=-[")
-                .replace("\n_gpulock() {\n", &ours(include_str!("completions/wrapped.zsh")))
+            let script: String = generate(Shell::Zsh, cli).split_inclusive('\n').map(adjust_zsh_line).collect();
+            script.replace("\n_gpulock() {\n", &ours(include_str!("completions/wrapped.zsh")))
         }
         CompletionShell::Fish => {
-            let adjust = |line: &str| {
-                let own_words = |name| format!("_subcommand {name}; and not __fish_gpulock_command >/dev/null\"");
-                let line = line
-                    .replace("_subcommand run\"", &own_words("run"))
-                    .replace("_subcommand submit\"", &own_words("submit"));
-                if line.contains(" -l touch ") { line.replace(" -r ", " ") } else { line }
-            };
-            let script: String = generate(Shell::Fish, cli).split_inclusive('\n').map(adjust).collect();
+            let script: String = generate(Shell::Fish, cli).split_inclusive('\n').map(adjust_fish_line).collect();
             script + &ours(include_str!("completions/wrapped.fish"))
         }
     }
 }
 
-/// A line for each of the user's jobs: its id, a tab, and what it is. It does not ask the driver.
-pub fn jobs(config: &Config) -> Result<String> {
-    let mine =
-        live_jobs::list(&Ledger::open(config.lock_folder())?)?.into_iter().filter(|job| job.key.owner == sys::uid());
-    let line = |job: live_jobs::LiveJob| {
-        let state = if job.state == live_jobs::LiveState::Waiting { "waiting" } else { "running" };
+fn adjust_zsh_line(line: &str) -> String {
+    // Give each positional argument an action. Without one, zsh shows its help and completes no option beside it.
+    let line = if line.starts_with("'-") { line.to_owned() } else { line.replace(":' \\\n", ":()' \\\n") };
+    // clap takes the word after --touch for its value, but the value can only follow an `=`.
+    line.replace("'--touch=[", "'--touch=-[")
+}
+
+fn adjust_fish_line(line: &str) -> String {
+    // Offer gpulock's own options only before the command begins.
+    let before_command = |name| format!("_subcommand {name}; and not __fish_gpulock_command >/dev/null\"");
+    let line = line
+        .replace("_subcommand run\"", &before_command("run"))
+        .replace("_subcommand submit\"", &before_command("submit"));
+    // As for zsh: the word after --touch is not its value.
+    if line.contains(" -l touch ") { line.replace(" -r ", " ") } else { line }
+}
+
+/// A line for each of the user's jobs: its id, a tab, and a description. It does not ask the driver.
+fn jobs(config: &Config) -> Result<String> {
+    let all = live_jobs::list(&Ledger::open(config.lock_folder())?)?;
+    let mut lines = String::new();
+    for job in all.into_iter().filter(|job| job.key.owner == sys::uid()) {
+        let state = if job.state == LiveState::Waiting { "waiting" } else { "running" };
         let what = job.label.map(|label| format!("{} {}", label.command, label.note.unwrap_or_default()));
-        format!("{}\t{state} {}\n", job.key.id, text::fit(&text::escape(what.unwrap_or_default().trim()), 40))
-    };
-    Ok(mine.map(line).collect())
+        lines +=
+            &format!("{}\t{state} {}\n", job.key.id, text::fit(&text::escape(what.unwrap_or_default().trim()), 40));
+    }
+    Ok(lines)
 }
 
 fn generate(shell: Shell, mut cli: Command) -> String {
@@ -61,7 +75,7 @@ fn generate(shell: Shell, mut cli: Command) -> String {
     String::from_utf8_lossy(&script).into_owned()
 }
 
-/// Left alone, clap offers file names for every value, as in `--gpus README.md`.
+/// Stops clap from offering file names for every value, as in `--gpus README.md`.
 fn without_file_names(command: Command) -> Command {
     let has_no_hint = |arg: &Arg| arg.get_action().takes_values() && arg.get_value_hint() == ValueHint::Unknown;
     command
@@ -70,7 +84,7 @@ fn without_file_names(command: Command) -> Command {
 }
 
 /// A regular expression for the options of `run` and `submit` whose value is the next word: `--gpus`, `-g`, `-qg`.
-fn takes_value(cli: &Command) -> String {
+fn takes_value_regex(cli: &Command) -> String {
     let (valued, flags): (Vec<_>, Vec<_>) = cli
         .find_subcommand("submit")
         .into_iter()

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::shared::ending::{self, ANSWER};
+use super::shared::ending::{self, KEEPER_TIMEOUT};
 use super::shared::live_jobs::{self, LiveJob, LiveState};
 use crate::cli::{ExtendArgs, JobName};
 use crate::config::Config;
@@ -18,21 +18,25 @@ use crate::{sys, text, units};
 pub fn extend(config: &Config, args: &ExtendArgs) -> Result<()> {
     let ledger = Ledger::open(config.lock_folder())?;
     let all = live_jobs::list_for(&ledger, args.job.or(args.more.as_job).as_slice())?;
-    let name = args.job.map_or_else(|| own_job(&all, args), Ok)?;
+    let name = match args.job {
+        Some(name) => name,
+        None => own_job(&all, args)?,
+    };
     let found = live_jobs::find(&all, name)?;
     ensure!(
         found.iter().all(|job| job.key.id == found[0].key.id),
         "process {name} has several reservations\nGive the id of one."
     );
     match found[..] {
-        [job] => extend_job(config, &ledger, job, args.more.time, ANSWER),
-        _ => extend_namesakes(config, &ledger, &found, args.more.time),
+        [job] => extend_job(config, &ledger, job, args.more.time, KEEPER_TIMEOUT),
+        _ => extend_each(config, &ledger, &found, args.more.time),
     }
 }
 
-/// For root, who cannot tell which of several users' jobs with one id are forged. Each is waited for only briefly, so
-/// that a forged one cannot hold up the true one.
-fn extend_namesakes(config: &Config, ledger: &Ledger, jobs: &[&LiveJob], more: Duration) -> Result<()> {
+/// Extends several users' jobs that have the same id. This is for root, who cannot tell which of them are forged.
+///
+/// Each job is waited for only briefly, so that a forged job cannot delay the real one.
+fn extend_each(config: &Config, ledger: &Ledger, jobs: &[&LiveJob], more: Duration) -> Result<()> {
     let mut has_extended_one = false;
     for job in jobs {
         match extend_job(config, ledger, job, more, BRIEF_WAIT) {
@@ -46,16 +50,19 @@ fn extend_namesakes(config: &Config, ledger: &Ledger, jobs: &[&LiveJob], more: D
     Ok(())
 }
 
-/// The job that we are in. A lone number could be seconds, or a job whose duration was forgotten.
+/// The job that this process is in.
+///
+/// A lone number could be seconds, or the name of a job whose duration was forgotten. So this fails if a job has that
+/// name.
 fn own_job(all: &[LiveJob], args: &ExtendArgs) -> Result<JobName> {
     if let Some(name) = args.more.as_job {
-        // Another user's label can name any pid, so there the kernel must agree.
-        let is_true = |job: &&LiveJob| match name {
+        // Another user's label can name any pid, so it counts only if the process belongs to that user.
+        let is_believable = |job: &&LiveJob| match name {
             JobName::Pid(pid) => job.key.owner == sys::uid() || procfs::owner(pid) == Some(job.key.owner),
             JobName::Id(_) => true,
         };
         ensure!(
-            !all.iter().filter(is_true).any(|job| job.may_have_name(name)),
+            !all.iter().filter(is_believable).any(|job| job.may_have_name(name)),
             "{name} names a job, and no duration is given\n\
              Add one: gpulock extend {name} 2h. For that many seconds more for this job, write {name}s."
         );
@@ -64,32 +71,27 @@ fn own_job(all: &[LiveJob], args: &ExtendArgs) -> Result<JobName> {
     own.context("no job is named, and GPULOCK_ID is not set\nGive one, as in: gpulock extend JOB 2h")
 }
 
-/// `patience` is for another extension to finish, and again for the keeper to answer.
-fn extend_job(config: &Config, ledger: &Ledger, job: &LiveJob, more: Duration, patience: Duration) -> Result<()> {
+/// Adds to one job's limit. It waits up to `timeout` for another `extend` to end, and again for the keeper to answer.
+fn extend_job(config: &Config, ledger: &Ledger, job: &LiveJob, more: Duration, timeout: Duration) -> Result<()> {
     let id = job.key.id;
     ensure!(
         job.state == LiveState::Running,
         "job {id} has no GPU now, so no limit is running\nExtend it once it has started."
     );
-    let extension = ledger.begin_extension(&look(ledger, job.key)?.holder, Instant::now() + patience)?;
-    let (reservation, limit) = present_limit(ledger, job.key)?;
+    let extension = ledger.begin_extension(&read_reservation(ledger, job.key)?.holder, Instant::now() + timeout)?;
+    let (reservation, limit) = current_limit(ledger, job.key)?;
     let until = limit.until.saturating_add(more);
-
-    // The limit began a moment after the grant.
-    let total = Duration::from_secs(until.saturating_sub(limit.since).as_secs());
-    let left = until.saturating_sub(sys::uptime());
-    ensure!(total.max(left) <= units::LONGEST, "that would make the limit too long; the most is 3650d");
-    let in_all = ledger.time_since_outermost_grant(&reservation.holder) + left;
-    let is_nested = reservation.holder.parent.is_some();
-    config.rules.check_time_limit(if is_nested { Duration::from_secs(in_all.as_secs()) } else { total })?;
+    let total = whole_seconds(until.saturating_sub(limit.since));
+    check_length(config, ledger, &reservation, until, total)?;
     check_delays_nobody(config, ledger, &reservation, until, total)?;
 
-    // Once it is sure, the keeper's answer is only waited for so that `status` shows it. A label may never come.
+    // If the keeper is sure to find the new end, we wait for its answer only so that `status` shows the new limit.
+    // That wait is short, because the answer is a label, which may never come.
     let is_sure = extension.record(limit, until);
-    let deadline = Instant::now() + if is_sure { BRIEF_WAIT } else { patience };
-    while look(ledger, job.key)?.label.is_none_or(|label| label.until_uptime < Some(until)) {
+    let deadline = Instant::now() + if is_sure { BRIEF_WAIT } else { timeout };
+    while read_reservation(ledger, job.key)?.label.is_none_or(|label| label.until_uptime < Some(until)) {
         if Instant::now() >= deadline {
-            ensure!(is_sure, "job {id}'s keeper has not answered\n{}", ending::silent_keeper(&reservation));
+            ensure!(is_sure, "job {id}'s keeper has not answered\n{}", ending::advice_for_silent_keeper(&reservation));
             break;
         }
         extension.send(until)?;
@@ -101,16 +103,31 @@ fn extend_job(config: &Config, ledger: &Ledger, job: &LiveJob, more: Duration, p
     Ok(())
 }
 
-fn look(ledger: &Ledger, job: JobKey) -> Result<Reservation> {
+/// Rounds down. A limit begins a moment after the grant, and that moment must not count against the maximum.
+fn whole_seconds(duration: Duration) -> Duration {
+    Duration::from_secs(duration.as_secs())
+}
+
+/// Fails if the new limit is too long for gpulock, or for the host's rules. It ends at `until`, and lasts `total`.
+fn check_length(config: &Config, ledger: &Ledger, job: &Reservation, until: Duration, total: Duration) -> Result<()> {
+    let left = until.saturating_sub(sys::uptime());
+    ensure!(total.max(left) <= units::LONGEST, "that would make the limit too long; the most is 3650d");
+    let from_outermost_grant = ledger.time_since_outermost_grant(&job.holder) + left;
+    let is_nested = job.holder.parent.is_some();
+    config.rules.check_time_limit(if is_nested { whole_seconds(from_outermost_grant) } else { total })
+}
+
+fn read_reservation(ledger: &Ledger, job: JobKey) -> Result<Reservation> {
     ledger.reservation(job)?.with_context(|| format!("job {} has ended\n`gpulock history` says how.", job.id))
 }
 
-/// Fails if there is no limit that can still be moved.
-fn present_limit(ledger: &Ledger, job: JobKey) -> Result<(Reservation, TimeLimit)> {
-    let (id, mut reservation) = (job.id, look(ledger, job)?);
+/// The job's reservation and time limit. Fails if there is no limit that can still be moved.
+fn current_limit(ledger: &Ledger, job: JobKey) -> Result<(Reservation, TimeLimit)> {
+    let id = job.id;
+    let mut reservation = read_reservation(ledger, job)?;
     if reservation.label.is_none() {
         ledger.request_labels(&[job])?;
-        reservation = look(ledger, job)?;
+        reservation = read_reservation(ledger, job)?;
     }
     let label = reservation.label.as_ref();
     let Some(limit) = ledger.time_limit(&reservation) else {
@@ -125,7 +142,8 @@ fn present_limit(ledger: &Ledger, job: JobKey) -> Result<(Reservation, TimeLimit
     Ok((reservation, limit))
 }
 
-/// A job that was let in ahead of a request, on the strength of its limit, must keep to its word.
+/// Fails if the new limit would delay a waiter that this job passed. The job was let in first only because its limit
+/// said that it would end in time.
 fn check_delays_nobody(
     config: &Config,
     ledger: &Ledger,
@@ -144,15 +162,15 @@ fn check_delays_nobody(
         reservations.iter().map(|r| r.holder.clone()).find(|holder| Some(holder.key()) == job.holder.parent_key());
     let mut world = Observation::of(ledger, parent.as_ref(), entries, reservations).plan().world;
     let before = planner::starts(&world);
-    world
-        .holders
-        .iter_mut()
-        .filter(|holder| holder.key() == job.holder.key())
-        .for_each(|holder| holder.until = Some(until));
+    for holder in world.holders.iter_mut().filter(|holder| holder.key() == job.holder.key()) {
+        holder.until = Some(until);
+    }
     for ((waiter, before), after) in world.waiters.iter().zip(before).zip(planner::starts(&world)) {
-        // Where nobody knows when it could start, only a short job may be in its way.
-        let is_delayed =
-            before.map_or(total > config.rules.short_job, |before| after.is_none_or(|after| after > before));
+        let is_delayed = match before {
+            Some(before) => after.is_none_or(|after| after > before),
+            // If nobody knows when the waiter could start, only a short job may be in its way.
+            None => total > config.rules.short_job,
+        };
         ensure!(
             !(is_delayed && label.went_ahead_of(JobKey { id: waiter.id, owner: waiter.owner })),
             "job {} started ahead of {}'s request {} because it would end in time, and this would delay that\n\

@@ -1,4 +1,5 @@
-//! `gpulock guard`: one pass over the reserved GPUs. It reports, tells, and ends only when asked to.
+//! `gpulock guard`: one pass over the reserved GPUs. It reports intruders and warns their users. It ends them only
+//! with `--kill-after`.
 
 use std::time::{Duration, Instant};
 
@@ -18,41 +19,65 @@ pub fn guard(config: &Config, kill_after: Option<Duration>) -> Result<()> {
         sys::uid() == 0,
         "guard needs root\nRun `sudo gpulock guard`; `gpulock status` shows anyone who is on a reserved GPU."
     );
-    let mut sightings = Sightings::open(&config.lock_folder().path())?;
+    let sightings = Sightings::open(&config.lock_folder().path())?;
     let mut driver = config.driver();
-    let (mut report, mut due) = (String::new(), Vec::new());
-    for intruder in guard::intruders(config, &mut driver)? {
-        let (mut doubt, mut remark) = (intruder.doubt, String::new());
+    let due = report_and_warn(&guard::intruders(config, &mut driver)?, sightings, kill_after)?;
+
+    let terminated = signal_intruders(config, &mut driver, &due, Signal::SIGTERM)?;
+    let deadline = Some(Instant::now() + GRACE);
+    let survives = |process: &ProcessId| process.open().is_some_and(|process| !process.ends_by(deadline));
+    let survivors: Vec<_> = terminated.into_iter().filter(survives).collect();
+    signal_intruders(config, &mut driver, &survivors, Signal::SIGKILL)?;
+    Ok(())
+}
+
+/// Prints a line for each intruder, and warns its user once. Returns the processes that are due to be ended.
+fn report_and_warn(
+    intruders: &[Intruder],
+    mut sightings: Sightings,
+    kill_after: Option<Duration>,
+) -> Result<Vec<ProcessId>> {
+    let mut report = String::new();
+    let mut due = Vec::new();
+    for intruder in intruders {
+        let mut doubt = intruder.doubt;
+        let mut remark = String::new();
         if let Some((process, user)) = intruder.stranger {
             let sighting = sightings.note(process);
-            doubt = doubt.or(sighting.was_in_doubt.then_some("there was doubt about it before"));
+            if doubt.is_none() && sighting.was_in_doubt {
+                doubt = Some("there was doubt about it before");
+            }
             sighting.was_in_doubt = doubt.is_some();
             let grace = kill_after.filter(|_| doubt.is_none());
             let left = grace.map(|grace| (sighting.first_seen + grace).saturating_sub(sys::uptime()));
             if left == Some(Duration::ZERO) {
                 due.push(process);
             } else {
-                remark.extend(left.map(|left| format!("; it will be ended in {}", units::show_duration(left))));
-                sighting.was_told = sighting.was_told || terminal::tell(user, process.pid, &warning(&intruder, left));
+                if let Some(left) = left {
+                    remark += &format!("; it will be ended in {}", units::show_duration(left));
+                }
+                if !sighting.was_told {
+                    sighting.was_told = terminal::tell(user, process.pid, &warning(intruder, left));
+                }
             }
         }
-        remark.extend(doubt.map(|doubt| format!("; only reported, as {doubt}")));
-        report += &format!("{}{remark}\n", describe(&intruder));
+        if let Some(doubt) = doubt {
+            remark += &format!("; only reported, as {doubt}");
+        }
+        report += &format!("{}{remark}\n", describe(intruder));
     }
     sightings.save()?;
     text::print(&report)?;
-
-    let told = signal(config, &mut driver, &due, Signal::SIGTERM)?;
-    let deadline = Some(Instant::now() + GRACE);
-    let lasts = |process: &ProcessId| process.open().is_some_and(|process| !process.ends_by(deadline));
-    signal(config, &mut driver, &told.into_iter().filter(lasts).collect::<Vec<_>>(), Signal::SIGKILL).map(drop)
+    Ok(due)
 }
 
-/// Signals those that a new look still finds to be intruders, and returns them.
+/// Looks again, and signals the processes in `due` that are still intruders. Returns the processes that it signalled.
 ///
-/// Each lived before the driver was asked again, so the pid that the driver gives is not that of an earlier process.
-fn signal(config: &Config, driver: &mut Driver, due: &[ProcessId], signal: Signal) -> Result<Vec<ProcessId>> {
-    let (mut report, mut sent) = (String::new(), Vec::new());
+/// Each of them was alive before the driver is asked again here. So a pid that the driver gives cannot be that of an
+/// earlier process.
+fn signal_intruders(config: &Config, driver: &mut Driver, due: &[ProcessId], signal: Signal) -> Result<Vec<ProcessId>> {
+    let mut report = String::new();
+    let mut sent = Vec::new();
     let intruders = if due.is_empty() { Vec::new() } else { guard::intruders(config, driver)? };
     for intruder in &intruders {
         let Some(id) = intruder.may_be_ended().filter(|id| due.contains(id) && !sent.contains(id)) else { continue };
@@ -67,7 +92,8 @@ fn signal(config: &Config, driver: &mut Driver, due: &[ProcessId], signal: Signa
         report += &(line + "\n");
         sent.push(id);
     }
-    text::print(&report).map(|_| sent)
+    text::print(&report)?;
+    Ok(sent)
 }
 
 fn describe(intruder: &Intruder) -> String {

@@ -2,7 +2,8 @@
 
 use anyhow::{Context, Result, ensure};
 
-use super::shared::saved_variables::Saved;
+use super::release::{self, EndOptions};
+use super::shared::saved_variables::SavedVariables;
 use crate::cli::{HoldArgs, HoldFormat};
 use crate::config::{Config, Flags};
 use crate::exit::{self, Stop};
@@ -17,12 +18,13 @@ use crate::sys::signals::{CANCELLING, Catcher};
 use crate::text;
 
 pub fn hold(flags: Flags, args: &HoldArgs) -> Result<()> {
-    let (pid, request) = (args.pid, Request::from(&args.request));
+    let pid = args.pid;
+    let request = Request::from(&args.request);
     let process = Process::open(pid).filter(|process| !process.has_ended());
     let process = process
         .with_context(|| format!("there is no process {pid}\nGive the pid of one that runs; in a shell, $$."))?;
     ensure!(!refuses_our_signals(pid), "process {pid} belongs to another user\nGive the pid of one of your own.");
-    let mut saved = Saved::inherited();
+    let mut saved = SavedVariables::inherited();
     let before_failure = saved.take_failure().unwrap_or_default();
     if request.wants_no_gpu() {
         // An earlier hold's id stays, for `release`.
@@ -49,13 +51,17 @@ pub fn hold(flags: Flags, args: &HoldArgs) -> Result<()> {
     let grant = reserve::reserve(&config, &request, &requester)?;
     let variables = environment::of(&grant, &config, request.as_uuids);
     saved.add_hold(id, before);
-    // From here on the hold outlives us, and one that nobody was told of would be a GPU stuck reserved.
+    // From here on the hold outlives us. If the caller is not told of it, we must end it, or the GPU stays reserved.
     let signals = Catcher::new(&CANCELLING)?;
     keeper::start(&config, grant, &process, args.idle_limit)?;
-    let told = signals
-        .caught()
-        .map_or_else(|| print(args.format, variables, saved), |signal| Err(Stop::Signal(signal).into()));
-    told.inspect_err(|_| drop(super::release::end(&config, id, true, false)))
+    let printed = match signals.caught() {
+        Some(signal) => Err(Stop::Signal(signal).into()),
+        None => print(args.format, variables, saved),
+    };
+    if printed.is_err() {
+        let _ = release::end(&config, id, EndOptions { only_ours: true, force: false });
+    }
+    printed
 }
 
 fn shell(format: HoldFormat) -> Option<Shell> {
@@ -67,7 +73,7 @@ fn shell(format: HoldFormat) -> Option<Shell> {
     }
 }
 
-fn print(format: HoldFormat, mut variables: Variables, saved: Saved) -> Result<()> {
+fn print(format: HoldFormat, mut variables: Variables, saved: SavedVariables) -> Result<()> {
     let lines = match shell(format) {
         Some(shell) => shell.assign(&variables.into_iter().chain([saved.into_variable()]).collect()),
         None => {
@@ -82,10 +88,13 @@ fn print(format: HoldFormat, mut variables: Variables, saved: Saved) -> Result<(
     Ok(())
 }
 
+/// Prints shell lines that hide every GPU and make `eval` fail, and returns the error.
+///
 /// `eval` of nothing succeeds, so without these lines a script would carry on unreserved.
-pub fn failed(format: HoldFormat, error: anyhow::Error) -> anyhow::Error {
+pub fn print_failure(format: HoldFormat, error: anyhow::Error) -> anyhow::Error {
     if let Some(shell) = shell(format) {
-        let (mut saved, mut variables) = (Saved::inherited(), environment::after_failure());
+        let mut saved = SavedVariables::inherited();
+        let mut variables = environment::after_failure();
         let before = saved.take_failure().unwrap_or_else(|| environment::values_of(variables.keys().cloned()));
         saved.add_failure(before);
         variables.extend([saved.into_variable()]);

@@ -21,12 +21,15 @@ use crate::cli::{Command, Parsed, StatusArgs};
 use crate::config::Config;
 use crate::{exit, text};
 
-/// Returns the exit status.
+/// Runs the subcommand, and returns the exit status.
 pub fn dispatch(parsed: Parsed) -> Result<u8> {
     let cli = match parsed {
         Parsed::Command(cli) => *cli,
-        Parsed::Text(help) => return text::print(&help).map(|_| exit::OK),
-        Parsed::Refused(error, Some(format)) => return Err(hold::failed(format, error)),
+        Parsed::Text(help) => {
+            text::print(&help)?;
+            return Ok(exit::OK);
+        }
+        Parsed::Refused(error, Some(format)) => return Err(hold::print_failure(format, error)),
         Parsed::Refused(error, None) => return Err(error),
     };
     let flags = cli.flags();
@@ -34,17 +37,16 @@ pub fn dispatch(parsed: Parsed) -> Result<u8> {
         Command::Run(args) => return run::run(flags, &args),
         Command::Doctor { test } => return doctor::doctor(flags, test),
         Command::Wait(args) => return wait::wait(&Config::load(flags)?, &args),
-        Command::Submit(args) => submit::submit(flags, &args),
-        Command::Cancel(args) => cancel::cancel(&Config::load(flags)?, &args),
-        Command::Extend(args) => extend::extend(&Config::load(flags)?, &args),
-        Command::Hold(args) => hold::hold(flags, &args).map_err(|error| hold::failed(args.format, error)),
-        Command::Release(args) => release::release(&Config::load(flags)?, &args),
-        Command::Status(args) => status::status(&Config::load(flags)?, &args),
-        Command::History(args) => history::history(&Config::load(flags)?, &args),
-        Command::Setup(args) => setup::setup(&Config::load_for_host(flags)?, &args),
-        Command::Guard { kill_after } => guard::guard(&Config::load_for_host(flags)?, kill_after),
-        Command::Completions { shell: Some(shell), .. } => text::print(&completions::script(shell)).map(drop),
-        Command::Completions { shell: None, .. } => text::print(&completions::jobs(&Config::load(flags)?)?).map(drop),
+        Command::Submit(args) => submit::submit(flags, &args)?,
+        Command::Cancel(args) => cancel::cancel(&Config::load(flags)?, &args)?,
+        Command::Extend(args) => extend::extend(&Config::load(flags)?, &args)?,
+        Command::Hold(args) => hold::hold(flags, &args).map_err(|error| hold::print_failure(args.format, error))?,
+        Command::Release(args) => release::release(&Config::load(flags)?, &args)?,
+        Command::Status(args) => status::status(&Config::load(flags)?, &args)?,
+        Command::History(args) => history::history(&Config::load(flags)?, &args)?,
+        Command::Setup(args) => setup::setup(&Config::load_for_host(flags)?, &args)?,
+        Command::Guard { kill_after } => guard::guard(&Config::load_for_host(flags)?, kill_after)?,
+        Command::Completions { shell, .. } => completions::completions(flags, shell)?,
     }
-    .map(|()| exit::OK)
+    Ok(exit::OK)
 }

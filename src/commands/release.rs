@@ -1,10 +1,10 @@
-//! `gpulock release`: has a keeper end its reservation, and gives a shell its variables back.
+//! `gpulock release`: tells a keeper to end its reservation, and gives a shell its variables back.
 
 use std::io::IsTerminal;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::shared::saved_variables::Saved;
+use super::shared::saved_variables::SavedVariables;
 use super::shared::{ending, live_jobs};
 use crate::cli::ReleaseArgs;
 use crate::config::{self, Config};
@@ -14,7 +14,7 @@ use crate::shell::Shell;
 use crate::{sys, text};
 
 pub fn release(config: &Config, args: &ReleaseArgs) -> Result<()> {
-    let lines = restoring(config, args);
+    let lines = end_and_restore(config, args);
     // As with `hold`, a script that evaluates our output must see a failure. A person needs no such line.
     if let Err(error) = &lines
         && args.id.is_none()
@@ -22,39 +22,51 @@ pub fn release(config: &Config, args: &ReleaseArgs) -> Result<()> {
     {
         text::print(&Shell::fail(crate::exit::status_of(error)))?;
     }
-    text::print(&lines?).map(drop)
+    text::print(&lines?)?;
+    Ok(())
 }
 
-fn restoring(config: &Config, args: &ReleaseArgs) -> Result<String> {
+/// Ends the reservation, and returns the shell lines that put the variables back.
+fn end_and_restore(config: &Config, args: &ReleaseArgs) -> Result<String> {
     let inherited = config::variable(environment::ID).map(|id| id.parse::<Id>().context(environment::ID));
-    // A shell that is in another reservation keeps that one's variables.
-    let elsewhere = matches!((&inherited, args.id), (Some(Ok(inherited)), Some(named)) if *inherited != named);
+    // A shell that is in another reservation keeps its variables as they are.
+    let is_in_another = matches!((&inherited, args.id), (Some(Ok(inherited)), Some(named)) if *inherited != named);
     let id = args.id.map(Ok).or(inherited).transpose()?;
 
-    let mut saved = Saved::inherited();
+    let mut saved = SavedVariables::inherited();
     let before_failure = saved.take_failure().filter(|_| args.id.is_none());
-    let before_hold = id.filter(|_| !elsewhere).and_then(|id| saved.take_hold(id));
+    let before_hold = id.filter(|_| !is_in_another).and_then(|id| saved.take_hold(id));
     let has_saved = before_failure.is_some() || before_hold.is_some();
     let mut variables = match (id, before_hold, before_failure) {
+        // After a failed hold there is nothing to end, unless an earlier hold still lasts.
         (_, None, Some(before)) if !is_hold(config, id) => before,
-        (Some(id), before_hold, _) => match (end(config, id, before_hold.is_some(), args.force)?, before_hold) {
-            (Some(from_label), before) if from_label.is_empty() => before.unwrap_or_default(),
-            (Some(from_label), _) => from_label,
-            (None, Some(before)) => {
-                text::say(&format!("hold {id} had already ended; its variables are put back"));
-                before
-            }
-            (None, None) => bail!(
-                "there is no reservation {id}; it may have ended already\n`gpulock status --json` lists the ids. If it \
-                 left its variables in this shell, unset CUDA_VISIBLE_DEVICES, GPU_ASSIGNED_ID and GPULOCK_ID."
-            ),
-        },
+        (Some(id), before_hold, _) => end_and_get_variables(config, id, before_hold, args.force)?,
         (None, ..) => {
             bail!("no reservation is named, and GPULOCK_ID is not set\nGive an id; `gpulock status --json` lists them.")
         }
     };
-    variables.extend(has_saved.then(|| saved.into_variable()));
-    Ok(if elsewhere { String::new() } else { args.format.assign(&variables) })
+    if has_saved {
+        variables.extend([saved.into_variable()]);
+    }
+    Ok(if is_in_another { String::new() } else { args.format.assign(&variables) })
+}
+
+/// Ends the reservation, and returns the variables from before it. They come from its label if that has them, or else
+/// from `saved`, the shell's own record.
+fn end_and_get_variables(config: &Config, id: Id, saved: Option<Variables>, force: bool) -> Result<Variables> {
+    let from_label = end(config, id, EndOptions { only_ours: saved.is_some(), force })?;
+    match (from_label, saved) {
+        (Some(from_label), saved) if from_label.is_empty() => Ok(saved.unwrap_or_default()),
+        (Some(from_label), _) => Ok(from_label),
+        (None, Some(saved)) => {
+            text::say(&format!("hold {id} had already ended; its variables are put back"));
+            Ok(saved)
+        }
+        (None, None) => bail!(
+            "there is no reservation {id}; it may have ended already\n`gpulock status --json` lists the ids. If it \
+             left its variables in this shell, unset CUDA_VISIBLE_DEVICES, GPU_ASSIGNED_ID and GPULOCK_ID."
+        ),
+    }
 }
 
 fn is_hold(config: &Config, id: Option<Id>) -> bool {
@@ -62,9 +74,17 @@ fn is_hold(config: &Config, id: Option<Id>) -> bool {
     ledger.reservation(JobKey::ours(id)).ok().flatten().is_some_and(|reservation| ledger.is_hold(&reservation))
 }
 
-/// Returns the variables as they were before, if it was a hold of our own. None if there is no such reservation.
-/// With `is_ours`, another user's reservation of that id is known to be forged.
-pub fn end(config: &Config, id: Id, is_ours: bool, force: bool) -> Result<Option<Variables>> {
+pub struct EndOptions {
+    /// We know that the reservation is our own. So another user's with the same id is forged, and is left alone.
+    pub only_ours: bool,
+    /// End a running command too.
+    pub force: bool,
+}
+
+/// Ends the reservation with this id. Returns None if there is none.
+///
+/// For a hold of our own, it returns the variables as they were before the hold. Otherwise they are empty.
+pub fn end(config: &Config, id: Id, options: EndOptions) -> Result<Option<Variables>> {
     let ledger = Ledger::open(config.lock_folder())?;
     let mut all = ledger.settled_reservations()?;
     let unlabelled: Vec<_> =
@@ -75,16 +95,23 @@ pub fn end(config: &Config, id: Id, is_ours: bool, force: bool) -> Result<Option
     }
     // Root cannot tell which of several users' reservations with one id are forged, and so ends them all.
     let mut found: Vec<_> = all.iter().filter(|r| r.holder.id == id).collect();
-    found.retain(|r| !is_ours || r.holder.owner == sys::uid());
+    if options.only_ours {
+        found.retain(|r| r.holder.owner == sys::uid());
+    }
     live_jobs::prefer(&mut found, |r| r.holder.owner == sys::uid());
-    found.iter().try_for_each(|r| live_jobs::check_owner(r.holder.key()))?;
+    for reservation in &found {
+        live_jobs::check_owner(reservation.holder.key())?;
+    }
 
-    if force {
+    if options.force {
         let keys: Vec<_> = found.iter().map(|r| r.holder.key()).collect();
-        keys.iter().try_for_each(|job| ledger.cancel_submission(*job))?;
+        for job in &keys {
+            ledger.cancel_submission(*job)?;
+        }
         ending::end(config, &ledger, &keys, Order::Force(Cause::Cancelled { by: Some(sys::uid()) }))?;
     } else {
-        let released: Vec<_> = found.iter().map(|r| let_go(config, &ledger, r, &all)).collect();
+        // Every reservation is tried before the first error is returned.
+        let released: Vec<_> = found.iter().map(|r| release_without_force(config, &ledger, r, &all)).collect();
         released.into_iter().collect::<Result<()>>()?;
     }
     ledger.forget_expired(id);
@@ -96,8 +123,14 @@ pub fn end(config: &Config, id: Id, is_ours: bool, force: bool) -> Result<Option
 }
 
 /// Ends a hold or a lingering reservation, and signals no process of its job.
-fn let_go(config: &Config, ledger: &Ledger, reservation: &Reservation, all: &[Reservation]) -> Result<()> {
-    let (holder, id) = (&reservation.holder, reservation.holder.id);
+fn release_without_force(
+    config: &Config,
+    ledger: &Ledger,
+    reservation: &Reservation,
+    all: &[Reservation],
+) -> Result<()> {
+    let holder = &reservation.holder;
+    let id = holder.id;
     match &reservation.label {
         _ if ledger.is_hold(reservation) => {}
         Some(label) if reservation.stage == Stage::Running => bail!(

@@ -15,7 +15,7 @@ use crate::exit::{self, Stop};
 use crate::gpu::mask;
 use crate::keeper;
 use crate::ledger::{Id, JobLabel, Kind, Variables};
-use crate::reserve::{self, Request, Requester, Submitted, environment};
+use crate::reserve::{self, Grant, Request, Requester, Submitted, environment};
 use crate::sys::process::Process;
 use crate::sys::{self, confine};
 use crate::text;
@@ -27,9 +27,13 @@ pub fn run(flags: Flags, args: &RunArgs) -> Result<u8> {
     launch(flags, args, None)
 }
 
-/// Returns only if the command does not start.
+/// Reserves the GPUs and becomes the command. Returns only if the command does not start.
 pub fn launch(flags: Flags, args: &RunArgs, submitted: Option<Submitted>) -> Result<u8> {
-    let (request, id) = (Request::from(&args.request), submitted.map_or_else(Id::new, |it| Ok(it.id))?);
+    let request = Request::from(&args.request);
+    let id = match submitted {
+        Some(submitted) => submitted.id,
+        None => Id::new()?,
+    };
     let program = args.command.first().context("no command was given")?;
     let myself = Process::open(std::process::id() as i32).context("cannot watch this process; is /proc mounted?")?;
     if !flags.quiet {
@@ -53,7 +57,7 @@ pub fn launch(flags: Flags, args: &RunArgs, submitted: Option<Submitted>) -> Res
             process: &myself,
             mask: mask::inherited(),
             before: Variables::new(),
-            before_waiting: &|| find(program).map_err(|errno| cannot_run(program, errno)),
+            before_waiting: &|| find_program(program).map_err(|errno| cannot_run(program, errno)),
             submitted,
         };
         with_gpus(&config, args, &request, &requester)?
@@ -61,11 +65,13 @@ pub fn launch(flags: Flags, args: &RunArgs, submitted: Option<Submitted>) -> Res
     if args.confine {
         confine::to_minors(&minors)?;
     }
-    submitted.iter().for_each(|submitted| (submitted.once_granted)());
+    if let Some(submitted) = submitted {
+        (submitted.once_granted)();
+    }
     Err(cannot_run(program, sys::start::exec(&args.command, &variables)))
 }
 
-/// Returns the command's variables, and its GPUs' minor numbers.
+/// Reserves the GPUs and starts their keeper. Returns the command's variables, and its GPUs' minor numbers.
 fn with_gpus(
     config: &Config,
     args: &RunArgs,
@@ -77,15 +83,19 @@ fn with_gpus(
         confine::load_cuda_module();
     }
     let grant = reserve::reserve(config, request, requester)?;
-    let minors = grant.gpus.iter().filter(|_| real_and_confined).map(|gpu| gpu.minor).collect::<Option<_>>();
-    let minors = minors
-        .context("cannot confine the command: the driver names no device node for this GPU\nLeave out --confine.")?;
-    // CUDA renumbers what confinement leaves.
+    let minors = if real_and_confined { minor_numbers(&grant)? } else { Vec::new() };
+    // CUDA renumbers the GPUs that a confined command can open, so they must be named by UUID.
     let variables = environment::of(&grant, config, request.as_uuids || real_and_confined);
     keeper::start(config, grant, requester.process, Some(args.linger))?;
     Ok((variables, minors))
 }
 
+fn minor_numbers(grant: &Grant) -> Result<Vec<u32>> {
+    let minors: Option<Vec<u32>> = grant.gpus.iter().map(|gpu| gpu.minor).collect();
+    minors.context("cannot confine the command: the driver names no device node for this GPU\nLeave out --confine.")
+}
+
+/// For `--gpus 0`, which needs a keeper only for a time limit. Returns the command's variables.
 fn without_gpus(id: Id, request: &Request, myself: &Process) -> Result<Variables> {
     if let Some(limit) = request.time_limit {
         keeper::start_without_gpus(id, myself, limit)?;
@@ -94,23 +104,25 @@ fn without_gpus(id: Id, request: &Request, myself: &Process) -> Result<Variables
 }
 
 /// Looks for the program as exec will, so that a typo is not found out after hours in the queue.
-fn find(program: &OsStr) -> Result<(), Errno> {
+fn find_program(program: &OsStr) -> Result<(), Errno> {
     let places: Vec<PathBuf> = match std::env::var_os("PATH") {
         _ if program.is_empty() => Vec::new(),
         _ if program.as_encoded_bytes().contains(&b'/') => vec![program.into()],
         Some(path) => std::env::split_paths(&path).map(|dir| dir.join(program)).collect(),
         None => return Ok(()),
     };
-    match places.iter().any(|place| place.is_file() && access(place, AccessFlags::X_OK).is_ok()) {
-        true => Ok(()),
-        false if places.iter().any(|place| place.exists()) => Err(Errno::EACCES),
-        false => Err(Errno::ENOENT),
+    if places.iter().any(|place| place.is_file() && access(place, AccessFlags::X_OK).is_ok()) {
+        Ok(())
+    } else if places.iter().any(|place| place.exists()) {
+        Err(Errno::EACCES)
+    } else {
+        Err(Errno::ENOENT)
     }
 }
 
 fn cannot_run(program: &OsStr, errno: Errno) -> anyhow::Error {
     let (status, why) = match errno {
-        Errno::ENOENT if find(program).is_ok() => (
+        Errno::ENOENT if find_program(program).is_ok() => (
             exit::NOT_FOUND,
             "its interpreter was not found\nCheck its #! line, and that it was not saved with CRLF line endings."
                 .to_owned(),

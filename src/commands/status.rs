@@ -11,19 +11,29 @@ use crate::text;
 
 pub fn status(config: &Config, args: &StatusArgs) -> Result<()> {
     let format = if args.json { StatusFormat::Json } else { args.format };
-    let render = |snapshot: Snapshot| match (format, &if args.mine { snapshot.mine_only() } else { snapshot }) {
-        (StatusFormat::Table, snapshot) => Ok(table::render(snapshot, Screen::of_stdout())),
-        (StatusFormat::Json, snapshot) => text::json(snapshot),
-        (StatusFormat::Prometheus, snapshot) => Ok(prometheus::render(snapshot)),
-    };
-    let is_table = format == StatusFormat::Table;
-    if args.watch && is_table && text::can_redraw(std::io::stdout()) {
+    let is_watched_table = args.watch && format == StatusFormat::Table;
+    if is_watched_table && text::can_redraw(std::io::stdout()) {
         return watch::watch(config, args.mine);
     }
     let mut driver = config.driver();
-    let between = if args.watch && is_table { "\n" } else { "" };
-    while text::print(&(render(Snapshot::take(config, &mut driver, &mut || Ok(()))?)? + between))? && args.watch {
+    let separator = if is_watched_table { "\n" } else { "" };
+    loop {
+        let mut snapshot = Snapshot::take(config, &mut driver, &mut || Ok(()))?;
+        if args.mine {
+            snapshot = snapshot.mine_only();
+        }
+        let has_reader = text::print(&(render(&snapshot, format)? + separator))?;
+        if !has_reader || !args.watch {
+            return Ok(());
+        }
         std::thread::sleep(watch::PERIOD);
     }
-    Ok(())
+}
+
+fn render(snapshot: &Snapshot, format: StatusFormat) -> Result<String> {
+    match format {
+        StatusFormat::Table => Ok(table::render(snapshot, Screen::of_stdout())),
+        StatusFormat::Json => text::json(snapshot),
+        StatusFormat::Prometheus => Ok(prometheus::render(snapshot)),
+    }
 }

@@ -17,7 +17,8 @@ use crate::sys::systemd;
 use crate::text;
 
 pub fn submit(flags: Flags, args: &SubmitArgs) -> Result<()> {
-    let (config, id) = (Config::load(flags)?, Id::new()?);
+    let config = Config::load(flags)?;
+    let id = Id::new()?;
     let ledger = Ledger::create(config.lock_folder())?;
     let path = args.log.clone().unwrap_or_else(|| PathBuf::from(format!("gpulock-{id}.log")));
     let is_new = path.symlink_metadata().is_err();
@@ -49,7 +50,7 @@ pub fn submit(flags: Flags, args: &SubmitArgs) -> Result<()> {
     Ok(())
 }
 
-/// Detaching does not take a process out of its cgroup.
+/// Warns if systemd will kill the job with the service that submitted it. Detaching does not leave the cgroup.
 fn warn_if_in_a_service(id: Id) {
     if let Some(service) = systemd::service_that_ends_its_processes() {
         text::say(&format!(
@@ -61,7 +62,7 @@ fn warn_if_in_a_service(id: Id) {
     }
 }
 
-/// A job that submits its successor does not expect that to end with it.
+/// Warns if the new job is nested in another. A job that submits its successor does not expect both to end together.
 fn warn_if_nested(ledger: &Ledger, id: Id) -> Result<()> {
     let outer = environment::inherited_ids();
     if !outer.is_empty()

@@ -1,5 +1,6 @@
-//! `gpulock wait`: for submitted jobs, through all their tries.
+//! `gpulock wait`: waits for submitted jobs, through all their tries.
 
+use std::collections::BTreeSet;
 use std::time::Instant;
 
 use anyhow::{Result, bail, ensure};
@@ -14,19 +15,19 @@ use crate::ledger::{Id, JobKey, Ledger};
 use crate::reserve::environment;
 use crate::{sys, text};
 
+/// How many failed jobs get a message of their own.
 const MAX_NAMED: usize = 10;
 
 pub fn wait(config: &Config, args: &WaitArgs) -> Result<u8> {
     let deadline = args.timeout.map(|timeout| Instant::now() + timeout);
-    let (ledger, history) = (Ledger::open(config.lock_folder())?, History::new(config));
+    let ledger = Ledger::open(config.lock_folder())?;
+    let history = History::new(config);
     let mut jobs = find(&ledger, &history, &args.ids)?;
     let mut done = 0;
     loop {
         if args.mine {
-            // Again each time, as a job may submit more. A job that calls this does not wait for itself.
-            let (own, all) = (environment::inherited_ids(), ledger.submissions()?);
-            let new = all.iter().map(|it| it.job).filter(|job| job.owner == sys::uid() && !own.contains(&job.id));
-            jobs.extend(new.filter(|job| !jobs.contains(job)).collect::<Vec<_>>());
+            // Look again each time, because a job may submit more.
+            add_own_submissions(&ledger, &mut jobs)?;
         }
         if done == jobs.len() {
             return report(&ledger, &history, &jobs, config.flags.quiet);
@@ -43,27 +44,38 @@ pub fn wait(config: &Config, args: &WaitArgs) -> Result<u8> {
     }
 }
 
-/// The jobs that these ids name. They are ours, unless we are root.
+/// Adds our submitted jobs that are not yet in the list. A job that calls `wait` does not wait for itself.
+fn add_own_submissions(ledger: &Ledger, jobs: &mut Vec<JobKey>) -> Result<()> {
+    let enclosing = environment::inherited_ids();
+    let all = ledger.submissions()?;
+    let is_new = |job: &JobKey| job.owner == sys::uid() && !enclosing.contains(&job.id) && !jobs.contains(job);
+    let new: Vec<_> = all.iter().map(|submission| submission.job).filter(is_new).collect();
+    jobs.extend(new);
+    Ok(())
+}
+
+/// The jobs that these ids name. They are our own, unless we are root.
 fn find(ledger: &Ledger, history: &History, ids: &[Id]) -> Result<Vec<JobKey>> {
     let known = status::known_jobs(ledger, history, ids)?;
-    let find_one = |id: &Id| {
-        let namesakes = JobKey { id: *id, owner: 0 }..=JobKey { id: *id, owner: u32::MAX };
-        let mut found: Vec<_> = known.range(namesakes).copied().collect();
-        live_jobs::prefer(&mut found, |job| job.owner == sys::uid());
-        let Some(job) = found.first().copied() else {
-            bail!(
-                "you have submitted no job {id}\nGive an id that `gpulock submit` printed; `gpulock status --mine` shows them."
-            )
-        };
-        live_jobs::check_owner(job)?;
-        ensure!(
-            found.len() == 1,
-            "{id} names jobs of {}, and all but one are forged\nWait as the job's owner: sudo -u USER gpulock wait {id}",
-            text::join(found.iter().map(|job| sys::user_name(job.owner)), " and ")
-        );
-        Ok(job)
+    ids.iter().map(|id| find_one(&known, *id)).collect()
+}
+
+fn find_one(known: &BTreeSet<JobKey>, id: Id) -> Result<JobKey> {
+    let of_any_owner = JobKey { id, owner: 0 }..=JobKey { id, owner: u32::MAX };
+    let mut found: Vec<_> = known.range(of_any_owner).copied().collect();
+    live_jobs::prefer(&mut found, |job| job.owner == sys::uid());
+    let Some(job) = found.first().copied() else {
+        bail!(
+            "you have submitted no job {id}\nGive an id that `gpulock submit` printed; `gpulock status --mine` shows them."
+        )
     };
-    ids.iter().map(find_one).collect()
+    live_jobs::check_owner(job)?;
+    ensure!(
+        found.len() == 1,
+        "{id} names jobs of {}, and all but one are forged\nWait as the job's owner: sudo -u USER gpulock wait {id}",
+        text::join(found.iter().map(|job| sys::user_name(job.owner)), " and ")
+    );
+    Ok(job)
 }
 
 /// Names the jobs that failed, and returns the status of the first.

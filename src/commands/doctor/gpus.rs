@@ -15,20 +15,25 @@ fn ids<'a>(gpus: impl IntoIterator<Item = &'a Gpu>) -> String {
 
 pub fn cards(config: &Config, inventory: &Inventory) -> Finding {
     let usable = inventory.gpus.iter().filter(|gpu| gpu.usable().is_some()).count();
-    let summary = text::count(usable, if config.source.is_simulated() { "simulated GPU" } else { "usable GPU" });
-    let summary = summary + &inventory.driver.as_ref().map(|version| format!(", driver {version}")).unwrap_or_default();
+    let mut summary = text::count(usable, if config.source.is_simulated() { "simulated GPU" } else { "usable GPU" });
+    if let Some(version) = &inventory.driver {
+        summary += &format!(", driver {version}");
+    }
     let faults = text::join(
         inventory.gpus.iter().filter_map(|gpu| Some(format!("\nGPU {}: {}", gpu.id(), gpu.fault.as_ref()?))),
         "",
     );
     let remedy = "See `nvidia-smi`, `dmesg`, and exclude in the settings.";
-    match usable {
-        0 => Finding::Fail(format!("{summary}{faults}\n{remedy}")),
-        _ if faults.is_empty() => Finding::Ok(summary),
-        _ => Finding::Warn(format!("{summary}{faults}\n{remedy}")),
+    if usable == 0 {
+        Finding::Fail(format!("{summary}{faults}\n{remedy}"))
+    } else if faults.is_empty() {
+        Finding::Ok(summary)
+    } else {
+        Finding::Warn(format!("{summary}{faults}\n{remedy}"))
     }
 }
 
+/// Checks that an inherited CUDA_VISIBLE_DEVICES names usable GPUs, and that CUDA will read it as it was meant.
 pub fn visible(inventory: &Inventory, usage: &[(&Gpu, Usage)]) -> Result<Finding> {
     let Some(value) = mask::inherited() else {
         return Ok(Finding::Ok(format!("{} does not limit the pool, so every GPU is in it", mask::NAME)));
@@ -37,7 +42,7 @@ pub fn visible(inventory: &Inventory, usage: &[(&Gpu, Usage)]) -> Result<Finding
     let summary = format!("{} makes the pool {}", mask::show(&value), ids(shown.iter().copied()));
     let entries: Vec<_> = value.split(',').map(str::trim).filter(|entry| !entry.is_empty()).collect();
     let is_uuid = |entry: &&str| entry.starts_with(char::is_alphabetic);
-    let has_server = usage.iter().flat_map(|(_, usage)| &usage.processes).any(|client| client.is_mps_server);
+    let has_mps_server = usage.iter().flat_map(|(_, usage)| &usage.processes).any(|client| client.is_mps_server);
     let models: BTreeSet<_> = inventory.gpus.iter().flat_map(|gpu| &gpu.name).collect();
     Ok(if shown.iter().all(|gpu| gpu.usable().is_none()) {
         Finding::Fail(format!("{summary}, and none of those is usable\nUnset it, or name other GPUs."))
@@ -46,7 +51,7 @@ pub fn visible(inventory: &Inventory, usage: &[(&Gpu, Usage)]) -> Result<Finding
         Finding::Warn(format!(
             "{summary}\nCUDA reads no ranges, and stops at an entry that it does not know. Write it like 0,1,2."
         ))
-    } else if !entries.iter().all(is_uuid) && (has_server || gpu::mps_daemon_listens()) {
+    } else if !entries.iter().all(is_uuid) && (has_mps_server || gpu::mps_daemon_listens()) {
         Finding::Warn(format!(
             "{summary}\nUnder MPS, CUDA may count only the daemon's GPUs, so these numbers may be meant for other \
              cards. Name them by UUID."
@@ -66,37 +71,38 @@ pub fn visible(inventory: &Inventory, usage: &[(&Gpu, Usage)]) -> Result<Finding
 pub fn compute_mode(inventory: &Inventory) -> Finding {
     let prohibited = ids(inventory.gpus.iter().filter(|gpu| gpu.is_prohibited()));
     let exclusive = ids(inventory.gpus.iter().filter(|gpu| gpu.exclusive_process));
-    let problems = [
-        (prohibited, "Prohibited, so never handed out"),
-        (exclusive, "exclusive-process, so shares need MPS and --touch is not kept"),
-    ];
-    let problems = text::join(
-        problems
-            .iter()
-            .filter(|(ids, _)| !ids.is_empty())
-            .map(|(ids, what)| format!("compute mode of GPU {ids}: {what}\n")),
-        "",
-    );
-    match problems.is_empty() {
-        true => Finding::Ok("the compute mode is Default".to_owned()),
-        false => Finding::Warn(format!("{problems}To change it: sudo nvidia-smi -i N -c DEFAULT")),
+    let mut problems = String::new();
+    if !prohibited.is_empty() {
+        problems += &format!("compute mode of GPU {prohibited}: Prohibited, so never handed out\n");
+    }
+    if !exclusive.is_empty() {
+        problems += &format!(
+            "compute mode of GPU {exclusive}: exclusive-process, so shares need MPS and --touch is not kept\n"
+        );
+    }
+    if problems.is_empty() {
+        Finding::Ok("the compute mode is Default".to_owned())
+    } else {
+        Finding::Warn(format!("{problems}To change it: sudo nvidia-smi -i N -c DEFAULT"))
     }
 }
 
 pub fn persistence(usage: &[(&Gpu, Usage)]) -> Finding {
     let modes: Vec<_> = usage.iter().filter_map(|(_, usage)| usage.persistent).collect();
-    match (modes.is_empty(), modes.contains(&false)) {
-        (true, _) => Finding::Ok("these GPUs report no persistence mode".to_owned()),
-        (_, false) => Finding::Ok("persistence mode is on".to_owned()),
-        (_, true) => Finding::Warn(
+    if modes.is_empty() {
+        Finding::Ok("these GPUs report no persistence mode".to_owned())
+    } else if modes.contains(&false) {
+        Finding::Warn(
             "persistence mode is off, so each launch can take seconds\n\
              Run nvidia-persistenced, or: sudo nvidia-smi -pm 1"
                 .to_owned(),
-        ),
+        )
+    } else {
+        Finding::Ok("persistence mode is on".to_owned())
     }
 }
 
-/// Finds the GPUs that would stay busy for good, as no process's end would free them.
+/// Finds the GPUs that are busy with memory that no listed process has. They would stay busy for ever.
 pub fn memory(config: &Config, usage: &[(&Gpu, Usage)]) -> Finding {
     let stuck = usage.iter().filter(|(_, usage)| {
         !usage.processes.iter().any(|client| config.busy.blames(client))
@@ -116,11 +122,12 @@ pub fn memory(config: &Config, usage: &[(&Gpu, Usage)]) -> Finding {
 }
 
 pub fn processes(usage: &[(&Gpu, Usage)]) -> Finding {
-    match ids(usage.iter().filter(|(_, usage)| usage.may_hide_processes).map(|(gpu, _)| *gpu)).as_str() {
-        "" => Finding::Ok("the driver lists what runs on each GPU".to_owned()),
-        blind => Finding::Warn(format!(
-            "the driver may not list what runs on GPU {blind}, so --linger and --idle-limit cannot free it\n\
-             Jobs started without gpulock may go unseen too. Start every job with gpulock, and give holds a --time-limit."
-        )),
+    let unlisted = ids(usage.iter().filter(|(_, usage)| usage.may_hide_processes).map(|(gpu, _)| *gpu));
+    if unlisted.is_empty() {
+        return Finding::Ok("the driver lists what runs on each GPU".to_owned());
     }
+    Finding::Warn(format!(
+        "the driver may not list what runs on GPU {unlisted}, so --linger and --idle-limit cannot free it\n\
+         Jobs started without gpulock may go unseen too. Start every job with gpulock, and give holds a --time-limit."
+    ))
 }

@@ -20,18 +20,18 @@ use crate::text;
 
 pub fn settings(config: &Config, inventory: &Inventory) -> Finding {
     let files = text::join(config.files.iter().map(|file| file.display()), " and ");
-    let idle = config
+    let unmatched = config
         .exclude
         .iter()
         .find(|selector| !inventory.gpus.is_empty() && !inventory.gpus.iter().any(|gpu| selector.matches(gpu)));
-    let of_the_host = config.files.iter().filter(|file| file.starts_with("/etc")).map(PathBuf::as_path);
+    let host_files = config.files.iter().filter(|file| file.starts_with("/etc")).map(PathBuf::as_path);
     let is_private = |path: &&Path| path.metadata().is_ok_and(|metadata| metadata.mode() & 0o004 == 0);
-    if let Some(path) = of_the_host.chain([Path::new(config::HOST_FOLDER)]).find(is_private).map(Path::display) {
+    if let Some(path) = host_files.chain([Path::new(config::HOST_FOLDER)]).find(is_private).map(Path::display) {
         return Finding::Fail(format!(
             "other users cannot read {path}, so gpulock fails for them\nRun: chmod a+rX {path}"
         ));
     }
-    match idle {
+    match unmatched {
         Some(selector) => {
             Finding::Warn(format!("exclude names {selector}, which is no GPU here\nCorrect it in {files}."))
         }
@@ -47,16 +47,22 @@ fn nearest_existing(path: &Path) -> &Path {
 
 pub fn folder(config: &Config, inventory: &Inventory) -> Result<Finding> {
     const SETUP: &str = "Run `sudo gpulock setup`, or have everyone set one GPULOCK_DIR.";
-    let (ledger, path) = (Ledger::open(config.lock_folder())?, config.lock_folder().path());
+    let ledger = Ledger::open(config.lock_folder())?;
+    let path = config.lock_folder().path();
+    // Skip the lock folder itself and its `v1`. Jobs write in the folders below them.
     for dir in config.lock_folder().folders().iter().skip(2).map(|(dir, _)| nearest_existing(dir)) {
         access(dir, AccessFlags::W_OK | AccessFlags::X_OK).map_err(|errno| ledger::unusable("write in", dir, errno))?;
     }
     let name = path.display();
     let Ok(metadata) = path.metadata() else { return Ok(Finding::Ok(format!("{name} will be made on first use"))) };
     let is_wrongly_sticky =
-        |(dir, mode): &&(PathBuf, u32)| dir.metadata().is_ok_and(|it| it.mode() & !mode & 0o1000 != 0);
-    inventory.uuids().iter().try_for_each(|gpu| ledger.check_lockfile(gpu))?;
-    Ok(if nix::sys::statvfs::statvfs(&path).is_ok_and(|space| space.blocks() > 0 && space.blocks_available() == 0) {
+        |(dir, mode): &&(PathBuf, u32)| dir.metadata().is_ok_and(|metadata| metadata.mode() & !mode & 0o1000 != 0);
+    for gpu in inventory.uuids() {
+        ledger.check_lockfile(&gpu)?;
+    }
+    let is_full =
+        nix::sys::statvfs::statvfs(&path).is_ok_and(|space| space.blocks() > 0 && space.blocks_available() == 0);
+    Ok(if is_full {
         Finding::Fail(format!(
             "{name} has no space left, so jobs run with no description and may lose their turn\nFree some on that filesystem."
         ))
@@ -97,10 +103,7 @@ pub fn history(config: &Config) -> Finding {
 }
 
 pub fn container(config: &Config) -> Finding {
-    // Every version of gVisor gives this date for its kernel.
-    if std::fs::read_to_string("/proc/version")
-        .is_ok_and(|version| version.contains("gvisor") || version.contains("Sun Jan 10 15:06:54 PST 2016"))
-    {
+    if is_gvisor() {
         return Finding::Warn(
             "under gVisor, whose locks stay in the sandbox: even a shared lock folder excludes nobody outside\n\
              Reserve on the host, around the command that starts the sandbox."
@@ -113,17 +116,9 @@ pub fn container(config: &Config) -> Finding {
         return Finding::Ok("not in a container".to_owned());
     }
     let path = config.lock_folder().path();
-    // A folder from the host is a mount of part of a filesystem. The container's own are whole filesystems.
-    let real = nearest_existing(&path).canonicalize().unwrap_or_default();
-    let mounts = std::fs::read_to_string("/proc/self/mountinfo").unwrap_or_default();
-    let mounts = mounts.lines().filter_map(|line| line.split(' ').nth(3).zip(line.split(' ').nth(4)));
-    let mount =
-        mounts.filter(|(_, point)| real.starts_with(point.replace(r"\040", " "))).max_by_key(|(_, point)| point.len());
-    match mount {
-        Some((root, point)) if point != "/" && (root != "/" || real == Path::new(point)) => {
-            Finding::Ok(format!("in a container, with {point} mounted from outside"))
-        }
-        _ => Finding::Warn(format!(
+    match mount_from_outside(&path) {
+        Some(point) => Finding::Ok(format!("in a container, with {point} mounted from outside")),
+        None => Finding::Warn(format!(
             "in a container, and {0} does not look like the host's, so jobs outside are not kept apart\n\
              Share it: docker run -v {1}:{0} ...",
             path.display(),
@@ -132,7 +127,25 @@ pub fn container(config: &Config) -> Finding {
     }
 }
 
-/// Leaves an orphan, as each job's keeper is one, and sees whether anything collects it.
+fn is_gvisor() -> bool {
+    // Every version of gVisor gives this date for its kernel.
+    std::fs::read_to_string("/proc/version")
+        .is_ok_and(|version| version.contains("gvisor") || version.contains("Sun Jan 10 15:06:54 PST 2016"))
+}
+
+/// The mount point that the path is under, if that mount seems to come from outside the container.
+fn mount_from_outside(path: &Path) -> Option<String> {
+    let real = nearest_existing(path).canonicalize().unwrap_or_default();
+    let mounts = std::fs::read_to_string("/proc/self/mountinfo").unwrap_or_default();
+    let mounts = mounts.lines().filter_map(|line| line.split(' ').nth(3).zip(line.split(' ').nth(4)));
+    let (root, point) = mounts
+        .filter(|(_, point)| real.starts_with(point.replace(r"\040", " ")))
+        .max_by_key(|(_, point)| point.len())?;
+    // A folder from the host is a mount of part of a filesystem. The container's own mounts are whole filesystems.
+    (point != "/" && (root != "/" || real == Path::new(point))).then(|| point.to_owned())
+}
+
+/// Checks that orphans are reaped, by leaving one. This matters because each job's keeper is an orphan.
 pub fn init() -> Result<Finding> {
     let orphan = fork::detach(c"gpulock-orphan", fork::KeptFds::of([]), || {})?;
     let start = Instant::now();
@@ -152,39 +165,39 @@ pub fn init() -> Result<Finding> {
 }
 
 pub fn logout(logind: &Logind) -> Finding {
-    match logind.kills_processes_of(&sys::user_name(sys::uid())) {
-        false => Finding::Ok("submitted jobs outlive a logout".to_owned()),
-        true => Finding::Warn(format!(
-            "logind kills a user's processes at logout, submitted jobs included\n\
-             Set KillUserProcesses=no in logind.conf, or submit with: systemd-run --user --scope gpulock submit ...\n\
-             {LINGER_ADVICE}"
-        )),
+    if !logind.kills_processes_of(&sys::user_name(sys::uid())) {
+        return Finding::Ok("submitted jobs outlive a logout".to_owned());
     }
+    Finding::Warn(format!(
+        "logind kills a user's processes at logout, submitted jobs included\n\
+         Set KillUserProcesses=no in logind.conf, or submit with: systemd-run --user --scope gpulock submit ...\n\
+         {LINGER_ADVICE}"
+    ))
 }
 
 pub fn shared_memory(logind: &Logind) -> Finding {
-    match logind.removes_shared_memory_of(&sys::user_name(sys::uid())) {
-        false => Finding::Ok("jobs keep their shared memory after a logout".to_owned()),
-        true => Finding::Warn(
-            "logind deletes a user's shared memory at their last logout, which breaks running data loaders\n\
-             Root can set RemoveIPC=no in /etc/systemd/logind.conf, and then restart systemd-logind."
-                .to_owned(),
-        ),
+    if !logind.removes_shared_memory_of(&sys::user_name(sys::uid())) {
+        return Finding::Ok("jobs keep their shared memory after a logout".to_owned());
     }
+    Finding::Warn(
+        "logind deletes a user's shared memory at their last logout, which breaks running data loaders\n\
+         Root can set RemoveIPC=no in /etc/systemd/logind.conf, and then restart systemd-logind."
+            .to_owned(),
+    )
 }
 
 pub fn hidden_processes() -> Finding {
-    match procfs::hides_processes() {
-        false => Finding::Ok("users can see each other's processes".to_owned()),
-        true => Finding::Warn(
-            "/proc is mounted with hidepid, so another user's idle MPS server makes its GPU look busy\n\
-             So do their ignore_processes. Root can mount /proc with gid=GROUP, and add the GPUs' users to that group."
-                .to_owned(),
-        ),
+    if !procfs::hides_processes() {
+        return Finding::Ok("users can see each other's processes".to_owned());
     }
+    Finding::Warn(
+        "/proc is mounted with hidepid, so another user's idle MPS server makes its GPU look busy\n\
+         So do their ignore_processes. Root can mount /proc with gid=GROUP, and add the GPUs' users to that group."
+            .to_owned(),
+    )
 }
 
-/// Lets a child end and collects it, as a shell does with a job, and sees whether the kernel still tells its status.
+/// Checks that the kernel still tells a process's exit status after its parent has reaped it, as a shell does a job.
 pub fn outcomes() -> Result<Finding> {
     signals::set_ignored(Signal::SIGCHLD, false);
     let Some(child) = fork::fork()? else { fork::exit(7) };
@@ -205,18 +218,22 @@ pub fn slurm() -> Finding {
     let usual = ["/etc/slurm", "/etc/slurm-llnl", "/run/slurm/conf"].map(|dir| Path::new(dir).join("slurm.conf"));
     let Some(conf) = conf.into_iter().chain(usual).find(|conf| conf.exists()) else {
         return match config::variable("SLURM_JOB_ID") {
-            Some(_) => Finding::Warn("in a Slurm job, but its settings cannot be found\nSee whether `scontrol show config` has ConstrainDevices=yes.".to_owned()),
+            Some(_) => Finding::Warn(
+                "in a Slurm job, but its settings cannot be found\n\
+                 See whether `scontrol show config` has ConstrainDevices=yes."
+                    .to_owned(),
+            ),
             None => Finding::Ok("no Slurm here".to_owned()),
         };
     };
     let cgroup = std::fs::read_to_string(conf.with_file_name("cgroup.conf")).unwrap_or_default().to_lowercase();
     let mut lines = cgroup.lines().map(|line| line.split('#').next().unwrap_or_default().replace([' ', '\t', '"'], ""));
-    match lines.any(|line| line.contains("constraindevices=yes")) {
-        true => Finding::Ok("ConstrainDevices is on".to_owned()),
-        false => Finding::Warn(
-            "Slurm runs without ConstrainDevices, so any job can open any GPU\n\
-             Start every GPU job with `gpulock run`, or set ConstrainDevices=yes in cgroup.conf."
-                .to_owned(),
-        ),
+    if lines.any(|line| line.contains("constraindevices=yes")) {
+        return Finding::Ok("ConstrainDevices is on".to_owned());
     }
+    Finding::Warn(
+        "Slurm runs without ConstrainDevices, so any job can open any GPU\n\
+         Start every GPU job with `gpulock run`, or set ConstrainDevices=yes in cgroup.conf."
+            .to_owned(),
+    )
 }

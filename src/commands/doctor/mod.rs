@@ -8,17 +8,17 @@ mod test_job;
 use anyhow::{Result, ensure};
 
 use crate::config::{Config, Flags};
-use crate::gpu::{Detail, Inventory};
+use crate::gpu::{Detail, Driver, Inventory, Reading};
 use crate::sys::systemd::Logind;
 use crate::{exit, text};
 
-/// Lines after the first are the remedy.
+/// The result of one check. In its text, the lines after the first are the remedy.
 enum Finding {
     Ok(String),
     /// gpulock works, but not as well as it could.
     Warn(String),
     Fail(String),
-    /// It was not tried.
+    /// The check was not tried.
     Skip(String),
 }
 
@@ -28,7 +28,7 @@ impl From<Result<Finding>> for Finding {
     }
 }
 
-/// Prints each finding as it is made, so that a step that hangs can be told.
+/// Prints each finding as it is made, so that the user can see which step hangs.
 #[derive(Default)]
 struct Findings {
     has_failure: bool,
@@ -45,7 +45,8 @@ impl Findings {
             Finding::Skip(words) => ("skip", words),
         };
         let words = text::join(words.lines().map(text::escape), &format!("\n{:19}", ""));
-        text::print(&format!("{verdict:<4}  {topic:<11}  {words}\n")).map(drop)
+        text::print(&format!("{verdict:<4}  {topic:<11}  {words}\n"))?;
+        Ok(())
     }
 
     fn status(&self) -> u8 {
@@ -57,61 +58,85 @@ pub fn doctor(flags: Flags, test: bool) -> Result<u8> {
     if test && let Some(status) = test_job::run_if_asked()? {
         return Ok(status);
     }
-    let mut report = Findings::default();
+    let mut findings = Findings::default();
     let config = match Config::load(flags) {
         Ok(config) => config,
-        Err(error) => return report.add("settings", Err(error)).map(|()| report.status()),
+        Err(error) => {
+            findings.add("settings", Err(error))?;
+            return Ok(findings.status());
+        }
     };
     if test {
         ensure!(
             !config.source.is_simulated(),
             "a simulated pool has no card to test\nLeave out --simulate and GPULOCK_SIMULATE."
         );
-        report.add("versions", self_test::versions())?;
+        findings.add("versions", self_test::versions())?;
     }
-    let inventory = examine(&config, &mut report)?;
-    if test && !report.has_failure {
-        self_test::run(&config, &inventory, &mut report)?;
+    let inventory = examine(&config, &mut findings)?;
+    if test && !findings.has_failure {
+        self_test::run(&config, &inventory, &mut findings)?;
     } else if test {
-        report.add("test", Finding::Skip("no GPU was tried; fix what failed above first".to_owned()))?;
+        findings.add("test", Finding::Skip("no GPU was tried; fix what failed above first".to_owned()))?;
     }
-    Ok(report.status())
+    Ok(findings.status())
 }
 
-fn examine(config: &Config, report: &mut Findings) -> Result<Inventory> {
+/// Makes every check but `--test`. Returns the GPUs that it found.
+fn examine(config: &Config, findings: &mut Findings) -> Result<Inventory> {
     let mut driver = config.driver();
-    let surveyed = driver.inventory(&mut || Ok(())).and_then(|mut inventory| {
-        inventory.exclude(&config.exclude);
-        Ok((driver.read(&inventory.uuids(), Detail::Full, &mut || Ok(()))?, inventory))
-    });
-    let inventory = match surveyed {
-        Ok((reading, mut inventory)) => {
-            for (uuid, usage) in inventory.uuids().iter().zip(&reading.usage) {
-                usage.as_ref().err().into_iter().for_each(|why| inventory.mark_faulty(uuid, why.clone()));
-            }
-            let answering = inventory.gpus.iter().filter(|gpu| gpu.uuid.is_some());
-            let usage: Vec<_> = answering.zip(reading.usage).filter_map(|(gpu, on)| Some((gpu, on.ok()?))).collect();
-            report.add("driver", gpus::cards(config, &inventory))?;
-            report.add("mask", gpus::visible(&inventory, &usage))?;
-            report.add("mode", gpus::compute_mode(&inventory))?;
-            report.add("persistence", gpus::persistence(&usage))?;
-            report.add("memory", gpus::memory(config, &usage))?;
-            report.add("processes", gpus::processes(&usage))?;
-            inventory
+    let inventory = match ask_driver(config, &mut driver) {
+        Ok((inventory, reading)) => examine_gpus(config, inventory, reading, findings)?,
+        Err(error) => {
+            findings.add("driver", Err(error))?;
+            Inventory::default()
         }
-        Err(error) => report.add("driver", Err(error)).map(|()| Inventory::default())?,
     };
-    report.add("settings", host::settings(config, &inventory))?;
-    report.add("rules", Finding::Ok(config.rules.describe()))?;
-    report.add("folder", host::folder(config, &inventory))?;
-    report.add("history", host::history(config))?;
-    report.add("outcomes", host::outcomes())?;
-    report.add("container", host::container(config))?;
-    report.add("init", host::init())?;
-    report.add("proc", host::hidden_processes())?;
-    let logind = Logind::read();
-    report.add("logout", host::logout(&logind))?;
-    report.add("ipc", host::shared_memory(&logind))?;
-    report.add("slurm", host::slurm())?;
+    examine_host(config, &inventory, findings)?;
     Ok(inventory)
+}
+
+fn ask_driver(config: &Config, driver: &mut Driver) -> Result<(Inventory, Reading)> {
+    let mut inventory = driver.inventory(&mut || Ok(()))?;
+    inventory.exclude(&config.exclude);
+    let reading = driver.read(&inventory.uuids(), Detail::Full, &mut || Ok(()))?;
+    Ok((inventory, reading))
+}
+
+/// Returns the inventory, in which the GPUs that could not be read are now marked as faulty.
+fn examine_gpus(
+    config: &Config,
+    mut inventory: Inventory,
+    reading: Reading,
+    findings: &mut Findings,
+) -> Result<Inventory> {
+    for (uuid, usage) in inventory.uuids().iter().zip(&reading.usage) {
+        if let Err(why) = usage {
+            inventory.mark_faulty(uuid, why.clone());
+        }
+    }
+    let answering = inventory.gpus.iter().filter(|gpu| gpu.uuid.is_some());
+    let usage: Vec<_> = answering.zip(reading.usage).filter_map(|(gpu, usage)| Some((gpu, usage.ok()?))).collect();
+    findings.add("driver", gpus::cards(config, &inventory))?;
+    findings.add("mask", gpus::visible(&inventory, &usage))?;
+    findings.add("mode", gpus::compute_mode(&inventory))?;
+    findings.add("persistence", gpus::persistence(&usage))?;
+    findings.add("memory", gpus::memory(config, &usage))?;
+    findings.add("processes", gpus::processes(&usage))?;
+    Ok(inventory)
+}
+
+fn examine_host(config: &Config, inventory: &Inventory, findings: &mut Findings) -> Result<()> {
+    findings.add("settings", host::settings(config, inventory))?;
+    findings.add("rules", Finding::Ok(config.rules.describe()))?;
+    findings.add("folder", host::folder(config, inventory))?;
+    findings.add("history", host::history(config))?;
+    findings.add("outcomes", host::outcomes())?;
+    findings.add("container", host::container(config))?;
+    findings.add("init", host::init())?;
+    findings.add("proc", host::hidden_processes())?;
+    let logind = Logind::read();
+    findings.add("logout", host::logout(&logind))?;
+    findings.add("ipc", host::shared_memory(&logind))?;
+    findings.add("slurm", host::slurm())
 }

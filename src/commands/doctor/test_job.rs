@@ -16,10 +16,10 @@ use crate::ledger::Id;
 use crate::reserve::environment;
 use crate::{exit, sys, text};
 
-/// Makes `doctor --test` be the job. Its value is the UUID that CUDA must find.
-const EXPECTED: &str = "GPULOCK_TEST_JOB";
+/// When this variable is set, `doctor --test` acts as the test job. Its value is the UUID that CUDA must find.
+const EXPECTED_UUID: &str = "GPULOCK_TEST_JOB";
 
-/// What the job prints, one on each line.
+/// Messages from the test job to `doctor`. Each is one line of JSON.
 #[derive(Serialize, Deserialize)]
 pub enum Message {
     Started {
@@ -32,47 +32,49 @@ pub enum Message {
     Failed(Failure),
 }
 
-/// None in any process but the job.
+/// Acts as the test job and returns its exit status, if this process is the test job.
 pub fn run_if_asked() -> Result<Option<u8>> {
-    let Some(expected) = config::variable(EXPECTED) else { return Ok(None) };
+    let Some(expected) = config::variable(EXPECTED_UUID) else { return Ok(None) };
     let id = config::variable(environment::ID).unwrap_or_default().parse()?;
-    say(&Message::Started { id, mask: mask::inherited().unwrap_or_default() });
-    if let Err(failure) = open(&expected) {
-        say(&Message::Failed(failure));
+    send(&Message::Started { id, mask: mask::inherited().unwrap_or_default() });
+    if let Err(failure) = open_gpu(&expected) {
+        send(&Message::Failed(failure));
     }
     Ok(Some(exit::OK))
 }
 
-/// The first line break ends any line that a library left open.
-fn say(message: &Message) {
+/// Prints a message. It starts with a line break, in case a library has left a line unfinished.
+fn send(message: &Message) {
     let _ = text::json(message).and_then(|line| text::print(&format!("\n{line}")));
 }
 
-fn open(expected: &str) -> Result<(), Failure> {
+/// Opens a CUDA context on the expected GPU, and keeps it until standard input ends.
+fn open_gpu(expected: &str) -> Result<(), Failure> {
     let cuda = Cuda::load()?;
     let device = cuda.first_device()?;
-    let (count, found) = (cuda.device_count()?, cuda.uuid(device)?);
-    // Before any context is made, as a wrong card may be someone else's.
-    if count != 1 || !is_same(expected, &found) {
-        say(&Message::WrongCard(count, found));
+    let count = cuda.device_count()?;
+    let found = cuda.uuid(device)?;
+    // Check before any context is made, because a wrong card may be someone else's.
+    if count != 1 || !is_same_uuid(expected, &found) {
+        send(&Message::WrongCard(count, found));
         return Ok(());
     }
     let _context = cuda.open(device)?;
-    say(&Message::Opened);
+    send(&Message::Opened);
     let _ = io::stdin().read(&mut [0]);
     Ok(())
 }
 
-/// Compares NVML's UUID with CUDA's 32 digits. Before R470, a slice's UUID has its card's within it.
-pub fn is_same(uuid: &str, digits: &str) -> bool {
+/// Compares NVML's UUID with CUDA's 32 digits. Before R470, a MIG slice's UUID contains its card's UUID.
+pub fn is_same_uuid(uuid: &str, digits: &str) -> bool {
     uuid.replace('-', "").to_lowercase().contains(digits)
 }
 
-/// A `gpulock run` for one GPU, as the test sees it. Dropping it ends it.
+/// A `gpulock run` for one GPU, as the test sees it. Dropping this kills the job.
 pub struct TestJob {
     child: Child,
     output: BufReader<ChildStdout>,
-    /// A file, which cannot fill up as a pipe would.
+    /// The job's stderr. It is a file, because a pipe could fill up.
     errors: File,
     timeout: Duration,
 }
@@ -81,20 +83,22 @@ impl TestJob {
     pub fn start(config: &Config, gpu: &Uuid, options: &[&str]) -> Result<TestJob> {
         let program = std::env::current_exe().context("cannot find this program; is /proc mounted?")?;
         let mut run = Command::new(&program);
-        // At the lowest priority, it takes nothing that a waiter wants.
+        // At the lowest priority, the job takes no GPU that a waiter wants.
         run.args(["run", "--nonblock", &format!("--priority={}", i32::MIN), "--note=doctor --test"]);
         run.arg(format!("--devices={gpu}")).args(options).arg("--").arg(&program).args(["doctor", "--test"]);
-        run.envs(config.dir.iter().map(|dir| ("GPULOCK_DIR", dir)));
-        run.env(EXPECTED, gpu.to_string()).env_remove(environment::ID);
+        if let Some(dir) = &config.dir {
+            run.env("GPULOCK_DIR", dir);
+        }
+        run.env(EXPECTED_UUID, gpu.to_string()).env_remove(environment::ID);
         let errors = tempfile::tempfile().context("cannot make a temporary file; check TMPDIR")?;
         let spawned = run.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(errors.try_clone()?).spawn();
         let mut child = spawned.with_context(|| format!("cannot run {}", program.display()))?;
         let output = BufReader::new(child.stdout.take().context("the test job has no output")?);
-        // Its own limit for the driver must pass first, as that has the better message.
+        // The job's own driver timeout must pass before ours, because it gives the better message.
         Ok(TestJob { child, output, errors, timeout: config.driver_timeout + Duration::from_secs(5) })
     }
 
-    /// None once it has ended.
+    /// Waits for the job's next message. None once the job has ended.
     pub fn next_message(&mut self) -> Result<Option<Message>> {
         let deadline = Instant::now() + self.timeout;
         let mut line = Vec::new();
@@ -114,12 +118,14 @@ impl TestJob {
         }
     }
 
-    /// Ends its input, and fails unless it then ends with this status.
+    /// Closes the job's input, and fails unless the job then exits with this status.
     pub fn finish(&mut self, expected: u8) -> Result<()> {
         self.child.stdin = None;
         while self.next_message()?.is_some() {}
-        let (status, mut said) = (self.child.wait()?, Vec::new());
-        self.errors.rewind().and_then(|()| (&self.errors).take(2000).read_to_end(&mut said))?;
+        let status = self.child.wait()?;
+        let mut said = Vec::new();
+        self.errors.rewind()?;
+        (&self.errors).take(2000).read_to_end(&mut said)?;
         ensure!(
             status.code() == Some(expected.into()),
             "the test job ended with {status}\n{}",
@@ -131,7 +137,7 @@ impl TestJob {
 
 impl Drop for TestJob {
     fn drop(&mut self) {
-        // It is not waited for, as a process that is stuck in the driver may never go.
+        // Do not wait for the job, because a process that is stuck in the driver may never end.
         let _ = self.child.kill();
     }
 }

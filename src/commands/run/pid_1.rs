@@ -1,6 +1,9 @@
-//! `run` as a container's PID 1. The kernel spares that process the default action of signals, hands it
-//! every orphan, and kills the rest when it ends: so gpulock stays, and the command runs as its child.
+//! `run` as a container's PID 1. Here gpulock stays, and the command runs as its child.
+//!
+//! The kernel treats PID 1 specially: signals have no default action on it, it inherits every orphan, and all other
+//! processes are killed when it ends.
 
+use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
@@ -14,10 +17,12 @@ use nix::unistd::Pid;
 use crate::sys::signals::{self, Blocked};
 use crate::sys::{fd, fork};
 
-/// How long the keeper gets to release and write the history before the container goes.
-const WINDING_DOWN: Duration = Duration::from_secs(3);
+/// How long the keeper gets to release and write the history before the container ends.
+const SHUTDOWN_GRACE: Duration = Duration::from_secs(3);
 
-/// Returns None in the process that is to carry on, and the command's status in PID 1.
+/// If we are PID 1, forks and passes signals on to the child until it ends.
+///
+/// Returns the command's status in PID 1. Returns None in the process that is to carry on with `run`.
 pub fn stay_as_pid_1() -> Result<Option<u8>> {
     if std::process::id() != 1 {
         return Ok(None);
@@ -28,32 +33,34 @@ pub fn stay_as_pid_1() -> Result<Option<u8>> {
         signals::set_ignored(Signal::SIGCHLD, was_ignored);
         return Ok(None);
     };
-    // They stay blocked to the end, so that a late one cannot replace the command's status.
+    // The signals stay blocked to the end, so that a late signal cannot replace the command's status.
     std::mem::forget(blocked);
     let signals = SignalFd::with_flags(&SigSet::all(), SfdFlags::SFD_CLOEXEC)?;
     let mut status = None;
     let mut deadline = None;
-    while fd::wait(&[std::os::fd::AsFd::as_fd(&signals)], deadline) {
+    while fd::wait(&[signals.as_fd()], deadline) {
         let Some(info) = signals.read_signal()? else { continue };
         match Signal::try_from(info.ssi_signo as i32) {
             Ok(Signal::SIGCHLD) | Err(_) => {}
-            // What the terminal sends reaches the command by itself.
-            Ok(signal) if status.is_none() && info.ssi_code != libc::SI_KERNEL => drop(kill(command, signal)),
+            // A signal from the terminal has SI_KERNEL, and reaches the command without our help.
+            Ok(signal) if status.is_none() && info.ssi_code != libc::SI_KERNEL => {
+                let _ = kill(command, signal);
+            }
             Ok(_) => {}
         }
         if !reap(command, &mut status) {
             break;
         }
         if status.is_some() && deadline.is_none() {
-            // Everything in the container is about to be killed; this lets the keeper see it go first.
+            // Everything in the container is about to be killed. End the job first, so that its keeper sees that.
             let _ = kill(Pid::from_raw(-1), Signal::SIGTERM);
-            deadline = Some(Instant::now() + WINDING_DOWN);
+            deadline = Some(Instant::now() + SHUTDOWN_GRACE);
         }
     }
     status.context("lost track of the command").map(Some)
 }
 
-/// Collects every child that has ended. Returns whether any is left.
+/// Collects every child that has ended, and sets `status` if the command has. Returns whether any child is left.
 fn reap(command: Pid, status: &mut Option<u8>) -> bool {
     loop {
         match waitpid(None, Some(WaitPidFlag::WNOHANG)) {
@@ -61,7 +68,7 @@ fn reap(command: Pid, status: &mut Option<u8>) -> bool {
             Ok(WaitStatus::Signaled(pid, signal, _)) if pid == command => *status = Some(128 + signal as u8),
             Ok(WaitStatus::StillAlive) => return true,
             Err(Errno::ECHILD) => return false,
-            // nix has no name for a real-time signal, and loses the pid with it.
+            // For a child that a real-time signal ended, nix gives an error and no pid. So see if the command is gone.
             Err(_) if status.is_none() && kill(command, None).is_err() => *status = Some(128 + libc::SIGRTMIN() as u8),
             _ => {}
         }

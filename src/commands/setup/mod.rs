@@ -4,12 +4,13 @@ mod extras;
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 
 use crate::cli::SetupArgs;
 use crate::config::Config;
+use crate::gpu::Uuid;
 use crate::ledger::{self, LOCKFILE_MODE, Ledger};
 use crate::{history, sys, text};
 
@@ -24,43 +25,25 @@ pub fn setup(config: &Config, args: &SetupArgs) -> Result<()> {
         args.print || sys::uid() == 0,
         "setup needs root\nRun `sudo gpulock setup`; `gpulock setup --print` shows what it would do."
     );
-    let gpus = config.driver().inventory(&mut || Ok(())).map(|inventory| inventory.uuids()).unwrap_or_else(|error| {
-        let cause = error.to_string();
-        text::say(&format!(
-            "{}\nOnly the lockfiles that exist are set up; run setup again once the driver works.",
-            cause.lines().next().unwrap_or_default()
-        ));
-        Ledger::open(config.lock_folder()).and_then(|ledger| ledger.lockfiles()).unwrap_or_default()
-    });
+    let gpus = find_gpus(config);
     let history_dir = config.history_dir.clone().unwrap_or_else(|| history::HOST_DIR.into());
     check_is_ours(&config.lock_folder().path())?;
     check_is_ours(&history_dir)?;
-    let folders = config.lock_folder().folders().into_iter().chain([(history_dir.clone(), 0o1777)]);
-    let lockfiles = gpus.iter().map(|gpu| config.lock_folder().path().join(ledger::names::lockfile(gpu)));
-    let rules = text::join(
-        folders.map(|(path, mode)| rule('d', path, mode)).chain(lockfiles.map(|path| rule('f', path, LOCKFILE_MODE))),
-        "",
-    );
-    let mut files = if args.hide { extras::hide() } else { Vec::new() };
-    if args.guard {
-        let program = extras::program()?;
-        match extras::check_only_root_can_change(&program) {
-            Err(error) if args.print => text::say(&format!("setup would refuse: {error:#}")),
-            checked => checked?,
-        }
-        files.extend(extras::guard(config, &program));
-    }
+    let rules = tmpfiles_rules(config, &history_dir, &gpus);
+    let files = extra_files(config, args)?;
     if args.print {
         let files = text::join(files.iter().map(|(path, text)| format!("\n# It would write {path}:\n{text}")), "");
-        return text::print(&format!(
+        text::print(&format!(
             "# Setup would make these, and list them in {TMPFILES} for the next boot.\n{rules}{files}"
-        ))
-        .map(drop);
+        ))?;
+        return Ok(());
     }
 
     let ledger = Ledger::create(config.lock_folder())?;
     ledger.give_to_root()?;
-    gpus.iter().try_for_each(|gpu| ledger.give_lockfile_to_root(gpu))?;
+    for gpu in &gpus {
+        ledger.give_lockfile_to_root(gpu)?;
+    }
     ledger::make_host_folder(&history_dir)?;
     save(Path::new(TMPFILES), &format!("# Written by `gpulock setup`. Run it again when the GPUs change.\n{rules}"))
         .with_context(|| {
@@ -76,6 +59,37 @@ pub fn setup(config: &Config, args: &SetupArgs) -> Result<()> {
     if args.guard { extras::start_timer() } else { Ok(()) }
 }
 
+/// The GPUs that the driver lists. If the driver fails, the GPUs that already have a lockfile.
+fn find_gpus(config: &Config) -> Vec<Uuid> {
+    match config.driver().inventory(&mut || Ok(())) {
+        Ok(inventory) => inventory.uuids(),
+        Err(error) => {
+            let cause = error.to_string();
+            text::say(&format!(
+                "{}\nOnly the lockfiles that exist are set up; run setup again once the driver works.",
+                cause.lines().next().unwrap_or_default()
+            ));
+            Ledger::open(config.lock_folder()).and_then(|ledger| ledger.lockfiles()).unwrap_or_default()
+        }
+    }
+}
+
+/// The files that `--hide` and `--guard` ask for.
+fn extra_files(config: &Config, args: &SetupArgs) -> Result<extras::FilesToWrite> {
+    let mut files = if args.hide { extras::hide_files() } else { Vec::new() };
+    if args.guard {
+        let program = extras::own_path()?;
+        match extras::check_only_root_can_change(&program) {
+            Err(error) if args.print => text::say(&format!("setup would refuse: {error:#}")),
+            checked => checked?,
+        }
+        files.extend(extras::guard_files(config, &program));
+    }
+    Ok(files)
+}
+
+/// Fails if the folder holds files that are not gpulock's, unless it is open to everyone already.
+///
 /// A setting like `history_dir = "/var/log"` must not open that folder to everyone.
 fn check_is_ours(folder: &Path) -> Result<()> {
     let is_open = folder.metadata().is_ok_and(|metadata| metadata.permissions().mode() & 0o1777 == 0o1777);
@@ -95,15 +109,26 @@ fn check_is_ours(folder: &Path) -> Result<()> {
     }
 }
 
-/// A line of tmpfiles.d(5).
-fn rule(kind: char, path: PathBuf, mode: u32) -> String {
-    let path = text::escape(&path.to_string_lossy().replace('\\', r"\\").replace('"', "\\\"").replace('%', "%%"));
-    let quote = if path.contains([' ', '\'', '\\']) { "\"" } else { "" };
-    format!("{kind} {quote}{path}{quote} {mode:o} root root -\n")
+/// The lines of tmpfiles.d(5) that make the folders and lockfiles at boot.
+fn tmpfiles_rules(config: &Config, history_dir: &Path, gpus: &[Uuid]) -> String {
+    let mut rules = String::new();
+    for (folder, mode) in config.lock_folder().folders() {
+        rules += &tmpfiles_rule('d', &folder, mode);
+    }
+    rules += &tmpfiles_rule('d', history_dir, 0o1777);
+    for gpu in gpus {
+        rules += &tmpfiles_rule('f', &config.lock_folder().path().join(ledger::names::lockfile(gpu)), LOCKFILE_MODE);
+    }
+    rules
 }
 
+fn tmpfiles_rule(kind: char, path: &Path, mode: u32) -> String {
+    format!("{kind} {} {mode:o} root root -\n", extras::systemd_word(path, &[]))
+}
+
+/// Writes a file, and makes any missing folders above it.
 fn save(path: &Path, text: &str) -> std::io::Result<()> {
-    // Whatever root's umask, every user's shell must be able to read it.
+    // Whatever root's umask, every user's shell must be able to read the file.
     let missing: Vec<_> = path.ancestors().skip(1).take_while(|folder| !folder.exists()).collect();
     for folder in missing.into_iter().rev() {
         fs::create_dir(folder)?;

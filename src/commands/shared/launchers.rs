@@ -5,10 +5,10 @@ use crate::reserve::Request;
 use crate::sys::procfs::file_name;
 use crate::text;
 
-/// Given one of these, DeepSpeed's launcher deletes the mask, and counts from the host's GPU 0.
+/// Given one of these options, DeepSpeed's launcher deletes CUDA_VISIBLE_DEVICES, and counts from the host's GPU 0.
 const DROPS_THE_MASK: [&str; 7] =
     ["--num_gpus", "--num_accelerators", "--num_nodes", "--include", "-i", "--exclude", "-e"];
-/// Its options that take no value.
+/// The options of DeepSpeed's launcher that take no value.
 const SWITCHES: [&str; 11] = [
     "--bind_cores_to_rank",
     "--elastic_training",
@@ -43,28 +43,31 @@ pub fn warn(args: &RunArgs) {
     }
 }
 
-/// For a line that is given to `sh -c`. It is enough for a warning, and heeds no quotes.
+/// Roughly splits a line that is given to `sh -c`. It ignores quotes, which is good enough for a warning.
 fn as_shell_words<'a>(words: &[&'a str]) -> Vec<&'a str> {
     let is_gap = |c: char| c.is_whitespace() || ";&|()\\".contains(c);
     words.iter().flat_map(|word| word.split(is_gap)).filter(|word| !word.is_empty()).collect()
 }
 
-/// The launcher may come after a wrapper such as `conda run`. Its short name could be anything there.
+/// Finds DeepSpeed's launcher in a command, and returns its option that drops the mask.
+///
+/// The launcher may come after a wrapper such as `conda run`. Its short name `ds` counts only as the first word,
+/// because elsewhere that could mean anything.
 fn deepspeed_option(words: &[&str]) -> Option<&'static str> {
     let is_launcher = |at: &usize| match file_name(words[*at]) {
         "deepspeed" | "deepspeed.launcher.runner" => true,
         name => name == "ds" && *at == 0,
     };
-    (0..words.len()).filter(is_launcher).find_map(|at| launchers_option(&words[at + 1..]))
+    (0..words.len()).filter(is_launcher).find_map(|at| option_that_drops_the_mask(&words[at + 1..]))
 }
 
-/// What follows the launcher's script is the script's own.
-fn launchers_option(arguments: &[&str]) -> Option<&'static str> {
+/// The first of the launcher's options that drops the mask. The search ends at the script, which has its own options.
+fn option_that_drops_the_mask(arguments: &[&str]) -> Option<&'static str> {
     let mut words = arguments.iter().copied();
     loop {
         let word = words.next().filter(|word| word.starts_with('-'))?;
         let name = if word.starts_with("--") { word.split('=').next()? } else { word.get(..2)? };
-        // It takes the start of an option for the whole.
+        // DeepSpeed accepts the start of an option's name in place of the whole name.
         let is_meant = |option: &&str| *option == name || (name.len() > 3 && option.starts_with(name));
         if let Some(option) = DROPS_THE_MASK.into_iter().find(is_meant) {
             return Some(option);

@@ -1,8 +1,8 @@
-//! The live jobs, as `cancel`, `extend` and the completions name them.
+//! Lists the jobs that wait or run, and finds them by id or pid. `cancel`, `extend` and the completions use this.
 
 use std::collections::HashSet;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, anyhow, ensure};
 
 use crate::cli::JobName;
 use crate::job::ProcessTable;
@@ -14,7 +14,7 @@ use crate::sys::{self, procfs};
 pub enum LiveState {
     Waiting,
     Running,
-    /// Submitted, and neither of those: it has no GPU, or is between two tries.
+    /// A submitted job with neither a ticket nor a claim: it uses no GPU, or is between two tries.
     Submitted,
 }
 
@@ -26,10 +26,11 @@ pub struct LiveJob {
 }
 
 pub fn list(ledger: &Ledger) -> Result<Vec<LiveJob>> {
-    // In the order of a job's life, so that one that moves on meanwhile is not missed.
+    // Tickets are read before claims, so that a waiter that is served meanwhile is not missed.
     let mut waiting = Vec::new();
     for entry in ledger.queue_entries(&ledger.all_places()?)? {
-        let (key, label) = (entry.key(), entry.label.map(|label| label.job));
+        let key = entry.key();
+        let label = entry.label.map(|label| label.job);
         waiting.push(LiveJob { key, state: LiveState::Waiting, label, keeper_pid: None });
     }
     let running = ledger.reservations()?.into_iter().map(|r| LiveJob {
@@ -40,7 +41,7 @@ pub fn list(ledger: &Ledger) -> Result<Vec<LiveJob>> {
     });
     let mut seen = HashSet::new();
     let mut jobs: Vec<_> = running.chain(waiting).filter(|job| seen.insert(job.key)).collect();
-    for key in ledger.submissions()?.into_iter().map(|it| it.job) {
+    for key in ledger.submissions()?.into_iter().map(|submission| submission.job) {
         if ledger.watch_submission(key)?.is_some() && seen.insert(key) {
             jobs.push(LiveJob { key, state: LiveState::Submitted, label: None, keeper_pid: None });
         }
@@ -48,7 +49,8 @@ pub fn list(ledger: &Ledger) -> Result<Vec<LiveJob>> {
     Ok(jobs)
 }
 
-/// As `list`, for finding these. Only a label gives a pid, so those that have gone missing are called for.
+/// Like `list`, for looking up these names. Only a label gives a job's pid. So if a name is a pid, jobs that have lost
+/// their labels are first asked to put them back.
 pub fn list_for(ledger: &Ledger, names: &[JobName]) -> Result<Vec<LiveJob>> {
     let all = list(ledger)?;
     let missing: Vec<_> = all.iter().filter(|job| job.lacks_label()).map(|job| job.key).collect();
@@ -59,26 +61,14 @@ pub fn list_for(ledger: &Ledger, names: &[JobName]) -> Result<Vec<LiveJob>> {
     list(ledger)
 }
 
-/// One job, or for a pid all that it has. They are ours, unless we are root. Root gets every user's job of one id,
-/// because it cannot be told which of them are forged.
+/// Finds the job that has this id, or all the jobs that have this pid. They are our own, unless we are root.
+///
+/// Root gets every user's job with that id, because there is no way to tell which of them are forged.
 pub fn find(all: &[LiveJob], name: JobName) -> Result<Vec<&LiveJob>> {
     let mut found: Vec<_> = all.iter().filter(|job| job.has_name(name)).collect();
-    if let JobName::Pid(pid) = name
-        && found.is_empty()
-        && let Some(job) = all.iter().find(|job| job.key.owner == sys::uid() && job.shows_pid(pid))
-    {
-        bail!("process {pid} is not, or is no longer, that of job {0}\nTo mean that job, give its id: {0}", job.key.id);
+    if found.is_empty() {
+        return Err(not_found(all, name));
     }
-    let is_ours_and_unlabelled = |job: &LiveJob| job.lacks_label() && check_owner(job.key).is_ok();
-    ensure!(
-        !(found.is_empty() && matches!(name, JobName::Pid(_)) && all.iter().any(is_ours_and_unlabelled)),
-        "no job is known to have pid {name}; it may have ended already, or be one that has no description\n\
-         That happens when the lock folder is full. Give the id: see `gpulock status --mine`, or the job's GPULOCK_ID."
-    );
-    ensure!(
-        !found.is_empty(),
-        "no job {name} waits or runs; it may have ended already\n`gpulock status --mine` shows your jobs' ids and pids."
-    );
     prefer(&mut found, |job| job.key.owner == sys::uid());
     if let JobName::Pid(pid) = name {
         // Anyone's label can name any pid, and a container's pid can be the same as one of ours.
@@ -89,16 +79,42 @@ pub fn find(all: &[LiveJob], name: JobName) -> Result<Vec<&LiveJob>> {
             "{name} names the jobs of several users\nGive an id; `gpulock status --json` lists them."
         );
     }
-    found.iter().try_for_each(|job| check_owner(job.key)).map(|()| found)
+    for job in &found {
+        check_owner(job.key)?;
+    }
+    Ok(found)
 }
 
-/// Keeps those that pass the test, if any does.
+/// The error for a name that no job has.
+fn not_found(all: &[LiveJob], name: JobName) -> anyhow::Error {
+    if let JobName::Pid(pid) = name {
+        if let Some(job) = all.iter().find(|job| job.key.owner == sys::uid() && job.shows_pid(pid)) {
+            return anyhow!(
+                "process {pid} is not, or is no longer, that of job {0}\nTo mean that job, give its id: {0}",
+                job.key.id
+            );
+        }
+        if all.iter().any(|job| job.lacks_label() && check_owner(job.key).is_ok()) {
+            return anyhow!(
+                "no job is known to have pid {name}; it may have ended already, or be one that has no description\n\
+                 That happens when the lock folder is full. Give the id: see `gpulock status --mine`, or the job's \
+                 GPULOCK_ID."
+            );
+        }
+    }
+    anyhow!(
+        "no job {name} waits or runs; it may have ended already\n`gpulock status --mine` shows your jobs' ids and pids."
+    )
+}
+
+/// Keeps only the items that pass the test. If none does, keeps them all.
 pub fn prefer<T>(found: &mut Vec<T>, is_better: impl Fn(&T) -> bool) {
     if found.iter().any(&is_better) {
         found.retain(is_better);
     }
 }
 
+/// Fails unless the job is our own, or we are root.
 pub fn check_owner(job: JobKey) -> Result<()> {
     ensure!(
         [0, job.owner].contains(&sys::uid()),
@@ -110,13 +126,14 @@ pub fn check_owner(job: JobKey) -> Result<()> {
 }
 
 impl LiveJob {
+    /// Whether the name surely means this job.
     pub fn has_name(&self, name: JobName) -> bool {
         match (name, &self.label) {
             (JobName::Id(id), _) => self.key.id == id,
             (JobName::Pid(pid), Some(label)) if label.local_pid() == Some(pid) => {
-                // A lingering job still goes by its command's pid, until another process gets that.
+                // A lingering job still goes by its command's pid, until another process gets that pid.
                 let is_reused = ProcessId::of(pid).is_some_and(|now| Some(now) != label.process());
-                !is_reused && (!compat::may_be_swapped(label) || self.has_its_files_open(pid))
+                !is_reused && (!compat::may_be_swapped(label) || self.is_confirmed_by_open_files(pid))
             }
             (JobName::Pid(pid), _) => self.shows_pid(pid),
         }
@@ -126,7 +143,7 @@ impl LiveJob {
     pub fn may_have_name(&self, name: JobName) -> bool {
         match name {
             JobName::Id(_) => self.has_name(name),
-            JobName::Pid(pid) => self.shows_pid(pid) || (self.lacks_label() && self.is_kept_by(pid)),
+            JobName::Pid(pid) => self.shows_pid(pid) || (self.lacks_label() && self.is_open_in(pid)),
         }
     }
 
@@ -134,7 +151,8 @@ impl LiveJob {
         self.label.is_none() && self.state != LiveState::Submitted
     }
 
-    fn is_kept_by(&self, pid: i32) -> bool {
+    /// Whether this process has one of the job's files open for reading.
+    fn is_open_in(&self, pid: i32) -> bool {
         !procfs::files_open_for_reading(pid, &self.key.id.to_string()).is_empty()
     }
 
@@ -142,14 +160,14 @@ impl LiveJob {
         self.label.as_ref().is_some_and(|label| label.pid == pid)
     }
 
-    /// Whether the processes that the label names have this job's files.
-    fn has_its_files_open(&self, pid: i32) -> bool {
+    /// Whether the label's keeper, or this process or a descendant, has one of the job's files open.
+    fn is_confirmed_by_open_files(&self, pid: i32) -> bool {
         let table = ProcessTable::default();
-        let descendants = || {
-            let descends = |other: &i32| table.ancestry(*other).any(|up| up.id.pid == pid);
-            procfs::pids().into_iter().filter(descends).collect::<Vec<_>>()
-        };
-        let has_them = |pid: i32| self.is_kept_by(pid);
-        self.keeper_pid.is_some_and(has_them) || descendants().into_iter().any(has_them)
+        if self.keeper_pid.is_some_and(|keeper| self.is_open_in(keeper)) {
+            return true;
+        }
+        let is_descendant = |other: &i32| table.ancestry(*other).any(|ancestor| ancestor.id.pid == pid);
+        let descendants: Vec<_> = procfs::pids().into_iter().filter(is_descendant).collect();
+        descendants.into_iter().any(|descendant| self.is_open_in(descendant))
     }
 }

@@ -1,6 +1,6 @@
 //! `gpulock status --watch` on a terminal.
 
-use std::io::{self, Stdin};
+use std::io;
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
@@ -16,8 +16,8 @@ use crate::{sys, text};
 
 pub const PERIOD: Duration = Duration::from_secs(1);
 
-pub fn watch(config: &Config, mine: bool) -> Result<()> {
-    let narrow = |snapshot: Snapshot| if mine { snapshot.mine_only() } else { snapshot };
+pub fn watch(config: &Config, mine_only: bool) -> Result<()> {
+    let narrow = |snapshot: Snapshot| if mine_only { snapshot.mine_only() } else { snapshot };
     let mut driver = config.driver();
     driver.be_quiet();
     let signals = Catcher::new(&[&CANCELLING[..], &[Signal::SIGQUIT, Signal::SIGTSTP, Signal::SIGWINCH]].concat())?;
@@ -26,20 +26,21 @@ pub fn watch(config: &Config, mine: bool) -> Result<()> {
     loop {
         let asked = Instant::now();
         let snapshot = Snapshot::take(config, &mut driver, &mut || {
-            terminal.obey()?;
-            // The last frame would pass for the present.
+            terminal.handle_input()?;
+            // The driver is slow. Say so, or the last frame would look current.
             if asked.elapsed() >= PERIOD {
                 draw(&narrow(Snapshot::while_the_driver_hangs(config)?))?;
             }
             Ok(())
         })?;
-        let (snapshot, next) = (narrow(snapshot), Instant::now() + PERIOD);
+        let snapshot = narrow(snapshot);
+        let next = Instant::now() + PERIOD;
         loop {
             draw(&snapshot)?;
             if !terminal.wait(next) {
                 break;
             }
-            terminal.obey()?;
+            terminal.handle_input()?;
         }
     }
 }
@@ -53,12 +54,13 @@ fn draw(snapshot: &Snapshot) -> Result<()> {
         let hidden = lines.split_off(rows.saturating_sub(1)).len();
         lines.push(format!("… {hidden} more lines"));
     }
-    // Erasing before each line, not after: on a full line, that would take the last character too.
+    // Erase before each line is written. Erasing after a full line would remove its last character.
     let below = if lines.len() < rows { "\n\x1b[J" } else { "" };
-    text::print(&format!("\x1b[H\x1b[K{}{below}", lines.join("\n\x1b[K"))).map(drop)
+    text::print(&format!("\x1b[H\x1b[K{}{below}", lines.join("\n\x1b[K")))?;
+    Ok(())
 }
 
-/// The alternate screen, for as long as this lives.
+/// The terminal, switched to its alternate screen. Dropping this switches it back.
 struct Terminal {
     signals: Catcher,
     /// The settings to restore, if keys are being read.
@@ -67,9 +69,9 @@ struct Terminal {
 
 impl Terminal {
     fn enter(&mut self) {
-        // In the background, touching the keyboard would stop us with the signals still held back.
-        let is_ours = |stdin: &Stdin| nix::unistd::tcgetpgrp(stdin) == Ok(nix::unistd::getpgrp());
-        self.keyboard = Some(io::stdin()).filter(is_ours).and_then(|stdin| termios::tcgetattr(stdin).ok());
+        // In the background, using the keyboard would stop this process while it still blocks the signals.
+        let is_in_foreground = nix::unistd::tcgetpgrp(io::stdin()) == Ok(nix::unistd::getpgrp());
+        self.keyboard = if is_in_foreground { termios::tcgetattr(io::stdin()).ok() } else { None };
         if let Some(mut quiet) = self.keyboard.clone() {
             quiet.local_flags.remove(LocalFlags::ECHO | LocalFlags::ICANON);
             let _ = termios::tcsetattr(io::stdin(), SetArg::TCSANOW, &quiet);
@@ -87,13 +89,15 @@ impl Terminal {
     /// Returns whether a key or a signal came before the deadline.
     fn wait(&self, deadline: Instant) -> bool {
         let stdin = io::stdin();
-        let fds: Vec<_> =
-            [self.signals.as_fd()].into_iter().chain(self.keyboard.as_ref().map(|_| stdin.as_fd())).collect();
+        let mut fds = vec![self.signals.as_fd()];
+        if self.keyboard.is_some() {
+            fds.push(stdin.as_fd());
+        }
         sys::fd::wait(&fds, Some(deadline))
     }
 
     /// Acts on keys and signals. An error ends the watch.
-    fn obey(&mut self) -> Result<()> {
+    fn handle_input(&mut self) -> Result<()> {
         match self.signals.caught() {
             Some(Signal::SIGTSTP) => {
                 self.leave();
