@@ -138,10 +138,10 @@ impl Config {
             (Err(_), Origin::User) if path.symlink_metadata().is_err() => return Ok(()),
             (Err(error), _) => bail!(
                 "cannot read the settings in {}: {error}\nIt must be a readable TOML file, saved as UTF-8.",
-                text::path(path)
+                text::show_path(path)
             ),
         };
-        self.apply(&text, path, origin).with_context(|| format!("bad settings in {}", text::path(path)))?;
+        self.apply(&text, path, origin).with_context(|| format!("bad settings in {}", text::show_path(path)))?;
         self.files.push(path.to_owned());
         Ok(())
     }
@@ -153,7 +153,7 @@ impl Config {
             if origin == Origin::HostFolder && !is_rule && !KEYS.contains(&key.as_str()) {
                 self.warnings.push(format!(
                     "{} has the unknown key {}, which is skipped",
-                    text::path(path),
+                    text::show_path(path),
                     text::quote(&key)
                 ));
                 continue;

@@ -53,7 +53,7 @@ pub fn quote(value: impl Debug) -> String {
 }
 
 /// A path that someone gave, for an error. A long one is shortened.
-pub fn path(path: &Path) -> String {
+pub fn show_path(path: &Path) -> String {
     shorten(&escape(&path.to_string_lossy()), LONGEST_PATH)
 }
 
@@ -133,7 +133,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::units::seeded())]
+        #![proptest_config(crate::units::proptest_config())]
 
         #[test]
         fn any_text_fits_and_survives_json(chars in any::<Vec<char>>(), columns in 0..40usize) {

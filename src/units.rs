@@ -124,7 +124,7 @@ pub fn show_exact_duration(duration: Duration) -> String {
 
 /// The settings of every property test: the same cases each time. `PROPTEST_CASES` asks for more.
 #[cfg(test)]
-pub fn seeded() -> proptest::test_runner::Config {
+pub fn proptest_config() -> proptest::test_runner::Config {
     use proptest::test_runner::{Config, RngSeed};
     Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
 }
@@ -191,7 +191,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(seeded())]
+        #![proptest_config(proptest_config())]
 
         #[test]
         fn fuzzed_amounts_are_refused_or_in_range(

@@ -18,7 +18,7 @@ use nix::unistd;
 use super::results;
 use crate::exit::{self, Stop};
 use crate::history::History;
-use crate::job::Tracker;
+use crate::job::JobTracker;
 use crate::ledger::{Cause, Id, JobEvent, JobKey, Kind, Ledger, OwnSubmission};
 use crate::reserve::{Request, Submitted};
 use crate::sys::process::{Process, ProcessId};
@@ -147,7 +147,7 @@ impl Supervisor<'_> {
     fn try_once(&self, was_sigchld_ignored: bool) -> Result<(u8, Vec<JobEvent>)> {
         let request = &self.job.request;
         // A job with no GPU has no keeper. So the supervisor tracks its processes, to be able to end them.
-        let mut tracker = request.wants_no_gpu().then(|| Tracker::new(self.job.id, Kind::Run, None, None));
+        let mut tracker = request.wants_no_gpu().then(|| JobTracker::new(self.job.id, Kind::Run, None, None));
         let began = Instant::now();
         let (mut to_keeper, status_from_parent) =
             UnixStream::pair().context("cannot make a socket; check `ulimit -n`")?;
@@ -181,7 +181,7 @@ impl Supervisor<'_> {
     /// Waits for the child to end, and returns the events that came meanwhile.
     ///
     /// `tracker` is for a job with no GPU. If an event says that such a job is to end, this ends it.
-    fn wait_for_child(&self, child: &Process, mut tracker: Option<&mut Tracker>) -> Vec<JobEvent> {
+    fn wait_for_child(&self, child: &Process, mut tracker: Option<&mut JobTracker>) -> Vec<JobEvent> {
         let mut events = Vec::new();
         while !child.has_ended() {
             // Without a pidfd, nothing wakes us when the child ends.

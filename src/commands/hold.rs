@@ -14,7 +14,7 @@ use crate::reserve::{self, Request, Requester, environment};
 use crate::shell::Shell;
 use crate::sys::process::{Process, refuses_our_signals};
 use crate::sys::procfs;
-use crate::sys::signals::{CANCELLING, Catcher};
+use crate::sys::signals::{CANCELLING, SignalCatcher};
 use crate::text;
 
 pub fn hold(flags: Flags, args: &HoldArgs) -> Result<()> {
@@ -35,7 +35,7 @@ pub fn hold(flags: Flags, args: &HoldArgs) -> Result<()> {
 
     let config = Config::load(flags)?;
     let name = procfs::stat(pid).map(|stat| stat.name).unwrap_or_default();
-    let mut before = environment::present(&config);
+    let mut before = environment::present_values(&config);
     before.extend(before_failure);
     let id = Id::new()?;
     let requester = Requester {
@@ -49,10 +49,10 @@ pub fn hold(flags: Flags, args: &HoldArgs) -> Result<()> {
         submitted: None,
     };
     let grant = reserve::reserve(&config, &request, &requester)?;
-    let variables = environment::of(&grant, &config, request.as_uuids);
+    let variables = environment::for_grant(&grant, &config, request.as_uuids);
     saved.add_hold(id, before);
     // From here on the hold outlives us. If the caller is not told of it, we must end it, or the GPU stays reserved.
-    let signals = Catcher::new(&CANCELLING)?;
+    let signals = SignalCatcher::new(&CANCELLING)?;
     keeper::start(&config, grant, &process, args.idle_limit)?;
     let printed = match signals.caught() {
         Some(signal) => Err(Stop::Signal(signal).into()),

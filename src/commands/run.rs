@@ -85,7 +85,7 @@ fn with_gpus(
     let grant = reserve::reserve(config, request, requester)?;
     let minors = if real_and_confined { minor_numbers(&grant)? } else { Vec::new() };
     // CUDA renumbers the GPUs that a confined command can open, so they must be named by UUID.
-    let variables = environment::of(&grant, config, request.as_uuids || real_and_confined);
+    let variables = environment::for_grant(&grant, config, request.as_uuids || real_and_confined);
     keeper::start(config, grant, requester.process, Some(args.linger))?;
     Ok((variables, minors))
 }
@@ -134,5 +134,5 @@ fn cannot_run(program: &OsStr, errno: Errno) -> anyhow::Error {
             (exit::NOT_EXECUTABLE, format!("{}\nCheck that it is a program, and executable (chmod +x).", errno.desc()))
         }
     };
-    Stop::With(status, format!("cannot run \"{}\": {why}", text::path(Path::new(program)))).into()
+    Stop::With(status, format!("cannot run \"{}\": {why}", text::show_path(Path::new(program)))).into()
 }

@@ -25,7 +25,7 @@ pub fn submit(flags: Flags, args: &SubmitArgs) -> Result<()> {
     let log = File::options().append(true).create(true).open(&path).map_err(|error| {
         anyhow!(
             "cannot open the log {}: {error}\nName another with --log, or --log /dev/null for none.",
-            text::path(&path)
+            text::show_path(&path)
         )
     })?;
     let job = BatchJob {

@@ -1,6 +1,6 @@
 //! What counts as use of a GPU (guarantee 11).
 
-use super::{Client, Usage};
+use super::{GpuProcess, Usage};
 use crate::sys::procfs::{self, MemoryFiles};
 use crate::units::MIB;
 
@@ -15,21 +15,21 @@ pub struct BusyRule {
 
 impl BusyRule {
     /// Whether this kind of process makes a GPU busy. Display programs, the MPS server and ignored names do not.
-    pub fn counts(&self, client: &Client) -> bool {
+    pub fn counts(&self, client: &GpuProcess) -> bool {
         !client.draws && !client.is_mps_server && !is_named(client.pid, &self.ignore, &MemoryFiles::default())
     }
 
     /// Whether this process alone makes a GPU busy, by its kind or by its memory.
     ///
     /// A training job that also renders looks like a display program, so only its memory shows it.
-    pub fn blames(&self, client: &Client) -> bool {
+    pub fn is_busy_with(&self, client: &GpuProcess) -> bool {
         client.memory.is_some_and(|bytes| bytes > self.memory) || self.counts(client)
     }
 
     /// Why the GPU is busy, if it is, leaving out the excused processes and their memory.
-    pub fn reason(&self, usage: &Usage, is_excused: impl Fn(&Client) -> bool) -> Option<String> {
+    pub fn reason(&self, usage: &Usage, is_excused: impl Fn(&GpuProcess) -> bool) -> Option<String> {
         let (excused, others): (Vec<_>, Vec<_>) = usage.processes.iter().partition(|client| is_excused(client));
-        let users: Vec<_> = others.iter().filter(|client| self.blames(client)).collect();
+        let users: Vec<_> = others.iter().filter(|client| self.is_busy_with(client)).collect();
         if let Some((first, rest)) = users.split_first() {
             let more = if rest.is_empty() { String::new() } else { format!(" and {} more", rest.len()) };
             return Some(format!("in use by {}{more}", procfs::describe(first.pid)));

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 /// Why a CUDA call failed.
 #[derive(Debug, Serialize, Deserialize)]
-pub enum Failure {
+pub enum CudaError {
     /// The fault is the host's, so every card would fail too. The text's second line is the remedy.
     Host(String),
     /// The fault may be this card's alone.
@@ -34,7 +34,7 @@ pub struct Cuda {
 }
 
 impl Cuda {
-    pub fn load() -> Result<Cuda, Failure> {
+    pub fn load() -> Result<Cuda, CudaError> {
         // SAFETY: loading libcuda runs only its own initialisers.
         let library = unsafe { Library::new("libcuda.so.1") }.map_err(|_| bad_library("libcuda cannot be loaded"))?;
         // The library starts threads, so it is never unloaded.
@@ -54,12 +54,12 @@ impl Cuda {
     }
 
     /// Starts CUDA, and returns the first GPU that the mask shows.
-    pub fn first_device(&self) -> Result<CUdevice, Failure> {
+    pub fn first_device(&self) -> Result<CUdevice, CudaError> {
         // SAFETY: the call takes an integer.
         let code = unsafe { (self.init)(0) };
         // These codes are NOT_INITIALIZED, OPERATING_SYSTEM and UNKNOWN.
         if matches!(code, 3 | 304 | 999) {
-            return Err(Failure::Host(format!(
+            return Err(CudaError::Host(format!(
                 "CUDA cannot start on this host (CUDA error {code})\nSee `dmesg`. After a suspend or a driver fault, \
                  reload the nvidia_uvm module or reboot."
             )));
@@ -71,7 +71,7 @@ impl Cuda {
         Ok(device)
     }
 
-    pub fn device_count(&self) -> Result<usize, Failure> {
+    pub fn device_count(&self) -> Result<usize, CudaError> {
         let mut count = 0;
         // SAFETY: the pointer is to a local of the type asked for.
         check(unsafe { (self.device_count)(&mut count) })?;
@@ -79,7 +79,7 @@ impl Cuda {
     }
 
     /// The device's UUID as 32 hex digits. Only the newer call tells a MIG slice from its card.
-    pub fn uuid(&self, device: CUdevice) -> Result<String, Failure> {
+    pub fn uuid(&self, device: CUdevice) -> Result<String, CudaError> {
         let ask = |name| {
             let mut uuid = CUuuid { bytes: [0; 16] };
             // SAFETY: both calls have this signature, and the pointer is to a local of the type asked for.
@@ -89,11 +89,11 @@ impl Cuda {
             }
             Ok(uuid.bytes.iter().map(|byte| format!("{byte:02x}")).collect())
         };
-        ask("cuDeviceGetUuid_v2").or_else(|_: Failure| ask("cuDeviceGetUuid"))
+        ask("cuDeviceGetUuid_v2").or_else(|_: CudaError| ask("cuDeviceGetUuid"))
     }
 
     /// Opens the smallest possible context on the device.
-    pub fn open(&self, device: CUdevice) -> Result<Context<'_>, Failure> {
+    pub fn open(&self, device: CUdevice) -> Result<Context<'_>, CudaError> {
         let mut handle = std::ptr::null_mut();
         // SAFETY: the pointer is to a local of the type asked for.
         check(unsafe { (self.create_context)(&mut handle, 0, device) })?;
@@ -124,35 +124,35 @@ impl Drop for Context<'_> {
 ///
 /// # Safety
 /// `F` must be the function's own type.
-unsafe fn function<F: Copy>(library: &'static Library, name: &str) -> Result<F, Failure> {
+unsafe fn function<F: Copy>(library: &'static Library, name: &str) -> Result<F, CudaError> {
     // SAFETY: the caller guarantees the type, and the library stays loaded.
     let found = unsafe { library.get::<F>(name.as_bytes()) };
     found.map(|function| *function).map_err(|_| bad_library(&format!("libcuda has no {name}")))
 }
 
-fn bad_library(why: &str) -> Failure {
-    Failure::Host(format!(
+fn bad_library(why: &str) -> CudaError {
+    CudaError::Host(format!(
         "{why}\nPut the driver's own libcuda.so.1 on the library path, ahead of any `stubs` or `compat` folder."
     ))
 }
 
 /// Turns CUDA's result code into a `Result`.
-fn check(code: u32) -> Result<(), Failure> {
+fn check(code: u32) -> Result<(), CudaError> {
     Err(match code {
         0 => return Ok(()),
-        2 => Failure::Occupied("out of memory (CUDA error 2)".to_owned()),
+        2 => CudaError::Occupied("out of memory (CUDA error 2)".to_owned()),
         34 => bad_library("the libcuda that was found is the CUDA toolkit's stub"),
         35 | 803 | 804 => bad_library(&format!("libcuda does not match the driver (CUDA error {code})")),
-        46 => Failure::Occupied("busy or unavailable (CUDA error 46)".to_owned()),
-        100 | 101 => Failure::NoDevice,
-        802 => Failure::Host(
+        46 => CudaError::Occupied("busy or unavailable (CUDA error 46)".to_owned()),
+        100 | 101 => CudaError::NoDevice,
+        802 => CudaError::Host(
             "this host is not ready for CUDA on any card (CUDA error 802)\nUsually the fabric manager is not \
              running: see `systemctl status nvidia-fabricmanager`."
                 .to_owned(),
         ),
-        805..=809 => Failure::Host(format!(
+        805..=809 => CudaError::Host(format!(
             "the MPS server does not serve this process (CUDA error {code})\nSee its log, in /var/log/nvidia-mps."
         )),
-        _ => Failure::Card(format!("CUDA error {code}")),
+        _ => CudaError::Card(format!("CUDA error {code}")),
     })
 }

@@ -98,7 +98,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::units::seeded())]
+        #![proptest_config(crate::units::proptest_config())]
 
         #[test]
         fn a_fuzzed_mask_shows_each_gpu_once_and_one_for_each_entry(mask in r"(([ +-]?[0-9]{0,2}|GPU-[07a-cé]{0,9}|\PC{0,3}),?){0,6}") {

@@ -159,7 +159,7 @@ pub struct Usage {
     pub memory: Option<u64>,
     /// On this GPU, `memory` stays high after a process has ended.
     pub counts_old_pages: bool,
-    pub processes: Vec<Client>,
+    pub processes: Vec<GpuProcess>,
     /// If true, a process can be on the GPU and not in `processes`. The list then cannot prove that the GPU is idle.
     pub may_hide_processes: bool,
     /// In percent. Read only for [`Detail::Full`].
@@ -177,7 +177,7 @@ impl Usage {
 
 /// A process on a GPU.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Client {
+pub struct GpuProcess {
     pub pid: i32,
     pub memory: Option<u64>,
     /// The process is in the driver's list of graphics processes.

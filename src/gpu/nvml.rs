@@ -25,7 +25,7 @@ use nvml_wrapper::error::NvmlError;
 use nvml_wrapper::{Device, Nvml};
 
 use super::nvml_calls::{self as calls, MemoryInfo, ProcessList, optional};
-use super::{Client, Detail, Gpu, Inventory, MAX_GPUS, PROHIBITED, Reading, Usage, Uuid, busy};
+use super::{Detail, Gpu, GpuProcess, Inventory, MAX_GPUS, PROHIBITED, Reading, Usage, Uuid, busy};
 use crate::sys;
 use crate::sys::procfs::{self, MemoryFiles};
 use crate::units::MIB;
@@ -200,14 +200,14 @@ impl OpenDevice<'_> {
 
         let known = std::mem::take(&mut self.listed);
         let files = MemoryFiles::default();
-        let mut processes: Vec<Client> = Vec::new();
+        let mut processes: Vec<GpuProcess> = Vec::new();
         for (id, memory) in computing.into_iter().chain(&drawing) {
             let identity = known.get(id).copied().unwrap_or_else(|| identify(*id, &files));
             self.listed.insert(*id, identity);
             let ClientIdentity { pid, is_mps_server } = identity;
             let draws = drawing.iter().any(|(other, _)| other == id);
             if !processes.iter().any(|client| client.pid == pid) {
-                processes.push(Client { pid, memory: *memory, draws, is_mps_server });
+                processes.push(GpuProcess { pid, memory: *memory, draws, is_mps_server });
             }
         }
 

@@ -129,7 +129,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::units::seeded())]
+        #![proptest_config(crate::units::proptest_config())]
 
         #[test]
         fn a_fuzzed_list_is_refused_or_reads_back(list in r"([0-9]{1,3}|[,: -]|GPU-|\PC){0,8}") {

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow, bail};
 
-use super::cuda::{Cuda, Failure};
+use super::cuda::{Cuda, CudaError};
 use super::{Uuid, mask};
 use crate::sys::fork::{Channel, Helper, set_helper_variable};
 use crate::units;
@@ -34,8 +34,8 @@ impl Touch {
         self.helper.has_reply_by(Instant::now()) && self.receive_reply().is_err()
     }
 
-    fn receive_reply(&mut self) -> Result<(), Failure> {
-        let reply = self.helper.channel.receive().unwrap_or(Err(Failure::Card("libcuda crashed".to_owned())));
+    fn receive_reply(&mut self) -> Result<(), CudaError> {
+        let reply = self.helper.channel.receive().unwrap_or(Err(CudaError::Card("libcuda crashed".to_owned())));
         self.is_open = reply.is_ok();
         reply
     }
@@ -61,10 +61,10 @@ pub fn open(gpus: &[Uuid], timeout: Duration) -> Result<Vec<TouchResult>> {
         }
         match touch.receive_reply() {
             Ok(()) => Ok(TouchResult::Open(touch)),
-            Err(Failure::Card(why)) => Ok(TouchResult::Failed(why)),
-            Err(Failure::NoDevice) => Ok(TouchResult::Failed("CUDA does not find it".to_owned())),
-            Err(Failure::Occupied(why)) => Ok(TouchResult::Occupied(why)),
-            Err(Failure::Host(why)) => Err(impossible(&why)),
+            Err(CudaError::Card(why)) => Ok(TouchResult::Failed(why)),
+            Err(CudaError::NoDevice) => Ok(TouchResult::Failed("CUDA does not find it".to_owned())),
+            Err(CudaError::Occupied(why)) => Ok(TouchResult::Occupied(why)),
+            Err(CudaError::Host(why)) => Err(impossible(&why)),
         }
     };
     let touches = gpus.iter().map(Touch::start).collect::<Result<Vec<_>>>()?;
@@ -78,7 +78,7 @@ pub fn check_possible(timeout: Duration) -> Result<()> {
         channel.send(&started.map(|_device| ()));
     })?;
     if helper.has_reply_by(Instant::now() + timeout)
-        && let Some(Err(Failure::Host(why))) = helper.channel.receive::<Result<(), Failure>>()
+        && let Some(Err(CudaError::Host(why))) = helper.channel.receive::<Result<(), CudaError>>()
     {
         return Err(impossible(&why));
     }
@@ -108,7 +108,7 @@ fn serve(channel: &Channel, gpu: &Uuid) {
     set_helper_variable(channel, "CUDA_DEVICE_MAX_CONNECTIONS", "1");
     let result = Cuda::load().and_then(|cuda| {
         let _context = cuda.open(cuda.first_device()?)?;
-        channel.send(&Ok::<(), Failure>(()));
+        channel.send(&Ok::<(), CudaError>(()));
         channel.receive::<()>();
         Ok(())
     });

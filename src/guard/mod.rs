@@ -14,7 +14,7 @@ use jiff::{SignedDuration, Timestamp};
 pub use sightings::Sightings;
 
 use crate::config::Config;
-use crate::gpu::{Client, Detail, Driver, Gpu, Usage, Uuid};
+use crate::gpu::{Detail, Driver, Gpu, GpuProcess, Usage, Uuid};
 use crate::job::{JobProcesses, Membership, ProcessTable};
 use crate::ledger::{Holder, Ledger, Reservation};
 use crate::sys::process::ProcessId;
@@ -95,7 +95,7 @@ impl ReservedGpu<'_> {
         let since = LazyCell::new(|| self.surely_reserved_since());
         let mut intruders = Vec::new();
         for client in &self.usage.processes {
-            if !self.config.busy.blames(client) || self.is_in_a_job(client.pid) {
+            if !self.config.busy.is_busy_with(client) || self.is_in_a_job(client.pid) {
                 continue;
             }
             let stranger = self.check_is_stranger(client);
@@ -120,7 +120,7 @@ impl ReservedGpu<'_> {
     }
 
     /// Returns the process and its uid if it surely works for no job on the GPU. The error is the reason for doubt.
-    fn check_is_stranger(&self, client: &Client) -> Result<(ProcessId, u32), &'static str> {
+    fn check_is_stranger(&self, client: &GpuProcess) -> Result<(ProcessId, u32), &'static str> {
         if container::host_is_wsl() {
             return Err("under WSL the driver's pids cannot be trusted");
         }
@@ -161,7 +161,7 @@ impl ReservedGpu<'_> {
 
     /// Whether the driver's pids mean the same as ours. In a container it may give the host's pids, which do not.
     fn pids_are_ours(&self) -> bool {
-        procfs::is_ours() && !procfs::in_container()
+        procfs::shows_our_pids() && !procfs::in_container()
     }
 
     /// Whether a process that has the GPU's flock belongs to one of its jobs. A process that has gone counts too.
@@ -175,8 +175,8 @@ impl ReservedGpu<'_> {
 
     /// Since when all the reservations on the GPU have surely been in place. The error is the reason for doubt.
     fn surely_reserved_since(&self) -> Result<ReservedSince, &'static str> {
-        let lockers = self.ledger.lockers(self.uuid);
-        if !lockers.iter().all(|pid| self.locks_for_a_job(*pid)) {
+        let flock_pids = self.ledger.flock_pids(self.uuid);
+        if !flock_pids.iter().all(|pid| self.locks_for_a_job(*pid)) {
             return Err("the GPU is also locked with no reservation, as by flock(1)");
         }
         let mut since = ReservedSince { time: Timestamp::MIN, ticks: 0 };
@@ -192,7 +192,7 @@ impl ReservedGpu<'_> {
             }
             let keeper = label
                 .and_then(|label| label.keeper_pid)
-                .filter(|pid| lockers.contains(pid))
+                .filter(|pid| flock_pids.contains(pid))
                 .and_then(|pid| self.table.get(pid))
                 .filter(|keeper| keeper.owner() == Some(holder.owner))
                 .ok_or("a reservation there has no keeper that holds the lock")?;

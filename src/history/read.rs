@@ -58,7 +58,7 @@ impl History {
             match HistoryFile::all_in(dir) {
                 Err(error) if error.kind() == ErrorKind::NotFound || !self.is_configured => {}
                 files => {
-                    let advice = || format!("check history_dir in the settings: cannot read {}", text::path(dir));
+                    let advice = || format!("check history_dir in the settings: cannot read {}", text::show_path(dir));
                     all.extend(files.with_context(advice)?);
                 }
             }
@@ -112,7 +112,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::units::seeded())]
+        #![proptest_config(crate::units::proptest_config())]
 
         #[test]
         fn a_fuzzed_line_spoils_no_other(edits in prop::collection::vec(any::<(Index, u8)>(), 0..4), cut in any::<Index>()) {

@@ -11,9 +11,9 @@ use std::cell::OnceCell;
 use std::collections::HashSet;
 
 pub use process_table::ProcessTable;
-pub use tracker::Tracker;
+pub use tracker::JobTracker;
 
-use crate::gpu::{BusyRule, Client, Usage};
+use crate::gpu::{BusyRule, GpuProcess, Usage};
 use crate::ledger::{Id, Kind, Ledger, Reservation, Stage, compat};
 use crate::sys::moment::Moment;
 use crate::sys::process::ProcessId;
@@ -117,10 +117,10 @@ impl JobProcesses {
 
     /// Whether the process keeps this hold's locks.
     pub fn is_anchor(&self, process: &ProcessInfo) -> bool {
-        process.stat.name == "gpulock-anchor" && process.owner() == Some(self.owner) && self.has_the_lifeline(process)
+        process.stat.name == "gpulock-anchor" && process.owner() == Some(self.owner) && self.holds_lifeline(process)
     }
 
-    pub fn has_the_lifeline(&self, process: &ProcessInfo) -> bool {
+    pub fn holds_lifeline(&self, process: &ProcessInfo) -> bool {
         self.lifeline.is_some_and(|lifeline| process.lifelines().contains(&lifeline))
     }
 
@@ -159,7 +159,7 @@ impl JobProcesses {
     fn carries_id_or_lifeline(&self, process: &ProcessInfo) -> bool {
         let is_owners = process.owner() == Some(self.owner);
         let has_id = || process.job_ids().is_some_and(|ids| ids.contains(&self.id));
-        ((is_owners || process.is_in_container()) && has_id()) || (is_owners && self.has_the_lifeline(process))
+        ((is_owners || process.is_in_container()) && has_id()) || (is_owners && self.holds_lifeline(process))
     }
 
     /// The job's live processes among these pids, oldest first.
@@ -195,19 +195,19 @@ pub fn is_helper(process: &ProcessInfo) -> bool {
 
 /// Whether a job is, or may be, on a GPU. `touches` are the pids of its touch contexts, which do not count as use.
 pub fn may_use(rule: &BusyRule, usage: &Usage, touches: &[i32], membership: impl Fn(i32) -> Membership) -> bool {
-    let is_touch = |client: &Client| touches.contains(&client.pid);
-    let is = |client: &Client, wanted| !is_touch(client) && membership(client.pid) == wanted;
+    let is_touch = |client: &GpuProcess| touches.contains(&client.pid);
+    let is = |client: &GpuProcess, wanted| !is_touch(client) && membership(client.pid) == wanted;
 
     // In a container, the driver may list the touch under its pid on the host. So if the touch is not in the list,
     // one unknown process is taken to be the touch.
     let has_unlisted_touch = !touches.is_empty() && !usage.processes.iter().any(is_touch);
-    let could_be_touch = |client: &&Client| rule.counts(client) && is(client, Membership::Unknown);
+    let could_be_touch = |client: &&GpuProcess| rule.counts(client) && is(client, Membership::Unknown);
     let assumed_touch =
         if has_unlisted_touch { usage.processes.iter().find(could_be_touch).map(|client| client.pid) } else { None };
 
     // An MPS server is never an outsider, because it may be working for clients that the driver does not list.
-    let is_outsider = |client: &Client| !client.is_mps_server && is(client, Membership::Outside);
-    let is_excused = |client: &Client| is_touch(client) || Some(client.pid) == assumed_touch || is_outsider(client);
+    let is_outsider = |client: &GpuProcess| !client.is_mps_server && is(client, Membership::Outside);
+    let is_excused = |client: &GpuProcess| is_touch(client) || Some(client.pid) == assumed_touch || is_outsider(client);
     // One of the job's own processes counts as use even if it only draws.
     usage.may_hide_processes
         || usage.processes.iter().any(|client| is(client, Membership::Inside))

@@ -14,16 +14,16 @@ use crate::sys::procfs::{self, FileId};
 /// Limits the search for new processes, so that it ends even on a host that forks faster than we can read.
 const MAX_ROUNDS: usize = 50;
 
-pub struct Tracker {
+pub struct JobTracker {
     pub job: JobProcesses,
     start: Moment,
     /// The processes that began before this moment have been looked at by `follow`.
     noted_until: Moment,
 }
 
-impl Tracker {
+impl JobTracker {
     /// A tracker for a job that begins now. It must be made before the command can start anything.
-    pub fn new(id: Id, kind: Kind, command: Option<ProcessId>, lifeline: Option<FileId>) -> Tracker {
+    pub fn new(id: Id, kind: Kind, command: Option<ProcessId>, lifeline: Option<FileId>) -> JobTracker {
         let start = Moment::now();
         let job = JobProcesses {
             id,
@@ -34,12 +34,12 @@ impl Tracker {
             is_traceable: true,
             has_container_client: OnceCell::new(),
         };
-        Tracker { job, start, noted_until: start }
+        JobTracker { job, start, noted_until: start }
     }
 
     /// A tracker for a job that began before this process did.
-    pub fn of(job: JobProcesses) -> Tracker {
-        Tracker { start: job.since, noted_until: job.since, job }
+    pub fn of(job: JobProcesses) -> JobTracker {
+        JobTracker { start: job.since, noted_until: job.since, job }
     }
 
     /// Adds the command, if it was started after the tracker was made.
@@ -77,7 +77,7 @@ impl Tracker {
     pub fn processes(&mut self) -> Vec<ProcessId> {
         let table = ProcessTable::default();
         let mut pids: Vec<_> = self.job.known.iter().map(|process| process.pid).collect();
-        pids.retain(|_| procfs::is_ours());
+        pids.retain(|_| procfs::shows_our_pids());
         let mut found = self.job.processes(&table, &pids);
         let mut from = self.start;
         // A process can fork and exit while we read, so go on until a round brings no new pid.

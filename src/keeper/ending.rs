@@ -8,7 +8,7 @@ use nix::sys::signal::Signal;
 
 use crate::config::Config;
 use crate::gpu::{Detail, Driver, Uuid};
-use crate::job::{JobProcesses, ProcessTable, Tracker, windows};
+use crate::job::{JobProcesses, JobTracker, ProcessTable, windows};
 use crate::ledger::{Cause, JobEvent, JobKey, Ledger, Order, Reservation, SigtermTurn, Stage};
 use crate::sys::process::{Process, ProcessId, refuses_our_signals};
 use crate::sys::procfs;
@@ -71,7 +71,7 @@ impl Ending {
     }
 
     /// Takes steps, and sleeps between them, until the job has gone.
-    pub fn run_to_end(&mut self, tracker: &mut Tracker, command: Option<&Process>, on_gpus: impl Fn() -> Vec<i32>) {
+    pub fn run_to_end(&mut self, tracker: &mut JobTracker, command: Option<&Process>, on_gpus: impl Fn() -> Vec<i32>) {
         while let Some((next, until)) = self.step(tracker, command, &on_gpus).waiting_for {
             if let Some(next) = next {
                 next.ends_by(Some(until));
@@ -82,7 +82,7 @@ impl Ending {
     /// Sends the signals that are due now. `on_gpus` gives the pids that are on the job's GPUs.
     pub fn step(
         &mut self,
-        tracker: &mut Tracker,
+        tracker: &mut JobTracker,
         command: Option<&Process>,
         on_gpus: impl FnOnce() -> Vec<i32>,
     ) -> Progress {
@@ -116,7 +116,7 @@ impl Ending {
             signal_and_continue(&process, signal);
         }
         // If /proc is missing or belongs to another namespace, the command is the only process that we can reach.
-        let unlisted = command.filter(|_| !procfs::is_ours());
+        let unlisted = command.filter(|_| !procfs::shows_our_pids());
         if let Some(command) = unlisted {
             signal_and_continue(command, signal);
         }
@@ -200,7 +200,7 @@ pub fn order_nested_to_end(ledger: &Ledger, job: JobKey, cause: Cause) {
 pub fn end_nested(ledger: &Ledger, job: JobKey, cause: Cause) -> Vec<JobProcesses> {
     let nested = ledger.holders_within(job).and_then(|nested| ledger.with_labels(nested)).unwrap_or_default();
     let runs = nested.iter().filter(|inner| !ledger.is_hold(inner));
-    let has_stand_in = |inner: &Reservation| matches!(ledger.take_sigterm_turn(&inner.holder), SigtermTurn::Anothers);
+    let has_stand_in = |inner: &Reservation| matches!(ledger.take_sigterm_turn(&inner.holder), SigtermTurn::Theirs);
     let (with_keeper, without_keeper): (Vec<_>, Vec<_>) =
         runs.partition(|inner| inner.holder.has_keeper || has_stand_in(inner));
     for inner in without_keeper {

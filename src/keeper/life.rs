@@ -19,7 +19,7 @@ use super::idle::IdleWatch;
 use super::preemption::PreemptionWatch;
 use crate::config::Config;
 use crate::history::Outcome;
-use crate::job::Tracker;
+use crate::job::JobTracker;
 use crate::ledger::{Cause, Claim, HEARTBEAT, JobEvent, JobKey, Kind, Ledger, Order};
 use crate::reserve::Grant;
 use crate::sys::fd::{self, earliest};
@@ -61,7 +61,7 @@ pub struct Keeper<'a> {
     claim: Claim,
     /// The command, or the process of a hold.
     process: &'a Process,
-    tracker: Tracker,
+    tracker: JobTracker,
     helpers: Helpers,
     history: HistoryWriter,
     idle_limit: Option<Duration>,
@@ -80,7 +80,7 @@ impl<'a> Keeper<'a> {
         config: &'a Config,
         mut grant: Grant,
         process: &'a Process,
-        tracker: Tracker,
+        tracker: JobTracker,
         helpers: Helpers,
         idle_limit: Option<Duration>,
         deadline: Option<Instant>,
@@ -360,7 +360,7 @@ impl<'a> Keeper<'a> {
         let fds: Vec<_> = on.iter().copied().chain([self.claim.bell()]).chain(self.helpers.fds()).collect();
         let next_plan = self.preemption.as_ref().map(PreemptionWatch::wake_at);
         fd::wait(&fds, earliest([until, next_plan, Some(self.next_beat), self.helpers.next_start()]));
-        if self.claim.empty_bell() {
+        if self.claim.was_rung() {
             if let Some(preemption) = &mut self.preemption {
                 preemption.note_ring();
             }

@@ -20,7 +20,7 @@ pub use ending::{GRACE, who_must_end};
 pub use stand_in::StandIn;
 
 use crate::config::Config;
-use crate::job::Tracker;
+use crate::job::JobTracker;
 use crate::ledger::{Cause, Id, Kind};
 use crate::reserve::Grant;
 use crate::sys::process::{Process, ProcessId};
@@ -34,7 +34,7 @@ const NAME: &std::ffi::CStr = c"gpulock-keeper";
 /// `idle_limit` is how long the GPUs may go unused: during a hold, or after a command's end.
 pub fn start(config: &Config, mut grant: Grant, process: &Process, idle_limit: Option<Duration>) -> Result<()> {
     let kind = grant.claim.label.kind;
-    let tracker = Tracker::new(grant.claim.id, kind, grant.claim.label.job.process(), grant.claim.job_lifeline_id());
+    let tracker = JobTracker::new(grant.claim.id, kind, grant.claim.label.job.process(), grant.claim.job_lifeline_id());
     grant.claim.begin(grant.time_limit);
     // Computed after `begin`, so that the job is never ended before the end time that other processes read.
     let deadline = grant.time_limit.map(|limit| Instant::now() + limit);
@@ -71,7 +71,7 @@ pub fn start(config: &Config, mut grant: Grant, process: &Process, idle_limit: O
 /// Starts a keeper for a job that has no GPU. This keeper only enforces the time limit.
 pub fn start_without_gpus(id: Id, process: &Process, limit: Duration) -> Result<()> {
     let deadline = Instant::now() + limit;
-    let mut tracker = Tracker::new(id, Kind::Run, ProcessId::of(process.pid), None);
+    let mut tracker = JobTracker::new(id, Kind::Run, ProcessId::of(process.pid), None);
     fork::detach(NAME, fork::KeptFds::of(process.fd()), || {
         if !job_ends_by(&mut tracker, process, deadline) {
             end_without_gpus(&mut tracker, process, Cause::TimeLimit);
@@ -81,7 +81,7 @@ pub fn start_without_gpus(id: Id, process: &Process, limit: Duration) -> Result<
 }
 
 /// Waits for the command, and then for the job's other processes. Returns false if the deadline comes first.
-fn job_ends_by(tracker: &mut Tracker, command: &Process, deadline: Instant) -> bool {
+fn job_ends_by(tracker: &mut JobTracker, command: &Process, deadline: Instant) -> bool {
     if !command.ends_by(Some(deadline)) {
         return false;
     }
@@ -94,6 +94,6 @@ fn job_ends_by(tracker: &mut Tracker, command: &Process, deadline: Instant) -> b
 }
 
 /// Ends a job that has no GPU, and returns once the job has gone.
-pub fn end_without_gpus(tracker: &mut Tracker, process: &Process, cause: Cause) {
+pub fn end_without_gpus(tracker: &mut JobTracker, process: &Process, cause: Cause) {
     ending::Ending::new(cause, Vec::new()).run_to_end(tracker, Some(process), Vec::new);
 }

@@ -76,7 +76,7 @@ fn find_preempting_user(ledger: &Ledger, job: JobKey) -> Result<Option<u32>> {
     };
     let Some(at) = plan.verdicts.iter().position(preempts_our_job) else { return Ok(None) };
     let waiter = &seen.entries[plan.entries[at]];
-    let is_ready = |label: &TicketLabel| label.watch.is_ready_to_preempt() || compat::never_says_it_is_ready(label);
+    let is_ready = |label: &TicketLabel| label.state.is_ready_to_preempt() || compat::never_says_it_is_ready(label);
     if waiter.label.as_ref().is_some_and(is_ready) {
         return Ok(Some(waiter.owner));
     }

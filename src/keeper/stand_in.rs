@@ -9,7 +9,7 @@ use nix::sys::signal::Signal;
 
 use super::ending::{self, Ending};
 use crate::config::Config;
-use crate::job::{JobProcesses, ProcessTable, Tracker};
+use crate::job::{JobProcesses, JobTracker, ProcessTable};
 use crate::ledger::{Cause, DRIVER_STEP, Ledger, Order, Reservation, SigtermTurn};
 use crate::sys::process::{Process, ProcessId};
 use crate::sys::{fork, procfs};
@@ -85,10 +85,10 @@ fn end_run(config: &Config, ledger: &Ledger, run: &Reservation, cause: Cause, jo
     ending::report_end_to_supervisor(ledger, run, cause);
     let nested = ending::end_nested(ledger, run.holder.key(), cause);
     let mut ending = Ending::for_owner(cause, nested, run.holder.owner);
-    ending.only_kills = matches!(turn, SigtermTurn::Anothers);
+    ending.only_kills = matches!(turn, SigtermTurn::Theirs);
     let gpus: Vec<_> = run.holder.claims.keys().cloned().collect();
     let command = run.label.as_ref().and_then(|label| label.job.process()).filter(|command| job.knows(*command));
     let command = command.and_then(ProcessId::open);
-    let mut tracker = Tracker::of(job);
+    let mut tracker = JobTracker::of(job);
     ending.run_to_end(&mut tracker, command.as_ref(), || ending::pids_on(config, &gpus));
 }

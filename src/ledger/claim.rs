@@ -15,8 +15,8 @@ use super::names::{self, ClaimName, JobLifelineNames};
 use super::orders::{Inbox, Order};
 use super::ownership::{is_written_only_by_owner, under_a_free_name};
 use super::{
-    Holder, Id, JobKey, Kind, Ledger, LockMode, Portion, ReservationLabel, compat, is_out_of_room, label_file,
-    lifeline, taken, unusable,
+    Holder, Id, JobKey, Kind, Ledger, LockMode, Portion, ReservationLabel, compat, folder_error, is_out_of_room,
+    label_file, lifeline, taken,
 };
 use crate::gpu::Uuid;
 use crate::sys::procfs::{self, FileId};
@@ -37,7 +37,7 @@ pub struct Bid {
 }
 
 /// The result of an attempt to claim GPUs.
-pub enum Claimed {
+pub enum ClaimResult {
     Won(Box<Claim>),
     /// Another process has this GPU's flock.
     Locked(Uuid),
@@ -84,7 +84,13 @@ struct GpuLock {
 
 impl Ledger {
     /// Takes every GPU or none, and never blocks (guarantee 5).
-    pub fn claim(&self, id: Id, parent: Option<&Holder>, bids: Vec<Bid>, label: ReservationLabel) -> Result<Claimed> {
+    pub fn claim(
+        &self,
+        id: Id,
+        parent: Option<&Holder>,
+        bids: Vec<Bid>,
+        label: ReservationLabel,
+    ) -> Result<ClaimResult> {
         label.check_size()?;
         let ancestors = parent.map(Holder::lineage).unwrap_or_default();
         ensure!(
@@ -119,13 +125,13 @@ impl Ledger {
         let claim = Claim { id, bids, label, files, locks, label_file, inbox: Inbox::default(), began: None };
         if may_keep {
             claim.write_label();
-            return Ok(Claimed::Won(Box::new(claim)));
+            return Ok(ClaimResult::Won(Box::new(claim)));
         }
-        Ok(Claimed::Crowded(claim.release(self)))
+        Ok(ClaimResult::Crowded(claim.release(self)))
     }
 
     /// Locks every GPU or none. The inner error is `Locked` or `Unlockable`, for the first GPU that failed.
-    fn lock_gpus(&self, parent: Option<Id>, bids: &[Bid]) -> Result<Result<Vec<GpuLock>, Claimed>> {
+    fn lock_gpus(&self, parent: Option<Id>, bids: &[Bid]) -> Result<Result<Vec<GpuLock>, ClaimResult>> {
         // Everyone locks in the same order, so that one of two overlapping attempts wins.
         let mut ordered: Vec<_> = bids.iter().collect();
         ordered.sort_by_key(|bid| &bid.gpu);
@@ -136,10 +142,10 @@ impl Ledger {
                 Ok(None) => continue,
                 // These are faults of the whole folder, and not of this GPU.
                 Err(error) if is_out_of_room(&error) || self.root.is_read_only() => return Err(error),
-                Err(error) => return Ok(Err(Claimed::Unlockable(bid.gpu.clone(), text::one_line(&error)))),
+                Err(error) => return Ok(Err(ClaimResult::Unlockable(bid.gpu.clone(), text::one_line(&error)))),
             };
             if !try_lock(&file, bid.lock)? {
-                return Ok(Err(Claimed::Locked(bid.gpu.clone())));
+                return Ok(Err(ClaimResult::Locked(bid.gpu.clone())));
             }
             locks.push(GpuLock { file, is_for_share: bid.portion.shared });
         }
@@ -166,7 +172,7 @@ impl Ledger {
             for name in job_names.both().into_iter().chain(&claim_names) {
                 self.held.owned_by(sys::uid()).remove(name);
             }
-            unusable("write in", &self.held.path_of(""), errno)
+            folder_error("write in", &self.held.path_of(""), errno)
         })?;
         Ok(ClaimFiles { claim_names, job_names, keeper_end, job_end: Some(job_end), job_watch, marks_name, marks })
     }
@@ -238,7 +244,7 @@ impl Claim {
     }
 
     /// Reads what was written to the keeper's lifeline. Returns whether anyone had rung.
-    pub fn empty_bell(&mut self) -> bool {
+    pub fn was_rung(&mut self) -> bool {
         self.inbox.read(&self.files.keeper_end)
     }
 

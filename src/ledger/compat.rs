@@ -160,7 +160,7 @@ pub fn never_says_it_is_ready(label: &TicketLabel) -> bool {
 /// Rings the waiters that can start now. The caller is a waiter that is behind an earlier request of its own user.
 ///
 /// A first waiter of 0.2 does not know that rule. It sets GPUs aside for the caller, and rings nobody else.
-pub fn ring_for_planner_of_0_2<'a>(ledger: &Ledger, served: impl Iterator<Item = &'a Place>) -> Result<()> {
+pub fn ring_for_first_waiter_of_0_2<'a>(ledger: &Ledger, served: impl Iterator<Item = &'a Place>) -> Result<()> {
     for place in served.filter(|place| !is_0_1(place)) {
         ledger.ring_waiter(place)?;
     }

@@ -40,7 +40,7 @@ impl Ledger {
     }
 
     /// Every process that has the GPU's flock. /proc/locks names only the process that took it, which may be gone.
-    pub fn lockers(&self, gpu: &Uuid) -> Vec<i32> {
+    pub fn flock_pids(&self, gpu: &Uuid) -> Vec<i32> {
         let name = names::lockfile(gpu);
         let Ok(stat) = self.root.stat(&name) else { return Vec::new() };
         procfs::pids().into_iter().filter(|pid| procfs::has_flock(*pid, &name, (stat.st_dev, stat.st_ino))).collect()

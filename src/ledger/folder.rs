@@ -13,7 +13,7 @@ use nix::sys::stat::{self, Mode};
 use nix::sys::statvfs::{FsFlags, fstatvfs};
 use nix::unistd::{self, UnlinkatFlags};
 
-use super::{Id, names, unusable};
+use super::{Id, folder_error, names};
 use crate::sys;
 
 /// The mode of a folder in which everyone can add files, and remove only their own.
@@ -59,7 +59,7 @@ impl Folder {
                 DirBuilder::new().mode(STICKY).create(&path)
             });
             match made {
-                Err(error) if !path.is_dir() => return Err(unusable("create", &path, error)),
+                Err(error) if !path.is_dir() => return Err(folder_error("create", &path, error)),
                 _ => opened = open(OFlag::O_NOFOLLOW),
             }
         }
@@ -82,7 +82,7 @@ impl Folder {
         if if_missing == IfMissing::Create && matches!(opened, Err(Errno::ENOENT)) {
             match without_umask(|| stat::mkdirat(self.fd()?, name, Mode::from_bits_truncate(mode))) {
                 Ok(()) | Err(Errno::EEXIST) => opened = self.open(name, AS_FOLDER),
-                Err(errno) => return Err(unusable("create", &path, errno)),
+                Err(errno) => return Err(folder_error("create", &path, errno)),
             }
         }
         if matches!(opened, Err(Errno::ENOTDIR | Errno::ELOOP)) {
@@ -95,7 +95,7 @@ impl Folder {
         match opened {
             Ok(file) => Ok(Folder { file: Some(file), path, mode }),
             Err(Errno::ENOENT) if if_missing == IfMissing::ReadAsEmpty => Ok(Folder { file: None, path, mode }),
-            Err(errno) => Err(unusable("open", &path, errno)),
+            Err(errno) => Err(folder_error("open", &path, errno)),
         }
     }
 
@@ -143,7 +143,7 @@ impl Folder {
 
     pub fn give_to_root(&self) -> Result<()> {
         let Some(file) = &self.file else { return Ok(()) };
-        give_to_root(file, self.mode).map_err(|error| unusable("take over", &self.path, error))
+        give_to_root(file, self.mode).map_err(|error| folder_error("take over", &self.path, error))
     }
 
     /// The names in the folder. There are none if it does not exist.
@@ -153,7 +153,7 @@ impl Folder {
             let entries = Dir::openat(fd, ".", AS_FOLDER, Mode::empty())?.into_iter();
             entries.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned())).collect::<nix::Result<_>>()
         };
-        list().map_err(|errno| unusable("list", &self.path, errno))
+        list().map_err(|errno| folder_error("list", &self.path, errno))
     }
 
     pub fn open(&self, name: &str, flags: OFlag) -> nix::Result<File> {

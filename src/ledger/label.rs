@@ -182,7 +182,8 @@ pub struct WaitState {
     /// When an idle GPU was first kept for this waiter.
     pub kept_since: Option<Duration>,
     /// The waiter knows that GPUs are kept for it now, and checks them on each heartbeat.
-    pub minds_kept_gpus: bool,
+    #[serde(rename = "minds_kept_gpus")]
+    pub watches_kept_gpus: bool,
     pub has_driver_trouble: bool,
     /// When the waiter last made sure that only preemptible jobs are in its way.
     pub ready_to_preempt: Option<Duration>,
@@ -212,8 +213,8 @@ pub struct TicketLabel {
     pub want: Want,
     pub share: Option<f64>,
     pub terms: Option<Terms>,
-    #[serde(default)]
-    pub watch: WaitState,
+    #[serde(default, rename = "watch")]
+    pub state: WaitState,
 }
 
 impl TicketLabel {

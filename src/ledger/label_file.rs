@@ -100,7 +100,7 @@ mod tests {
     const LINE: &str = r#"{"job":{"pid":7,"pid_namespace":1,"command":"sh","note":null,"queued":"2026-01-01T00:00:00Z"},"want":{"gpus":["GPU-1"],"count":1,"rule":0,"busy":[]},"share":0.5}"#;
 
     proptest! {
-        #![proptest_config(crate::units::seeded())]
+        #![proptest_config(crate::units::proptest_config())]
 
         #[test]
         fn a_torn_line_leaves_the_one_before_it(cut in 0..LINE.len()) {

@@ -17,7 +17,7 @@ use serde::de::DeserializeOwned;
 
 use super::folder::Folder;
 use super::names::DRAFT_LIFELINE;
-use super::{Id, unusable};
+use super::{Id, folder_error};
 
 /// The mode of a lifeline. Only the owner can read it, and so keep it alive. The sticky bit stops systemd-tmpfiles from
 /// deleting it when it is old.
@@ -61,7 +61,7 @@ impl Folder {
     /// Makes a lifeline that is alive from the moment that it has its name.
     pub fn publish_lifeline(&self, name: &str, mode: u32) -> Result<File> {
         let draft = format!("{DRAFT_LIFELINE}{}", Id::new()?);
-        let to_error = |errno: Errno| unusable("write in", &self.path_of(""), errno);
+        let to_error = |errno: Errno| folder_error("write in", &self.path_of(""), errno);
         for _ in 0..MAX_PUBLISH_TRIES {
             match self.try_to_publish(&draft, name, mode) {
                 // Until the draft is open it looks dead, so another process may have removed it.
@@ -101,7 +101,7 @@ impl Folder {
             }
             // These errors say nothing about the file, so they must not be taken for the owner's death.
             Err(errno @ (Errno::EMFILE | Errno::ENFILE | Errno::ENOMEM | Errno::EIO | Errno::EINTR)) => {
-                Err(unusable("open", &self.path_of(name), errno))
+                Err(folder_error("open", &self.path_of(name), errno))
             }
             Err(_) => Ok(Probe::Missing),
         }

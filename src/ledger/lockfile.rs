@@ -9,7 +9,7 @@ use nix::errno::Errno;
 use nix::fcntl::OFlag;
 
 use super::folder::{Folder, give_to_root};
-use super::{Id, Ledger, names, unusable};
+use super::{Id, Ledger, folder_error, names};
 use crate::gpu::Uuid;
 use crate::sys::procfs;
 
@@ -28,7 +28,7 @@ impl LockMode {
     ///
     /// It is shared only to join other shares. The first share locks exclusively and changes to shared afterwards, so
     /// that a plain `flock --shared` keeps it out.
-    pub fn beside(taken: u64) -> LockMode {
+    pub fn for_parts_taken(taken: u64) -> LockMode {
         if taken > 0 { LockMode::Shared } else { LockMode::Exclusive }
     }
 }
@@ -99,7 +99,7 @@ impl Ledger {
         if file.metadata()?.nlink() > 1 {
             bail!("{} is a hard link to another file\nRemove it, then try again.", path.display());
         }
-        give_to_root(&file, LOCKFILE_MODE).map_err(|error| unusable("take over", &path, error))
+        give_to_root(&file, LOCKFILE_MODE).map_err(|error| folder_error("take over", &path, error))
     }
 
     /// Whether the GPU's flock is taken. This tries the lock and gives it straight back, so it is only for a waiter
@@ -112,7 +112,7 @@ impl Ledger {
     /// The GPUs among these whose lockfile is locked. Each comes with the pid that took the lock, if that is known.
     ///
     /// Trying a lock could make someone's `flock -n` fail, so that is done only where /proc/locks cannot tell.
-    pub fn locked(&self, gpus: &[&Uuid]) -> Vec<(Uuid, Option<i32>)> {
+    pub fn locked_gpus(&self, gpus: &[&Uuid]) -> Vec<(Uuid, Option<i32>)> {
         let flocks = std::cell::LazyCell::new(procfs::flocks);
         let if_locked = |gpu: &Uuid| {
             let file = self.root.open(&names::lockfile(gpu), OFlag::O_RDONLY).ok()?;
@@ -145,6 +145,6 @@ fn open_or_create(folder: &Folder, name: &str) -> Result<File> {
             "{} is not a plain file, so it cannot serve as a lockfile\nRemove it, then run `sudo gpulock setup`.",
             folder.path_of(name).display()
         ),
-        Err(errno) => Err(unusable("open", &folder.path_of(name), errno)),
+        Err(errno) => Err(folder_error("open", &folder.path_of(name), errno)),
     }
 }

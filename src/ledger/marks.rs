@@ -102,7 +102,7 @@ pub enum SigtermTurn {
     /// We send it. The turn is ours while this file is open. There is no file if the job has no marks.
     Ours(Option<File>),
     /// Another process sends it.
-    Anothers,
+    Theirs,
 }
 
 impl SigtermTurn {
@@ -110,7 +110,7 @@ impl SigtermTurn {
     pub fn fd(&self) -> Option<BorrowedFd<'_>> {
         match self {
             SigtermTurn::Ours(file) => file.as_ref().map(AsFd::as_fd),
-            SigtermTurn::Anothers => None,
+            SigtermTurn::Theirs => None,
         }
     }
 }
@@ -125,7 +125,7 @@ impl Ledger {
     /// Two processes that end one job would each send SIGTERM. Many programs take the second for "skip the checkpoint".
     pub fn take_sigterm_turn(&self, holder: &Holder) -> SigtermTurn {
         match self.marks_file(holder) {
-            Some(MarksFile(file)) if matches!(try_lock(&file, LockMode::Exclusive), Ok(false)) => SigtermTurn::Anothers,
+            Some(MarksFile(file)) if matches!(try_lock(&file, LockMode::Exclusive), Ok(false)) => SigtermTurn::Theirs,
             marks => SigtermTurn::Ours(marks.map(|marks| marks.0)),
         }
     }

@@ -35,7 +35,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, anyhow, bail};
 
 pub use cause::Cause;
-pub use claim::{Bid, Claim, Claimed};
+pub use claim::{Bid, Claim, ClaimResult};
 pub use holders::{Holder, taken};
 pub use id::{Id, JobKey};
 pub use label::{JobLabel, Kind, ReservationLabel, Terms, TicketLabel, TimeLimit, Variables, WaitState, Want};
@@ -166,10 +166,10 @@ const REMEDIES: &str =
     "Run `sudo gpulock setup` once, or set GPULOCK_DIR to one local folder that every user of this host uses.";
 
 /// The error for a failed `action` on a path in the lock folder. Its second line says what to do.
-pub fn unusable(action: &str, path: &Path, error: impl Into<std::io::Error>) -> anyhow::Error {
+pub fn folder_error(action: &str, path: &Path, error: impl Into<std::io::Error>) -> anyhow::Error {
     use nix::errno::Errno;
     let error: std::io::Error = error.into();
-    let cause = format!("cannot {action} {}: {error}", text::path(path));
+    let cause = format!("cannot {action} {}: {error}", text::show_path(path));
     let remedy = match error.raw_os_error().map(Errno::from_raw) {
         Some(Errno::ENOSPC | Errno::EDQUOT) => return OutOfRoom(cause).into(),
         Some(Errno::EMFILE | Errno::ENFILE) => "Raise `ulimit -n`.",

@@ -292,7 +292,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::units::seeded())]
+        #![proptest_config(crate::units::proptest_config())]
 
         #[test]
         fn a_claim_reads_back_with_or_without_later_fields(claim in claims(), later in r"(\.[a-k0-9]{0,5}){0,2}") {

@@ -13,6 +13,10 @@ use crate::sys::procfs;
 use crate::text;
 use crate::units::WHOLE;
 
+const UNAVAILABLE: &str = "unavailable, ";
+const LOCKED_BY: &str = "locked by ";
+const UNKNOWN_PROCESS: &str = "another process";
+
 /// A number that is equal for two requests that call the same GPUs busy. `excused` is the process that a hold is for.
 pub fn busy_rule_id(rule: &BusyRule, excused: Option<i32>) -> u64 {
     fingerprint(&(rule.memory, &rule.ignore, excused))
@@ -38,12 +42,22 @@ impl Obstacle {
 
     /// `by` is the pid that took the lock, if that is known.
     pub fn locked(gpu: &Uuid, by: Option<i32>, lasting_from: Duration) -> Obstacle {
-        let process = by.map_or("another process".to_owned(), procfs::describe);
-        Obstacle::new(ObstacleKind::Locked, gpu, format!("locked by {process}"), lasting_from)
+        let process = by.map_or(UNKNOWN_PROCESS.to_owned(), procfs::describe);
+        Obstacle::new(ObstacleKind::Locked, gpu, format!("{LOCKED_BY}{process}"), lasting_from)
     }
 
     pub fn failing(gpu: &Uuid, why: &str, lasting_from: Duration) -> Obstacle {
-        Obstacle::new(ObstacleKind::Failing, gpu, format!("unavailable, {why}"), lasting_from)
+        Obstacle::new(ObstacleKind::Failing, gpu, format!("{UNAVAILABLE}{why}"), lasting_from)
+    }
+
+    /// Whether it is a lock whose process has not been found.
+    pub fn is_lock_of_unknown_process(&self) -> bool {
+        self.why.strip_prefix(LOCKED_BY) == Some(UNKNOWN_PROCESS)
+    }
+
+    /// The driver's error, for a failing card.
+    pub fn driver_error(&self) -> &str {
+        self.why.strip_prefix(UNAVAILABLE).unwrap_or(&self.why)
     }
 
     fn new(kind: ObstacleKind, gpu: &Uuid, why: String, lasting_from: Duration) -> Obstacle {
@@ -78,8 +92,8 @@ pub struct Excess {
     /// Used by anything else.
     pub other: u64,
     /// How much of `overuse` ends with the preemptible shares.
-    #[serde(default)]
-    pub yielding: u64,
+    #[serde(default, rename = "yielding")]
+    pub preemptible: u64,
 }
 
 impl Excess {

@@ -54,7 +54,7 @@ impl Reservation {
     }
 
     /// The parts that this reservation counts towards a user's max_gpus_per_user.
-    pub fn counted_for(&self, user: u32) -> u64 {
+    pub fn parts_towards_cap(&self, user: u32) -> u64 {
         let counts = self.holder.owner == user && self.holder.parent.is_none() && !self.is_preemptible();
         if counts { self.holder.claims.values().map(|portion| portion.parts).sum() } else { 0 }
     }

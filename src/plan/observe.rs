@@ -259,7 +259,7 @@ fn last_served(ledger: &Ledger, entries: &[QueueEntry]) -> BTreeMap<u32, Duratio
 fn published_obstacles(entries: &[QueueEntry]) -> HashMap<ObstacleKey, Obstacle> {
     let mut obstacles = HashMap::new();
     for label in entries.iter().rev().filter(|entry| entry.is_awake).flat_map(|entry| &entry.label) {
-        for obstacle in &label.watch.obstacles {
+        for obstacle in &label.state.obstacles {
             obstacles.insert(key(obstacle, label.want.rule), obstacle.clone());
         }
     }

@@ -26,7 +26,7 @@ pub fn reason(seen: &Observation, plan: &Plan, at: usize, gpus: &[Gpu]) -> Strin
     let entry = &seen.entries[at];
     let verdict = plan.entries.binary_search(&at).ok().map(|at| &plan.verdicts[at]);
     let words = match (&entry.label, verdict) {
-        (Some(label), _) if label.watch.has_driver_trouble => DRIVER_TROUBLE.to_owned(),
+        (Some(label), _) if label.state.has_driver_trouble => DRIVER_TROUBLE.to_owned(),
         (Some(label), Some(Verdict::Wait(wait))) if wait.is_over_cap => over_cap(label, wait),
         (Some(label), Some(Verdict::Wait(wait))) => Causes { seen, plan, gpus, label, wait }.main_cause(),
         (None, _) if entry.place.is_bare() => "the lock folder has no room for its description".to_owned(),

@@ -113,7 +113,7 @@ impl Observation {
             choices,
             is_in_order: terms.is_none_or(|terms| terms.is_in_order),
             time_limit: terms.and_then(|terms| terms.time_limit),
-            kept_since: label.and_then(|label| label.watch.kept_since),
+            kept_since: label.and_then(|label| label.state.kept_since),
             asked_by: terms.map(|terms| terms.asked_by.clone()).unwrap_or_default(),
             wants_arrival_order: compat::needs_arrival_order(place)
                 || terms.is_some_and(|terms| terms.order == QueueOrder::Arrival),
@@ -142,7 +142,7 @@ impl Observation {
             gpu,
             parts,
             excess: excess.total(),
-            preemptible_excess: excess.yielding.min(excess.total()),
+            preemptible_excess: excess.preemptible.min(excess.total()),
             obstacle,
             cost,
             is_preferred,

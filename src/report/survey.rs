@@ -9,7 +9,7 @@ use super::queue;
 use super::snapshot::{self, GpuState, Lingerer, OutOfReach, ReservationState, Snapshot};
 use crate::config::Config;
 use crate::exit::Stop;
-use crate::gpu::{Client, Detail, Driver, Gpu, Usage, Uuid, WhileWaiting};
+use crate::gpu::{Detail, Driver, Gpu, GpuProcess, Usage, Uuid, WhileWaiting};
 use crate::job::{self, JobProcesses, Membership, ProcessTable};
 use crate::ledger::{Id, Kind, Ledger, Portion, Reservation, Stage};
 use crate::sys::process::ProcessId;
@@ -74,7 +74,7 @@ impl Snapshot {
             .collect();
         let pids = std::cell::LazyCell::new(procfs::pids);
         let unclaimed = usage.keys().filter(|gpu| !reservations.iter().any(|r| r.holder.claims.contains_key(gpu)));
-        let flocks = ledger.locked(&unclaimed.collect::<Vec<_>>());
+        let flocks = ledger.locked_gpus(&unclaimed.collect::<Vec<_>>());
         let mut rows = Vec::new();
         for gpu in &gpus {
             let usage = gpu.uuid.as_ref().and_then(|uuid| usage.remove(uuid));
@@ -148,7 +148,7 @@ fn portion_of(gpu: &Gpu, reservation: &Reservation) -> Option<Portion> {
 /// One process on a GPU. `here` has that GPU's reservations, innermost first.
 fn process_row(
     config: &Config,
-    client: &Client,
+    client: &GpuProcess,
     here: &[&Holding],
     table: &ProcessTable,
     flock: Option<PlainFlock>,
@@ -156,7 +156,7 @@ fn process_row(
     let pid = client.pid;
     let owner =
         here.iter().find(|holding| holding.reservation.touch_pids().contains(&pid) || holding.job.includes(table, pid));
-    let outside = if owner.is_some() || !config.busy.blames(client) {
+    let outside = if owner.is_some() || !config.busy.is_busy_with(client) {
         Some(false)
     } else if flock.is_none() && here.iter().all(|holding| holding.job.membership(table, pid) == Membership::Outside) {
         Some(true)

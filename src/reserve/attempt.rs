@@ -12,7 +12,7 @@ use super::obstacles::ObstacleFinder;
 use super::scope::Scope;
 use super::waiter::Waiter;
 use crate::gpu::Uuid;
-use crate::ledger::{Bid, Claim, Claimed, JobKey, LockMode, Place, Portion, ReservationLabel, SHORT_STEP};
+use crate::ledger::{Bid, Claim, ClaimResult, JobKey, LockMode, Place, Portion, ReservationLabel, SHORT_STEP};
 use crate::plan::planner::{self, Choice, ObstacleState, Verdict, WaitVerdict};
 use crate::plan::{Observation, Plan};
 use crate::text;
@@ -164,23 +164,23 @@ impl Attempt<'_, '_> {
         let scope = self.scope;
         let bid = |choice: &Choice| {
             let gpu = plan.gpus[choice.gpu].clone();
-            let lock = LockMode::beside(seen.taken(&gpu));
+            let lock = LockMode::for_parts_taken(seen.taken(&gpu));
             let portion = Portion { parts: choice.parts, shared: self.waiter.request.share.is_some() };
             Bid { gpu, portion, excess: choice.excess, lock }
         };
         let bids = chosen.iter().map(bid).collect();
         let label = reservation_label(self.waiter, passed_waiters(plan, me, chosen));
         match scope.ledger.claim(self.waiter.place.id, scope.parent.as_ref(), bids, label)? {
-            Claimed::Won(claim) => self.keep_or_withdraw(claim),
-            Claimed::Crowded(lifeline) => {
+            ClaimResult::Won(claim) => self.keep_or_withdraw(claim),
+            ClaimResult::Crowded(lifeline) => {
                 self.withdrawn.add(lifeline);
                 let is_parent_gone = scope.parent.as_ref().is_some_and(|parent| !parent.has_keeper);
                 Ok(if is_parent_gone { AttemptEnd::ParentGone } else { AttemptEnd::Again })
             }
-            Claimed::Unlockable(gpu, why) => Ok(AttemptEnd::Faulty(gpu, why)),
+            ClaimResult::Unlockable(gpu, why) => Ok(AttemptEnd::Faulty(gpu, why)),
             // The rival may be the first share on this GPU, which we should join. Or it may have been served from the
             // queue. Either way, its claim will show in a moment.
-            Claimed::Locked(gpu) => {
+            ClaimResult::Locked(gpu) => {
                 self.finder.note_locked(&gpu);
                 Ok(AttemptEnd::Again)
             }
@@ -256,7 +256,7 @@ fn passed_waiters(plan: &Plan, me: usize, chosen: &[Choice]) -> Vec<JobKey> {
 /// Of two requests that race for a user's last GPU, at least one sees the other here.
 fn is_within_cap(scope: &Scope) -> Result<bool> {
     let Some(most) = scope.max_parts else { return Ok(true) };
-    Ok(scope.ledger.reservations()?.iter().map(|r| r.counted_for(crate::sys::uid())).sum::<u64>() <= most)
+    Ok(scope.ledger.reservations()?.iter().map(|r| r.parts_towards_cap(crate::sys::uid())).sum::<u64>() <= most)
 }
 
 fn reservation_label(waiter: &Waiter, ahead_of: Vec<JobKey>) -> ReservationLabel {

@@ -25,7 +25,7 @@ fn variables(pairs: impl IntoIterator<Item = (&'static str, Option<String>)>) ->
 /// The variables for a job that has been granted GPUs.
 ///
 /// The mask names GPUs by number where that is safe, because several launchers and older PyTorch fail on UUIDs.
-pub fn of(grant: &Grant, config: &Config, as_uuids: bool) -> Variables {
+pub fn for_grant(grant: &Grant, config: &Config, as_uuids: bool) -> Variables {
     let ids = text::join(grant.gpus.iter().map(Gpu::id), ",");
     let uuids = text::join(grant.claim.bids.iter().map(|bid| &bid.gpu), ",");
     let for_mask = text::join(grant.claim.bids.iter().map(|bid| bid.gpu.for_mask()), ",");
@@ -105,7 +105,7 @@ fn for_nested_runs(config: &Config) -> Variables {
 }
 
 /// The present values of the variables that a reservation would change.
-pub fn present(config: &Config) -> Variables {
+pub fn present_values(config: &Config) -> Variables {
     values_of(without_gpus(None).into_keys().chain([PARENTS.to_owned()]).chain(for_nested_runs(config).into_keys()))
 }
 

@@ -1,6 +1,6 @@
 //! Tells apart the use of a GPU by gpulock's own jobs, and by everything else.
 
-use crate::gpu::{BusyRule, Client, Usage, Uuid};
+use crate::gpu::{BusyRule, GpuProcess, Usage, Uuid};
 use crate::job::{self, JobProcesses, Membership, ProcessTable};
 use crate::ledger::{Excess, Ledger, Reservation};
 use crate::plan::Observation;
@@ -42,7 +42,7 @@ impl GpuUse<'_> {
         Excess {
             overuse: traced.overuse + maybe_by_shares,
             other: untraced - maybe_by_shares,
-            yielding: traced.preemptible_overuse + if are_all_preemptible { maybe_by_shares } else { 0 },
+            preemptible: traced.preemptible_overuse + if are_all_preemptible { maybe_by_shares } else { 0 },
         }
     }
 
@@ -94,16 +94,16 @@ impl GpuUse<'_> {
             let is_nested_touch = || !jobs.is_empty() && table.get(pid).is_some_and(|it| job::is_helper(&it));
             jobs.iter().any(|(touches, job)| touches.contains(&pid) || job.includes(&table, pid)) || is_nested_touch()
         };
-        let is_excused = |client: &Client| Some(client.pid) == excused || belongs_to_a_job(client.pid);
+        let is_excused = |client: &GpuProcess| Some(client.pid) == excused || belongs_to_a_job(client.pid);
         if jobs.is_empty() || seen.holders_of(gpu).any(Reservation::accepts_outsiders) {
             return rule.reason(usage, is_excused);
         }
 
         // The GPU was clear when these jobs took it, so use that cannot be traced is most likely theirs. Only a process
         // that is surely outside all of them counts.
-        let is_intruder = |client: &Client| {
+        let is_intruder = |client: &GpuProcess| {
             let is_outside = || jobs.iter().all(|(_, job)| job.membership(&table, client.pid) == Membership::Outside);
-            rule.blames(client) && !client.is_mps_server && !is_excused(client) && is_outside()
+            rule.is_busy_with(client) && !client.is_mps_server && !is_excused(client) && is_outside()
         };
         if !usage.processes.iter().any(is_intruder) {
             return None;

@@ -155,7 +155,7 @@ impl Position {
         let mut places = scope.places()?;
         places.retain(|place| place.id != waiter.place.id);
         let mut entries = ledger.queue_entries(&places)?;
-        entries.push(waiter.published_entry());
+        entries.insert(entries.partition_point(|entry| entry.place < waiter.place), waiter.published_entry());
         let plan = Observation::of(ledger, scope.parent.as_ref(), entries, ledger.reservations()?).plan();
         let Some(me) = plan.find(waiter.key()) else { return Ok(Position { ahead: 0, starts: None }) };
         let ahead = planner::serving_order(&plan.world).iter().position(|at| *at == me).unwrap_or(0);

@@ -77,10 +77,11 @@ impl KnownObstacle {
             ObstacleKind::Locked => {
                 let taken = seen.taken(gpu);
                 let has_room = taken + candidate.portion.parts <= candidate.capacity;
-                let is_locked = has_room && scope.ledger.is_locked(scope.parent_id(), gpu, LockMode::beside(taken));
+                let is_locked =
+                    has_room && scope.ledger.is_locked(scope.parent_id(), gpu, LockMode::for_parts_taken(taken));
                 // Finding who has the lock is slow. Most locks are gone or explained while they are still new.
-                if is_locked && !self.is_new_lock() && !self.obstacle.why.contains("pid") {
-                    let by = scope.ledger.locked(&[gpu]).pop().and_then(|(_, pid)| pid);
+                if is_locked && !self.is_new_lock() && self.obstacle.is_lock_of_unknown_process() {
+                    let by = scope.ledger.locked_gpus(&[gpu]).pop().and_then(|(_, pid)| pid);
                     self.obstacle = Obstacle::locked(gpu, by, self.obstacle.lasting_from);
                 }
                 is_locked
@@ -370,8 +371,8 @@ impl<'a> ObstacleFinder<'a> {
             known.obstacle.kind == ObstacleKind::Failing && known.since.elapsed() >= self.config.driver_timeout
         };
         let gpu = self.found.iter().find(|(_, known)| is_broken(known))?.0.clone();
-        let why = self.found.remove(&gpu)?.obstacle.why;
-        Some((gpu, why.replacen("unavailable, ", "", 1)))
+        let error = self.found.remove(&gpu)?.obstacle.driver_error().to_owned();
+        Some((gpu, error))
     }
 
     /// Returns the obstacles that we will publish, and poll for everyone.
@@ -408,7 +409,7 @@ fn check_in_driver_trouble(config: &Config, waiter: &mut Waiter) -> Result<()> {
 fn is_left_to_another(obstacle: &Obstacle, seen: &Observation, waiter: &Waiter) -> bool {
     let lists_obstacle = |label: &TicketLabel| {
         let has_our_rule = !obstacle.kind.depends_on_rule() || label.want.rule == waiter.label.want.rule;
-        has_our_rule && label.watch.obstacles.iter().any(|it| it.gpu == obstacle.gpu && it.kind == obstacle.kind)
+        has_our_rule && label.state.obstacles.iter().any(|it| it.gpu == obstacle.gpu && it.kind == obstacle.kind)
     };
     let we_poll_it = lists_obstacle(&waiter.label);
     seen.entries.iter().any(|entry| {

@@ -31,7 +31,7 @@ pub fn those_due(ledger: &Ledger, seen: &Observation, plan: &Plan, rung: &mut Ha
         }
         let is_due = match (verdict, &entry.label) {
             (Verdict::Wait(wait), Some(label)) => {
-                let has_new_kept_gpus = !wait.keeps.is_empty() && !label.watch.minds_kept_gpus;
+                let has_new_kept_gpus = !wait.keeps.is_empty() && !label.state.watches_kept_gpus;
                 let is_label_outdated =
                     must_list_blocked && !compat::lists_blocked(label, &seen.lastingly_blocked(label, wait));
                 has_new_kept_gpus || is_label_outdated

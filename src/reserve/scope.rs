@@ -109,7 +109,7 @@ impl Scope {
 fn check_fits_cap(ledger: &Ledger, ids: &[Id], pool: &Pool, max_gpus: u32) -> Result<()> {
     let all = if ids.is_empty() { Vec::new() } else { ledger.reservations()? };
     let asking = all.iter().filter(|r| ids.contains(&r.holder.id));
-    let held: u64 = asking.map(|r| r.counted_for(sys::uid())).sum();
+    let held: u64 = asking.map(|r| r.parts_towards_cap(sys::uid())).sum();
     let largest = pool.candidates.iter().map(|candidate| candidate.portion.parts).max().unwrap_or(0);
     ensure!(
         held + largest * pool.count as u64 <= u64::from(max_gpus) * WHOLE,

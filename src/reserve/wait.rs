@@ -151,7 +151,7 @@ impl<'a> WaitLoop<'a> {
             };
 
             if !is_first && blockage.wait.is_behind_own_request {
-                compat::ring_for_planner_of_0_2(ledger, blockage.plan.places_served(&blockage.seen))?;
+                compat::ring_for_first_waiter_of_0_2(ledger, blockage.plan.places_served(&blockage.seen))?;
             }
             let was_queued = self.waiter.is_queued();
             let next = self.handle_blockage(scope, &blockage, places.len())?;
@@ -231,13 +231,13 @@ impl<'a> WaitLoop<'a> {
     /// What our label should now tell the other waiters and the keepers.
     fn state_to_publish(&mut self, blockage: &Blockage) -> WaitState {
         let obstacles = self.finder.select_to_publish(&blockage.seen, &self.waiter);
-        let old = &self.waiter.label.watch;
+        let old = &self.waiter.label.state;
         let has_kept_gpus = !blockage.wait.keeps.is_empty();
         let must_end_a_job = blockage.wait.preempts.iter().any(|at| !blockage.plan.world.holders[*at].is_leaving);
         WaitState {
             obstacles,
             kept_since: old.kept_since.or(has_kept_gpus.then_some(blockage.seen.now)),
-            minds_kept_gpus: has_kept_gpus,
+            watches_kept_gpus: has_kept_gpus,
             has_driver_trouble: false,
             ready_to_preempt: (must_end_a_job && self.waiter.is_queued()).then(|| old.renewed_readiness()),
         }
@@ -333,7 +333,7 @@ fn waiters_to_watch(blockage: &Blockage) -> impl Iterator<Item = &Place> {
     let Blockage { seen, plan, .. } = blockage;
     plan.entries.iter().zip(&plan.verdicts).filter_map(|(at, verdict)| {
         let entry = &seen.entries[*at];
-        let has_obstacles = entry.label.as_ref().is_some_and(|label| !label.watch.obstacles.is_empty());
+        let has_obstacles = entry.label.as_ref().is_some_and(|label| !label.state.obstacles.is_empty());
         let has_gpus_set_aside = match verdict {
             Verdict::Take(_) => true,
             Verdict::Wait(wait) => !wait.keeps.is_empty(),

@@ -13,7 +13,7 @@ use crate::gpu::Uuid;
 use crate::ledger::{Cause, JobKey, Kind, OwnTicket, Place, QueueEntry, Terms, TicketLabel, WaitState, Want, compat};
 use crate::sys;
 use crate::sys::fd::{self, earliest};
-use crate::sys::signals::{CANCELLING, Catcher};
+use crate::sys::signals::{CANCELLING, SignalCatcher};
 
 /// How often we try again, without being rung, to write a label that found no room. This is seldom, so that any room
 /// goes to the waiters that are next.
@@ -28,7 +28,7 @@ pub struct Waiter<'a> {
     /// When to give up. None is never.
     pub deadline: Option<Instant>,
     /// None until we have to wait. Signals are caught only so that we can remove the ticket before we exit.
-    queued: Option<(OwnTicket, Catcher)>,
+    queued: Option<(OwnTicket, SignalCatcher)>,
     label_retried: Instant,
 }
 
@@ -53,7 +53,7 @@ impl<'a> Waiter<'a> {
                 want: Want::default(),
                 share: None,
                 terms: None,
-                watch: WaitState::default(),
+                state: WaitState::default(),
             },
             deadline: request.timeout.map(|timeout| Instant::now() + timeout),
             queued: None,
@@ -101,7 +101,7 @@ impl<'a> Waiter<'a> {
     pub fn entry_without_obstacles(&self) -> QueueEntry {
         let mut entry = self.published_entry();
         if let Some(label) = &mut entry.label {
-            label.watch.obstacles.clear();
+            label.state.obstacles.clear();
         }
         entry
     }
@@ -126,7 +126,7 @@ impl<'a> Waiter<'a> {
     /// Joins the queue by publishing our ticket.
     pub fn join(&mut self, scope: &Scope) -> Result<()> {
         (self.requester.before_waiting)()?;
-        let signals = Catcher::new(&CANCELLING)?;
+        let signals = SignalCatcher::new(&CANCELLING)?;
         self.queued = Some((OwnTicket::new(&scope.ledger, &self.place, &self.label)?, signals));
         Ok(())
     }
@@ -138,8 +138,8 @@ impl<'a> Waiter<'a> {
 
     /// Updates our label, and returns whether it was written. `blocked` are the GPUs that we have no hope of for now.
     pub fn publish(&mut self, state: WaitState, blocked: Vec<Uuid>) -> bool {
-        let has_changed = compat::list_blocked(&mut self.label, blocked) || state != self.label.watch;
-        self.label.watch = state;
+        let has_changed = compat::list_blocked(&mut self.label, blocked) || state != self.label.state;
+        self.label.state = state;
         self.write_label(has_changed)
     }
 
@@ -149,8 +149,8 @@ impl<'a> Waiter<'a> {
     }
 
     pub fn note_driver_trouble(&mut self, has_driver_trouble: bool) {
-        let has_changed = self.label.watch.has_driver_trouble != has_driver_trouble;
-        self.label.watch.has_driver_trouble = has_driver_trouble;
+        let has_changed = self.label.state.has_driver_trouble != has_driver_trouble;
+        self.label.state.has_driver_trouble = has_driver_trouble;
         self.write_label(has_changed);
     }
 

@@ -16,7 +16,7 @@ use nix::unistd::{ForkResult, Pid};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::signals::Blocked;
+use super::signals::BlockedSignals;
 use super::{fd, start};
 
 const CANNOT_FORK: &str = "cannot start a process; check `ulimit -u` and free memory";
@@ -83,7 +83,7 @@ impl KeptFds {
 ///
 /// `work` must use no descriptor from outside but those in `keep`.
 pub fn detach(name: &CStr, keep: KeptFds, work: impl FnOnce()) -> Result<i32> {
-    let _blocked = Blocked::new(&SigSet::all())?;
+    let _blocked = BlockedSignals::new(&SigSet::all())?;
     // We fork twice, so that the new process is an orphan. A subreaper would get that orphan back as its child.
     let was_subreaper = prctl::get_child_subreaper() == Ok(true) && prctl::set_child_subreaper(false).is_ok();
     let pid = in_child(|reply| {

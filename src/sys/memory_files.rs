@@ -10,7 +10,7 @@ use std::time::Duration;
 use nix::sys::signal::SigSet;
 
 use super::read_proc_file;
-use super::signals::Blocked;
+use super::signals::BlockedSignals;
 
 const TIMEOUT: Duration = Duration::from_secs(2);
 /// The timeout while another read is stuck. Once one process is stuck, its fellow workers usually are too.
@@ -76,7 +76,7 @@ impl Reader {
             }
         };
         // The thread inherits this mask. If it gets stuck and stays, it must not take the signals that we catch later.
-        let _blocked = Blocked::new(&SigSet::all());
+        let _blocked = BlockedSignals::new(&SigSet::all());
         let thread = thread::Builder::new().stack_size(64 * 1024).spawn(serve).ok()?;
         Some(Reader { paths, answers, thread })
     }

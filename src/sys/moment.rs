@@ -86,7 +86,7 @@ fn may_have_wrapped(from: &Counters, to: &Counters) -> bool {
 impl Counters {
     fn read() -> Option<Counters> {
         // Not /proc/loadavg, whose last pid is made up under lxcfs and gVisor.
-        let last_pid = kernel_number("ns_last_pid").filter(|_| procfs::is_ours())?;
+        let last_pid = kernel_number("ns_last_pid").filter(|_| procfs::shows_our_pids())?;
         let stat = procfs::read(".", "stat")?;
         let forks = stat.lines().find_map(|line| line.strip_prefix("processes ")?.parse().ok())?;
         Some(Counters { last_pid, forks })

@@ -58,12 +58,12 @@ pub fn numbers_in(folder: &str) -> Vec<i32> {
 }
 
 /// Whether the pids in /proc are those of our pid namespace. False if /proc is missing or was mounted for another.
-pub fn is_ours() -> bool {
+pub fn shows_our_pids() -> bool {
     fs::read_link("/proc/self").is_ok_and(|link| link.as_os_str() == &*std::process::id().to_string())
 }
 
 pub fn pids() -> Vec<i32> {
-    if is_ours() { numbers_in("/proc") } else { Vec::new() }
+    if shows_our_pids() { numbers_in("/proc") } else { Vec::new() }
 }
 
 pub fn stat(pid: i32) -> Option<Stat> {
@@ -101,7 +101,7 @@ fn parse_stat(text: &str) -> Option<Stat> {
 /// The wait status of a process that has ended. It is available only until the parent reaps the process.
 pub(super) fn wait_status(pid: i32) -> Option<i32> {
     // A reader that may not trace the process is shown a false 0. Such a reader cannot read this link either.
-    stat(pid)?.wait_status.filter(|_| is_ours() && fs::read_link(format!("/proc/{pid}/ns/pid")).is_ok())
+    stat(pid)?.wait_status.filter(|_| shows_our_pids() && fs::read_link(format!("/proc/{pid}/ns/pid")).is_ok())
 }
 
 /// What /proc/PID/status says about a process or a thread.
@@ -252,7 +252,7 @@ pub(super) fn stderr_number(pid: i32, original: Option<FileId>) -> i32 {
 /// A path that opens the same file as a process's descriptor, if the descriptor is open for writing.
 pub(super) fn writable_descriptor(pid: i32, fd: i32) -> Option<String> {
     let path = format!("/proc/{pid}/fd/{fd}");
-    (is_ours() && fs::symlink_metadata(&path).ok()?.mode() & 0o200 != 0).then_some(path)
+    (shows_our_pids() && fs::symlink_metadata(&path).ok()?.mode() & 0o200 != 0).then_some(path)
 }
 
 /// The inode number of our pid namespace.

@@ -33,33 +33,33 @@ fn is_ignored(signal: Signal) -> bool {
 }
 
 /// Blocks signals in this thread until it is dropped. It holds the earlier signal mask.
-pub struct Blocked(SigSet);
+pub struct BlockedSignals(SigSet);
 
-impl Blocked {
-    pub fn new(signals: &SigSet) -> nix::Result<Blocked> {
-        signals.thread_swap_mask(SigmaskHow::SIG_BLOCK).map(Blocked)
+impl BlockedSignals {
+    pub fn new(signals: &SigSet) -> nix::Result<BlockedSignals> {
+        signals.thread_swap_mask(SigmaskHow::SIG_BLOCK).map(BlockedSignals)
     }
 }
 
-impl Drop for Blocked {
+impl Drop for BlockedSignals {
     fn drop(&mut self) {
         let _ = self.0.thread_set_mask();
     }
 }
 
 /// Turns signals into a readable descriptor until it is dropped.
-pub struct Catcher {
+pub struct SignalCatcher {
     fd: SignalFd,
-    _blocked: Blocked,
+    _blocked: BlockedSignals,
 }
 
-impl Catcher {
+impl SignalCatcher {
     /// Catches these signals, except any that are already blocked or ignored, such as SIGHUP under nohup.
-    pub fn new(signals: &[Signal]) -> nix::Result<Catcher> {
+    pub fn new(signals: &[Signal]) -> nix::Result<SignalCatcher> {
         let blocked = SigSet::thread_get_mask()?;
         let set: SigSet = signals.iter().copied().filter(|s| !is_ignored(*s) && !blocked.contains(*s)).collect();
         let fd = SignalFd::with_flags(&set, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?;
-        Ok(Catcher { fd, _blocked: Blocked::new(&set)? })
+        Ok(SignalCatcher { fd, _blocked: BlockedSignals::new(&set)? })
     }
 
     /// Takes the next signal that has arrived. Does not wait.
@@ -68,7 +68,7 @@ impl Catcher {
     }
 }
 
-impl AsFd for Catcher {
+impl AsFd for SignalCatcher {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.fd.as_fd()
     }

@@ -105,7 +105,7 @@ pub fn persistence(usage: &[(&Gpu, Usage)]) -> Finding {
 /// Finds the GPUs that are busy with memory that no listed process has. They would stay busy for ever.
 pub fn memory(config: &Config, usage: &[(&Gpu, Usage)]) -> Finding {
     let stuck = usage.iter().filter(|(_, usage)| {
-        !usage.processes.iter().any(|client| config.busy.blames(client))
+        !usage.processes.iter().any(|client| config.busy.is_busy_with(client))
             && config.busy.reason(usage, |_| false).is_some()
     });
     match stuck.clone().filter_map(|(_, usage)| usage.live_memory()).max() {

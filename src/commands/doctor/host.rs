@@ -51,7 +51,8 @@ pub fn folder(config: &Config, inventory: &Inventory) -> Result<Finding> {
     let path = config.lock_folder().path();
     // Skip the lock folder itself and its `v1`. Jobs write in the folders below them.
     for dir in config.lock_folder().folders().iter().skip(2).map(|(dir, _)| nearest_existing(dir)) {
-        access(dir, AccessFlags::W_OK | AccessFlags::X_OK).map_err(|errno| ledger::unusable("write in", dir, errno))?;
+        access(dir, AccessFlags::W_OK | AccessFlags::X_OK)
+            .map_err(|errno| ledger::folder_error("write in", dir, errno))?;
     }
     let name = path.display();
     let Ok(metadata) = path.metadata() else { return Ok(Finding::Ok(format!("{name} will be made on first use"))) };

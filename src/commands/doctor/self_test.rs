@@ -8,7 +8,7 @@ use super::test_job::{self, Message, TestJob};
 use super::{Finding, Findings};
 use crate::config::Config;
 use crate::exit::{self, Stop};
-use crate::gpu::cuda::Failure;
+use crate::gpu::cuda::CudaError;
 use crate::gpu::{Detail, Driver, Gpu, Inventory, Uuid, mask};
 use crate::ledger::Id;
 use crate::report::Snapshot;
@@ -107,9 +107,9 @@ impl GpuTest<'_> {
                     self.remedy(job, mask)?
                 )
             }
-            Some(Message::Failed(Failure::NoDevice)) => bail!("CUDA finds no GPU\n{}", self.remedy(job, mask)?),
-            Some(Message::Failed(Failure::Host(why))) => bail!("{why}"),
-            Some(Message::Failed(Failure::Card(why) | Failure::Occupied(why))) => {
+            Some(Message::Failed(CudaError::NoDevice)) => bail!("CUDA finds no GPU\n{}", self.remedy(job, mask)?),
+            Some(Message::Failed(CudaError::Host(why))) => bail!("{why}"),
+            Some(Message::Failed(CudaError::Card(why) | CudaError::Occupied(why))) => {
                 bail!(
                     "CUDA cannot open it: {why}\nSee `nvidia-smi` and `dmesg`, or put it under exclude in the settings."
                 )

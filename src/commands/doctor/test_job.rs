@@ -10,7 +10,7 @@ use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use crate::config::{self, Config};
-use crate::gpu::cuda::{Cuda, Failure};
+use crate::gpu::cuda::{Cuda, CudaError};
 use crate::gpu::{Uuid, mask};
 use crate::ledger::Id;
 use crate::reserve::environment;
@@ -29,7 +29,7 @@ pub enum Message {
     Opened,
     /// How many GPUs CUDA sees, and the first one's UUID.
     WrongCard(usize, String),
-    Failed(Failure),
+    Failed(CudaError),
 }
 
 /// Acts as the test job and returns its exit status, if this process is the test job.
@@ -49,7 +49,7 @@ fn send(message: &Message) {
 }
 
 /// Opens a CUDA context on the expected GPU, and keeps it until standard input ends.
-fn open_gpu(expected: &str) -> Result<(), Failure> {
+fn open_gpu(expected: &str) -> Result<(), CudaError> {
     let cuda = Cuda::load()?;
     let device = cuda.first_device()?;
     let count = cuda.device_count()?;

@@ -14,7 +14,7 @@ use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::Pid;
 
-use crate::sys::signals::{self, Blocked};
+use crate::sys::signals::{self, BlockedSignals};
 use crate::sys::{fd, fork};
 
 /// How long the keeper gets to release and write the history before the container ends.
@@ -27,7 +27,7 @@ pub fn stay_as_pid_1() -> Result<Option<u8>> {
     if std::process::id() != 1 {
         return Ok(None);
     }
-    let blocked = Blocked::new(&SigSet::all())?;
+    let blocked = BlockedSignals::new(&SigSet::all())?;
     let was_ignored = signals::set_ignored(Signal::SIGCHLD, false);
     let Some(command) = fork::fork().context("cannot start the command")? else {
         signals::set_ignored(Signal::SIGCHLD, was_ignored);

@@ -141,10 +141,10 @@ fn held_without_keeper(ledger: &Ledger, reservation: &Reservation, order: Order)
     let table = ProcessTable::default();
     let job = JobProcesses::of(ledger, reservation, &table);
     let mut pids = procfs::pids();
-    let has_the_lifeline = |pid: &i32| table.get(*pid).is_some_and(|process| job.has_the_lifeline(&process));
-    pids.retain(|pid| job.includes(&table, *pid) || has_the_lifeline(pid));
+    let holds_lifeline = |pid: &i32| table.get(*pid).is_some_and(|process| job.holds_lifeline(&process));
+    pids.retain(|pid| job.includes(&table, *pid) || holds_lifeline(pid));
     // Without a keeper, only the processes that have the job's lifeline keep the GPUs.
-    live_jobs::prefer(&mut pids, has_the_lifeline);
+    live_jobs::prefer(&mut pids, holds_lifeline);
     pids.truncate(10);
     let mut holders = text::join(pids.iter().map(|pid| procfs::describe(*pid)), ", ");
     if holders.is_empty() {

@@ -11,7 +11,7 @@ use nix::sys::termios::{self, LocalFlags, SetArg, Termios};
 use crate::config::Config;
 use crate::exit::{self, Stop};
 use crate::report::{Screen, Snapshot, table};
-use crate::sys::signals::{self, CANCELLING, Catcher};
+use crate::sys::signals::{self, CANCELLING, SignalCatcher};
 use crate::{sys, text};
 
 pub const PERIOD: Duration = Duration::from_secs(1);
@@ -20,7 +20,8 @@ pub fn watch(config: &Config, mine_only: bool) -> Result<()> {
     let narrow = |snapshot: Snapshot| if mine_only { snapshot.mine_only() } else { snapshot };
     let mut driver = config.driver();
     driver.be_quiet();
-    let signals = Catcher::new(&[&CANCELLING[..], &[Signal::SIGQUIT, Signal::SIGTSTP, Signal::SIGWINCH]].concat())?;
+    let signals =
+        SignalCatcher::new(&[&CANCELLING[..], &[Signal::SIGQUIT, Signal::SIGTSTP, Signal::SIGWINCH]].concat())?;
     let mut terminal = Terminal { signals, keyboard: None };
     terminal.enter();
     loop {
@@ -62,7 +63,7 @@ fn draw(snapshot: &Snapshot) -> Result<()> {
 
 /// The terminal, switched to its alternate screen. Dropping this switches it back.
 struct Terminal {
-    signals: Catcher,
+    signals: SignalCatcher,
     /// The settings to restore, if keys are being read.
     keyboard: Option<Termios>,
 }

@@ -145,7 +145,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::units::seeded())]
+        #![proptest_config(crate::units::proptest_config())]
 
         #[test]
         fn the_set_is_the_one_that_brute_force_finds(

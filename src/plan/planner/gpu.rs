@@ -13,13 +13,13 @@ pub struct GpuSchedule {
     pub capacity: u64,
     pub taken: u64,
     /// In the order in which they end.
-    bookings: Vec<Booking>,
+    occupancies: Vec<Occupancy>,
     kept: Option<KeptFor>,
 }
 
 /// One job's part of a GPU.
 #[derive(Clone, Copy)]
-struct Booking {
+struct Occupancy {
     until: Duration,
     parts: u64,
     /// The job waits for a further GPU, and so may not end before it has one.
@@ -66,7 +66,7 @@ impl StartRange {
 
 /// A schedule for each GPU, with only the present holders in it.
 pub fn schedules_of(world: &World) -> Vec<GpuSchedule> {
-    let empty = |capacity: &u64| GpuSchedule { capacity: *capacity, taken: 0, bookings: Vec::new(), kept: None };
+    let empty = |capacity: &u64| GpuSchedule { capacity: *capacity, taken: 0, occupancies: Vec::new(), kept: None };
     let mut gpus: Vec<_> = world.capacities.iter().map(empty).collect();
     let further_requests: Vec<_> = world.waiters.iter().filter(|waiter| !waiter.asked_by.is_empty()).collect();
     for holder in &world.holders {
@@ -74,7 +74,7 @@ pub fn schedules_of(world: &World) -> Vec<GpuSchedule> {
         // A preemptible job ends as soon as that helps a waiter.
         let until = if holder.is_preemptible { world.now } else { holder.until.unwrap_or(NEVER) };
         for (gpu, parts) in holder.parts.iter().copied() {
-            gpus[gpu].add(Booking { until, parts, wants_further_gpu });
+            gpus[gpu].add(Occupancy { until, parts, wants_further_gpu });
         }
     }
     gpus
@@ -83,7 +83,7 @@ pub fn schedules_of(world: &World) -> Vec<GpuSchedule> {
 impl GpuSchedule {
     /// Books parts for a waiter that this plan serves.
     pub fn give(&mut self, parts: u64, until: Duration) {
-        self.add(Booking { until, parts, wants_further_gpu: false });
+        self.add(Occupancy { until, parts, wants_further_gpu: false });
     }
 
     /// The first waiter that this GPU is kept for.
@@ -91,9 +91,9 @@ impl GpuSchedule {
         self.kept.map(|kept| kept.first_waiter)
     }
 
-    fn add(&mut self, booking: Booking) {
-        self.taken += booking.parts;
-        self.bookings.insert(self.bookings.partition_point(|other| other.until <= booking.until), booking);
+    fn add(&mut self, occupancy: Occupancy) {
+        self.taken += occupancy.parts;
+        self.occupancies.insert(self.occupancies.partition_point(|other| other.until <= occupancy.until), occupancy);
     }
 
     fn room(&self) -> u64 {
@@ -115,14 +115,14 @@ impl GpuSchedule {
         self.taken == 0 || (self.room() > 0 && choice.parts < self.capacity)
     }
 
-    /// When this many parts will be free, with only the bookings that `counts` accepts.
-    fn has_room_at(&self, parts: u64, now: Duration, counts: impl Fn(&Booking) -> bool) -> Duration {
+    /// When this many parts will be free, with only the jobs that `counts` accepts.
+    fn has_room_at(&self, parts: u64, now: Duration, counts: impl Fn(&Occupancy) -> bool) -> Duration {
         let mut needed = parts;
-        // Go back from the last booking to end. We must wait for the first that does not fit beside these parts.
-        for booking in self.bookings.iter().rev().filter(|booking| counts(booking)) {
-            needed += booking.parts;
+        // Go back from the last job to end. We must wait for the first that does not fit beside these parts.
+        for occupancy in self.occupancies.iter().rev().filter(|occupancy| counts(occupancy)) {
+            needed += occupancy.parts;
             if needed > self.capacity {
-                return booking.until.max(now);
+                return occupancy.until.max(now);
             }
         }
         now
@@ -133,7 +133,7 @@ impl GpuSchedule {
     fn start_for(&self, choice: &Choice, limit: Option<Duration>, now: Duration) -> StartRange {
         let parts = choice.parts + choice.excess;
         let start = StartRange {
-            soonest: self.has_room_at(parts, now, |booking| booking.until != NEVER),
+            soonest: self.has_room_at(parts, now, |occupancy| occupancy.until != NEVER),
             latest: self.has_room_at(parts, now, |_| true),
         };
         match self.kept {
@@ -204,7 +204,7 @@ fn window_before(start: StartRange, now: Duration, short_job: Duration) -> Durat
 fn is_stuck(gpus: &[GpuSchedule], waiter: &WorldWaiter, usable: &[&Choice]) -> bool {
     let waits_for_such_a_job = usable.iter().any(|choice| {
         let gpu = &gpus[choice.gpu];
-        !gpu.can_serve(choice) && gpu.bookings.iter().any(|booking| booking.wants_further_gpu)
+        !gpu.can_serve(choice) && gpu.occupancies.iter().any(|occupancy| occupancy.wants_further_gpu)
     });
     let is_kept_for_stuck = |gpu: usize| gpus[gpu].kept.is_some_and(|kept| kept.has_stuck_waiter);
     waits_for_such_a_job || usable.iter().filter(|choice| !is_kept_for_stuck(choice.gpu)).count() < waiter.count

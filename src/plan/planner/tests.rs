@@ -181,7 +181,7 @@ fn days() -> impl Strategy<Value = Vec<Task>> {
 }
 
 proptest! {
-    #![proptest_config(crate::units::seeded())]
+    #![proptest_config(crate::units::proptest_config())]
 
     #[test]
     fn everyone_is_served_and_no_gpu_is_overbooked(tasks in days(), by_arrival in any::<bool>()) {

@@ -101,7 +101,7 @@ fn any_waiter() -> impl Strategy<Value = WorldWaiter> {
 }
 
 proptest! {
-    #![proptest_config(crate::units::seeded())]
+    #![proptest_config(crate::units::proptest_config())]
 
     #[test]
     fn jobs_end_exactly_when_that_helps_and_none_could_be_spared(holders in any_holders(), waiter in any_waiter()) {
