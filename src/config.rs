@@ -237,10 +237,11 @@ fn files_in(folder: &Path) -> Result<Vec<PathBuf>> {
 fn parse_toml(settings: &str) -> Result<toml::Table> {
     settings.parse().map_err(|error: toml::de::Error| {
         let before = error.span().and_then(|span| settings.get(..span.start)).unwrap_or_default();
-        let index = before.matches('\n').count();
-        let line = settings.lines().nth(index).unwrap_or_default();
+        let number = before.matches('\n').count() + 1;
+        let column = before.rsplit('\n').next().unwrap_or_default().chars().count() + 1;
+        let line = settings.lines().nth(number - 1).unwrap_or_default();
         let cause = text::shorten(error.message(), 100);
-        anyhow!("line {} is not valid TOML: {cause}\n{}", index + 1, text::fit(&text::escape(line), 80))
+        anyhow!("line {number}, column {column} is not valid TOML: {cause}\nCorrect that line: {}", text::quote(line))
     })
 }
 

@@ -9,8 +9,7 @@ use serde::Serialize;
 use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
 
 /// The most characters of a bad value that an error repeats.
-pub const LONGEST_QUOTE: usize = 50;
-const LONGEST_PATH: usize = 120;
+const LONGEST_QUOTE: usize = 100;
 
 /// Replaces control and invisible characters, line breaks included, with escapes such as `\n`.
 pub fn escape(text: &str) -> String {
@@ -54,7 +53,7 @@ pub fn quote(value: impl Debug) -> String {
 
 /// A path that someone gave, for an error. A long one is shortened.
 pub fn show_path(path: &Path) -> String {
-    shorten(&escape(&path.to_string_lossy()), LONGEST_PATH)
+    shorten(&escape(&path.to_string_lossy()), LONGEST_QUOTE)
 }
 
 /// Leaves out the middle of text that has more than this many characters.

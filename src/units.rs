@@ -99,7 +99,7 @@ pub fn show_share(fraction: f64) -> String {
     format!("{}%", (fraction * 1000.0).round() / 10.0)
 }
 
-/// A rounded duration, in two units at most: `45s`, `3m`, `2h14m`, `3d4h`.
+/// A duration rounded down, in two units at most: `45s`, `3m`, `2h14m`, `3d4h`.
 pub fn show_duration(duration: Duration) -> String {
     match duration.as_secs() {
         s @ ..60 => format!("{s}s"),

@@ -16,6 +16,7 @@ use nix::sys::stat::Mode;
 use nix::unistd;
 
 use super::results;
+use crate::config::Config;
 use crate::exit::{self, Stop};
 use crate::history::History;
 use crate::job::JobTracker;
@@ -39,12 +40,12 @@ pub struct BatchJob<'a> {
 }
 
 /// Starts a supervisor for the job. Returns once the job runs or has its place in the queue.
-pub fn start(ledger: &Ledger, history: History, job: BatchJob) -> Result<()> {
+pub fn start(config: &Config, ledger: &Ledger, job: BatchJob) -> Result<()> {
     let id = job.id;
-    detach_supervisor(ledger, history, job).inspect_err(|_| ledger.withdraw_submission(id))
+    detach_supervisor(config, ledger, job).inspect_err(|_| ledger.withdraw_submission(id))
 }
 
-fn detach_supervisor(ledger: &Ledger, history: History, job: BatchJob) -> Result<()> {
+fn detach_supervisor(config: &Config, ledger: &Ledger, job: BatchJob) -> Result<()> {
     let (from_supervisor, to_submitter) = io::pipe().context("cannot make a pipe; check `ulimit -n`")?;
     let working_dir =
         open(Path::new("."), OFlag::O_PATH | OFlag::O_CLOEXEC, Mode::empty()).context("cannot open this folder")?;
@@ -53,7 +54,7 @@ fn detach_supervisor(ledger: &Ledger, history: History, job: BatchJob) -> Result
     let kept_fds = fork::KeptFds::of(own_fds.into_iter().chain(ledger.fds()));
     let supervisor = Supervisor {
         ledger,
-        history,
+        config,
         job,
         submission,
         working_dir,
@@ -78,7 +79,7 @@ fn cause_of_end(events: &[JobEvent]) -> Option<Cause> {
 
 struct Supervisor<'a> {
     ledger: &'a Ledger,
-    history: History,
+    config: &'a Config,
     job: BatchJob<'a>,
     submission: OwnSubmission,
     /// The submitter's working folder, signal mask and command line. Detaching loses them, and each try gets them back.
@@ -135,7 +136,8 @@ impl Supervisor<'_> {
         let is_cancelled_by_owner = self.submission.is_cancelled()
             && !is_cancelled_by_root
             && !self.submission.events().contains(&JobEvent::CancelledByRoot);
-        let is_recorded = results::write(&self.history, self.job.id, status);
+        // The folders are chosen only now, because `setup` may have made the host's one meanwhile.
+        let is_recorded = results::write(&History::new(self.config), self.job.id, status);
         if is_recorded && (status == 0 || is_cancelled_by_owner) {
             self.ledger.withdraw_submission(self.job.id);
         } else {

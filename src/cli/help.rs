@@ -27,5 +27,6 @@ pub fn with_groups() -> Command {
         }
         list += &format!("  {name:width$}  {}\n", command.get_about().unwrap_or_default());
     }
-    cli.help_template(format!("{{about}}\n\n{{usage-heading}} {{usage}}\n{list}\nOptions:\n{{options}}{{after-help}}"))
+    Cli::command()
+        .help_template(format!("{{about}}\n\n{{usage-heading}} {{usage}}\n{list}\nOptions:\n{{options}}{{after-help}}"))
 }

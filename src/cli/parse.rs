@@ -7,6 +7,9 @@ use clap::{Parser, Subcommand, ValueEnum};
 use super::{Cli, Command, HoldFormat, help};
 use crate::text;
 
+/// The most characters of a refused word that clap repeats. The cause that follows may quote a part of it again.
+const LONGEST_WORD: usize = 50;
+
 pub enum Parsed {
     Command(Box<Cli>),
     /// Help or the version was asked for.
@@ -35,12 +38,12 @@ pub fn parse() -> Parsed {
 fn with_short_quotes(mut error: clap::Error) -> clap::Error {
     for kind in [ContextKind::InvalidValue, ContextKind::InvalidArg, ContextKind::InvalidSubcommand] {
         let Some(ContextValue::String(word)) = error.get(kind) else { continue };
-        let short = text::shorten(&text::escape(word), text::LONGEST_QUOTE);
-        if short != *word {
-            error.insert(kind, ContextValue::String(short));
-            // clap's tips would repeat the long word.
+        let escaped = text::escape(word);
+        if escaped.chars().count() > LONGEST_WORD {
+            // The tips repeat the word.
             error.remove(ContextKind::Suggested);
         }
+        error.insert(kind, ContextValue::String(text::shorten(&escaped, LONGEST_WORD)));
     }
     error
 }

@@ -134,5 +134,5 @@ fn cannot_run(program: &OsStr, errno: Errno) -> anyhow::Error {
             (exit::NOT_EXECUTABLE, format!("{}\nCheck that it is a program, and executable (chmod +x).", errno.desc()))
         }
     };
-    Stop::With(status, format!("cannot run \"{}\": {why}", text::show_path(Path::new(program)))).into()
+    Stop::With(status, format!("cannot run {}: {why}", text::quote(program))).into()
 }

@@ -10,7 +10,6 @@ use super::shared::launchers;
 use crate::batch::{self, BatchJob};
 use crate::cli::SubmitArgs;
 use crate::config::{Config, Flags};
-use crate::history::History;
 use crate::ledger::{Id, JobKey, Ledger};
 use crate::reserve::{Request, environment};
 use crate::sys::systemd;
@@ -35,7 +34,7 @@ pub fn submit(flags: Flags, args: &SubmitArgs) -> Result<()> {
         log,
         launch: &|submitted| run::launch(config.flags.clone(), &args.run, Some(submitted)),
     };
-    if let Err(error) = batch::start(&ledger, History::new(&config), job) {
+    if let Err(error) = batch::start(&config, &ledger, job) {
         if is_new {
             let _ = fs::remove_file(&path);
         }

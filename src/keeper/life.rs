@@ -5,7 +5,7 @@
 //!   this state to pass. Next is Closing, or Lingering.
 //! - Lingering: waits for the oldest of those processes, and checks whether the GPUs are in use. Next is Closing.
 //! - Ending: tells the job why it must end, and signals it. A time limit, a cancel or a preemption leads here from
-//!   any state. Next is Lingering, with an idle limit of zero.
+//!   any state. Next is Lingering, with an idle limit of zero. A hold is not signalled, and goes to Closing.
 //! - Closing: waits for nested runs. Then the keeper writes the history and releases the GPUs.
 
 use std::os::fd::{AsFd, BorrowedFd};

@@ -5,7 +5,8 @@
 //!
 //! - Neither release has a marks file, and both rename `ID.job` when they close it.
 //! - Their labels lack some fields, which are optional for that reason. A waiter of 0.1 has no `Terms`.
-//! - 0.1 reads no label past 64 KiB, which is why the format has that limit.
+//! - 0.1 reads no label past 64 KiB, so a reservation's label stays within that.
+//! - A waiter of 0.1 rings nobody when it is served, so the first waiter polls while anyone is being served.
 
 use std::fs::{File, Metadata};
 use std::os::unix::fs::MetadataExt;

@@ -18,7 +18,7 @@ use crate::sys::process::ProcessId;
 use crate::sys::{self, procfs};
 use crate::units::WHOLE;
 
-/// The most bytes in one line of a reservation's label. The format allows a label 64 KiB, which is four such lines.
+/// The most bytes in one line of a reservation's label. Four of them must fit in 64 KiB; `compat` says why.
 pub(super) const MAX_RESERVATION_LINE: usize = 16 * 1024;
 
 /// Environment variables to set, or with None to remove.

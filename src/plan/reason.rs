@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use unicode_width::UnicodeWidthStr;
 
-use super::planner::{Verdict, WaitVerdict};
+use super::planner::{Verdict, WaitVerdict, WorldWaiter};
 use super::{Observation, Plan};
 use crate::gpu::{Gpu, Uuid};
 use crate::ledger::{QueueEntry, Reservation, Stage, TicketLabel};
@@ -24,11 +24,13 @@ const LONGEST_GPU_LIST: usize = 16;
 /// Says why a waiter waits. `at` is its index in `seen.entries`. `gpus` are used to name GPUs by number.
 pub fn reason(seen: &Observation, plan: &Plan, at: usize, gpus: &[Gpu]) -> String {
     let entry = &seen.entries[at];
-    let verdict = plan.entries.binary_search(&at).ok().map(|at| &plan.verdicts[at]);
+    let verdict = plan.entries.binary_search(&at).ok().map(|me| (&plan.world.waiters[me], &plan.verdicts[me]));
     let words = match (&entry.label, verdict) {
         (Some(label), _) if label.state.has_driver_trouble => DRIVER_TROUBLE.to_owned(),
-        (Some(label), Some(Verdict::Wait(wait))) if wait.is_over_cap => over_cap(label, wait),
-        (Some(label), Some(Verdict::Wait(wait))) => Causes { seen, plan, gpus, label, wait }.main_cause(),
+        (Some(label), Some((_, Verdict::Wait(wait)))) if wait.is_over_cap => over_cap(label, wait),
+        (Some(label), Some((waiter, Verdict::Wait(wait)))) => {
+            Causes { seen, plan, gpus, label, waiter, wait }.main_cause()
+        }
         (None, _) if entry.place.is_bare() => "the lock folder has no room for its description".to_owned(),
         (_, Some(_)) => "it is about to start".to_owned(),
         (_, None) => "it is stopped, so others pass it".to_owned(),
@@ -61,6 +63,7 @@ struct Causes<'a> {
     plan: &'a Plan,
     gpus: &'a [Gpu],
     label: &'a TicketLabel,
+    waiter: &'a WorldWaiter,
     wait: &'a WaitVerdict,
 }
 
@@ -108,7 +111,8 @@ impl Causes<'_> {
     fn obstacle(&self) -> Option<String> {
         let wanted = &self.label.want.gpus;
         let first = wanted.iter().find_map(|gpu| self.seen.obstacle(self.label, gpu))?;
-        let is_blocked = |gpu: &&Uuid| self.seen.obstacle(self.label, gpu).is_some() || self.seen.taken(gpu) > 0;
+        let full = self.full_gpus();
+        let is_blocked = |gpu: &&Uuid| self.seen.obstacle(self.label, gpu).is_some() || full.contains(gpu);
         let others = match wanted.iter().filter(|gpu| **gpu != first.gpu).filter(is_blocked).count() {
             0 => String::new(),
             1 => "; 1 other GPU is not free".to_owned(),
@@ -117,12 +121,24 @@ impl Causes<'_> {
         Some(with_ending(&format!("{} {}", self.gpus_are([&first.gpu]), text::escape(&first.why)), &others))
     }
 
-    /// Describes the reservations that are on the wanted GPUs: one in full, or a summary of several.
+    /// The wanted GPUs that have too little room left. A share may fit beside a holder.
+    fn full_gpus(&self) -> Vec<&Uuid> {
+        let mut full = Vec::new();
+        for choice in &self.waiter.choices {
+            let gpu = &self.plan.gpus[choice.gpu];
+            if self.seen.taken(gpu) + choice.parts + choice.excess > self.plan.world.capacities[choice.gpu] {
+                full.push(gpu);
+            }
+        }
+        full
+    }
+
+    /// Describes the reservations that are in the way: one in full, or a summary of several.
     fn held_by<'r>(&self, reservations: impl Iterator<Item = &'r Reservation>) -> Option<String> {
-        let wanted = &self.label.want.gpus;
+        let full = self.full_gpus();
         let holds = |reservation: &Reservation, gpu: &Uuid| reservation.holder.claims.contains_key(gpu);
-        let holders: Vec<_> = reservations.filter(|it| wanted.iter().any(|gpu| holds(it, gpu))).collect();
-        let gpus = self.gpus_are(wanted.iter().filter(|gpu| holders.iter().any(|it| holds(it, gpu))));
+        let holders: Vec<_> = reservations.filter(|it| full.iter().any(|gpu| holds(it, gpu))).collect();
+        let gpus = self.gpus_are(full.into_iter().filter(|gpu| holders.iter().any(|it| holds(it, gpu))));
         match holders[..] {
             [] => None,
             [holder] => Some(format!("{gpus} held by {}", describe_holder(holder))),
@@ -186,10 +202,15 @@ fn describe_holders(holders: &[&Reservation]) -> String {
         ..=2 => text::join(owners.into_iter().map(name_user), " and "),
         count => text::count(count, "user"),
     };
-    let kind = if holders.iter().all(|reservation| reservation.is_preemptible()) { "preemptible job" } else { "job" };
-    let lingering = match holders.iter().filter(|reservation| reservation.stage == Stage::Lingering).count() {
-        0 => String::new(),
-        count => format!(" ({count} lingering)"),
-    };
-    format!("{} of {users}{lingering}", text::count(holders.len(), kind))
+    let mut remarks = Vec::new();
+    for (count, word) in [
+        (holders.iter().filter(|holder| holder.is_preemptible()).count(), "preemptible"),
+        (holders.iter().filter(|holder| holder.stage == Stage::Lingering).count(), "lingering"),
+    ] {
+        if count > 0 {
+            remarks.push(format!("{count} {word}"));
+        }
+    }
+    let remarks = if remarks.is_empty() { String::new() } else { format!(" ({})", remarks.join(", ")) };
+    format!("{} of {users}{remarks}", text::count(holders.len(), "job"))
 }

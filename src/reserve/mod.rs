@@ -3,7 +3,7 @@
 //! 1. `request`: what is asked for, and by whom.
 //! 2. `scope` and `pool`: which queue the request is in, and which GPUs could ever serve it.
 //! 3. `wait`: the loop that tries, joins the queue and sleeps. It uses `waiter` for our ticket, `ring` to wake other
-//!    processes, and `notice` to tell the user.
+//!    processes, and `position` and `notice` to tell the user.
 //! 4. `attempt`: one try at taking the GPUs. It asks `crate::plan` whose turn it is. It asks `obstacles` and `memory`
 //!    what is in the way outside gpulock.
 //! 5. `environment`: the variables that tell the job which GPUs it got.
@@ -14,6 +14,7 @@ mod memory;
 mod notice;
 mod obstacles;
 mod pool;
+mod position;
 mod request;
 mod ring;
 mod scope;

@@ -8,17 +8,12 @@ use anyhow::Result;
 
 use super::attempt::Blockage;
 use super::pool::Pool;
+use super::position::{MAX_COUNTED, MAX_ESTIMATED, Position, may_have_estimate};
 use super::scope::Scope;
 use super::waiter::Waiter;
 use crate::plan::reason::reason;
-use crate::plan::{Observation, planner};
 use crate::{sys, text, units};
 
-/// The longest queue in which a new waiter reads every ticket to tell its exact place.
-const MAX_COUNTED: usize = 20;
-/// The longest queue in which a waiter estimates its start. This is higher than `MAX_COUNTED`, because an estimate
-/// tells the user more, and is made only where some job has a time limit.
-const MAX_ESTIMATED: usize = 100;
 /// In a longer queue, the live line is drawn only when the waiter wakes anyway.
 const MAX_TICKING: usize = 50;
 
@@ -33,14 +28,6 @@ pub struct WaitNotice {
     is_drawn: bool,
     /// What the live line shows, and when to read that again.
     position: Option<(Position, Instant)>,
-}
-
-/// Where a waiter stands in the whole queue.
-#[derive(Clone, Copy)]
-struct Position {
-    ahead: usize,
-    /// When the waiter starts, as uptime, if every job runs to its time limit. None if the limits do not decide that.
-    starts: Option<Duration>,
 }
 
 // In each method, `queue_length` need not be exact.
@@ -67,16 +54,18 @@ impl WaitNotice {
         if self.quiet {
             return Ok(());
         }
-        let may_have_estimate = may_have_estimate(blockage);
+        let may_have_estimate = may_have_estimate(&blockage.seen);
         let is_worth_reading = queue_length <= if may_have_estimate { MAX_ESTIMATED } else { MAX_COUNTED };
-        let position = is_worth_reading.then(|| Position::read(scope, waiter)).transpose()?;
+        let position = is_worth_reading.then(|| Position::read(scope, waiter, true)).transpose()?;
         let start = match position.and_then(|position| position.starts) {
-            Some(starts) => expected_start(starts),
-            None if may_have_estimate && position.is_none() => "see `gpulock status` for its start".to_owned(),
-            None => "start time unknown".to_owned(),
+            Some(starts) => format!("; {}", expected_start(starts)),
+            // The reason then says how to start now.
+            None if blockage.wait.would_start_with.is_some() => String::new(),
+            None if may_have_estimate && position.is_none() => "; see `gpulock status` for its start".to_owned(),
+            None => "; start time unknown".to_owned(),
         };
         let why = explain(scope, blockage, position, queue_length);
-        text::say(&format!("waiting for {}: {why}; {start}{}", wanted(&scope.pool), scope.mask_hint));
+        text::say(&format!("waiting for {}: {why}{start}{}", wanted(&scope.pool), scope.mask_hint));
         self.is_live = text::can_redraw(io::stderr());
         Ok(())
     }
@@ -94,7 +83,8 @@ impl WaitNotice {
         if self.quiet {
             return Ok(String::new());
         }
-        let position = (1..=MAX_COUNTED).contains(&queue_length).then(|| Position::read(scope, waiter)).transpose()?;
+        let position =
+            (1..=MAX_COUNTED).contains(&queue_length).then(|| Position::read(scope, waiter, false)).transpose()?;
         let wanted = wanted(&scope.pool);
         let why = explain(scope, blockage, position, queue_length) + &scope.mask_hint;
         Ok(match waiter.request.timeout.filter(|timeout| !timeout.is_zero()) {
@@ -107,7 +97,7 @@ impl WaitNotice {
             }
             None => format!(
                 "cannot get {wanted} now: {why}\n\
-                 A preemptible job ends only for a job that waits. Use --timeout 1m in place of --nonblock."
+                 A preemptible job ends only for a job that waits. Let it wait, as with --timeout 1m."
             ),
         })
     }
@@ -123,9 +113,9 @@ impl WaitNotice {
         let position = match self.position {
             Some((position, read_again_at)) if now < read_again_at => position,
             _ => {
-                let position = Position::read(scope, waiter)?;
+                let position = Position::read(scope, waiter, true)?;
                 // Reading the position costs more in a longer queue, so it is done less often there.
-                self.position = Some((position, now + Duration::from_millis(200 * queue_length as u64)));
+                self.position = Some((position, Instant::now() + Duration::from_millis(200 * queue_length as u64)));
                 position
             }
         };
@@ -146,27 +136,6 @@ impl WaitNotice {
             let _ = io::stderr().write_all(b"\r\x1b[K");
         }
     }
-}
-
-impl Position {
-    /// Reads every ticket. An attempt reads only the tickets of waiters that could start.
-    fn read(scope: &Scope, waiter: &Waiter) -> Result<Position> {
-        let ledger = &scope.ledger;
-        let mut places = scope.places()?;
-        places.retain(|place| place.id != waiter.place.id);
-        let mut entries = ledger.queue_entries(&places)?;
-        entries.insert(entries.partition_point(|entry| entry.place < waiter.place), waiter.published_entry());
-        let plan = Observation::of(ledger, scope.parent.as_ref(), entries, ledger.reservations()?).plan();
-        let Some(me) = plan.find(waiter.key()) else { return Ok(Position { ahead: 0, starts: None }) };
-        let ahead = planner::serving_order(&plan.world).iter().position(|at| *at == me).unwrap_or(0);
-        let starts = if places.len() <= MAX_ESTIMATED { planner::starts(&plan.world)[me] } else { None };
-        Ok(Position { ahead, starts })
-    }
-}
-
-/// False if no holder is known to end, so that there can be no estimate.
-fn may_have_estimate(blockage: &Blockage) -> bool {
-    blockage.plan.world.holders.iter().any(|holder| holder.until.is_some() || holder.is_preemptible)
 }
 
 fn expected_start(starts: Duration) -> String {

@@ -154,7 +154,8 @@ impl<'a> WaitLoop<'a> {
                 compat::ring_for_first_waiter_of_0_2(ledger, blockage.plan.places_served(&blockage.seen))?;
             }
             let was_queued = self.waiter.is_queued();
-            let next = self.handle_blockage(scope, &blockage, places.len())?;
+            let others = places.len().saturating_sub(usize::from(was_queued));
+            let next = self.handle_blockage(scope, &blockage, others)?;
             let has_just_joined = !was_queued && self.waiter.is_queued();
             has_news = next.has_news;
             must_try = next.next_try.is_some();

@@ -27,6 +27,11 @@ pub fn uptime() -> Duration {
     ClockId::CLOCK_MONOTONIC.now().map(Duration::from).unwrap_or_default()
 }
 
+/// The processor time that this thread has used.
+pub fn cpu_time() -> Duration {
+    ClockId::CLOCK_THREAD_CPUTIME_ID.now().map(Duration::from).unwrap_or_default()
+}
+
 pub fn uid() -> u32 {
     Uid::effective().as_raw()
 }

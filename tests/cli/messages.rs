@@ -31,6 +31,20 @@ fn a_waiter_expects_no_start_on_a_gpu_that_is_in_outside_use() {
 }
 
 #[test]
+fn a_waiter_expects_no_start_on_a_gpu_that_plain_flock_has() {
+    let host = Host::new(2);
+    let _holders = [host.run("--devices 0 --time-limit 1h").start(), host.flock("", 1)];
+    host.enqueue(host.run("--gpus 2")).says("; start time unknown\n");
+}
+
+#[test]
+fn a_job_expects_no_start_on_its_own_gpu() {
+    let host = Host::new(2);
+    let mut job = host.run("--time-limit 1h").start();
+    host.enqueue(host.run("--gpus 2").within(&mut job).unset(MASK)).says("; start time unknown\n");
+}
+
+#[test]
 fn the_live_line_says_when_it_expects_to_start() {
     let host = Host::new(1);
     let _holder = host.run("--time-limit 3d30m").start();
@@ -46,6 +60,14 @@ fn a_reason_sums_up_many_holders() {
     let _waiter = host.enqueue(host.run(""));
     let user = host.status()["queue"][0]["user"].as_str().unwrap().to_owned();
     assert_eq!(only_reason(&host), format!("12 GPUs are held by 6 jobs of {user}"));
+}
+
+#[test]
+fn a_reason_leaves_out_a_gpu_that_has_room_for_the_share() {
+    let host = Host::new(2);
+    let holders = [host.run("--devices 0").start(), host.run("--devices 1 --share 0.1").start()];
+    let _waiter = host.enqueue(host.run("--gpus 2 --share 0.2"));
+    assert_mentions(&only_reason(&host), &["GPU 0 is held by", &format!("pid {})", holders[0].pid)]);
 }
 
 #[test]
@@ -85,6 +107,13 @@ fn long_durations_are_in_days() {
     host.configure("max_time_limit = '32d'");
     let refusal = host.run("--time-limit 400d12h").not_root().refused();
     assert_mentions(&refusal, &["a time limit of 400d12h is over", "Keep it to 32d in all"]);
+}
+
+#[test]
+fn a_fault_in_the_settings_is_located_in_a_long_line() {
+    let host = Host::new(1);
+    host.configure(&format!("ignore_processes = [{}oops]", "'a', ".repeat(100)));
+    assert_mentions(&host.run("").refused(), &["line 2, column 521", "oops]"]);
 }
 
 #[test]

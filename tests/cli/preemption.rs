@@ -71,7 +71,7 @@ fn the_youngest_goes_first_also_within_one_clock_tick() {
 fn neither_nonblock_nor_another_preemptible_job_preempts() {
     let host = Host::new(1);
     let mut job = host.run("--preemptible").start();
-    assert_mentions(&host.run("").must_wait(), &[", preemptible)", "Use --timeout 1m"]);
+    assert_mentions(&host.run("").must_wait(), &[", preemptible)", "--timeout 1m"]);
     host.run("--preemptible --priority 9 --timeout 1.2 true").fails(75);
     job.finish();
 }

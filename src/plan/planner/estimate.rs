@@ -8,11 +8,20 @@ use super::{Verdict, World, plan};
 ///
 /// It is None where the start depends on a job with no time limit, or on outside use.
 pub fn starts(world: &World) -> Vec<Option<Duration>> {
+    starts_while(world, |_| true)
+}
+
+/// The same for one waiter. Each step is a whole plan, so before each it asks `may_go_on`, and gives up if it may not.
+pub fn start_of(world: &World, waiter: usize, may_go_on: impl Fn() -> bool) -> Option<Duration> {
+    starts_while(world, |starts| starts[waiter].is_none() && may_go_on())[waiter]
+}
+
+fn starts_while(world: &World, goes_on: impl Fn(&[Option<Duration>]) -> bool) -> Vec<Option<Duration>> {
     let mut world = world.clone();
     let mut starts = vec![None; world.waiters.len()];
     // The original index of each waiter that still waits.
     let mut waiting: Vec<_> = (0..starts.len()).collect();
-    while !waiting.is_empty() {
+    while !waiting.is_empty() && goes_on(&starts) {
         let waiting_before = waiting.len();
         let mut preempted = Vec::new();
         for (at, verdict) in plan(&world).iter().enumerate().rev() {

@@ -13,7 +13,7 @@ mod tests;
 mod world;
 
 pub use cap::takes_cap_from;
-pub use estimate::starts;
+pub use estimate::{start_of, starts};
 pub use order::serving_order;
 pub use plan::{Verdict, WaitVerdict, plan};
 pub use world::{Choice, ObstacleState, StartedAt, World, WorldHolder, WorldWaiter};

@@ -292,6 +292,10 @@ proptest! {
         let mut day = Day::new(tasks, true);
         day.begin_second(0);
         let estimates = starts(&day.world);
+        for (at, estimate) in estimates.iter().enumerate() {
+            prop_assert_eq!(start_of(&day.world, at, || true), *estimate);
+            prop_assert_eq!(start_of(&day.world, at, || false), None);
+        }
         let real = Day::new(day.tasks, true).run(|_, _| {});
         prop_assert_eq!(estimates.iter().flatten().map(Duration::as_secs).collect::<Vec<_>>(), real);
     }
