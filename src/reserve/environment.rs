@@ -76,8 +76,8 @@ pub fn stale_mask_hint(holders: &[Holder], ids: &[Id], mask: &str) -> String {
     let was_set_by_us = [ASSIGNED, UUIDS].into_iter().filter_map(config::variable).any(is_same);
     match ids.first() {
         Some(id) if was_set_by_us && !holders.iter().any(|holder| ids.contains(&holder.id)) => format!(
-            "; {}={mask} was left by reservation {id}, which has ended (to use any GPU, unset it or evaluate `gpulock release`)",
-            mask::NAME
+            "; {} was left by reservation {id}, which has ended (to use any GPU, unset it or evaluate `gpulock release`)",
+            mask::show(mask)
         ),
         _ => String::new(),
     }

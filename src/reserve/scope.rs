@@ -131,8 +131,8 @@ fn possible_parents(ledger: &Ledger, ids: &[Id], mask: &str) -> Result<(Vec<Hold
     if let Some(job) = reservations.iter().find(|job| windows::is_opened_from_outside(job)) {
         holders.retain(|holder| holder.id != job.holder.id);
         hint = format!(
-            "; this window has {}={mask} only because job {} started its server (to use any GPU, unset it)",
-            mask::NAME,
+            "; this window has {} only because job {} started its server (to use any GPU, unset it)",
+            mask::show(mask),
             job.holder.id
         );
     }

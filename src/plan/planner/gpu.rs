@@ -81,7 +81,7 @@ pub fn schedules_of(world: &World) -> Vec<GpuSchedule> {
 }
 
 impl GpuSchedule {
-    /// Books parts for a waiter that this plan serves.
+    /// Sets parts aside for a waiter that this plan serves.
     pub fn give(&mut self, parts: u64, until: Duration) {
         self.add(Occupancy { until, parts, wants_further_gpu: false });
     }
@@ -158,7 +158,7 @@ pub fn keep(
         return None;
     }
     let usable: Vec<_> = waiter.choices.iter().filter(|choice| choice.obstacle != ObstacleState::Lasting).collect();
-    let start = start_of(gpus, now, waiter, &usable);
+    let start = start_range(gpus, now, waiter, &usable);
     let window = window_before(start, now, waiter.short_job);
     let is_stuck = is_stuck(gpus, waiter, &usable);
     let window_for_further = if is_stuck { NEVER } else { window };
@@ -181,7 +181,7 @@ pub fn keep(
 }
 
 /// When a waiter can have as many of the usable GPUs as it needs.
-fn start_of(gpus: &[GpuSchedule], now: Duration, waiter: &WorldWaiter, usable: &[&Choice]) -> StartRange {
+fn start_range(gpus: &[GpuSchedule], now: Duration, waiter: &WorldWaiter, usable: &[&Choice]) -> StartRange {
     let starts: Vec<_> =
         usable.iter().map(|choice| gpus[choice.gpu].start_for(choice, waiter.time_limit, now)).collect();
     let enough_at = |mut times: Vec<Duration>| *times.select_nth_unstable(waiter.count - 1).1;

@@ -73,7 +73,7 @@ impl Planner<'_> {
         !self.preemptible.is_empty() || (0..self.gpus.len()).any(|gpu| self.room_soon(gpu) > 0)
     }
 
-    /// A GPU's room once the preempted holders have ended. Negative if the GPU is overbooked.
+    /// A GPU's room once the preempted holders have ended. Negative if the claims exceed the GPU.
     fn room_soon(&self, gpu: usize) -> i64 {
         (self.gpus[gpu].capacity + self.freed[gpu]) as i64 - self.gpus[gpu].taken as i64
     }
@@ -134,7 +134,7 @@ impl Planner<'_> {
         Verdict::Wait(wait)
     }
 
-    /// Books the best of the open GPUs for a waiter. None if there are too few.
+    /// Sets the best of the open GPUs aside for a waiter. None if there are too few.
     fn give(&mut self, waiter: &WorldWaiter, open: &[Choice]) -> Option<Vec<Choice>> {
         let links = if waiter.is_in_order { &[] } else { &self.world.links[..] };
         let taken = |gpu: usize| if waiter.is_in_order { 0 } else { self.gpus[gpu].taken };
@@ -147,7 +147,7 @@ impl Planner<'_> {
         Some(chosen)
     }
 
-    /// Books GPUs that preemptible jobs have, if that lets the waiter start. Returns the holders to end for it.
+    /// Sets GPUs aside that preemptible jobs have, if that lets the waiter start. Returns the holders to end for it.
     fn preempt_for(&mut self, waiter: &WorldWaiter, allowed: &[Choice]) -> Option<Vec<usize>> {
         let holders = &self.world.holders;
         let is_on_allowed_gpu =
