@@ -40,6 +40,7 @@
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <libgen.h>
+#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -313,6 +314,11 @@ LISTS(_v3)
 
 /* ---- CUDA driver API. A device is a row; a context is its file's descriptor plus one. ---- */
 
+/* The real CUDA may be called from several threads at once, and here the calls share `host` and `visible`. */
+static pthread_mutex_t cuda_mutex = PTHREAD_MUTEX_INITIALIZER;
+static void unlock_cuda(int *unused) { pthread_mutex_unlock(&cuda_mutex); }
+#define LOCK_UNTIL_RETURN __attribute__((cleanup(unlock_cuda))) int locked = pthread_mutex_lock(&cuda_mutex)
+
 static int visible[MAX], visible_count;
 static long current;
 
@@ -327,6 +333,7 @@ int cuInit(unsigned flags) {
 #ifdef STUB_CUDA
     return CU_STUB;
 #endif
+    LOCK_UNTIL_RETURN;
     load();
     if (has_quirk("no_fabric")) return CU_NOT_READY;
     if (has_quirk("no_uvm")) return UNKNOWN;
@@ -344,10 +351,17 @@ int cuInit(unsigned flags) {
     return visible_count ? OK : CU_NO_DEVICE;
 }
 int cuDriverGetVersion(int *out) { return *out = 13000, OK; }
-int cuDeviceGetCount(int *out) { return *out = visible_count, OK; }
-int cuDeviceGet(int *out, int ordinal) { return ordinal < visible_count ? *out = visible[ordinal], OK : CU_INVALID_DEVICE; }
+int cuDeviceGetCount(int *out) {
+    LOCK_UNTIL_RETURN;
+    return *out = visible_count, OK;
+}
+int cuDeviceGet(int *out, int ordinal) {
+    LOCK_UNTIL_RETURN;
+    return ordinal < visible_count ? *out = visible[ordinal], OK : CU_INVALID_DEVICE;
+}
 int cuDeviceGetAttribute(int *out, int attribute, int row) { return *out = 0, OK; }
 int cuDeviceGetUuid(unsigned char out[16], int row) {
+    LOCK_UNTIL_RETURN;
     load();
     const char *hex = cuda_name(row) + 4;
     for (int i = 0; i < 16; i++, hex += 2) sscanf(hex += *hex == '-', "%2hhx", &out[i]);
@@ -359,6 +373,7 @@ int cuDeviceGetUuid_v2(unsigned char out[16], int row) { return cuDeviceGetUuid(
 static int primary[MAX];
 
 int cuCtxCreate_v2(long *out, unsigned flags, int row) {
+    LOCK_UNTIL_RETURN;
     load();
     hang_if_asked("touch");
     struct gpu *g = &host.gpu[row];
