@@ -22,12 +22,12 @@ same "$(ssh -n bob@localhost 'echo ${CUDA_VISIBLE_DEVICES-none}')" none
 step "doctor --test"
 mentions "$(as alice 'gpulock doctor --test')" "passed on 2 of 2 GPUs" "Linux 6.15" "RemoveIPC=no" "outlive a logout"
 
-# It fires within a minute, and is looked at further down.
-echo '* * * * * (gpulock run --note cron-run -- true && gpulock submit --note cron-submit -- true) >>cron.out 2>>cron.err' |
-    crontab -u bob -
-
 step "Two users take turns"
 take_turns before
+
+# It fires within a minute, and is looked at further down. Until then a GPU is always free, so it has no wait to report.
+echo '* * * * * (gpulock run --note cron-run -- true && gpulock submit --note cron-submit -- true) >>cron.out 2>>cron.err' |
+    crontab -u bob -
 
 step "Outcomes on a kernel that tells only the parent"
 as alice 'gpulock run --note plain -- false; test $? = 1'
