@@ -172,7 +172,7 @@ fn check_delays_nobody(
             None => total > config.rules.short_job,
         };
         ensure!(
-            !(is_delayed && label.went_ahead_of(JobKey { id: waiter.id, owner: waiter.owner })),
+            !(is_delayed && label.went_ahead_of(waiter.key())),
             "job {} started ahead of {}'s request {} because it would end in time, and this would delay that\n\
              Ask for less, or save the work and queue again.",
             job.holder.id,

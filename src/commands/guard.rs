@@ -83,9 +83,7 @@ fn signal_intruders(config: &Config, driver: &mut Driver, due: &[ProcessId], sig
         let Some(id) = intruder.may_be_ended().filter(|id| due.contains(id) && !sent.contains(id)) else { continue };
         let Some(process) = id.open() else { continue };
         let line = format!("{}; sent {signal}", describe(intruder));
-        process.signal(signal);
-        // A stopped process would not act on the SIGTERM.
-        process.signal(Signal::SIGCONT);
+        process.signal_and_continue(signal);
         if let Some((_, user)) = intruder.stranger {
             terminal::tell(user, id.pid, &format!("gpulock: {line}"));
         }

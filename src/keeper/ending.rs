@@ -113,12 +113,12 @@ impl Ending {
         let signal = if killing { Signal::SIGKILL } else { Signal::SIGTERM };
         // Open one at a time, because a job can have more processes than we may have descriptors.
         for process in due.into_iter().filter_map(|process| process.open()) {
-            signal_and_continue(&process, signal);
+            process.signal_and_continue(signal);
         }
         // If /proc is missing or belongs to another namespace, the command is the only process that we can reach.
         let unlisted = command.filter(|_| !procfs::shows_our_pids());
         if let Some(command) = unlisted {
-            signal_and_continue(command, signal);
+            command.signal_and_continue(signal);
         }
 
         let next = targets.last().or(found.last()).map(|last| last.open());
@@ -155,12 +155,6 @@ impl Ending {
             tell(process, &message);
         }
     }
-}
-
-/// Sends SIGCONT after the signal, because a stopped process would not act on a SIGTERM.
-fn signal_and_continue(process: &Process, signal: Signal) {
-    process.signal(signal);
-    process.signal(Signal::SIGCONT);
 }
 
 /// Whether we may signal the process. If we stand in for a job's owner, that user must be allowed to as well.

@@ -58,6 +58,13 @@ fn fresh_until(place: &Place, lifeline: &Metadata) -> Option<Instant> {
     Some(Instant::now() + STALE.checked_sub(age)?)
 }
 
+impl Place {
+    /// Whether this waiter puts a lost label back once it is rung.
+    pub fn restores_its_label(&self) -> bool {
+        !self.is_bare() && !compat::is_0_1(self)
+    }
+}
+
 impl AsFd for Ticket {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.lifeline.as_fd()

@@ -96,7 +96,7 @@ impl Observation {
             }
             // The waiter will put its label back once it is rung. Until then, we assume that it wants every GPU, so
             // that nobody takes its turn.
-            None if !place.is_bare() && !compat::is_0_1(place) => {
+            None if place.restores_its_label() => {
                 let whole = |(gpu, uuid): (usize, &&Uuid)| Choice::plain(gpu, self.capacity(uuid));
                 gpus.list.iter().enumerate().map(whole).collect()
             }

@@ -5,10 +5,11 @@
 //! 3. `wait`: the loop that tries, joins the queue and sleeps. It uses `waiter` for our ticket, `ring` to wake other
 //!    processes, and `position` and `notice` to tell the user.
 //! 4. `attempt`: one try at taking the GPUs. It asks `crate::plan` whose turn it is. It asks `obstacles` and `memory`
-//!    what is in the way outside gpulock.
+//!    what is in the way outside gpulock. Their readings come through `driver_reader`.
 //! 5. `environment`: the variables that tell the job which GPUs it got.
 
 mod attempt;
+mod driver_reader;
 pub mod environment;
 mod memory;
 mod notice;
@@ -72,7 +73,7 @@ pub fn reserve(config: &Config, request: &Request, requester: &Requester) -> Res
         let faults = match wait.run(&scope)? {
             WaitEnd::Won(claim) => {
                 let gpus: Vec<_> = claim.bids.iter().filter_map(|bid| inventory.find(&bid.gpu)).cloned().collect();
-                wait.finder.driver.stop_helper();
+                wait.finder.reader.driver.stop_helper();
                 let Touched { touches, faults } = touch(config, request, &gpus, scope.parent.is_some())?;
                 if faults.is_empty() {
                     let ancestors = scope.parent.as_ref().map(Holder::lineage).unwrap_or_default();

@@ -8,22 +8,19 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
+use super::driver_reader::DriverReader;
 use super::memory::GpuUse;
 use super::pool::Candidate;
 use super::scope::Scope;
 use super::waiter::Waiter;
 use super::{OutsideUse, Request, Requester};
 use crate::config::Config;
-use crate::exit::Stop;
-use crate::gpu::{Detail, Driver, DriverError, Links, Reading, Usage, Uuid};
-use crate::ledger::{self, Id, Kind, LockMode, Obstacle, ObstacleKind, SHORT_STEP, STALE, TicketLabel};
+use crate::gpu::{Detail, Driver, Links, Usage, Uuid};
+use crate::ledger::{self, Id, Kind, LockMode, Obstacle, ObstacleKind, SHORT_STEP, TicketLabel};
 use crate::plan::Observation;
-use crate::plan::reason::DRIVER_TROUBLE;
 use crate::sys;
 use crate::units::{MIB, WHOLE};
 
-/// The longest pause between two looks at something that sends no event.
-pub const POLL: Duration = Duration::from_millis(400);
 /// Use that a waiter finds may only be the last job's memory, which is freed late. So for this long, no waiter loses
 /// its turn because of that use.
 const DRAINING: Duration = Duration::from_secs(2);
@@ -36,7 +33,7 @@ pub struct ObstacleFinder<'a> {
     request: &'a Request,
     /// The process that a hold is for. Its own use makes no GPU busy.
     excused: Option<i32>,
-    pub driver: Driver,
+    pub reader: DriverReader<'a>,
     /// The GPUs that the excused process already uses.
     pub preferred: Vec<Uuid>,
     found: BTreeMap<Uuid, KnownObstacle>,
@@ -45,9 +42,6 @@ pub struct ObstacleFinder<'a> {
     /// Cost of each GPU, for a request that accepts outside use. The lowest wins.
     costs: BTreeMap<Uuid, u64>,
     links: Option<Rc<Links>>,
-    driver_failing_since: Option<Instant>,
-    /// The driver has once taken so long that our ticket nearly went stale.
-    is_driver_slow: bool,
     /// From the driver's last answer: whether GPUs can safely be named by number.
     pub indices_are_stable: bool,
 }
@@ -108,14 +102,12 @@ impl<'a> ObstacleFinder<'a> {
             config,
             request,
             excused,
-            driver,
+            reader: DriverReader::new(config, driver),
             preferred,
             found: BTreeMap::new(),
             answered_at: BTreeMap::new(),
             costs: BTreeMap::new(),
             links: None,
-            driver_failing_since: None,
-            is_driver_slow: false,
             indices_are_stable: true,
         })
     }
@@ -163,7 +155,7 @@ impl<'a> ObstacleFinder<'a> {
             return false;
         }
         let cards: Vec<_> = scope.gpus.iter().filter_map(|gpu| gpu.card_uuid.clone()).collect();
-        self.links = Some(Rc::new(scope.ledger.links(&cards, || self.driver.links())));
+        self.links = Some(Rc::new(scope.ledger.links(&cards, || self.reader.driver.links())));
         true
     }
 
@@ -209,7 +201,7 @@ impl<'a> ObstacleFinder<'a> {
         seen: &Observation,
         waiter: &mut Waiter,
     ) -> Result<bool> {
-        let Some(reading) = self.read_patiently(&gpus, waiter)? else { return Ok(false) };
+        let Some(reading) = self.reader.read(&gpus, waiter)? else { return Ok(false) };
         self.indices_are_stable = reading.indices_are_stable;
         let lasting_from = reading.taken + if waiter.is_queued() { DRAINING } else { Duration::ZERO };
         for (gpu, usage) in gpus.into_iter().zip(reading.usage) {
@@ -217,7 +209,7 @@ impl<'a> ObstacleFinder<'a> {
                 Ok(usage) => scope.pool.find(&gpu).and_then(|it| self.judge_use(scope, seen, it, &usage, lasting_from)),
                 Err(why) => {
                     // A new helper starts the driver's library afresh, which may fix the error.
-                    self.driver.stop_helper();
+                    self.reader.driver.stop_helper();
                     Some(Obstacle::failing(&gpu, &why, lasting_from))
                 }
             };
@@ -289,49 +281,6 @@ impl<'a> ObstacleFinder<'a> {
         }
     }
 
-    /// Reads from the driver. Returns None, after a pause, if the driver failed or was very slow.
-    ///
-    /// A waiter keeps its turn while the driver fails for less than `driver_timeout`. But it gives no heartbeat while a
-    /// call hangs. So if only this waiter has the trouble, the others soon pass it.
-    fn read_patiently(&mut self, gpus: &[Uuid], waiter: &mut Waiter) -> Result<Option<Reading>> {
-        if !waiter.is_queued() {
-            return self.driver.read(gpus, Detail::Busy, &mut || waiter.check()).map(Some);
-        }
-        let config = self.config;
-        let start = Instant::now();
-        let is_late = || start.elapsed() >= STALE - Duration::from_secs(1);
-        waiter.beat();
-        let mut while_waiting = || if is_late() { check_in_driver_trouble(config, waiter) } else { waiter.check() };
-        let reading = self.driver.read(gpus, Detail::Busy, &mut while_waiting);
-        waiter.beat();
-        let failing_since = self.driver_failing_since.take().unwrap_or(start);
-        match reading {
-            Err(error) if error.is::<DriverError>() && failing_since.elapsed() < config.driver_timeout => {
-                self.driver_failing_since = Some(failing_since);
-                check_in_driver_trouble(config, waiter)?;
-                waiter.pause(POLL)?;
-                Ok(None)
-            }
-            // The waiters ahead of us may have hung too, and need a moment to come back. We pause for them only once,
-            // because our driver may always be slow.
-            Ok(_) if is_late() && !self.is_driver_slow => {
-                self.is_driver_slow = true;
-                waiter.note_driver_trouble(false);
-                waiter.pause(POLL)?;
-                Ok(None)
-            }
-            reading => reading.map(Some),
-        }
-    }
-
-    /// Stops the driver's helper while we have nothing to ask. A slow driver stays open, or we would miss our next
-    /// turn too.
-    pub fn rest_driver(&mut self) {
-        if !self.is_driver_slow {
-            self.driver.stop_helper();
-        }
-    }
-
     /// Tests whether a plain flock(1) has any of these GPUs. Returns whether it found a new lock.
     pub fn find_locks(&mut self, scope: &Scope, gpus: &[&Uuid]) -> bool {
         let is_newly_locked = |gpu: &&Uuid| {
@@ -393,16 +342,6 @@ fn gpus_used_by(pid: i32, driver: &mut Driver, gpus: Vec<Uuid>) -> Result<Vec<Uu
     let has_process = |usage: &Usage| usage.processes.iter().any(|client| client.pid == pid);
     let used = gpus.into_iter().zip(usages).filter(|(_, usage)| usage.as_ref().is_ok_and(has_process));
     Ok(used.map(|(gpu, _)| gpu).collect())
-}
-
-/// Says in our label that the driver does not answer. Fails if our time is over, or as [`Waiter::check`] does.
-fn check_in_driver_trouble(config: &Config, waiter: &mut Waiter) -> Result<()> {
-    waiter.note_driver_trouble(true);
-    if waiter.is_overdue() {
-        let why = if config.flags.quiet { String::new() } else { format!("gave up waiting: {DRIVER_TROUBLE}") };
-        return Err(Stop::With(waiter.request.refusal_status, why).into());
-    }
-    waiter.check()
 }
 
 /// Whether another waiter polls this obstacle for us. If two waiters poll the same obstacle, the later one stops.

@@ -17,8 +17,9 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail};
 
 use super::attempt::{Attempt, AttemptEnd, Blockage, Withdrawn};
+use super::driver_reader::POLL;
 use super::notice::WaitNotice;
-use super::obstacles::{ObstacleFinder, POLL};
+use super::obstacles::ObstacleFinder;
 use super::ring;
 use super::scope::Scope;
 use super::waiter::Waiter;
@@ -276,7 +277,7 @@ impl<'a> WaitLoop<'a> {
 
     /// Sleeps until we are rung, or the previous waiter has gone or stopped. The cost does not grow with the queue.
     fn sleep_behind(&mut self, scope: &Scope, previous: &Ticket, queue_length: usize) -> Result<()> {
-        self.finder.rest_driver();
+        self.finder.reader.rest();
         let mut settings_read_at = Instant::now();
         while let Some(stale_at) = previous.fresh_until() {
             let was_woken = self.sleep(scope, &[previous.as_fd()], Some(stale_at), queue_length)?;
@@ -299,7 +300,7 @@ impl<'a> WaitLoop<'a> {
     /// The first waiter's sleep. It ends when a holder goes, or when a watched waiter goes or stops.
     fn sleep_as_first(&mut self, scope: &Scope, blockage: &Blockage, next_try: Option<Instant>) -> Result<()> {
         // We are likely to be next, and will need the driver. If not, one open driver lets the others start quickly.
-        let _ = self.finder.driver.start_helper();
+        let _ = self.finder.reader.driver.start_helper();
         let seen = &blockage.seen;
         let spare_fds = fd::limit().saturating_sub(64).min(1000);
 
@@ -348,9 +349,7 @@ fn waiters_to_watch(blockage: &Blockage) -> impl Iterator<Item = &Place> {
 fn may_change_without_event(blockage: &Blockage) -> bool {
     let Blockage { seen, plan, .. } = blockage;
     seen.reservations.iter().any(|r| r.stage == Stage::Unsettled)
-        || seen.entries.iter().any(|entry| {
-            entry.is_awake && entry.label.is_none() && !entry.place.is_bare() && !compat::is_0_1(&entry.place)
-        })
+        || seen.entries.iter().any(|entry| entry.is_awake && entry.label.is_none() && entry.place.restores_its_label())
         || plan.verdicts.iter().any(|verdict| matches!(verdict, Verdict::Take(_)))
 }
 

@@ -117,6 +117,12 @@ impl Process {
         }
     }
 
+    /// Sends SIGCONT after the signal, because a stopped process would not act on a SIGTERM.
+    pub fn signal_and_continue(&self, signal: Signal) {
+        self.signal(signal);
+        self.signal(Signal::SIGCONT);
+    }
+
     /// The exit status as a shell gives it, with 128 + N for a signal.
     ///
     /// Before Linux 6.15 only the parent can learn it, so this may be None even after the process has ended.
