@@ -15,6 +15,7 @@ mod job;
 mod keeper;
 mod ledger;
 mod plan;
+mod record;
 mod report;
 mod reserve;
 mod rules;

@@ -114,6 +114,16 @@ pub fn print(text: &str) -> Result<bool> {
     }
 }
 
+/// Fails if stdout refuses even an empty write, as /dev/full does. A closed stdout is no error, as for `print`.
+pub fn check_can_print() -> Result<()> {
+    match nix::unistd::write(io::stdout(), &[]) {
+        Err(errno @ nix::errno::Errno::ENOSPC) => {
+            Err(io::Error::from(errno)).context("cannot write to standard output")
+        }
+        _ => Ok(()),
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;

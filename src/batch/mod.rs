@@ -1,11 +1,13 @@
 //! Submitted jobs: `run` in the background, with retries.
 //!
-//! A `supervisor` process stays with each job through all its tries. It leaves the last exit status in `results`, and
-//! `status` finds it there for `wait`. The job's lifeline is in the lock folder, so its code is in
-//! `ledger/submissions.rs`.
+//! A `supervisor` process stays with each job, and keeps its record. It makes `one_try` at a time, and `verdict` says
+//! what follows from each. `again` starts a supervisor for a job that has a record already. `older` is for the jobs of
+//! 0.2, which have none.
 
-mod results;
-pub mod status;
+pub mod again;
+pub mod older;
+mod one_try;
 mod supervisor;
+mod verdict;
 
 pub use supervisor::{BatchJob, start};

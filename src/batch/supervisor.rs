@@ -1,229 +1,341 @@
-//! The supervisor: the process that stays with a submitted job. For each try it forks a child, which does just what
-//! `run` does.
+//! The supervisor: the process that stays with a submitted job through all its tries, and keeps its record.
 
-use std::cell::RefCell;
 use std::fs::File;
-use std::io::{self, PipeWriter, Write};
-use std::os::fd::{AsFd, OwnedFd};
-use std::os::unix::net::UnixStream;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
+use jiff::Timestamp;
 use nix::fcntl::{OFlag, open};
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::stat::Mode;
-use nix::unistd;
 
-use super::results;
+use super::older;
+use super::one_try::Inheritance;
+use super::verdict::{TryError, TryReport, TryVerdict};
 use crate::config::Config;
-use crate::exit::{self, Stop};
+use crate::exit::Stop;
 use crate::history::History;
-use crate::job::JobTracker;
-use crate::ledger::{Cause, Id, JobEvent, JobKey, Kind, Ledger, OwnSubmission};
-use crate::reserve::{Request, Submitted};
-use crate::sys::process::{Process, ProcessId};
-use crate::sys::{fd, fork, signals, start};
-use crate::{keeper, text};
+use crate::keeper::OUTER_JOB_ENDS;
+use crate::ledger::{Cause, JobEvent, Ledger, SupervisorInbox};
+use crate::record::{CommandProcess, JobProgress, JobSpec, JobState, OwnRecord};
+use crate::reserve::Submitted;
+use crate::sys::channel::Channel;
+use crate::sys::process::ProcessId;
+use crate::sys::signals::{self, SignalCatcher};
+use crate::sys::{self, fd, fork, start};
+use crate::text;
 
-/// All tries of a job use the same names in the lock folder. So the files of one try must be well gone before the next.
-const PAUSE_BETWEEN_TRIES: Duration = Duration::from_millis(100);
+/// The first pause between two tries. They use the same names in the lock folder, so one's files must be well gone.
+const FIRST_PAUSE: Duration = Duration::from_millis(100);
+const LONGEST_RETRY_PAUSE: Duration = Duration::from_secs(60);
+const LONGEST_SHORTAGE_PAUSE: Duration = Duration::from_secs(5);
+/// How long a fault of the host may last before the job is paused. A shortage can look like a driver that crashes.
+const TROUBLE_PATIENCE: Duration = Duration::from_millis(1500);
 
 /// A job to submit.
 pub struct BatchJob<'a> {
-    pub id: Id,
-    pub request: Request,
-    pub retries: u32,
+    pub spec: &'a JobSpec,
+    /// Whether the job has had no record before.
+    pub is_new: bool,
+    pub wants_no_gpu: bool,
     pub log: File,
     /// Makes one try: reserves GPUs and becomes the command. Returns only if the command does not start.
     pub launch: &'a dyn Fn(Submitted) -> Result<u8>,
 }
 
-/// Starts a supervisor for the job. Returns once the job runs or has its place in the queue.
-pub fn start(config: &Config, ledger: &Ledger, job: BatchJob) -> Result<()> {
-    let id = job.id;
-    detach_supervisor(config, ledger, job).inspect_err(|_| ledger.withdraw_submission(id))
+/// Starts a supervisor for the job. Returns once the job is *accepted*: it runs or has its place in the queue, and its
+/// record is on the disk. If it is refused, the draft is deleted.
+pub fn start(config: &Config, job: BatchJob, record: OwnRecord) -> Result<()> {
+    let (id, folder) = (record.id, record.folder.clone());
+    let is_new = job.is_new;
+    let answer = match detach(config, job, record) {
+        Ok(from_supervisor) => from_supervisor.receive::<Result<(), TryError>>(),
+        Err(error) => {
+            folder.clean_up_after(id);
+            return Err(error);
+        }
+    };
+    match answer {
+        Some(Ok(())) => {}
+        Some(Err(error)) => bail!(Stop::With(error.status, error.message)),
+        // If it has made a record, the job is not lost, and the user must learn its id.
+        None => ensure!(
+            is_new && matches!(folder.read(id), Ok(Some(_))),
+            "the job's gpulock-submit process was killed before it answered\nSee `gpulock jobs`, and try again."
+        ),
+    }
+    Ok(())
 }
 
-fn detach_supervisor(config: &Config, ledger: &Ledger, job: BatchJob) -> Result<()> {
-    let (from_supervisor, to_submitter) = io::pipe().context("cannot make a pipe; check `ulimit -n`")?;
+/// Returns the socket on which the supervisor answers.
+fn detach(config: &Config, job: BatchJob, record: OwnRecord) -> Result<Channel> {
+    let (from_supervisor, to_submitter) = Channel::pair()?;
     let working_dir =
         open(Path::new("."), OFlag::O_PATH | OFlag::O_CLOEXEC, Mode::empty()).context("cannot open this folder")?;
-    let submission = ledger.submit(job.id)?;
-    let own_fds = [job.log.as_fd(), working_dir.as_fd(), submission.as_fd(), to_submitter.as_fd()];
-    let kept_fds = fork::KeptFds::of(own_fds.into_iter().chain(ledger.fds()));
-    let supervisor = Supervisor {
-        ledger,
-        config,
-        job,
-        submission,
-        working_dir,
-        signal_mask: SigSet::thread_get_mask()?,
-        command_line: start::command_line(),
-        to_submitter: RefCell::new(Some(to_submitter)),
-    };
-    fork::detach(c"gpulock-submit", kept_fds, || supervisor.supervise())?;
-    // This closes our copy of the pipe's writing end, so that the read below can end.
-    drop(supervisor);
-    // If the job is refused, `Supervisor::fail` writes an exit status, a line break and the reason.
-    match io::read_to_string(from_supervisor)?.split_once('\n') {
-        Some((status, why)) => bail!(Stop::With(status.parse().unwrap_or(exit::FAILED), why.to_owned())),
-        None => Ok(()),
+    let own_fds = [job.log.as_fd(), working_dir.as_fd(), to_submitter.as_fd()];
+    let kept_fds = fork::KeptFds::of(own_fds.into_iter().chain(record.fds()));
+    let signal_mask = SigSet::thread_get_mask()?;
+    let command_line = start::command_line();
+    // In this process the closure is only dropped, which closes our copies of the descriptors.
+    fork::detach(c"gpulock-submit", kept_fds, move || {
+        let _ = nix::unistd::dup2_stderr(&job.log);
+        let ignores_sigchld = signals::set_ignored(Signal::SIGCHLD, false);
+        let Ok(signals) = SignalCatcher::of_all(&[Signal::SIGTERM, OUTER_JOB_ENDS].into_iter().collect()) else {
+            return;
+        };
+        let supervisor = Supervisor {
+            config,
+            job,
+            record,
+            inheritance: Inheritance { working_dir, signal_mask, command_line, ignores_sigchld },
+            to_submitter: Some(to_submitter),
+            in_lock_folder: None,
+            signals,
+            events: Vec::new(),
+            is_stopping: false,
+            arrival: sys::uptime(),
+        };
+        supervisor.supervise();
+    })?;
+    Ok(from_supervisor)
+}
+
+/// A pause that is twice as long each time.
+struct GrowingPause {
+    next: Duration,
+    longest: Duration,
+}
+
+impl GrowingPause {
+    fn up_to(longest: Duration) -> GrowingPause {
+        GrowingPause { next: FIRST_PAUSE, longest }
+    }
+
+    fn take(&mut self) -> Duration {
+        let next = (self.next * 2).min(self.longest);
+        std::mem::replace(&mut self.next, next)
     }
 }
 
-/// Why gpulock ended a try, if it did.
-fn cause_of_end(events: &[JobEvent]) -> Option<Cause> {
-    events.iter().find_map(|event| if let JobEvent::Ended(cause) = event { Some(*cause) } else { None })
+/// The tries in a row that could not start.
+struct Holdup {
+    pause: GrowingPause,
+    /// Since when the cause has been something other than a shortage.
+    in_trouble_since: Option<Instant>,
 }
 
-struct Supervisor<'a> {
-    ledger: &'a Ledger,
-    config: &'a Config,
-    job: BatchJob<'a>,
-    submission: OwnSubmission,
-    /// The submitter's working folder, signal mask and command line. Detaching loses them, and each try gets them back.
-    working_dir: OwnedFd,
-    signal_mask: SigSet,
-    command_line: Vec<u8>,
-    /// A pipe to `submit`. Closing it with nothing written means that the job is accepted.
-    to_submitter: RefCell<Option<PipeWriter>>,
+pub(super) struct Supervisor<'a> {
+    pub config: &'a Config,
+    pub job: BatchJob<'a>,
+    pub record: OwnRecord,
+    pub inheritance: Inheritance,
+    /// Where `submit` waits for an answer. None once it has one.
+    pub to_submitter: Option<Channel>,
+    /// The job's lifeline in the lock folder. None while that has no room for it.
+    in_lock_folder: Option<SupervisorInbox>,
+    signals: SignalCatcher,
+    /// The events of the present try.
+    pub events: Vec<JobEvent>,
+    pub is_stopping: bool,
+    /// See [`Submitted::arrival`].
+    pub arrival: Duration,
 }
 
 impl Supervisor<'_> {
-    /// Makes tries until the job has its final exit status, and records that status.
-    fn supervise(&self) {
-        let _ = unistd::dup2_stderr(&self.job.log);
-        let was_sigchld_ignored = signals::set_ignored(Signal::SIGCHLD, false);
-        let mut retries_left = self.job.retries;
-        let mut is_cancelled_by_root = false;
-        let status = loop {
-            let (status, events) =
-                self.try_once(was_sigchld_ignored).unwrap_or_else(|error| (self.fail(error), Vec::new()));
-            if events.contains(&JobEvent::Refused) {
-                return self.ledger.withdraw_submission(self.job.id);
-            }
-            is_cancelled_by_root |= events.contains(&JobEvent::CancelledByRoot);
-            let may_queue_again = !self.submission.is_cancelled();
-            match cause_of_end(&events) {
-                Some(Cause::Preempted { .. }) if self.job.request.is_preemptible && may_queue_again => {
-                    text::say("it queues again")
+    fn supervise(mut self) {
+        self.publish_in_lock_folder();
+        let first = self.try_once();
+        let refusal = self.to_submitter.take().map(|submitter| (submitter, self.refusal(&first)));
+        if refusal.is_some() && self.job.is_new {
+            self.record.delete();
+        } else if !self.record.is_draft() {
+            self.go_on_until_it_stops(first, refusal.is_some());
+            older::write_result_for_0_2(&History::new(self.config), self.record.id, &self.record.progress);
+        }
+
+        let ledger = Ledger::open(self.config.lock_folder());
+        if let (Ok(ledger), Some(inbox)) = (&ledger, self.in_lock_folder) {
+            ledger.withdraw_submission(inbox);
+        }
+        let folder = self.record.folder.clone();
+        self.record.close();
+        match (refusal, ledger) {
+            (Some((submitter, error)), _) => submitter.send(&Err::<(), _>(error)),
+            (None, Ok(ledger)) => drop(folder.tidy_if_due(&ledger)),
+            (None, Err(_)) => {}
+        }
+    }
+
+    /// Why a job is refused whose first try has ended before it was accepted.
+    fn refusal(&self, first: &TryReport) -> TryError {
+        let ended = || TryError::of(&anyhow::anyhow!("the job was ended before it had its place\nSubmit it again."));
+        first.error.clone().filter(|_| !first.is_stopping).unwrap_or_else(ended)
+    }
+
+    /// Makes further tries as the verdicts say, and records how the job stopped.
+    fn go_on_until_it_stops(&mut self, mut report: TryReport, is_refused: bool) {
+        let mut retry_pause = GrowingPause::up_to(LONGEST_RETRY_PAUSE);
+        let mut holdup = None;
+        loop {
+            let retries_left = if is_refused { 0 } else { self.record.progress.retries_left };
+            let pause = match report.verdict(self.job.spec.preemptible, retries_left) {
+                TryVerdict::Stop { state, status, reason } => {
+                    return self.save_stop(state, status, reason, report.is_cancelled_by_owner());
                 }
-                None if status != 0 && events.contains(&JobEvent::Started) && retries_left > 0 && may_queue_again => {
-                    text::say(&format!(
-                        "the command failed with status {status}, and queues again ({retries_left} left)"
-                    ));
-                    retries_left -= 1;
+                TryVerdict::Retry(why) => {
+                    text::say(&format!("{why}, and queues again ({retries_left} left)"));
+                    holdup = None;
+                    self.save_back_in_queue(why, retries_left - 1);
+                    retry_pause.take()
                 }
-                // Exit 0 after SIGTERM is not a success.
-                Some(_) if status == 0 => break exit::TERMINATED,
-                // Nor is exit 0 if leftover processes were ended. But the command has finished, so it is not run again.
-                None if status == 0 && events.contains(&JobEvent::LeftoversEnded) => break exit::TERMINATED,
-                _ => break status,
+                TryVerdict::Requeue(why) => {
+                    text::say("it queues again");
+                    holdup = None;
+                    self.save_back_in_queue(why, retries_left);
+                    FIRST_PAUSE
+                }
+                TryVerdict::Delay(why) => self.hold_up(&mut holdup, why, false),
+                TryVerdict::Trouble(why) if has_lasted(&holdup) => {
+                    return self.save_stop(JobState::Paused, None, Some(why), false);
+                }
+                TryVerdict::Trouble(why) => self.hold_up(&mut holdup, why, true),
+            };
+            report = self.pause_and_try(pause, holdup.is_some());
+        }
+    }
+
+    /// Notes that a try could not start, and returns the pause before the next.
+    fn hold_up(&mut self, holdup: &mut Option<Holdup>, why: String, is_trouble: bool) -> Duration {
+        if holdup.is_none() {
+            text::say(&format!("the job is delayed: {why}"));
+            self.record.progress.stop(JobState::Waiting, Some(why));
+            let _ = self.record.save();
+        }
+        let pause = GrowingPause::up_to(LONGEST_SHORTAGE_PAUSE);
+        let holdup = holdup.get_or_insert(Holdup { pause, in_trouble_since: None });
+        holdup.in_trouble_since = is_trouble.then(|| holdup.in_trouble_since.unwrap_or_else(Instant::now));
+        holdup.pause.take()
+    }
+
+    /// Sleeps, and makes the next try. If the job is cancelled or stopped meanwhile, the report says only that.
+    fn pause_and_try(&mut self, pause: Duration, keeps_its_place: bool) -> TryReport {
+        let until = Instant::now() + pause;
+        self.events.retain(|event| *event == JobEvent::CancelledByRoot);
+        loop {
+            let report = self.report_so_far();
+            if report.is_stopping || report.is_cancelled {
+                return report;
             }
-            std::thread::sleep(PAUSE_BETWEEN_TRIES);
-            if self.submission.is_cancelled() {
-                break exit::TERMINATED;
+            if Instant::now() >= until {
+                break;
             }
-        };
-        self.record(status, is_cancelled_by_root);
+            self.sleep(&[], Some(until));
+        }
+        self.events.retain(|event| *event == JobEvent::CancelledByRoot);
+        if !keeps_its_place {
+            self.arrival = sys::uptime();
+        }
+        self.publish_in_lock_folder();
+        self.try_once()
     }
 
-    /// Writes the job's final exit status to the history.
-    ///
-    /// A failure also stays in the lock folder until `wait` has reported it, so that `wait --mine` cannot miss it.
-    fn record(&self, status: u8, is_cancelled_by_root: bool) {
-        let is_cancelled_by_owner = self.submission.is_cancelled()
-            && !is_cancelled_by_root
-            && !self.submission.events().contains(&JobEvent::CancelledByRoot);
-        // The folders are chosen only now, because `setup` may have made the host's one meanwhile.
-        let is_recorded = results::write(&History::new(self.config), self.job.id, status);
-        if is_recorded && (status == 0 || is_cancelled_by_owner) {
-            self.ledger.withdraw_submission(self.job.id);
-        } else {
-            self.ledger.leave_status(self.job.id, status);
+    /// Makes the job's lifeline in the lock folder, unless it has one. The job can do without.
+    fn publish_in_lock_folder(&mut self) {
+        if self.in_lock_folder.as_ref().is_none_or(SupervisorInbox::is_removed) {
+            let ledger = Ledger::create(self.config.lock_folder());
+            self.in_lock_folder = ledger.and_then(|ledger| ledger.publish_submission(self.record.id)).ok();
         }
     }
 
-    /// Makes one try, and waits until all of it has ended. Returns its exit status and its events.
-    fn try_once(&self, was_sigchld_ignored: bool) -> Result<(u8, Vec<JobEvent>)> {
-        let request = &self.job.request;
-        // A job with no GPU has no keeper. So the supervisor tracks its processes, to be able to end them.
-        let mut tracker = request.wants_no_gpu().then(|| JobTracker::new(self.job.id, Kind::Run, None, None));
-        let began = Instant::now();
-        let (mut to_keeper, status_from_parent) =
-            UnixStream::pair().context("cannot make a socket; check `ulimit -n`")?;
-        let Some(pid) = fork::fork().context("cannot start a process; check `ulimit -u` and free memory")? else {
-            signals::set_ignored(Signal::SIGCHLD, was_sigchld_ignored);
-            drop(to_keeper);
-            fork::exit(self.run_in_child(&status_from_parent).unwrap_or_else(|error| self.fail(error)))
+    /// Records that the command is about to start.
+    pub fn save_start(&mut self, pid: i32, gpus: String, has_lost_folder: bool) -> Result<()> {
+        let before = self.record.progress.clone();
+        let lost_folder = || format!("its folder {} has been deleted", text::show_path(self.job.spec.folder.as_path()));
+        self.record.progress = JobProgress {
+            state: JobState::Running,
+            reason: has_lost_folder.then(lost_folder).inspect(|reason| text::say(reason)),
+            tries: before.tries.saturating_add(1),
+            started: Some(Timestamp::now()),
+            gpus: Some(gpus),
+            command: Some(CommandProcess::of(ProcessId::of(pid).unwrap_or(ProcessId { started: u64::MAX, pid }))),
+            ..before.clone()
         };
-        drop(status_from_parent);
-        // Close our copy of the pipe to `submit`. The child has its own copy, and gives the answer.
-        self.to_submitter.take();
-        if let Some(tracker) = &mut tracker {
-            tracker.note_command(ProcessId::of(pid.as_raw()));
-        }
-
-        let child = Process::open(pid.as_raw());
-        let mut events = match &child {
-            Some(child) => self.wait_for_child(child, tracker.as_mut()),
-            None => Vec::new(),
-        };
-        let status = fork::reap(pid)?;
-        let _ = to_keeper.write_all(&[status]);
-        if tracker.is_some() && request.time_limit.is_some_and(|limit| began.elapsed() >= limit) {
-            events.push(JobEvent::Ended(Cause::TimeLimit));
-        }
-        self.ledger.wait_for_release(JobKey::ours(self.job.id), None)?;
-        events.extend(self.submission.events());
-        Ok((status, events))
+        self.record.save().inspect_err(|_| self.record.progress = before)
     }
 
-    /// Waits for the child to end, and returns the events that came meanwhile.
-    ///
-    /// `tracker` is for a job with no GPU. If an event says that such a job is to end, this ends it.
-    fn wait_for_child(&self, child: &Process, mut tracker: Option<&mut JobTracker>) -> Vec<JobEvent> {
-        let mut events = Vec::new();
-        while !child.has_ended() {
-            // Without a pidfd, nothing wakes us when the child ends.
-            let next_look = child.fd().is_none().then(|| Instant::now() + Duration::from_millis(500));
-            let fds: Vec<_> = [self.submission.as_fd()].into_iter().chain(child.fd()).collect();
-            fd::wait(&fds, next_look);
-            events.extend(self.submission.events());
-            if let Some(tracker) = &mut tracker
-                && let Some(cause) = cause_of_end(&events)
-            {
-                keeper::end_without_gpus(tracker, child, cause);
+    fn save_back_in_queue(&mut self, why: String, retries_left: u32) {
+        let waiting = JobProgress::waiting(self.record.progress.tries, retries_left);
+        self.record.progress = JobProgress { reason: Some(why), ..waiting };
+        // If this fails, the record still says `running`. A crash would make `interrupted` of that, which is safe.
+        let _ = self.record.save();
+    }
+
+    fn save_stop(&mut self, state: JobState, status: Option<u8>, reason: Option<String>, is_known_to_owner: bool) {
+        let progress = &mut self.record.progress;
+        // A command that fails by itself may have a reason from its start.
+        let reason = reason.or(progress.reason.take().filter(|_| state == JobState::Failed));
+        if let (JobState::Paused | JobState::Interrupted, Some(reason)) = (state, &reason) {
+            text::say(&format!("job {} is {state}: {reason}", self.record.id));
+        }
+        progress.stop(state, reason);
+        progress.exit_status = status;
+        progress.reported = state == JobState::Cancelled && is_known_to_owner;
+        let mut pause = GrowingPause::up_to(LONGEST_SHORTAGE_PAUSE);
+        while self.record.save().is_err_and(|error| sys::is_shortage(&error)) && !self.is_stopping {
+            self.sleep(&[], Some(Instant::now() + pause.take()));
+            self.read_inboxes();
+        }
+    }
+
+    /// Tells `submit` that the job is accepted, unless it knows that already.
+    pub fn accept(&mut self) {
+        if let Some(submitter) = self.to_submitter.take() {
+            submitter.send(&Ok::<(), TryError>(()));
+        }
+    }
+
+    pub fn is_accepted(&self) -> bool {
+        self.to_submitter.is_none()
+    }
+
+    fn inboxes(&self) -> impl Iterator<Item = &SupervisorInbox> {
+        [&self.record.inbox].into_iter().chain(&self.in_lock_folder)
+    }
+
+    pub fn is_cancelled(&self) -> bool {
+        self.inboxes().any(SupervisorInbox::is_cancelled)
+    }
+
+    /// Takes in the events and the signals that have come.
+    pub fn read_inboxes(&mut self) {
+        let events: Vec<_> = self.inboxes().flat_map(SupervisorInbox::events).collect();
+        self.events.extend(events);
+        while let Some(signal) = self.signals.caught() {
+            if signal == OUTER_JOB_ENDS {
+                self.events.push(JobEvent::Ended(Cause::Cancelled { by: None }));
+            } else {
+                self.is_stopping = true;
             }
         }
-        events
     }
 
-    /// Restores the submitter's state, and launches the job. Returns only if the command does not start.
-    fn run_in_child(&self, status_from_parent: &UnixStream) -> Result<u8> {
-        unistd::dup2_stdout(&self.job.log)?;
-        unistd::fchdir(&self.working_dir).context("cannot enter the folder that it was submitted in")?;
-        nix::sys::prctl::set_name(c"gpulock")?;
-        start::set_command_line(&self.command_line);
-        // Start a new session, or a job's `kill 0` would reach the supervisor.
-        unistd::setsid()?;
-        self.signal_mask.thread_set_mask()?;
-        let submitted = Submitted {
-            id: self.job.id,
-            status_from_parent,
-            is_cancelled: &|| self.submission.is_cancelled(),
-            once_queued: &|| drop(self.to_submitter.take()),
-            once_granted: &|| self.ledger.tell_supervisor(JobKey::ours(self.job.id), JobEvent::Started),
-        };
-        (self.job.launch)(submitted)
+    /// What is known of the present try, apart from its status and its error.
+    pub fn report_so_far(&mut self) -> TryReport {
+        // The mark is read first, because root sends its event before it sets the mark.
+        let is_cancelled = self.is_cancelled();
+        self.read_inboxes();
+        TryReport { events: self.events.clone(), is_cancelled, is_stopping: self.is_stopping, ..TryReport::default() }
     }
 
-    /// Reports an error to `submit` if it still listens, and otherwise to the log. Returns the error's exit status.
-    fn fail(&self, error: anyhow::Error) -> u8 {
-        let Some(mut submitter) = self.to_submitter.take() else { return exit::report(error) };
-        self.ledger.tell_supervisor(JobKey::ours(self.job.id), JobEvent::Refused);
-        let _ = write!(submitter, "{}\n{error:#}", exit::status_of(&error));
-        exit::status_of(&error)
+    /// Sleeps until an event or a signal comes, or one of these descriptors is ready.
+    pub fn sleep(&self, on: &[BorrowedFd], until: Option<Instant>) {
+        let own = self.inboxes().map(AsFd::as_fd).chain([self.signals.as_fd()]);
+        fd::wait(&on.iter().copied().chain(own).collect::<Vec<_>>(), until);
     }
+}
+
+fn has_lasted(holdup: &Option<Holdup>) -> bool {
+    holdup.as_ref().and_then(|holdup| holdup.in_trouble_since).is_some_and(|since| since.elapsed() >= TROUBLE_PATIENCE)
 }

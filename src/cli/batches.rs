@@ -1,39 +1,112 @@
 //! The arguments of the commands for jobs in the background. The doc comments here are the help.
 
-use std::fmt;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
-use clap::{Args, ValueHint};
+use anyhow::{Context, Result, bail, ensure};
+use clap::{Args, ValueEnum, ValueHint};
 
-use super::RunArgs;
-use crate::ledger::Id;
+use super::typed::TypedOptions;
+use super::{RequestArgs, RunArgs};
+use crate::ledger::{Id, IdPrefix};
 use crate::units;
 
 #[derive(Args)]
 pub struct SubmitArgs {
-    /// Append the job's output to this file [default: gpulock-ID.log]
+    #[command(flatten)]
+    pub typed: TypedOptions,
+
+    /// Append the job's output to this file; %j is the id, and %% is % [default: gpulock-%j.log]
     #[arg(long, value_name = "FILE", value_hint = ValueHint::FilePath)]
     pub log: Option<PathBuf>,
 
     /// Queue a command that fails again, up to this many times
-    #[arg(long, value_name = "N", default_value = "0", allow_negative_numbers = true,
-          value_parser = |text: &str| text.trim().parse::<u32>().context("give a whole number, like 2"))]
+    ///
+    /// The first retry waits 0.1 s, and each next one twice as long, up to a minute.
+    #[arg(long, value_name = "N", default_value = "0", allow_negative_numbers = true, value_parser = parse_retries)]
     pub retries: u32,
+
+    // The record of a job that `rerun` or `resume` queues again. These two are no part of the interface.
+    #[arg(long, hide = true)]
+    pub rerun: Option<PathBuf>,
+    #[arg(long, hide = true)]
+    pub resume: Option<PathBuf>,
 
     #[command(flatten)]
     pub run: RunArgs,
 }
 
 #[derive(Args)]
-pub struct WaitArgs {
-    /// Ids that submit printed
-    #[arg(value_name = "ID", required_unless_present = "mine")]
-    pub ids: Vec<Id>,
+pub struct JobsArgs {
+    /// Show these jobs in full
+    #[arg(value_name = "ID")]
+    pub ids: Vec<IdPrefix>,
 
-    /// All your submitted jobs, and any that failed and have not been waited for
+    /// Only those that ended in any state but ok and cancelled
+    #[arg(long)]
+    pub failed: bool,
+
+    /// What to print
+    #[arg(long, default_value = "table", ignore_case = true, overrides_with = "json")]
+    pub format: JobsFormat,
+
+    /// The same as --format json
+    #[arg(long)]
+    pub json: bool,
+
+    /// Delete the records of your ended jobs, but not their logs
+    #[arg(long, conflicts_with_all = ["ids", "failed", "format", "json"])]
+    pub clear: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum JobsFormat {
+    Table,
+    Json,
+}
+
+#[derive(Args)]
+pub struct LogsArgs {
+    /// The job [default: your newest]
+    pub id: Option<IdPrefix>,
+
+    /// Go on printing through all its tries, until the job has ended
+    #[arg(short, long)]
+    pub follow: bool,
+}
+
+#[derive(Args)]
+pub struct RerunArgs {
+    #[command(flatten)]
+    pub typed: TypedOptions,
+
+    /// Ids that submit printed
+    #[arg(value_name = "ID", required_unless_present = "failed")]
+    pub ids: Vec<IdPrefix>,
+
+    /// All your jobs that jobs --failed lists
     #[arg(long, conflicts_with = "ids")]
+    pub failed: bool,
+
+    // These are only checked here. They reach the job through `typed`.
+    /// Queue a command that fails again, up to this many times
+    #[arg(long, value_name = "N", allow_negative_numbers = true, value_parser = parse_retries)]
+    retries: Option<u32>,
+
+    #[command(flatten)]
+    request: RequestArgs,
+}
+
+#[derive(Args)]
+pub struct WaitArgs {
+    /// An id that submit printed, or a pid as status shows it
+    #[arg(value_name = "JOB", required_unless_present = "mine", value_parser = TypedJob::parse)]
+    pub jobs: Vec<TypedJob>,
+
+    /// All your submitted jobs, the paused ones, and any that failed and have not been waited for
+    ///
+    /// Inside a job that has GPUs, only those that this job submitted.
+    #[arg(long, conflicts_with = "jobs")]
     pub mine: bool,
 
     /// Exit 75 after waiting this long
@@ -44,14 +117,14 @@ pub struct WaitArgs {
 #[derive(Args)]
 pub struct CancelArgs {
     /// An id, or a pid as status shows it
-    #[arg(value_name = "JOB", required_unless_present = "mine", value_parser = JobName::parse)]
-    pub jobs: Vec<JobName>,
+    #[arg(value_name = "JOB", required_unless_present = "mine", value_parser = TypedJob::parse)]
+    pub jobs: Vec<TypedJob>,
 
     /// All your jobs and holds
     #[arg(long, conflicts_with = "jobs")]
     pub mine: bool,
 
-    /// Only those that still wait
+    /// Only those that still wait, or are paused
     #[arg(long)]
     pub waiting: bool,
 }
@@ -60,8 +133,8 @@ pub struct CancelArgs {
 #[command(allow_missing_positional = true)]
 pub struct ExtendArgs {
     /// An id, or a pid as status shows it [default: GPULOCK_ID]
-    #[arg(value_name = "JOB", value_parser = JobName::parse)]
-    pub job: Option<JobName>,
+    #[arg(value_name = "JOB", value_parser = TypedJob::parse)]
+    pub job: Option<TypedJob>,
 
     /// How much to add (30m, 2h)
     #[arg(value_name = "DUR", value_parser = MoreTime::parse, allow_negative_numbers = true)]
@@ -73,38 +146,45 @@ pub struct ExtendArgs {
 pub struct MoreTime {
     pub time: Duration,
     /// The same word read as a job's name, if it can be. A bare number could be seconds or a pid.
-    pub as_job: Option<JobName>,
+    pub as_job: Option<TypedJob>,
 }
 
 impl MoreTime {
     fn parse(text: &str) -> Result<MoreTime> {
-        let as_job = JobName::parse(text).ok();
+        let as_job = TypedJob::parse(text).ok();
         match (units::limit(text), as_job) {
-            (Err(_), Some(JobName::Id(id))) => bail!("that is a job's id; add the duration: gpulock extend {id} 2h"),
+            (Err(_), Some(TypedJob { prefix: Some(id), pid: None })) => {
+                bail!("that is a job's id; add the duration: gpulock extend {id} 2h")
+            }
             (time, _) => Ok(MoreTime { time: time?, as_job }),
         }
     }
 }
 
-/// How a user names a job on the command line.
+/// How a user names a job on the command line. A number could be a pid, or the start of an id.
 #[derive(Clone, Copy)]
-pub enum JobName {
-    Id(Id),
-    Pid(i32),
+pub struct TypedJob {
+    pub prefix: Option<IdPrefix>,
+    pub pid: Option<i32>,
 }
 
-impl JobName {
-    fn parse(text: &str) -> Result<JobName> {
-        let name = text.parse().map(JobName::Id).or_else(|_| super::parse_pid(text).map(JobName::Pid));
-        name.ok().context("give a job's id, which is 12 hex digits, or its pid; `gpulock status --mine` shows both")
+impl TypedJob {
+    fn parse(text: &str) -> Result<TypedJob> {
+        let prefix = text.parse::<IdPrefix>().ok();
+        let pid = super::parse_pid(text).ok().filter(|_| prefix.and_then(IdPrefix::whole).is_none());
+        ensure!(
+            prefix.is_some() || pid.is_some(),
+            "give a job's id, which is 12 hex digits, its first 4 or more, or the job's pid; `gpulock status --mine` \
+             shows both"
+        );
+        Ok(TypedJob { prefix, pid })
+    }
+
+    pub fn whole_id(self) -> Option<Id> {
+        self.prefix?.whole()
     }
 }
 
-impl fmt::Display for JobName {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        match self {
-            JobName::Id(id) => id.fmt(f),
-            JobName::Pid(pid) => pid.fmt(f),
-        }
-    }
+fn parse_retries(text: &str) -> Result<u32> {
+    text.trim().parse().context("give a whole number, like 2")
 }

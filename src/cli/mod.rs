@@ -7,6 +7,7 @@ mod history;
 mod manual;
 mod parse;
 mod request;
+mod typed;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -17,10 +18,10 @@ use clap::{Args, Parser, Subcommand, ValueEnum, ValueHint};
 
 use crate::config::Flags;
 use crate::gpu::Source;
-use crate::ledger::Id;
+use crate::ledger::IdPrefix;
 use crate::shell::Shell;
 use crate::units;
-pub use batches::{CancelArgs, ExtendArgs, JobName, SubmitArgs, WaitArgs};
+pub use batches::{CancelArgs, ExtendArgs, JobsArgs, JobsFormat, LogsArgs, RerunArgs, SubmitArgs, TypedJob, WaitArgs};
 pub use history::{HistoryArgs, HistoryFormat};
 pub use parse::{Parsed, parse};
 use request::RequestArgs;
@@ -74,13 +75,36 @@ pub enum Command {
     ///
     /// The job runs as with run, but detached from the terminal, and with its output in a log. submit returns once the
     /// job has its place, so a loop queues in order.
-    /// The job keeps this directory and environment, and does not survive a reboot.
+    /// The job keeps this directory and environment, and gets PYTHONUNBUFFERED=1 unless that is set. It has a record
+    /// that only you can read, and that survives a reboot.
     Submit(SubmitArgs),
+    /// List your submitted jobs, and how they ended
+    ///
+    /// A job is waiting, running, paused, ok, failed, time-limit, cancelled or interrupted. TIME is how long it has
+    /// waited, or how long its last try has run. The record of an ended job is kept for 30 days.
+    Jobs(JobsArgs),
+    /// Print a submitted job's log
+    Logs(LogsArgs),
     /// Wait for submitted jobs, and tell whether they failed
     ///
-    /// It exits with the status of the first that failed. It waits through retries and preemptions. A job that has
-    /// gone with no status counts as 125.
+    /// It exits with the status of the first that failed. It waits through retries and preemptions. A job that was
+    /// ended counts as 143 if its own status is 0. One that is paused, or was interrupted with no other status, counts
+    /// as 125.
     Wait(WaitArgs),
+    /// Queue ended or paused jobs again, and print their ids
+    ///
+    /// Each runs under its old id, with the command, directory and environment that it was submitted with, and appends
+    /// to its log. An option given here replaces the recorded one.
+    Rerun(RerunArgs),
+    /// Queue what a reboot or a kill has stopped, and print the ids
+    ///
+    /// It queues your paused jobs in their old order, and the interrupted ones that are preemptible or have a retry
+    /// left. It is safe to repeat.
+    Resume {
+        /// Have systemd do so for each user, as that user; the service of setup --resume runs this (as root)
+        #[arg(long)]
+        all_users: bool,
+    },
     /// Take jobs out of the queue, or end them
     ///
     /// A running job gets SIGTERM, and SIGKILL 30 s later. Only its owner or root may cancel a job.
@@ -139,6 +163,10 @@ pub enum Command {
         /// Print your jobs' ids instead, as the completions offer them
         #[arg(long, conflicts_with = "shell")]
         jobs: bool,
+
+        /// With --jobs, print your submitted jobs, even those that have ended
+        #[arg(long, requires = "jobs")]
+        submitted: bool,
     },
 }
 
@@ -186,7 +214,7 @@ pub struct HoldArgs {
 #[derive(Args)]
 pub struct ReleaseArgs {
     /// The reservation [default: GPULOCK_ID]
-    pub id: Option<Id>,
+    pub id: Option<IdPrefix>,
 
     /// End a running command too: SIGTERM, then SIGKILL after 30 s
     ///
@@ -230,6 +258,10 @@ pub struct SetupArgs {
     /// Also install a systemd timer that runs guard every minute, and only warns
     #[arg(long)]
     pub guard: bool,
+
+    /// Also install a systemd service that runs resume at boot, for each user and as that user
+    #[arg(long)]
+    pub resume: bool,
 
     /// Only show what would be done; this needs no root
     #[arg(long)]

@@ -6,18 +6,22 @@ use std::time::Instant;
 use anyhow::{Result, bail, ensure};
 
 use super::shared::ending::{self, KEEPER_TIMEOUT};
-use super::shared::live_jobs::{self, LiveState};
+use super::shared::job_names::KnownJobs;
+use super::shared::live_jobs::{self, LiveJob, LiveState};
 use crate::cli::CancelArgs;
 use crate::config::Config;
-use crate::keeper::GRACE;
-use crate::ledger::{Cause, Holder, JobEvent, JobKey, Ledger, Order};
-use crate::sys;
+use crate::job::JobTracker;
+use crate::keeper::{self, GRACE};
+use crate::ledger::{Cause, Holder, Id, JobEvent, JobKey, Ledger, Order, SupervisorLine};
+use crate::record::{JobState, Record, Records};
+use crate::{sys, text};
 
 pub fn cancel(config: &Config, args: &CancelArgs) -> Result<()> {
     let ledger = Ledger::open(config.lock_folder())?;
     // Ask this first, because cancelling frees some inodes.
     let may_miss_some = args.mine && ledger.is_out_of_inodes();
-    cancel_listed(config, &ledger, args)?;
+    let chosen = choose(config, &ledger, args)?;
+    cancel_jobs(config, &ledger, &chosen, args.waiting)?;
     ensure!(
         !may_miss_some,
         "the lock folder had no inodes left, so a `gpulock run` that waits for one was not found\n\
@@ -26,69 +30,119 @@ pub fn cancel(config: &Config, args: &CancelArgs) -> Result<()> {
     Ok(())
 }
 
-fn cancel_listed(config: &Config, ledger: &Ledger, args: &CancelArgs) -> Result<()> {
-    let chosen = choose(ledger, args)?;
+/// Cancels one of our own submitted jobs, unless it has ended.
+pub fn cancel_own(config: &Config, id: Id) -> Result<()> {
+    let ledger = Ledger::open(config.lock_folder())?;
+    let mut jobs = live_jobs::list(&ledger, Records::open(config)?.get(id)?.as_slice())?;
+    jobs.retain(|job| job.key == JobKey::ours(id));
+    cancel_jobs(config, &ledger, &jobs, false)
+}
+
+/// The jobs that the arguments name. Every name is checked here, before anything is changed.
+fn choose(config: &Config, ledger: &Ledger, args: &CancelArgs) -> Result<Vec<LiveJob>> {
+    // Without its record, a job can still be ended through the lock folder.
+    let read_records = || Records::open(config).and_then(|records| Ok((records.unfinished()?.records, records.ids()?)));
+    let (unfinished, recorded) =
+        read_records().inspect_err(|error| text::say(&format!("{error:#}"))).unwrap_or_default();
+    let mut all = live_jobs::list_for(ledger, &unfinished, &args.jobs)?;
+    let known = KnownJobs { live: &all, usable: &[], unusable: &recorded };
+    let mut named = BTreeSet::new();
+    for typed in &args.jobs {
+        match known.resolve(*typed).and_then(|name| live_jobs::find(&all, name)) {
+            Ok(found) => named.extend(found.iter().map(|job| job.key)),
+            Err(error) if args.jobs.len() > 1 => bail!("{error}\nNothing was cancelled."),
+            Err(error) => return Err(error),
+        }
+    }
+    all.retain(|job| named.contains(&job.key) || (args.mine && job.key.owner == sys::uid()));
+    if args.waiting {
+        all.retain(|job| !matches!(job.state, LiveState::Running | LiveState::RunningWithoutGpus));
+    }
+    Ok(all)
+}
+
+/// With `spare_running`, a job that has started since it was chosen runs on, but is not tried again.
+fn cancel_jobs(config: &Config, ledger: &Ledger, jobs: &[LiveJob], spare_running: bool) -> Result<()> {
     let cause = Cause::Cancelled { by: Some(sys::uid()) };
+    cancel_in_records(jobs, cause, Record::is_resumable)?;
     // A job publishes each step, and then looks whether it is cancelled. We mark it cancelled, and then look for its
     // next step. So at least one side sees the other.
-    for job in &chosen {
-        ledger.cancel_submission(*job)?;
+    for job in jobs {
+        if let Some(supervisor) = supervisor_of(ledger, job)? {
+            supervisor.cancel()?;
+        }
     }
-    let waiters = cancel_tickets(ledger, &chosen, cause)?;
-    if args.waiting {
-        return Ok(());
+    let keys: BTreeSet<_> = jobs.iter().map(|job| job.key).collect();
+    cancel_tickets(ledger, &keys, cause)?;
+    let running: Vec<_> = ledger.holders()?.iter().map(Holder::key).filter(|job| keys.contains(job)).collect();
+    let deadline = Instant::now() + GRACE + KEEPER_TIMEOUT;
+    if !spare_running {
+        for job in jobs.iter().filter(|job| job.state != LiveState::Waiting && !running.contains(&job.key)) {
+            end_without_gpus(ledger, job, cause)?;
+        }
+        ending::end(config, ledger, &running, Order::Force(cause))?;
     }
 
-    let running: Vec<_> = ledger.holders()?.iter().map(Holder::key).filter(|job| chosen.contains(job)).collect();
-    // Each remaining job uses no GPU, or is between two tries.
-    let rest: Vec<_> = chosen.iter().filter(|job| !waiters.contains(job) && !running.contains(job)).collect();
-    for job in &rest {
-        ledger.tell_supervisor(**job, JobEvent::Ended(cause));
-    }
-    let deadline = Instant::now() + GRACE + KEEPER_TIMEOUT;
-    ending::end(config, ledger, &running, Order::Force(cause))?;
-    for job in rest {
+    // Once we return, the records must say that the jobs are cancelled.
+    let is_spared = |job: &LiveJob| spare_running && (running.contains(&job.key) || runs_by_its_record(job));
+    for job in jobs.iter().filter(|job| job.key.owner == sys::uid() || job.state == LiveState::Submitted) {
         ensure!(
-            ledger.wait_for_submission(*job, Some(deadline))?,
+            is_spared(job) || supervisor_of(ledger, job)?.is_none_or(|supervisor| supervisor.ends_by(Some(deadline))),
             "job {} has not ended yet\nIts gpulock-submit process may be stopped; see ps(1).",
-            job.id
+            job.key.id
         );
+    }
+    // These had lost their supervisor, which would have recorded that.
+    cancel_in_records(jobs, cause, |record| matches!(record.progress.state, JobState::Paused | JobState::Interrupted))
+}
+
+fn runs_by_its_record(job: &LiveJob) -> bool {
+    let now = job.record.as_ref().and_then(|record| record.read_again().ok());
+    now.is_some_and(|record| record.progress.state == JobState::Running)
+}
+
+/// The lifeline beside a job's record comes first, because the one in the lock folder may have been removed.
+fn supervisor_of(ledger: &Ledger, job: &LiveJob) -> Result<Option<SupervisorLine>> {
+    match job.record.as_ref().map(|record| record.folder.supervisor_of(job.key.id)).transpose()?.flatten() {
+        None => ledger.supervisor_of(job.key),
+        found => Ok(found),
+    }
+}
+
+/// Ends a job that uses no GPU, or is between two tries. It has no keeper, so that is its supervisor's task, or ours.
+fn end_without_gpus(ledger: &Ledger, job: &LiveJob, cause: Cause) -> Result<()> {
+    if let Some(supervisor) = supervisor_of(ledger, job)? {
+        supervisor.tell(JobEvent::Ended(cause));
+    } else if let Some(processes) = job.record.as_ref().and_then(Record::processes) {
+        keeper::end_without_gpus(&mut JobTracker::of(processes), None, cause);
     }
     Ok(())
 }
 
-/// The jobs that the arguments name. Every name is checked here, before anything is changed.
-fn choose(ledger: &Ledger, args: &CancelArgs) -> Result<BTreeSet<JobKey>> {
-    let all = live_jobs::list_for(ledger, &args.jobs)?;
-    let mut chosen = Vec::new();
-    for name in &args.jobs {
-        match live_jobs::find(&all, *name) {
-            Ok(found) => chosen.extend(found),
-            Err(error) if args.mine || args.jobs.len() > 1 => bail!("{error}\nNothing was cancelled."),
-            Err(error) => return Err(error),
+/// Writes `cancelled` in the records of those jobs that pass the test, so that `resume` leaves them alone.
+fn cancel_in_records(jobs: &[LiveJob], cause: Cause, is_due: fn(&Record) -> bool) -> Result<()> {
+    let if_due = |record: &Record| record.read_again().ok().filter(is_due);
+    for record in jobs.iter().filter_map(|job| if_due(job.record.as_ref()?)) {
+        let _lock = record.folder.lock()?;
+        if let Some(record) = if_due(&record) {
+            record.change(|progress| {
+                progress.stop(JobState::Cancelled, Some(cause.to_string()));
+                progress.reported = true;
+            })?;
         }
     }
-    if args.mine {
-        chosen.extend(all.iter().filter(|job| job.key.owner == sys::uid()));
-    }
-    if args.waiting {
-        chosen.retain(|job| job.state != LiveState::Running);
-    }
-    Ok(chosen.iter().map(|job| job.key).collect())
+    Ok(())
 }
 
-/// Cancels the tickets of these jobs, and returns the jobs that had one.
-fn cancel_tickets(ledger: &Ledger, jobs: &BTreeSet<JobKey>, cause: Cause) -> Result<BTreeSet<JobKey>> {
-    let mut waiters = BTreeSet::new();
+fn cancel_tickets(ledger: &Ledger, jobs: &BTreeSet<JobKey>, cause: Cause) -> Result<()> {
     // Twice, because a ticket can change its name after we list it and before we open it.
     for _ in 0..2 {
         // From the back, because a waiter that leaves may let the waiters behind it start.
         for place in ledger.all_places()?.iter().rev() {
             if let Some(ticket) = ledger.ticket(place)?.filter(|ticket| jobs.contains(&ticket.key())) {
                 ticket.cancel(cause)?;
-                waiters.insert(ticket.key());
             }
         }
     }
-    Ok(waiters)
+    Ok(())
 }

@@ -8,13 +8,15 @@ use clap_complete::Shell;
 use super::shared::live_jobs::{self, LiveState};
 use crate::cli::{Cli, CompletionShell};
 use crate::config::{Config, Flags};
-use crate::ledger::Ledger;
+use crate::ledger::{Id, Ledger};
+use crate::record::{Bytes, Record, Records};
 use crate::{sys, text};
 
 /// Prints a shell's script. With no shell, as for `--jobs`, it prints the user's jobs.
-pub fn completions(flags: Flags, shell: Option<CompletionShell>) -> Result<()> {
+pub fn completions(flags: Flags, shell: Option<CompletionShell>, submitted: bool) -> Result<()> {
     let output = match shell {
         Some(shell) => script(shell),
+        None if submitted => submitted_jobs(&Config::load(flags)?)?,
         None => jobs(&Config::load(flags)?)?,
     };
     text::print(&output)?;
@@ -56,17 +58,37 @@ fn adjust_fish_line(line: &str) -> String {
     if line.contains(" -l touch ") { line.replace(" -r ", " ") } else { line }
 }
 
-/// A line for each of the user's jobs: its id, a tab, and a description. It does not ask the driver.
+/// A line for each of the user's jobs that has not ended. It does not ask the driver.
 fn jobs(config: &Config) -> Result<String> {
-    let all = live_jobs::list(&Ledger::open(config.lock_folder())?)?;
+    let unfinished = Records::open(config)?.unfinished()?.records;
+    let all = live_jobs::list(&Ledger::open(config.lock_folder())?, &unfinished)?;
     let mut lines = String::new();
     for job in all.into_iter().filter(|job| job.key.owner == sys::uid()) {
         let state = if job.state == LiveState::Waiting { "waiting" } else { "running" };
-        let what = job.label.map(|label| format!("{} {}", label.command, label.note.unwrap_or_default()));
-        lines +=
-            &format!("{}\t{state} {}\n", job.key.id, text::fit(&text::escape(what.unwrap_or_default().trim()), 40));
+        lines += &match (job.label, &job.record) {
+            (Some(label), _) => {
+                job_line(job.key.id, state, &format!("{} {}", label.command, label.note.unwrap_or_default()))
+            }
+            (None, Some(record)) => recorded_job_line(record),
+            (None, None) => job_line(job.key.id, state, ""),
+        };
     }
     Ok(lines)
+}
+
+/// A line for each of the user's submitted jobs, newest first.
+fn submitted_jobs(config: &Config) -> Result<String> {
+    Ok(Records::open(config)?.all()?.records.iter().rev().map(recorded_job_line).collect())
+}
+
+fn recorded_job_line(record: &Record) -> String {
+    let command = text::join(record.spec.command.iter().map(Bytes::to_text), " ");
+    job_line(record.spec.id, &record.progress.state.to_string(), &command)
+}
+
+/// A job's id, a tab, and a description.
+fn job_line(id: Id, state: &str, what: &str) -> String {
+    format!("{id}\t{state} {}\n", text::fit(&text::escape(what.trim()), 40))
 }
 
 fn generate(shell: Shell, mut cli: Command) -> String {
@@ -89,6 +111,7 @@ fn takes_value_regex(cli: &Command) -> String {
         .find_subcommand("submit")
         .into_iter()
         .flat_map(Command::get_arguments)
+        .filter(|arg| !arg.is_hide_set())
         .partition(|arg| arg.get_action().takes_values() && !arg.is_require_equals_set());
     let letters = |args: &[&Arg]| args.iter().filter_map(|arg| arg.get_short()).collect::<String>();
     let names = text::join(valued.iter().filter_map(|arg| arg.get_long()), "|");

@@ -5,21 +5,24 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 
 use super::shared::ending::{self, KEEPER_TIMEOUT};
+use super::shared::job_names::{self, JobName, KnownJobs};
 use super::shared::live_jobs::{self, LiveJob, LiveState};
-use crate::cli::{ExtendArgs, JobName};
+use crate::cli::ExtendArgs;
 use crate::config::Config;
 use crate::ledger::{BRIEF_WAIT, JobKey, Ledger, Reservation, TimeLimit, compat};
 use crate::plan::Observation;
 use crate::plan::planner;
 use crate::reserve::environment;
-use crate::sys::procfs;
 use crate::{sys, text, units};
 
 pub fn extend(config: &Config, args: &ExtendArgs) -> Result<()> {
     let ledger = Ledger::open(config.lock_folder())?;
-    let all = live_jobs::list_for(&ledger, args.job.or(args.more.as_job).as_slice())?;
+    let all = live_jobs::list_for(&ledger, &[], args.job.or(args.more.as_job).as_slice())?;
     let name = match args.job {
-        Some(name) => name,
+        Some(typed) => {
+            KnownJobs { live: &all, usable: &[], unusable: &job_names::recorded_if_short(config, typed.prefix) }
+                .resolve(typed)?
+        }
         None => own_job(&all, args)?,
     };
     let found = live_jobs::find(&all, name)?;
@@ -55,17 +58,15 @@ fn extend_each(config: &Config, ledger: &Ledger, jobs: &[&LiveJob], more: Durati
 /// A lone number could be seconds, or the name of a job whose duration was forgotten. So this fails if a job has that
 /// name.
 fn own_job(all: &[LiveJob], args: &ExtendArgs) -> Result<JobName> {
-    if let Some(name) = args.more.as_job {
-        // Another user's label can name any pid, so it counts only if the process belongs to that user.
-        let is_believable = |job: &&LiveJob| match name {
-            JobName::Pid(pid) => job.key.owner == sys::uid() || procfs::owner(pid) == Some(job.key.owner),
-            JobName::Id(_) => true,
-        };
-        ensure!(
-            !all.iter().filter(is_believable).any(|job| job.may_have_name(name)),
-            "{name} names a job, and no duration is given\n\
-             Add one: gpulock extend {name} 2h. For that many seconds more for this job, write {name}s."
-        );
+    if let Some(typed) = args.more.as_job {
+        let id = typed.whole_id().filter(|id| all.iter().any(|job| job.key.id == *id));
+        let pid = typed.pid.filter(|pid| all.iter().any(|job| job.may_have_pid(*pid)));
+        if let Some(name) = id.map(JobName::Id).or(pid.map(JobName::Pid)) {
+            bail!(
+                "{name} names a job, and no duration is given\n\
+                 Add one: gpulock extend {name} 2h. For that many seconds more for this job, write {name}s."
+            );
+        }
     }
     let own = environment::inherited_ids().first().copied().map(JobName::Id);
     own.context("no job is named, and GPULOCK_ID is not set\nGive one, as in: gpulock extend JOB 2h")

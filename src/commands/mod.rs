@@ -7,7 +7,10 @@ mod extend;
 mod guard;
 mod history;
 mod hold;
+mod jobs;
+mod logs;
 mod release;
+mod rerun;
 mod run;
 mod setup;
 mod shared;
@@ -37,6 +40,10 @@ pub fn dispatch(parsed: Parsed) -> Result<u8> {
         Command::Run(args) => return run::run(flags, &args),
         Command::Doctor { test } => return doctor::doctor(flags, test),
         Command::Wait(args) => return wait::wait(&Config::load(flags)?, &args),
+        Command::Rerun(args) => return rerun::rerun(&Config::load(flags)?, &args),
+        Command::Resume { all_users } => return rerun::resume(flags, all_users),
+        Command::Jobs(args) => jobs::jobs(&Config::load(flags)?, &args)?,
+        Command::Logs(args) => logs::logs(&Config::load(flags)?, &args)?,
         Command::Submit(args) => submit::submit(flags, &args)?,
         Command::Cancel(args) => cancel::cancel(&Config::load(flags)?, &args)?,
         Command::Extend(args) => extend::extend(&Config::load(flags)?, &args)?,
@@ -46,7 +53,7 @@ pub fn dispatch(parsed: Parsed) -> Result<u8> {
         Command::History(args) => history::history(&Config::load(flags)?, &args)?,
         Command::Setup(args) => setup::setup(&Config::load_for_host(flags)?, &args)?,
         Command::Guard { kill_after } => guard::guard(&Config::load_for_host(flags)?, kill_after)?,
-        Command::Completions { shell, .. } => completions::completions(flags, shell)?,
+        Command::Completions { shell, submitted, .. } => completions::completions(flags, shell, submitted)?,
     }
     Ok(exit::OK)
 }

@@ -4,11 +4,12 @@ use std::io::IsTerminal;
 
 use anyhow::{Context, Result, bail, ensure};
 
+use super::shared::job_names::{self, KnownJobs};
 use super::shared::saved_variables::SavedVariables;
 use super::shared::{ending, live_jobs};
 use crate::cli::ReleaseArgs;
 use crate::config::{self, Config};
-use crate::ledger::{Cause, Id, JobKey, Ledger, Order, Reservation, Stage, Variables};
+use crate::ledger::{Cause, Id, IdPrefix, JobKey, Ledger, Order, Reservation, Stage, Variables};
 use crate::reserve::environment;
 use crate::shell::Shell;
 use crate::{sys, text};
@@ -28,10 +29,11 @@ pub fn release(config: &Config, args: &ReleaseArgs) -> Result<()> {
 
 /// Ends the reservation, and returns the shell lines that put the variables back.
 fn end_and_restore(config: &Config, args: &ReleaseArgs) -> Result<String> {
+    let named = args.id.map(|prefix| whole_id(config, prefix)).transpose()?;
     let inherited = config::variable(environment::ID).map(|id| id.parse::<Id>().context(environment::ID));
     // A shell that is in another reservation keeps its variables as they are.
-    let is_in_another = matches!((&inherited, args.id), (Some(Ok(inherited)), Some(named)) if *inherited != named);
-    let id = args.id.map(Ok).or(inherited).transpose()?;
+    let is_in_another = matches!((&inherited, named), (Some(Ok(inherited)), Some(named)) if *inherited != named);
+    let id = named.map(Ok).or(inherited).transpose()?;
 
     let mut saved = SavedVariables::inherited();
     let before_failure = saved.take_failure().filter(|_| args.id.is_none());
@@ -49,6 +51,18 @@ fn end_and_restore(config: &Config, args: &ReleaseArgs) -> Result<String> {
         variables.extend([saved.into_variable()]);
     }
     Ok(if is_in_another { String::new() } else { args.format.assign(&variables) })
+}
+
+fn whole_id(config: &Config, prefix: IdPrefix) -> Result<Id> {
+    if let Some(id) = prefix.whole() {
+        return Ok(id);
+    }
+    let live = live_jobs::list(&Ledger::open(config.lock_folder())?, &[])?;
+    // This shell's own hold may have expired.
+    let usable = environment::inherited_ids();
+    let known =
+        KnownJobs { live: &live, usable: &usable, unusable: &job_names::recorded_if_short(config, Some(prefix)) };
+    known.complete(prefix, true)?.ok_or_else(|| job_names::no_such_id(prefix))
 }
 
 /// Ends the reservation, and returns the variables from before it. They come from its label if that has them, or else
@@ -106,7 +120,9 @@ pub fn end(config: &Config, id: Id, options: EndOptions) -> Result<Option<Variab
     if options.force {
         let keys: Vec<_> = found.iter().map(|r| r.holder.key()).collect();
         for job in &keys {
-            ledger.cancel_submission(*job)?;
+            if let Some(supervisor) = ledger.supervisor_of(*job)? {
+                supervisor.cancel()?;
+            }
         }
         ending::end(config, &ledger, &keys, Order::Force(Cause::Cancelled { by: Some(sys::uid()) }))?;
     } else {

@@ -20,6 +20,9 @@ use crate::sys::process::Process;
 use crate::sys::{self, confine};
 use crate::text;
 
+/// With this, the log of a Python job is whole even if the job is killed.
+const UNBUFFERED: &str = "PYTHONUNBUFFERED";
+
 pub fn run(flags: Flags, args: &RunArgs) -> Result<u8> {
     if let Some(status) = pid_1::stay_as_pid_1()? {
         return Ok(status);
@@ -42,8 +45,8 @@ pub fn launch(flags: Flags, args: &RunArgs, submitted: Option<Submitted>) -> Res
     if args.confine {
         confine::check_allowed()?;
     }
-    let (variables, minors) = if request.wants_no_gpu() {
-        (without_gpus(id, &request, &myself)?, Vec::new())
+    let (mut variables, minors) = if request.wants_no_gpu() {
+        (without_gpus(id, &request, &myself, submitted)?, Vec::new())
     } else {
         let config = Config::load(flags)?;
         let name = Path::new(program).file_name().unwrap_or(program).to_string_lossy();
@@ -57,7 +60,7 @@ pub fn launch(flags: Flags, args: &RunArgs, submitted: Option<Submitted>) -> Res
             process: &myself,
             mask: mask::inherited(),
             before: Variables::new(),
-            before_waiting: &|| find_program(program).map_err(|errno| cannot_run(program, errno)),
+            before_waiting: &|| check_program(program),
             submitted,
         };
         with_gpus(&config, args, &request, &requester)?
@@ -66,7 +69,10 @@ pub fn launch(flags: Flags, args: &RunArgs, submitted: Option<Submitted>) -> Res
         confine::to_minors(&minors)?;
     }
     if let Some(submitted) = submitted {
-        (submitted.once_granted)();
+        if std::env::var_os(UNBUFFERED).is_none() {
+            variables.insert(UNBUFFERED.to_owned(), Some("1".to_owned()));
+        }
+        (submitted.before_start)(variables.get(environment::ASSIGNED).and_then(Option::as_deref).unwrap_or_default())?;
     }
     Err(cannot_run(program, sys::start::exec(&args.command, &variables)))
 }
@@ -96,14 +102,19 @@ fn minor_numbers(grant: &Grant) -> Result<Vec<u32>> {
 }
 
 /// For `--gpus 0`, which needs a keeper only for a time limit. Returns the command's variables.
-fn without_gpus(id: Id, request: &Request, myself: &Process) -> Result<Variables> {
+fn without_gpus(id: Id, request: &Request, myself: &Process, submitted: Option<Submitted>) -> Result<Variables> {
     if let Some(limit) = request.time_limit {
-        keeper::start_without_gpus(id, myself, limit)?;
+        keeper::start_without_gpus(id, myself, limit, submitted.map(|submitted| &**submitted.to_supervisor))?;
     }
     Ok(environment::of_run_without_gpus(id))
 }
 
-/// Looks for the program as exec will, so that a typo is not found out after hours in the queue.
+/// Fails as exec would if the program is missing, so that a typo is not found out after hours in the queue.
+fn check_program(program: &OsStr) -> Result<()> {
+    find_program(program).map_err(|errno| cannot_run(program, errno))
+}
+
+/// Looks for the program as exec will.
 fn find_program(program: &OsStr) -> Result<(), Errno> {
     let places: Vec<PathBuf> = match std::env::var_os("PATH") {
         _ if program.is_empty() => Vec::new(),
@@ -126,6 +137,10 @@ fn cannot_run(program: &OsStr, errno: Errno) -> anyhow::Error {
             exit::NOT_FOUND,
             "its interpreter was not found\nCheck its #! line, and that it was not saved with CRLF line endings."
                 .to_owned(),
+        ),
+        Errno::ENOENT if sys::is_working_folder_deleted() => (
+            exit::NOT_FOUND,
+            "the folder that it was started in has been deleted\nPut the folder back, and start it again.".to_owned(),
         ),
         Errno::ENOENT => {
             (exit::NOT_FOUND, "not found\nCheck the name and PATH. For a shell line, use: sh -c '...'".to_owned())

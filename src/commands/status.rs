@@ -20,7 +20,7 @@ pub fn status(config: &Config, args: &StatusArgs) -> Result<()> {
     loop {
         let mut snapshot = Snapshot::take(config, &mut driver, &mut || Ok(()))?;
         if args.mine {
-            snapshot = snapshot.mine_only();
+            snapshot = snapshot.mine_only(config);
         }
         let has_reader = text::print(&(render(&snapshot, format)? + separator))?;
         if !has_reader || !args.watch {

@@ -1,78 +1,221 @@
-//! `gpulock submit`: opens the log, hands the job to a supervisor, and prints its id.
+//! `gpulock submit`: opens the log, drafts the record, hands the job to a supervisor, and prints its id.
 
+use std::ffi::OsString;
 use std::fs::{self, File};
-use std::path::PathBuf;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
+use jiff::Timestamp;
+use nix::sys::stat::{Mode, umask};
 
-use super::run;
-use super::shared::launchers;
+use super::shared::{launchers, services};
+use super::{cancel, run};
+use crate::batch::again::{self, Again};
 use crate::batch::{self, BatchJob};
 use crate::cli::SubmitArgs;
 use crate::config::{Config, Flags};
 use crate::ledger::{Id, JobKey, Ledger};
+use crate::record::{self, Bytes, JobEnvironment, JobProgress, JobSpec, JobState, OwnRecord, PoolPlace};
+use crate::record::{Record, RecordFolder, Records};
 use crate::reserve::{Request, environment};
-use crate::sys::systemd;
-use crate::text;
+use crate::{exit, sys, text};
+
+/// How many jobs `submit` looks at, to tell whether some are paused. Its cost must not grow with the queue.
+const MAX_LOOKED_AT: usize = 100;
 
 pub fn submit(flags: Flags, args: &SubmitArgs) -> Result<()> {
-    let config = Config::load(flags)?;
-    let id = Id::new()?;
-    let ledger = Ledger::create(config.lock_folder())?;
-    let path = args.log.clone().unwrap_or_else(|| PathBuf::from(format!("gpulock-{id}.log")));
-    let is_new = path.symlink_metadata().is_err();
-    let log = File::options().append(true).create(true).open(&path).map_err(|error| {
-        anyhow!(
-            "cannot open the log {}: {error}\nName another with --log, or --log /dev/null for none.",
-            text::show_path(&path)
-        )
-    })?;
-    let job = BatchJob {
-        id,
-        request: Request::from(&args.run.request),
-        retries: args.retries,
-        log,
-        launch: &|submitted| run::launch(config.flags.clone(), &args.run, Some(submitted)),
-    };
-    if let Err(error) = batch::start(&config, &ledger, job) {
-        if is_new {
-            let _ = fs::remove_file(&path);
-        }
-        return Err(error);
+    match (&args.rerun, &args.resume) {
+        (Some(path), _) => submit_again(flags, args, path, Again::Rerun),
+        (_, Some(path)) => submit_again(flags, args, path, Again::Resume),
+        (None, None) => submit_new(flags, args),
     }
-    text::print(&format!("{id}\n"))?;
+}
+
+fn submit_new(flags: Flags, args: &SubmitArgs) -> Result<()> {
+    let config = Config::load(flags)?;
+    let ledger = Ledger::create(config.lock_folder())?;
+    let records = Records::open(&config)?;
+    records.check_room_for(1)?;
+    text::check_can_print()?;
+    let spec = new_spec(&config, &ledger, args)?;
+    let id = spec.id;
+    let mut place = PathBuf::new();
+    start(&config, args, &spec, true, || {
+        let record = records.draft(&config, &spec, &present_environment(), &JobProgress::waiting(0, args.retries))?;
+        place = record.folder.path.parent().unwrap_or(Path::new("/")).to_owned();
+        ledger.note_place_of_records(&place);
+        Ok(record)
+    })?;
+    if let Err(error) = text::print(&format!("{id}\n")) {
+        // Whoever sees this error will take it that nothing was queued.
+        cancel::cancel_own(&config, id)?;
+        return Err(anyhow!("{error:#}\nThe job, {id}, is cancelled. Submit it again."));
+    }
+
     if !config.flags.quiet {
         launchers::warn(&args.run);
-        let _ = warn_if_nested(&ledger, id);
-        warn_if_in_a_service(id);
+        warn_if_nested(&spec);
+        services::warn_if_jobs_end_with_it(&format!("job {id}"), "submit ...");
+        if place == config.lock_folder().format_folder() {
+            text::say(&format!(
+                "job {id} will not survive a reboot, as its record had to go in the lock folder\n\
+                 `gpulock doctor` says why the history's folder cannot be written."
+            ));
+        }
+        if records.has_paused_among(MAX_LOOKED_AT) {
+            text::say(
+                "you have paused or interrupted jobs\n`gpulock jobs` lists them, and `gpulock resume` queues them again.",
+            );
+        }
     }
     Ok(())
 }
 
-/// Warns if systemd will kill the job with the service that submitted it. Detaching does not leave the cgroup.
-fn warn_if_in_a_service(id: Id) {
-    if let Some(service) = systemd::service_that_ends_its_processes() {
-        text::say(&format!(
-            "job {id} will be killed when the service {service} ends\n\
-             Have the service wait for it with `gpulock wait`, or use `gpulock run` there. Or move the job out:\n\
-             systemd-run --user --scope gpulock submit ...\n{}",
-            systemd::LINGER_ADVICE
-        ));
+/// The `submit` that `batch::again` starts. It has the job's variables, and its caller holds the folder's lock.
+fn submit_again(flags: Flags, args: &SubmitArgs, path: &Path, how: Again) -> Result<()> {
+    let record = read_record(path)?;
+    let id = record.spec.id;
+    again::check_is_over(&record)?;
+    if let Err(error) = start_again(flags, args, &record, how) {
+        // At a boot nobody reads our messages, so the record must say why the job is still paused.
+        if let Some(record) = record.read_again().ok().filter(|record| record.progress.state == JobState::Paused) {
+            let why = error.to_string().lines().next().unwrap_or_default().to_owned();
+            let _ = record.change(|progress| progress.reason = Some(format!("it could not be queued again: {why}")));
+        }
+        let status = exit::status_of(&error).max(1);
+        return Err(exit::Stop::With(status, format!("job {id} is not queued again: {error:#}")).into());
+    }
+    text::print(&format!("{id}\n"))?;
+    Ok(())
+}
+
+fn read_record(path: &Path) -> Result<Record> {
+    let (folder, name) = path.parent().zip(path.file_name()).context("that is not a record")?;
+    let folder = Rc::new(RecordFolder::open(folder.to_owned(), sys::uid())?);
+    let record = folder.read(name.to_string_lossy().parse()?).map_err(|problem| anyhow!(problem.message))?;
+    record.context("that record has been deleted")
+}
+
+fn start_again(flags: Flags, args: &SubmitArgs, record: &Record, how: Again) -> Result<()> {
+    let folder = record.spec.folder.as_path();
+    let shown = text::show_path(folder);
+    ensure!(folder.try_exists().unwrap_or(true), "its folder {shown} has been deleted\nPut the folder back first.");
+    std::env::set_current_dir(folder).map_err(|error| anyhow!("cannot enter its folder {shown}: {error}"))?;
+    umask(Mode::from_bits_truncate(record.spec.umask));
+    let config = Config::load(flags)?;
+    let ledger = Ledger::create(config.lock_folder())?;
+    if let Some(place) = record.folder.path.parent() {
+        ledger.note_place_of_records(place);
+    }
+    let request = Request::from(&args.run.request);
+    let spec = JobSpec {
+        options: recorded_options(&config.flags, args),
+        note: request.note,
+        preemptible: request.is_preemptible,
+        pool: PoolPlace::of(&config),
+        ..record.spec.clone()
+    };
+    let progress = how.progress(&record.progress, args.retries, &spec);
+    start(&config, args, &spec, false, || {
+        OwnRecord::draft(record.folder.clone(), &spec, &present_environment(), progress)
+    })
+}
+
+/// Opens the log, has the record drafted, and starts the supervisor. A job that is refused leaves no new log.
+fn start(
+    config: &Config,
+    args: &SubmitArgs,
+    spec: &JobSpec,
+    is_new: bool,
+    draft: impl FnOnce() -> Result<OwnRecord>,
+) -> Result<()> {
+    let path = spec.log.as_path();
+    let is_new_log = path.symlink_metadata().is_err();
+    let log = File::options().append(true).create(true).open(path).map_err(|error| {
+        let remedy = if is_new { "Name another with --log, or --log /dev/null for none." } else { "Mend that first." };
+        anyhow!("cannot open the log {}: {error}\n{remedy}", text::show_path(path))
+    })?;
+    let job = BatchJob {
+        spec,
+        is_new,
+        wants_no_gpu: Request::from(&args.run.request).wants_no_gpu(),
+        log,
+        launch: &|submitted| run::launch(config.flags.clone(), &args.run, Some(submitted)),
+    };
+    let started = draft().and_then(|record| batch::start(config, job, record));
+    if started.is_err() && is_new_log {
+        let _ = fs::remove_file(path);
+    }
+    started
+}
+
+fn new_spec(config: &Config, ledger: &Ledger, args: &SubmitArgs) -> Result<JobSpec> {
+    let id = Id::new()?;
+    let request = Request::from(&args.run.request);
+    let folder = std::env::current_dir()
+        .map_err(|error| anyhow!("cannot find this folder: {error}\nIt may have been deleted. Change to another."))?;
+    let log = args.log.as_deref().map_or_else(|| format!("gpulock-{id}.log").into(), |log| with_id(log, id));
+    let mask = umask(Mode::empty());
+    umask(mask);
+    let within = environment::inherited_ids();
+    let holders = if within.is_empty() { Vec::new() } else { ledger.holders()? };
+    let has_gpus = |id: &Id| holders.iter().any(|holder| holder.key() == JobKey::ours(*id));
+    Ok(JobSpec {
+        id,
+        submitted: Timestamp::now(),
+        command: args.run.command.iter().cloned().map(Bytes).collect(),
+        options: recorded_options(&config.flags, args),
+        note: request.note,
+        preemptible: request.is_preemptible,
+        log: folder.join(log).into(),
+        folder: folder.into(),
+        umask: mask.bits(),
+        pool: PoolPlace::of(config),
+        parent: within.iter().copied().find(has_gpus),
+        within,
+        scheduler_job: record::scheduler_job(),
+        after: Vec::new(),
+        after_any: Vec::new(),
+    })
+}
+
+/// The options that were typed, with those that every command takes.
+fn recorded_options(flags: &Flags, args: &SubmitArgs) -> Vec<Bytes> {
+    let dir = flags.dir.as_ref().map(|dir| [OsString::from("--dir"), dir.into()].join("=".as_ref()));
+    let simulate = flags.simulate.map(|count| format!("--simulate={count}").into());
+    let quiet = flags.quiet.then(|| "--quiet".into());
+    args.typed.0.iter().cloned().chain(dir).chain(simulate).chain(quiet).map(Bytes).collect()
+}
+
+fn present_environment() -> JobEnvironment {
+    std::env::vars_os().map(|(name, value)| (Bytes(name), Bytes(value))).collect()
+}
+
+/// Replaces `%j` in a path with the id, and `%%` with `%`.
+fn with_id(path: &Path, id: Id) -> PathBuf {
+    let mut rest = path.as_os_str().as_bytes();
+    let mut out = Vec::new();
+    loop {
+        let (piece, after) = match rest {
+            [b'%', b'j', after @ ..] => (id.to_string().into_bytes(), after),
+            [b'%', b'%', after @ ..] => (vec![b'%'], after),
+            [byte, after @ ..] => (vec![*byte], after),
+            [] => return OsString::from_vec(out).into(),
+        };
+        out.extend(piece);
+        rest = after;
     }
 }
 
 /// Warns if the new job is nested in another. A job that submits its successor does not expect both to end together.
-fn warn_if_nested(ledger: &Ledger, id: Id) -> Result<()> {
-    let outer = environment::inherited_ids();
-    if !outer.is_empty()
-        && let Some(job) =
-            ledger.holders()?.iter().find(|holder| outer.iter().any(|id| holder.key() == JobKey::ours(*id)))
-    {
+fn warn_if_nested(spec: &JobSpec) {
+    if let Some(parent) = spec.parent {
         text::say(&format!(
-            "job {id} is part of job {}, and ends if that is ended\n\
+            "job {} is part of job {parent}, and ends if that is ended\n\
              To queue one by itself: env -u GPULOCK_ID -u GPULOCK_PARENTS -u CUDA_VISIBLE_DEVICES gpulock submit",
-            job.id
+            spec.id
         ));
     }
-    Ok(())
 }

@@ -1,104 +1,184 @@
 //! `gpulock wait`: waits for submitted jobs, through all their tries.
 
-use std::collections::BTreeSet;
+mod find;
+
+use std::collections::HashSet;
 use std::time::Instant;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, bail};
 
-use super::shared::live_jobs;
-use crate::batch::status;
+use crate::batch::older;
 use crate::cli::WaitArgs;
 use crate::config::Config;
 use crate::exit::{self, Stop};
 use crate::history::History;
-use crate::ledger::{Id, JobKey, Ledger};
-use crate::reserve::environment;
+use crate::ledger::{JobKey, Ledger};
+use crate::record::{JobState, Record, RecordProblem, Records};
 use crate::{sys, text};
 
 /// How many failed jobs get a message of their own.
 const MAX_NAMED: usize = 10;
 
+/// A job that is waited for.
+enum Awaited {
+    Recorded(Box<Record>),
+    /// It has no record that we can find. See `batch::older`.
+    Older(JobKey),
+}
+
+impl Awaited {
+    fn key(&self) -> JobKey {
+        match self {
+            Awaited::Recorded(record) => record.key(),
+            Awaited::Older(job) => *job,
+        }
+    }
+}
+
+struct Failure {
+    status: u8,
+    message: String,
+}
+
+struct Waiting<'a> {
+    config: &'a Config,
+    ledger: Ledger,
+    deadline: Option<Instant>,
+}
+
 pub fn wait(config: &Config, args: &WaitArgs) -> Result<u8> {
     let deadline = args.timeout.map(|timeout| Instant::now() + timeout);
-    let ledger = Ledger::open(config.lock_folder())?;
-    let history = History::new(config);
-    let mut jobs = find(&ledger, &history, &args.ids)?;
-    let mut done = 0;
-    loop {
-        if args.mine {
-            // Look again each time, because a job may submit more.
-            add_own_submissions(&ledger, &mut jobs)?;
+    let waiting = Waiting { config, ledger: Ledger::open(config.lock_folder())?, deadline };
+    let (jobs, problems) = if args.mine { waiting.for_mine()? } else { (waiting.for_named(args)?, Vec::new()) };
+    let mut failures = waiting.failures(&jobs)?;
+    for problem in problems {
+        if problem.may_hide_work {
+            failures.push(Failure { status: exit::FAILED, message: problem.message });
+        } else if !config.flags.quiet {
+            text::say(&problem.message);
         }
-        if done == jobs.len() {
-            return report(&ledger, &history, &jobs, config.flags.quiet);
-        }
-        for job in &jobs[done..] {
-            if !status::ends_by(&ledger, *job, deadline)? {
-                let id = job.id;
-                let why =
-                    format!("job {id} has not ended within the timeout\nIt goes on; see `gpulock status --mine`.");
-                bail!(Stop::With(exit::NO_GPU, if config.flags.quiet { String::new() } else { why }));
+    }
+    if !config.flags.quiet {
+        report(&failures, &jobs);
+    }
+    mark_as_reported(&jobs);
+    Ok(failures.first().map_or(exit::OK, |failure| failure.status))
+}
+
+impl Waiting<'_> {
+    fn for_named(&self, args: &WaitArgs) -> Result<Vec<Awaited>> {
+        let jobs = find::named(self.config, &self.ledger, &args.jobs)?;
+        jobs.into_iter().map(|job| self.until_it_stops(job)).collect()
+    }
+
+    fn for_mine(&self) -> Result<(Vec<Awaited>, Vec<RecordProblem>)> {
+        let mut seen = HashSet::new();
+        let mut stopped: Vec<Awaited> = Vec::new();
+        // Look again each time, because a job may submit more.
+        loop {
+            let (mut jobs, problems) = find::mine(&self.ledger, &Records::open(self.config)?)?;
+            let is_active = |job: &Awaited| matches!(job, Awaited::Recorded(it) if it.progress.state.is_active());
+            jobs.retain(|job| seen.insert(job.key()) || is_active(job));
+            if jobs.is_empty() {
+                return Ok((stopped, problems));
+            }
+            // A job that is active again has been rerun or resumed. Only its last end counts.
+            let again: HashSet<_> = jobs.iter().map(Awaited::key).collect();
+            stopped.retain(|job| !again.contains(&job.key()));
+            for job in jobs {
+                stopped.push(self.until_it_stops(job)?);
             }
         }
-        done = jobs.len();
+    }
+
+    /// Sleeps until the job has ended or is paused, and returns it as it is then.
+    fn until_it_stops(&self, job: Awaited) -> Result<Awaited> {
+        let mut record = match job {
+            Awaited::Older(key) if older::ends_by(&self.ledger, key, self.deadline)? => return Ok(job),
+            Awaited::Older(key) => return Err(self.timed_out(key)),
+            Awaited::Recorded(record) => *record,
+        };
+        while record.progress.state.is_active() {
+            if !record.ends_by(self.deadline)? {
+                return Err(self.timed_out(record.key()));
+            }
+            record = match record.folder.read(record.spec.id) {
+                Ok(Some(record)) => record,
+                // It has been deleted since its end, so only the history can tell.
+                Ok(None) => return Ok(Awaited::Older(record.key())),
+                Err(problem) => bail!(problem.message),
+            };
+        }
+        Ok(Awaited::Recorded(Box::new(record)))
+    }
+
+    fn timed_out(&self, job: JobKey) -> anyhow::Error {
+        let why = format!("job {} has not ended within the timeout\nIt goes on; see `gpulock jobs`.", job.id);
+        Stop::With(exit::NO_GPU, if self.config.flags.quiet { String::new() } else { why }).into()
+    }
+
+    fn failures(&self, jobs: &[Awaited]) -> Result<Vec<Failure>> {
+        let older: Vec<_> = jobs.iter().filter(|job| matches!(job, Awaited::Older(_))).map(Awaited::key).collect();
+        let statuses = older::collect(&self.ledger, &History::new(self.config), &older)?;
+        let failure = |job: &Awaited| match job {
+            Awaited::Recorded(record) => failure_of(record),
+            Awaited::Older(job) => failure_of_older(*job, statuses.get(job).copied()),
+        };
+        Ok(jobs.iter().filter_map(failure).collect())
     }
 }
 
-/// Adds our submitted jobs that are not yet in the list. A job that calls `wait` does not wait for itself.
-fn add_own_submissions(ledger: &Ledger, jobs: &mut Vec<JobKey>) -> Result<()> {
-    let enclosing = environment::inherited_ids();
-    let all = ledger.submissions()?;
-    let is_new = |job: &JobKey| job.owner == sys::uid() && !enclosing.contains(&job.id) && !jobs.contains(job);
-    let new: Vec<_> = all.iter().map(|submission| submission.job).filter(is_new).collect();
-    jobs.extend(new);
-    Ok(())
-}
-
-/// The jobs that these ids name. They are our own, unless we are root.
-fn find(ledger: &Ledger, history: &History, ids: &[Id]) -> Result<Vec<JobKey>> {
-    let known = status::known_jobs(ledger, history, ids)?;
-    ids.iter().map(|id| find_one(&known, *id)).collect()
-}
-
-fn find_one(known: &BTreeSet<JobKey>, id: Id) -> Result<JobKey> {
-    let of_any_owner = JobKey { id, owner: 0 }..=JobKey { id, owner: u32::MAX };
-    let mut found: Vec<_> = known.range(of_any_owner).copied().collect();
-    live_jobs::prefer(&mut found, |job| job.owner == sys::uid());
-    let Some(job) = found.first().copied() else {
-        bail!(
-            "you have submitted no job {id}\nGive an id that `gpulock submit` printed; `gpulock status --mine` shows them."
-        )
+fn failure_of(record: &Record) -> Option<Failure> {
+    let progress = &record.progress;
+    let status = Some(progress.status_for_wait()).filter(|status| *status != exit::OK)?;
+    let what = match progress.state {
+        JobState::Failed => format!("failed with status {status}"),
+        JobState::TimeLimit => "was ended at its time limit".to_owned(),
+        JobState::Paused => "is paused".to_owned(),
+        state => format!("was {state}"),
     };
-    live_jobs::check_owner(job)?;
-    ensure!(
-        found.len() == 1,
-        "{id} names jobs of {}, and all but one are forged\nWait as the job's owner: sudo -u USER gpulock wait {id}",
-        text::join(found.iter().map(|job| sys::user_name(job.owner)), " and ")
-    );
-    Ok(job)
+    let reason = progress.reason.as_ref().filter(|_| progress.state != JobState::TimeLimit);
+    let why = reason.map(|reason| format!(" ({reason})")).unwrap_or_default();
+    let log = text::escape(&record.spec.log.to_text());
+    Some(Failure { status, message: format!("job {} {what}{why}\nIts log is {log}", record.spec.id) })
 }
 
-/// Names the jobs that failed, and returns the status of the first.
-fn report(ledger: &Ledger, history: &History, jobs: &[JobKey], quiet: bool) -> Result<u8> {
-    let statuses = status::collect(ledger, history, jobs)?;
-    let failures: Vec<_> = jobs.iter().zip(statuses).filter(|(_, status)| *status != Some(exit::OK)).collect();
-    if !quiet {
-        for (job, status) in failures.iter().take(MAX_NAMED) {
-            text::say(&describe_failure(job.id, *status));
-        }
-        if failures.len() > MAX_NAMED {
-            text::say(&format!("{} more failed; see `gpulock history`", failures.len() - MAX_NAMED));
-        }
+fn failure_of_older(job: JobKey, status: Option<u8>) -> Option<Failure> {
+    let what = match status {
+        Some(exit::OK) => return None,
+        Some(status) => format!("failed with status {status}"),
+        None if job.owner != sys::uid() => "has gone with no status: it was killed, or only its owner has that".into(),
+        None => "has gone with no status, as when it is killed outright".into(),
+    };
+    Some(Failure { status: status.unwrap_or(exit::FAILED), message: format!("job {} {what}", job.id) })
+}
+
+fn records_in(jobs: &[Awaited]) -> impl Iterator<Item = &Record> {
+    jobs.iter().filter_map(|job| if let Awaited::Recorded(record) = job { Some(&**record) } else { None })
+}
+
+fn report(failures: &[Failure], jobs: &[Awaited]) {
+    for failure in failures.iter().take(MAX_NAMED) {
+        text::say(&failure.message);
     }
-    Ok(failures.first().map_or(exit::OK, |(_, status)| status.unwrap_or(exit::FAILED)))
+    if failures.len() > MAX_NAMED {
+        text::say(&format!("{} more did not succeed; see `gpulock jobs`", failures.len() - MAX_NAMED));
+    }
+    let resumable = records_in(jobs).filter(|record| record.is_resumable()).count();
+    if resumable > 0 {
+        text::say(&format!("`gpulock resume` queues {} again", text::count(resumable, "job")));
+    }
 }
 
-fn describe_failure(id: Id, status: Option<u8>) -> String {
-    match status {
-        Some(status) => format!("job {id} failed with status {status}"),
-        None if sys::uid() == 0 => {
-            format!("job {id} has gone with no status: it was killed outright, or only its owner's history has it")
+/// Notes in our own failed jobs' records that their owner knows, so that the next `wait --mine` leaves them out.
+///
+/// An error is ignored, as the only harm is a second report.
+fn mark_as_reported(jobs: &[Awaited]) {
+    for record in records_in(jobs).filter(|it| it.is_unreported_failure() && it.key().owner == sys::uid()) {
+        if let Ok(_lock) = record.folder.lock()
+            && record.read_again().is_ok_and(|now| now.progress == record.progress)
+        {
+            let _ = record.change(|progress| progress.reported = true);
         }
-        None => format!("job {id} has gone with no status, as when it is killed outright"),
     }
 }

@@ -12,7 +12,8 @@ use serde::{Deserialize, Serialize};
 
 use super::nvml::{self, Session};
 use super::{Detail, Inventory, Links, Reading, Source, Uuid, simulated, vendors};
-use crate::sys::fork::{Channel, Helper};
+use crate::sys::channel::Channel;
+use crate::sys::fork::Helper;
 use crate::{sys, text, units};
 
 /// After a wait this long, the user gets a hint about persistence mode.

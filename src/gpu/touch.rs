@@ -10,7 +10,8 @@ use anyhow::{Result, anyhow, bail};
 
 use super::cuda::{Cuda, CudaError};
 use super::{Uuid, mask};
-use crate::sys::fork::{Channel, Helper, set_helper_variable};
+use crate::sys::channel::Channel;
+use crate::sys::fork::{Helper, set_helper_variable};
 use crate::units;
 
 /// How long a context may take to close before the GPU is released regardless.

@@ -34,6 +34,10 @@ impl History {
             prefix: format!("{pool}{VERSION}."),
         }
     }
+
+    pub fn folders(&self) -> &[PathBuf] {
+        &self.folders
+    }
 }
 
 /// The host's folder if `setup` has made it, and then the user's own folder.

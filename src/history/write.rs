@@ -83,8 +83,7 @@ impl History {
     /// How the names of this user's files on this host start.
     fn stem(&self) -> io::Result<String> {
         // Each host has its own files. Hosts often share a home over NFS, where their appends can overwrite each other.
-        let host = nix::unistd::gethostname()?.to_string_lossy().replace(|c: char| !c.is_ascii_alphanumeric(), "-");
-        Ok(format!("{}{}.{host}", self.prefix, sys::uid()))
+        Ok(format!("{}{}.{}", self.prefix, sys::uid(), sys::host_name()?))
     }
 
     fn append_in(&self, dir: &Path, line: &str) -> io::Result<File> {

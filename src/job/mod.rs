@@ -14,7 +14,7 @@ pub use process_table::ProcessTable;
 pub use tracker::JobTracker;
 
 use crate::gpu::{BusyRule, GpuProcess, Usage};
-use crate::ledger::{Id, Kind, Ledger, Reservation, Stage, compat};
+use crate::ledger::{Id, JobKey, Kind, Ledger, Reservation, Stage, compat};
 use crate::sys::moment::Moment;
 use crate::sys::process::ProcessId;
 use crate::sys::procfs::{self, FileId};
@@ -108,6 +108,19 @@ impl JobProcesses {
         let from_marks = || ledger.marks(&reservation.holder)?.since.map(Moment::after_uptime);
         job.since = from_label.or_else(from_marks).unwrap_or_else(Moment::now);
         job
+    }
+
+    /// A job of which only the id and the command are known. Both come from its owner's private record.
+    pub fn of_command(job: JobKey, command: ProcessId) -> JobProcesses {
+        JobProcesses {
+            id: job.id,
+            owner: job.owner,
+            known: HashSet::from([command]),
+            since: Moment::at(command.started),
+            lifeline: None,
+            is_traceable: true,
+            has_container_client: OnceCell::new(),
+        }
     }
 
     /// Whether the process is already known to be in the job. This reads nothing from /proc.

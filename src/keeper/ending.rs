@@ -17,6 +17,9 @@ use crate::{sys, text};
 /// The time from SIGTERM to SIGKILL.
 pub const GRACE: Duration = Duration::from_secs(30);
 
+/// Tells a supervisor that its try is about to be ended with the job that submitted it.
+pub const OUTER_JOB_ENDS: Signal = Signal::SIGUSR1;
+
 /// A forced end that is in progress.
 pub struct Ending {
     cause: Cause,
@@ -33,6 +36,8 @@ pub struct Ending {
     /// The processes that the last search found, but that we may not signal.
     pub out_of_reach: Vec<ProcessId>,
     is_stuck: bool,
+    /// The command had ended or begun to exit when the first signals were sent. So its exit status is its own.
+    pub command_had_finished: bool,
 }
 
 /// The result of one step of an [`Ending`].
@@ -55,6 +60,7 @@ impl Ending {
             signalled: None,
             out_of_reach: Vec::new(),
             is_stuck: false,
+            command_had_finished: false,
         }
     }
 
@@ -111,6 +117,10 @@ impl Ending {
             |process: &ProcessId| !self.only_kills && !self.nested.iter().any(|job| job.includes(&table, process.pid));
         let due: Vec<_> = targets.iter().filter(|process| killing || needs_our_sigterm(process)).collect();
         let signal = if killing { Signal::SIGKILL } else { Signal::SIGTERM };
+        if self.signalled.is_none() {
+            warn_supervisors(&tracker.job, &table, &due);
+            self.command_had_finished = command.is_none_or(Process::is_exiting);
+        }
         // Open one at a time, because a job can have more processes than we may have descriptors.
         for process in due.into_iter().filter_map(|process| process.open()) {
             process.signal_and_continue(signal);
@@ -153,6 +163,20 @@ impl Ending {
         let oldest = targets.iter().find_map(|process| process.open());
         if let Some(process) = command.filter(is_reachable).or(oldest.as_ref()) {
             tell(process, &message);
+        }
+    }
+}
+
+/// Warns the supervisors of the jobs that this job has submitted, where a try of theirs is among these processes.
+///
+/// Such a try has no keeper to tell its supervisor: it still waits, or uses no GPU.
+fn warn_supervisors(job: &JobProcesses, table: &ProcessTable, processes: &[&ProcessId]) {
+    for parent in processes.iter().filter_map(|process| table.ancestry(process.pid).nth(1)) {
+        if parent.stat.name == "gpulock-submit"
+            && parent.job_ids().is_some_and(|ids| ids.contains(&job.id))
+            && let Some(supervisor) = parent.id.open()
+        {
+            supervisor.signal(OUTER_JOB_ENDS);
         }
     }
 }
@@ -208,8 +232,11 @@ pub fn end_nested(ledger: &Ledger, job: JobKey, cause: Cause) -> Vec<JobProcesse
 
 /// Tells a run's supervisor that the run is being ended. This is for a run that has no keeper to do that.
 pub fn report_end_to_supervisor(ledger: &Ledger, run: &Reservation, cause: Cause) {
-    let event = if run.stage == Stage::Lingering { JobEvent::LeftoversEnded } else { JobEvent::Ended(cause) };
-    ledger.tell_supervisor(run.holder.key(), event);
+    let Ok(Some(supervisor)) = ledger.supervisor_of(run.holder.key()) else { return };
+    supervisor.tell(JobEvent::Ended(cause));
+    if run.stage == Stage::Lingering {
+        supervisor.tell(JobEvent::LeftoversEnded);
+    }
 }
 
 /// The pids that the driver lists on these GPUs. Empty if the driver does not answer in time.

@@ -1,17 +1,16 @@
 //! Writes a job's entry in the history. A thread does the writing, because a home folder on a dead server must not
 //! keep a GPU reserved.
 
-use std::io::Read;
-use std::os::unix::net::UnixStream;
 use std::sync::mpsc::{self, Sender};
 use std::thread::JoinHandle;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
 
 use crate::config::Config;
 use crate::history::{History, HistoryEntry, Outcome};
 use crate::reserve::Grant;
+use crate::sys::channel::Channel;
 
 /// A message from the keeper to the thread that writes.
 enum HistoryUpdate {
@@ -27,8 +26,8 @@ pub struct HistoryWriter {
 
 impl HistoryWriter {
     /// Starts the thread, which first records that the job has begun.
-    pub fn begin(config: &Config, grant: &mut Grant) -> HistoryWriter {
-        let parent = grant.status_from_parent.take();
+    pub fn begin(config: &Config, grant: &Grant) -> HistoryWriter {
+        let parent = grant.to_supervisor.clone();
         let history = History::new(config);
         let mut entry = entry_of(grant);
         let (updates, inbox) = mpsc::channel();
@@ -42,7 +41,7 @@ impl HistoryWriter {
                         }
                     }
                     HistoryUpdate::Ended { time, outcome, status } => {
-                        let status = status.or_else(|| read_status_from(parent?));
+                        let status = status.or_else(|| read_status_from(parent.as_deref()?));
                         entry.ended = Some(time);
                         entry.outcome = outcome.or(status.map(Outcome::of_status));
                         entry.exit_status = status;
@@ -75,11 +74,8 @@ impl HistoryWriter {
 /// Reads the command's exit status from its parent, which is the supervisor of a submitted job.
 ///
 /// Before Linux 6.15, only a command's parent can learn that status from the kernel.
-fn read_status_from(mut parent: UnixStream) -> Option<u8> {
-    let mut status = [0];
-    parent.set_read_timeout(Some(Duration::from_secs(10))).ok()?;
-    parent.read_exact(&mut status).ok()?;
-    Some(status[0])
+fn read_status_from(parent: &Channel) -> Option<u8> {
+    parent.receive_by(Instant::now() + Duration::from_secs(10))
 }
 
 fn entry_of(grant: &Grant) -> HistoryEntry {

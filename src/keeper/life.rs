@@ -22,6 +22,7 @@ use crate::history::Outcome;
 use crate::job::JobTracker;
 use crate::ledger::{Cause, Claim, HEARTBEAT, JobEvent, JobKey, Kind, Ledger, Order};
 use crate::reserve::Grant;
+use crate::sys::channel::Channel;
 use crate::sys::fd::{self, earliest};
 use crate::sys::process::{Process, ProcessId};
 
@@ -64,11 +65,15 @@ pub struct Keeper<'a> {
     tracker: JobTracker,
     helpers: Helpers,
     history: HistoryWriter,
+    /// Only for a submitted job.
+    to_supervisor: Option<Arc<Channel>>,
     idle_limit: Option<Duration>,
     /// The end of the time limit. None if there is no limit, or once it has passed.
     deadline: Option<Instant>,
     /// Why the job was ended by force, if it was.
     cause: Option<Cause>,
+    /// The whole job had finished by itself when it was to be ended. So `cause` is not its outcome.
+    had_finished: bool,
     started: Instant,
     next_beat: Instant,
     /// Only for a preemptible job, and only until the job is told to end.
@@ -78,14 +83,14 @@ pub struct Keeper<'a> {
 impl<'a> Keeper<'a> {
     pub fn new(
         config: &'a Config,
-        mut grant: Grant,
+        grant: Grant,
         process: &'a Process,
         tracker: JobTracker,
         helpers: Helpers,
         idle_limit: Option<Duration>,
         deadline: Option<Instant>,
     ) -> Keeper<'a> {
-        let history = HistoryWriter::begin(config, &mut grant);
+        let history = HistoryWriter::begin(config, &grant);
         let ledger = grant.ledger;
         let mut claim = grant.claim.without_job_end();
         let started = Instant::now();
@@ -99,9 +104,11 @@ impl<'a> Keeper<'a> {
             tracker,
             helpers,
             history,
+            to_supervisor: grant.to_supervisor,
             idle_limit,
             deadline,
             cause: None,
+            had_finished: false,
             started,
             next_beat: started + beat_interval(Duration::ZERO),
         }
@@ -190,16 +197,26 @@ impl<'a> Keeper<'a> {
     }
 
     fn end(&mut self, cause: Cause) -> KeeperState {
+        let is_first_end = self.cause.is_none();
         self.cause.get_or_insert(cause);
         self.preemption = None;
-        if !self.process.has_ended() {
-            self.ledger.tell_supervisor(self.key(), JobEvent::Ended(cause));
-        } else if self.left_behind().is_some() {
-            self.ledger.tell_supervisor(self.key(), JobEvent::LeftoversEnded);
-        }
+        // This comes before any signal, so that the job does not count as a success if we are killed in between.
+        self.tell_supervisor(JobEvent::Ended(cause));
         self.claim.relabel(|label| label.is_leaving = true);
         self.claim.close_to_nested_runs(&self.ledger);
-        if self.is_hold() { self.end_hold(cause) } else { self.end_run(cause) }
+        if self.is_hold() { self.end_hold(cause) } else { self.end_run(cause, is_first_end) }
+    }
+
+    fn tell_supervisor(&self, event: JobEvent) {
+        if let Some(supervisor) = &self.to_supervisor {
+            supervisor.send(&event);
+        }
+    }
+
+    /// Notes that the command had finished before the job was ended. `found` are the processes that the end found.
+    fn note_command_had_finished(&mut self, found: &[ProcessId], had_nested_runs: bool) {
+        self.had_finished = !had_nested_runs && found.iter().all(|process| process.pid == self.process.pid);
+        self.tell_supervisor(if self.had_finished { JobEvent::HadFinished } else { JobEvent::LeftoversEnded });
     }
 
     /// Ends a hold. Its process is told, but never signalled.
@@ -212,13 +229,20 @@ impl<'a> Keeper<'a> {
     }
 
     /// Signals a run's processes, and waits until they have gone.
-    fn end_run(&mut self, cause: Cause) -> KeeperState {
+    fn end_run(&mut self, cause: Cause, mut is_first_step: bool) -> KeeperState {
+        let was_exiting = self.process.is_exiting();
         let nested = ending::end_nested(&self.ledger, self.key(), cause);
+        let has_nested_runs = !nested.is_empty();
         let mut ending = Ending::new(cause, nested);
         let mut ended = Vec::new();
         loop {
             let gpus = self.claim.gpus();
             let progress = ending.step(&mut self.tracker, Some(self.process), || ending::pids_on(self.config, &gpus));
+            // A command can exit because its nested runs were ended, which was before our own signals.
+            let had_finished = if has_nested_runs { was_exiting } else { ending.command_had_finished };
+            if std::mem::take(&mut is_first_step) && had_finished {
+                self.note_command_had_finished(&progress.found, has_nested_runs);
+            }
             self.publish_out_of_reach(if ending.is_stuck() { &ending.out_of_reach } else { &[] });
             let Some((next, until)) = progress.waiting_for else {
                 // Processes that were spared, or that we cannot see, keep the GPUs only while they may be using them.
@@ -263,7 +287,7 @@ impl<'a> Keeper<'a> {
 
     fn release(self) {
         let status = self.process.exit_status();
-        let outcome = match self.cause {
+        let outcome = match self.cause.filter(|_| !self.had_finished) {
             Some(Cause::TimeLimit) => Some(Outcome::TimeLimit),
             Some(Cause::Cancelled { .. }) => Some(Outcome::Cancelled),
             Some(Cause::Preempted { .. }) => Some(Outcome::Preempted),

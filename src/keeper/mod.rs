@@ -16,13 +16,14 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 
-pub use ending::{GRACE, who_must_end};
+pub use ending::{GRACE, OUTER_JOB_ENDS, who_must_end};
 pub use stand_in::StandIn;
 
 use crate::config::Config;
 use crate::job::JobTracker;
-use crate::ledger::{Cause, Id, Kind};
+use crate::ledger::{Cause, Id, JobEvent, Kind};
 use crate::reserve::Grant;
+use crate::sys::channel::Channel;
 use crate::sys::process::{Process, ProcessId};
 use crate::sys::{self, fork};
 use helpers::Helpers;
@@ -49,7 +50,7 @@ pub fn start(config: &Config, mut grant: Grant, process: &Process, idle_limit: O
     let helpers = Helpers::start(std::mem::take(&mut grant.touches), &grant.claim, process)?;
 
     let keep = grant.ledger.fds().into_iter().chain(grant.claim.keeper_fds()).chain(helpers.fds()).chain(process.fd());
-    let keep = fork::KeptFds::of(keep.chain(grant.status_from_parent.as_ref().map(AsFd::as_fd)));
+    let keep = fork::KeptFds::of(keep.chain(grant.to_supervisor.as_ref().map(AsFd::as_fd)));
     // The closure runs only in the keeper, on a copy of our memory. So in this process, `owned` stays `Some`.
     let mut owned = Some((grant, helpers));
     let started = fork::detach(NAME, keep, || {
@@ -69,13 +70,18 @@ pub fn start(config: &Config, mut grant: Grant, process: &Process, idle_limit: O
 }
 
 /// Starts a keeper for a job that has no GPU. This keeper only enforces the time limit.
-pub fn start_without_gpus(id: Id, process: &Process, limit: Duration) -> Result<()> {
+pub fn start_without_gpus(id: Id, process: &Process, limit: Duration, to_supervisor: Option<&Channel>) -> Result<()> {
     let deadline = Instant::now() + limit;
     let mut tracker = JobTracker::new(id, Kind::Run, ProcessId::of(process.pid), None);
-    fork::detach(NAME, fork::KeptFds::of(process.fd()), || {
-        if !job_ends_by(&mut tracker, process, deadline) {
-            end_without_gpus(&mut tracker, process, Cause::TimeLimit);
+    let keep = fork::KeptFds::of(process.fd().into_iter().chain(to_supervisor.map(AsFd::as_fd)));
+    fork::detach(NAME, keep, || {
+        if job_ends_by(&mut tracker, process, deadline) {
+            return;
         }
+        if let Some(supervisor) = to_supervisor.filter(|_| !process.is_exiting()) {
+            supervisor.send(&JobEvent::Ended(Cause::TimeLimit));
+        }
+        end_without_gpus(&mut tracker, Some(process), Cause::TimeLimit);
     })?;
     Ok(())
 }
@@ -94,6 +100,6 @@ fn job_ends_by(tracker: &mut JobTracker, command: &Process, deadline: Instant) -
 }
 
 /// Ends a job that has no GPU, and returns once the job has gone.
-pub fn end_without_gpus(tracker: &mut JobTracker, process: &Process, cause: Cause) {
-    ending::Ending::new(cause, Vec::new()).run_to_end(tracker, Some(process), Vec::new);
+pub fn end_without_gpus(tracker: &mut JobTracker, command: Option<&Process>, cause: Cause) {
+    ending::Ending::new(cause, Vec::new()).run_to_end(tracker, command, Vec::new);
 }

@@ -1,4 +1,4 @@
-//! An open folder that others can write to. No operation on it follows a link or blocks.
+//! An open folder that others may be able to write to. No operation on it follows a link or blocks.
 
 use std::fs::{DirBuilder, File, Permissions};
 use std::os::fd::{AsFd, BorrowedFd};
@@ -89,6 +89,12 @@ impl Folder {
             bail!("{} is not a folder\nRemove it; gpulock then makes it again.", path.display());
         }
         Folder::from_opened(opened, path, mode, if_missing)
+    }
+
+    /// Opens a folder that exists, and follows no link to it. Its errors are plain, as it need not be a lock folder.
+    pub fn existing(path: PathBuf) -> nix::Result<Folder> {
+        let file = fcntl::open(&path, AS_FOLDER | OFlag::O_NOFOLLOW, Mode::empty())?;
+        Ok(Folder { file: Some(file.into()), path, mode: 0o700 })
     }
 
     fn from_opened(opened: nix::Result<File>, path: PathBuf, mode: u32, if_missing: IfMissing) -> Result<Folder> {

@@ -24,6 +24,7 @@ mod ownership;
 mod portion;
 mod queue;
 mod queue_entry;
+mod record_links;
 mod reservations;
 mod submissions;
 mod timing;
@@ -36,9 +37,11 @@ use anyhow::{Result, anyhow, bail};
 
 pub use cause::Cause;
 pub use claim::{Bid, Claim, ClaimResult};
+pub use folder::Folder;
 pub use holders::{Holder, taken};
-pub use id::{Id, JobKey};
+pub use id::{Id, IdPrefix, JobKey};
 pub use label::{JobLabel, Kind, ReservationLabel, Terms, TicketLabel, TimeLimit, Variables, WaitState, Want};
+pub use lifeline::Probe;
 pub use lockfile::{LOCKFILE_MODE, LockMode};
 pub use marks::SigtermTurn;
 pub use names::{Place, fingerprint};
@@ -49,11 +52,11 @@ pub use portion::Portion;
 pub use queue::Ticket;
 pub use queue_entry::QueueEntry;
 pub use reservations::{Reservation, Stage};
-pub use submissions::{JobEvent, OwnSubmission};
+pub use submissions::{JobEvent, SupervisorInbox, SupervisorLine};
 pub use timing::{BRIEF_WAIT, DRIVER_STEP, HEARTBEAT, SHORT_STEP, STALE, StepWait};
 
 use crate::{sys, text};
-use folder::{Folder, IfMissing, STICKY};
+use folder::{IfMissing, STICKY};
 
 /// The folders inside the format's folder, each with its mode.
 ///
@@ -79,10 +82,15 @@ impl Location<'_> {
         }
     }
 
+    /// `v1` or `v1-simulated`, in the lock folder.
+    pub fn format_folder(&self) -> PathBuf {
+        self.path().join(names::format(self.is_simulated))
+    }
+
     /// The lock folder and the folders in it, parents first, each with its mode.
     pub fn folders(&self) -> Vec<(PathBuf, u32)> {
         let root = self.path();
-        let format = root.join(names::format(self.is_simulated));
+        let format = self.format_folder();
         let subfolders = SUBFOLDERS.map(|(name, mode)| (format.join(name), mode));
         [(root, STICKY), (format, STICKY)].into_iter().chain(subfolders).collect()
     }

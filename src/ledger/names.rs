@@ -111,15 +111,22 @@ pub fn links(gpus: &[Uuid]) -> String {
     format!("links.{:x}.2", fingerprint(&gpus))
 }
 
-/// A submitted job's lifeline. `status` is for a job that has ended.
-pub fn submission(id: Id, status: Option<u8>) -> String {
-    status.map_or(id.to_string(), |status| format!("{id}.{status}"))
+/// A submitted job's lifeline. Its tag has a word before it, because 0.2 would read a second field as a status.
+pub fn submission(id: Id, tag: Option<Id>) -> String {
+    tag.map_or(id.to_string(), |tag| format!("{id}.again.{tag}"))
 }
 
-/// The id and the status in a name that `submission` made.
+/// The id in the name of a submitted job's lifeline, and the status that 0.2 adds when the job has failed.
 pub fn parse_submission(name: &str) -> Option<(Id, Option<u8>)> {
     let mut fields = name.split('.');
-    Some((Id::from_name(fields.next()?)?, fields.next().map(str::parse).transpose().ok()?))
+    let id = Id::from_name(fields.next()?)?;
+    let status = fields.next().filter(|field| *field != "again").map(str::parse).transpose().ok()?;
+    Some((id, status))
+}
+
+/// How the name of a link to a place with this user's records starts. With None, any user's.
+pub fn records_link(user: Option<u32>) -> String {
+    user.map_or("records.".to_owned(), |user| format!("records.{user}."))
 }
 
 /// The file whose time is when this user was last given GPUs.

@@ -29,10 +29,13 @@ pub struct OwnTicket {
 
 impl OwnTicket {
     pub fn new(ledger: &Arc<Ledger>, place: &Place, label: &TicketLabel) -> Result<OwnTicket> {
-        let lifeline = ledger.queue.publish_lifeline(&place.text(), lifeline::MODE)?;
+        let (place, lifeline) = under_a_free_name(|tag| {
+            let place = Place { rest: names::tag_field(tag), ..place.clone() };
+            ledger.queue.publish_lifeline(&place.text(), lifeline::MODE).map(|lifeline| (place, lifeline))
+        })?;
         let mut ticket = OwnTicket {
             ledger: ledger.clone(),
-            place: place.clone(),
+            place,
             lifeline,
             label: None,
             inbox: Inbox::default(),

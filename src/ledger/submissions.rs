@@ -1,6 +1,7 @@
-//! The lifelines of submitted jobs.
+//! The lifelines of submitted jobs, through which others reach a job's supervisor.
 //!
-//! Each job has one lifeline, which lasts through all its tries. Only the job's owner and root can write to it.
+//! A job has two, and they last through all its tries. One is in the lock folder, for root, stand-in keepers and older
+//! releases. The other is beside the job's record. Only the job's owner and root can write to either.
 
 use std::fs::{File, Permissions};
 use std::os::fd::{AsFd, BorrowedFd};
@@ -10,46 +11,49 @@ use std::time::Instant;
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
+use super::folder::Folder;
 use super::lifeline::{self, is_fifo};
 use super::ownership::under_a_free_name;
-use super::{Cause, Id, JobKey, Ledger, names};
+use super::{Cause, Id, JobKey, Ledger, names, orders};
 use crate::sys;
 
 const MODE: u32 = 0o1600;
 /// The mode of a cancelled job's lifeline.
 const CANCELLED: u32 = 0o5600;
-/// How long a status is kept if nobody waits for it.
-const STATUS_KEPT_SECONDS: i64 = 7 * 86400;
 
 /// A submitted job, as the lock folder shows it.
 pub struct Submission {
     pub job: JobKey,
     name: String,
-    /// The exit status. It is there from the job's end until `wait` has reported it.
+    /// The exit status that 0.2 leaves here, from a job's end until `wait` has reported it.
     pub status: Option<u8>,
     /// When the job was submitted, or when it ended, in seconds and nanoseconds.
     ctime: (i64, i64),
 }
 
-/// Messages from a job's processes to its supervisor.
+/// Messages to a job's supervisor.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub enum JobEvent {
-    /// The request failed before it was queued, and `submit` has been told why.
-    Refused,
-    /// The job has been given its GPUs.
-    Started,
-    /// gpulock has ended the job.
+    /// gpulock is about to end the job, or has taken it out of the queue.
     Ended(Cause),
-    /// The command had finished, but the processes that it left running were ended.
+    /// After `Ended`: the command had finished by then, but the processes that it left running were ended.
     LeftoversEnded,
+    /// After `Ended`: the whole job had finished by then, so nothing was cut short.
+    HadFinished,
     /// Root has cancelled the job. Its owner did not ask for that, and does not know of it yet.
     CancelledByRoot,
 }
 
 impl Ledger {
-    /// Makes the lifeline of a newly submitted job.
-    pub fn submit(&self, id: Id) -> Result<OwnSubmission> {
-        self.submitted.publish_lifeline(&names::submission(id, None), MODE).map(OwnSubmission)
+    /// Makes a submitted job's lifeline in the lock folder.
+    pub fn publish_submission(&self, id: Id) -> Result<SupervisorInbox> {
+        // The id of a job that runs again is known beforehand, so a stranger may have taken its name.
+        under_a_free_name(|tag| SupervisorInbox::publish(&self.submitted, names::submission(id, tag)))
+    }
+
+    /// Removes a lifeline that `publish_submission` made.
+    pub fn withdraw_submission(&self, inbox: SupervisorInbox) {
+        self.submitted.owned_by(sys::uid()).remove(&inbox.name);
     }
 
     /// All submitted jobs in the lock folder, live or not, oldest first.
@@ -65,58 +69,22 @@ impl Ledger {
         Ok(all)
     }
 
-    /// A descriptor that wakes poll when the job's last try has ended.
-    ///
-    /// None if that try has ended already, or if we may not open the lifeline.
-    pub fn watch_submission(&self, job: JobKey) -> Result<Option<File>> {
-        self.submitted.owned_by(job.owner).lifeline(&names::submission(job.id, None))
+    /// Whether the supervisor behind this lifeline lives. False too if we may not open the lifeline.
+    pub fn is_supervised(&self, submission: &Submission) -> Result<bool> {
+        Ok(self.submitted.owned_by(submission.job.owner).lifeline(&submission.name)?.is_some())
     }
 
-    /// Sleeps until the job's last try has ended. Returns false if the deadline comes first.
-    pub fn wait_for_submission(&self, job: JobKey, deadline: Option<Instant>) -> Result<bool> {
-        Ok(self.watch_submission(job)?.is_none_or(|lifeline| sys::fd::wait(&[lifeline.as_fd()], deadline)))
-    }
-
-    /// Sends an event to the job's supervisor. Does nothing for a job that was not submitted.
-    pub fn tell_supervisor(&self, job: JobKey, event: JobEvent) {
-        if let Ok(Some(lifeline)) = self.watch_submission(job) {
-            lifeline::write_message(&lifeline, &event);
-        }
-    }
-
-    /// Marks the job as cancelled, so that no further try starts.
-    pub fn cancel_submission(&self, job: JobKey) -> Result<()> {
-        if job.owner != sys::uid() {
-            self.tell_supervisor(job, JobEvent::CancelledByRoot);
-        }
-        if let Some(lifeline) = self.watch_submission(job)? {
-            lifeline.set_permissions(Permissions::from_mode(CANCELLED))?;
-        }
-        Ok(())
-    }
-
-    /// Leaves a job's status for `wait`. The status goes into the lifeline's name, which takes no space.
-    pub fn leave_status(&self, id: Id, status: u8) {
-        let _ = under_a_free_name(|tag| {
-            let name = names::submission(id, Some(status)) + &names::tag_field(tag);
-            Ok(self.submitted.rename(&names::submission(id, None), &name)?)
-        });
-        self.forget_old_statuses();
-    }
-
-    fn forget_old_statuses(&self) {
-        let long_ago = jiff::Timestamp::now().as_second() - STATUS_KEPT_SECONDS;
-        for submission in self.submissions().unwrap_or_default() {
-            let (changed_at, _) = submission.ctime;
-            if submission.status.is_some() && changed_at < long_ago {
-                self.forget_submission(&submission);
+    /// The job's supervisor. None if it has none, or if we may not open its lifeline.
+    pub fn supervisor_of(&self, job: JobKey) -> Result<Option<SupervisorLine>> {
+        let files = self.submitted.owned_by(job.owner);
+        let usual = names::submission(job.id, None);
+        let mut lifeline = files.lifeline(&usual)?;
+        if lifeline.is_none() {
+            for tagged in self.submitted.names()?.iter().filter(|name| name.starts_with(&usual)) {
+                lifeline = lifeline.or(files.lifeline(tagged)?);
             }
         }
-    }
-
-    /// Removes the lifeline of one of our own jobs, and leaves no status.
-    pub fn withdraw_submission(&self, id: Id) {
-        self.submitted.remove(&names::submission(id, None));
+        Ok(lifeline.map(SupervisorLine))
     }
 
     /// Removes a submitted job from the lock folder. Does nothing for another user's job.
@@ -125,23 +93,59 @@ impl Ledger {
     }
 }
 
-/// The supervisor's end of a submitted job's lifeline.
-pub struct OwnSubmission(File);
+/// The writing end of a submitted job's lifeline.
+pub struct SupervisorLine(pub File);
 
-impl OwnSubmission {
+impl SupervisorLine {
+    pub fn tell(&self, event: JobEvent) {
+        lifeline::write_message(&self.0, &event);
+    }
+
+    /// Marks the job as cancelled, so that no further try starts.
+    pub fn cancel(&self) -> Result<()> {
+        if self.0.metadata()?.uid() != sys::uid() {
+            self.tell(JobEvent::CancelledByRoot);
+        }
+        self.0.set_permissions(Permissions::from_mode(CANCELLED))?;
+        orders::ring(&self.0);
+        Ok(())
+    }
+
+    /// Sleeps until the supervisor has gone. Returns false if the deadline comes first.
+    pub fn ends_by(&self, deadline: Option<Instant>) -> bool {
+        sys::fd::wait(&[self.0.as_fd()], deadline)
+    }
+}
+
+/// The supervisor's end of a submitted job's lifeline.
+pub struct SupervisorInbox {
+    lifeline: File,
+    name: String,
+}
+
+impl SupervisorInbox {
+    pub fn publish(folder: &Folder, name: String) -> Result<SupervisorInbox> {
+        folder.publish_lifeline(&name, MODE).map(|lifeline| SupervisorInbox { lifeline, name })
+    }
+
     pub fn is_cancelled(&self) -> bool {
-        self.0.metadata().is_ok_and(|metadata| metadata.mode() & 0o7777 == CANCELLED)
+        self.lifeline.metadata().is_ok_and(|metadata| metadata.mode() & 0o7777 == CANCELLED)
+    }
+
+    /// Whether the lifeline has lost its name, so that nobody can find it.
+    pub fn is_removed(&self) -> bool {
+        self.lifeline.metadata().is_ok_and(|metadata| metadata.nlink() == 0)
     }
 
     /// The events that have come since the last call.
     pub fn events(&self) -> Vec<JobEvent> {
-        lifeline::read_messages(&self.0).unwrap_or_default()
+        lifeline::read_messages(&self.lifeline).unwrap_or_default()
     }
 }
 
 /// The descriptor wakes poll when an event comes.
-impl AsFd for OwnSubmission {
+impl AsFd for SupervisorInbox {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
+        self.lifeline.as_fd()
     }
 }

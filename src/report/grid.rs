@@ -14,10 +14,23 @@ pub struct Screen {
 
 impl Screen {
     pub fn of_stdout() -> Screen {
+        Screen::of_stdout_or(80)
+    }
+
+    /// Like `of_stdout`, but nothing is cut short in a pipe or a file.
+    pub fn of_stdout_if_known() -> Screen {
+        Screen::of_stdout_or(usize::MAX / 2)
+    }
+
+    /// `default` is the width if neither a terminal nor COLUMNS gives one.
+    fn of_stdout_or(default: usize) -> Screen {
         let terminal = terminal_size::terminal_size_of(std::io::stdout()).map(|(width, _)| usize::from(width.0));
         let columns = terminal.or_else(|| config::variable("COLUMNS")?.parse().ok()).filter(|columns| *columns > 0);
         let no_colour = std::env::var_os("NO_COLOR").is_some_and(|value| !value.is_empty());
-        Screen { columns: columns.unwrap_or(80).min(1000), colour: text::can_redraw(std::io::stdout()) && !no_colour }
+        Screen {
+            columns: columns.map_or(default, |columns| columns.min(1000)),
+            colour: text::can_redraw(std::io::stdout()) && !no_colour,
+        }
     }
 
     /// Whether the screen is wide enough to show names in full.
@@ -111,6 +124,15 @@ pub fn render(headings: &[&str], rows: &[Row], screen: Screen) -> String {
     };
     let widths: Vec<_> = (0..headings.len()).filter_map(width).collect();
     std::iter::once(&header).chain(rows).map(|row| render_row(row, headings, &widths, screen)).collect()
+}
+
+/// Where the last column will begin, for rows that have all their cells but the last.
+pub fn start_of_last_column(headings: &[&str], rows: &[Row]) -> usize {
+    let width = |(column, heading): (usize, &&str)| {
+        let widths = rows.iter().filter_map(|row| row.cells.get(column)).map(Cell::width);
+        widths.fold(heading.trim_start_matches('>').width(), usize::max) + GAP
+    };
+    headings.iter().enumerate().rev().skip(1).map(width).sum()
 }
 
 /// One row, with its asides and warnings. `widths` has the index and width of each column that is shown.

@@ -3,6 +3,7 @@
 mod cells;
 mod grid;
 pub mod history;
+pub mod jobs;
 pub mod prometheus;
 mod queue;
 pub mod snapshot;

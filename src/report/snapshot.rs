@@ -1,10 +1,14 @@
 //! The host at one moment. Serialised, it is `status --json`, whose fields scripts rely on.
 
+use std::collections::HashSet;
+
 use jiff::Timestamp;
 use serde::Serialize;
 
+use crate::config::Config;
 use crate::gpu::Uuid;
 use crate::ledger::Id;
+use crate::record::{Record, Records};
 
 /// The most characters of a command line that a snapshot keeps.
 const LONGEST_COMMAND_LINE: usize = 500;
@@ -26,15 +30,22 @@ pub struct Snapshot {
     pub now: Timestamp,
     #[serde(skip)]
     pub is_mine_only: bool,
+    /// For `--mine`: the user's unfinished jobs that neither have GPUs nor are in the queue.
+    #[serde(skip)]
+    pub other_jobs: Vec<Record>,
 }
 
 impl Snapshot {
     /// Leaves out the reservations and waiters of other users.
-    pub fn mine_only(mut self) -> Snapshot {
+    pub fn mine_only(mut self, config: &Config) -> Snapshot {
         let me = crate::sys::user_name(crate::sys::uid());
         self.reservations.retain(|reservation| reservation.user == me);
         self.queue.retain(|waiter| waiter.user == me);
-        Snapshot { is_mine_only: true, ..self }
+        let shown: HashSet<_> =
+            self.reservations.iter().map(|it| it.id).chain(self.queue.iter().map(|it| it.id)).collect();
+        let listing = Records::open(config).and_then(|records| records.unfinished()).unwrap_or_default();
+        let other_jobs = listing.records.into_iter().filter(|record| !shown.contains(&record.spec.id)).collect();
+        Snapshot { is_mine_only: true, other_jobs, ..self }
     }
 }
 

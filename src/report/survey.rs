@@ -93,6 +93,7 @@ impl Snapshot {
             queue,
             now: Timestamp::now(),
             is_mine_only: false,
+            other_jobs: Vec::new(),
         })
     }
 }

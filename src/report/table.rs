@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use super::cells::{note, span};
 use super::grid::{self, Cell, Ink, Row, Screen};
+use super::jobs;
 use super::snapshot::{GpuState, GpuStatus, ProcessStatus, ReservationState, ReservationStatus, Snapshot};
 use crate::gpu::Uuid;
 use crate::ledger::Id;
@@ -33,12 +34,20 @@ pub fn render(snapshot: &Snapshot, screen: Screen) -> String {
     if !rows.is_empty() {
         out += &grid::render(&HEADINGS, &rows, screen);
     }
-    if snapshot.is_mine_only && snapshot.reservations.is_empty() && snapshot.queue.is_empty() {
+    let active: Vec<_> = snapshot.other_jobs.iter().filter(|job| job.progress.state.is_active()).cloned().collect();
+    if snapshot.is_mine_only && snapshot.reservations.is_empty() && snapshot.queue.is_empty() && active.is_empty() {
         out += "You have no job running or waiting.\n";
     }
     if !snapshot.queue.is_empty() {
         out += "\n";
         out += &super::waiters::render(snapshot, screen);
+    }
+    if !active.is_empty() {
+        out += "\n";
+        out += &jobs::table(&active, snapshot.now, screen, false);
+    }
+    if let Some(hint) = jobs::resume_hint(&snapshot.other_jobs) {
+        out += &screen.paragraph(0, &Cell::new(format!("! {hint}")).ink(Ink::Yellow));
     }
     out
 }

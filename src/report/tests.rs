@@ -97,7 +97,16 @@ fn waiter(pid: i32, user: &str, count: usize, cards: std::ops::Range<usize>) -> 
 }
 
 fn host(gpus: Vec<GpuStatus>, reservations: Vec<ReservationStatus>, queue: Vec<WaiterStatus>) -> Snapshot {
-    Snapshot { version: 1, driver_error: None, gpus, reservations, queue, now: minutes_ago(0), is_mine_only: false }
+    Snapshot {
+        version: 1,
+        driver_error: None,
+        gpus,
+        reservations,
+        queue,
+        now: minutes_ago(0),
+        is_mine_only: false,
+        other_jobs: Vec::new(),
+    }
 }
 
 fn busy_host() -> Snapshot {

@@ -9,7 +9,7 @@ use crate::ledger::{Holder, Id, Variables};
 use crate::text;
 
 const ORDER: &str = "CUDA_DEVICE_ORDER";
-const ASSIGNED: &str = "GPU_ASSIGNED_ID";
+pub const ASSIGNED: &str = "GPU_ASSIGNED_ID";
 const UUIDS: &str = "GPULOCK_UUIDS";
 const SHARE: &str = "GPULOCK_SHARE";
 const DIR: &str = "GPULOCK_DIR";

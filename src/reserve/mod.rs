@@ -22,7 +22,6 @@ mod scope;
 mod wait;
 mod waiter;
 
-use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -34,6 +33,7 @@ use crate::config::Config;
 use crate::gpu::touch::{self, Touch, TouchResult};
 use crate::gpu::{Gpu, Uuid};
 use crate::ledger::{Claim, Holder, Id, Ledger};
+use crate::sys::channel::Channel;
 use crate::text;
 use notice::WaitNotice;
 use obstacles::ObstacleFinder;
@@ -54,8 +54,8 @@ pub struct Grant {
     pub indices_are_stable: bool,
     /// The CUDA contexts that stay open while the job runs.
     pub touches: Vec<Touch>,
-    /// See [`Submitted::status_from_parent`]. Only a submitted job has this.
-    pub status_from_parent: Option<UnixStream>,
+    /// See [`Submitted::to_supervisor`]. Only a submitted job has this.
+    pub to_supervisor: Option<Arc<Channel>>,
 }
 
 /// Waits for GPUs that serve the request, and claims them.
@@ -86,7 +86,7 @@ pub fn reserve(config: &Config, request: &Request, requester: &Requester) -> Res
                         priority: request.priority,
                         indices_are_stable: wait.finder.indices_are_stable,
                         touches,
-                        status_from_parent: requester.submitted.and_then(|it| it.status_from_parent.try_clone().ok()),
+                        to_supervisor: requester.submitted.map(|submitted| submitted.to_supervisor.clone()),
                     });
                 }
                 wait.withdrawn.add(claim.release(&scope.ledger));

@@ -1,6 +1,6 @@
 //! What a job asks for, and who asks.
 
-use std::os::unix::net::UnixStream;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -8,6 +8,7 @@ use anyhow::Result;
 use crate::gpu::Selector;
 use crate::ledger::{Id, JobLabel, Kind, Variables};
 use crate::rules::Rules;
+use crate::sys::channel::Channel;
 use crate::sys::process::Process;
 use crate::units::Share;
 
@@ -89,7 +90,7 @@ pub struct Requester<'a> {
 }
 
 impl Requester<'_> {
-    /// Tells `submit`, if this is a submitted job, that the job now waits.
+    /// Tells the supervisor, if this is a submitted job, that the job now waits.
     pub(super) fn note_queued(&self) {
         if let Some(submitted) = self.submitted {
             (submitted.once_queued)();
@@ -97,15 +98,18 @@ impl Requester<'_> {
     }
 }
 
-/// How a submitted job keeps in touch with `submit`.
+/// How one try of a submitted job keeps in touch with its supervisor.
 #[derive(Clone, Copy)]
 pub struct Submitted<'a> {
     pub id: Id,
-    /// The supervisor, which is the command's parent, sends the command's exit status here as one byte.
-    pub status_from_parent: &'a UnixStream,
+    /// When the job joined the queue, as uptime. A try that was only delayed keeps its place by this.
+    pub arrival: Duration,
+    /// Carries the waiter's and the keeper's [`JobEvent`](crate::ledger::JobEvent)s to the supervisor. That is the
+    /// command's parent, and sends the command's exit status back.
+    pub to_supervisor: &'a Arc<Channel>,
     pub is_cancelled: &'a dyn Fn() -> bool,
     /// Called when the job has its place in the queue, and has passed every check that could refuse it at once.
     pub once_queued: &'a dyn Fn(),
-    /// Called when the job has its GPUs.
-    pub once_granted: &'a dyn Fn(),
+    /// Called with the ids of the job's GPUs, just before the command starts. Fails if the command must not start.
+    pub before_start: &'a dyn Fn(&str) -> Result<()>,
 }

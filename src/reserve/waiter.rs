@@ -10,7 +10,9 @@ use super::scope::Scope;
 use super::{Request, Requester, environment};
 use crate::exit::Stop;
 use crate::gpu::Uuid;
-use crate::ledger::{Cause, JobKey, Kind, OwnTicket, Place, QueueEntry, Terms, TicketLabel, WaitState, Want, compat};
+use crate::ledger::{
+    Cause, JobEvent, JobKey, Kind, OwnTicket, Place, QueueEntry, Terms, TicketLabel, WaitState, Want, compat,
+};
 use crate::sys;
 use crate::sys::fd::{self, earliest};
 use crate::sys::signals::{CANCELLING, SignalCatcher};
@@ -36,7 +38,7 @@ impl<'a> Waiter<'a> {
     /// The label asks for no GPU until `describe` is called.
     pub fn new(request: &'a Request, requester: &'a Requester) -> Waiter<'a> {
         let priority = if request.is_preemptible { i32::MIN } else { request.priority };
-        let arrival = sys::uptime().as_nanos() as u64;
+        let arrival = requester.submitted.map_or_else(sys::uptime, |submitted| submitted.arrival).as_nanos() as u64;
         Waiter {
             request,
             requester,
@@ -168,6 +170,9 @@ impl<'a> Waiter<'a> {
         if let Some(cause) =
             self.queued.as_mut().and_then(|(ticket, _)| ticket.cancellation()).or_else(submission_cancelled)
         {
+            if let Some(submitted) = self.requester.submitted {
+                submitted.to_supervisor.send(&JobEvent::Ended(cause));
+            }
             bail!(Stop::Cancelled(format!("job {} has left the queue: {cause}", self.place.id)));
         }
         if let Some(signal) = self.queued.as_ref().and_then(|(_, signals)| signals.caught()) {

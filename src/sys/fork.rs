@@ -1,25 +1,24 @@
 //! Starts child processes, and detached processes, which the command does not see as its children.
 
 use std::ffi::CStr;
-use std::io::{self, BufRead, BufReader, Read, Write};
+use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
-use std::os::unix::net::UnixStream;
 use std::time::Instant;
 
 use anyhow::{Context, Result};
+use nix::errno::Errno;
 use nix::libc;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::prctl;
 use nix::sys::signal::SigSet;
 use nix::sys::wait::waitpid;
 use nix::unistd::{ForkResult, Pid};
-use serde::Serialize;
-use serde::de::DeserializeOwned;
 
+use super::channel::Channel;
 use super::signals::BlockedSignals;
 use super::{fd, start};
 
-const CANNOT_FORK: &str = "cannot start a process; check `ulimit -u` and free memory";
+pub const CANNOT_FORK: &str = "cannot start a process; check `ulimit -u` and free memory";
 
 /// Returns the child's pid to the parent, and None to the child.
 pub fn fork() -> nix::Result<Option<Pid>> {
@@ -110,26 +109,7 @@ pub fn detach(name: &CStr, keep: KeptFds, work: impl FnOnce()) -> Result<i32> {
     if was_subreaper {
         prctl::set_child_subreaper(true)?;
     }
-    pid?.parse().ok().context(CANNOT_FORK)
-}
-
-/// One end of a socket that carries lines of JSON. The two ends must take turns to send.
-pub struct Channel(UnixStream);
-
-impl Channel {
-    pub fn send(&self, message: &impl Serialize) {
-        if let Ok(text) = serde_json::to_string(message) {
-            // If this fails, the next `receive` returns None.
-            let _ = (&self.0).write_all((text + "\n").as_bytes());
-        }
-    }
-
-    /// Waits for the next message. None once the other end has gone.
-    pub fn receive<T: DeserializeOwned>(&self) -> Option<T> {
-        let mut text = String::new();
-        BufReader::new(&self.0).read_line(&mut text).ok()?;
-        serde_json::from_str(&text).ok()
-    }
+    pid?.parse().map_err(|_| Errno::EAGAIN).context(CANNOT_FORK)
 }
 
 /// A detached process for work that may hang. It ends when the last copy of this handle closes.
@@ -140,11 +120,10 @@ pub struct Helper {
 
 impl Helper {
     pub fn spawn(name: &CStr, keep: &[BorrowedFd], work: impl FnOnce(&Channel) + Send) -> Result<Helper> {
-        let (ours, theirs) = UnixStream::pair().context("cannot make a socket; check `ulimit -n`")?;
-        let theirs = Channel(theirs);
-        let keep = KeptFds::of(keep.iter().copied().chain([theirs.0.as_fd()]));
+        let (ours, theirs) = Channel::pair()?;
+        let keep = KeptFds::of(keep.iter().copied().chain([theirs.as_fd()]));
         let pid = detach(name, keep, || work_until_hang_up(&theirs, work))?;
-        Ok(Helper { pid, channel: Channel(ours) })
+        Ok(Helper { pid, channel: ours })
     }
 
     /// Waits until the helper sends a message or ends. Returns false if the deadline comes first.
@@ -155,7 +134,7 @@ impl Helper {
 
 impl AsFd for Helper {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.channel.0.as_fd()
+        self.channel.as_fd()
     }
 }
 
@@ -168,7 +147,7 @@ fn work_until_hang_up(channel: &Channel, work: impl FnOnce(&Channel) + Send) {
             exit(0)
         });
         // With no events asked for, poll reports only the hang-up.
-        let mut hang_up = [PollFd::new(channel.0.as_fd(), PollFlags::empty())];
+        let mut hang_up = [PollFd::new(channel.as_fd(), PollFlags::empty())];
         while worker.is_ok() && poll(&mut hang_up, PollTimeout::NONE).is_err() {}
         exit(0)
     })

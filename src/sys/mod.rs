@@ -1,5 +1,6 @@
 //! Safe wrappers around Linux. Apart from the calls to NVIDIA's libraries, all unsafe code is in here.
 
+pub mod channel;
 pub mod confine;
 pub mod container;
 pub mod fd;
@@ -19,6 +20,7 @@ use std::io::Read;
 use std::sync::Mutex;
 use std::time::Duration;
 
+use nix::errno::Errno;
 use nix::time::ClockId;
 use nix::unistd::{Uid, User};
 
@@ -49,6 +51,25 @@ pub fn user_name(uid: u32) -> String {
         Ok(mut names) => names.entry(uid).or_insert_with(look_up).clone(),
         Err(_) => look_up(),
     }
+}
+
+/// This host's name, as a part of a file's name. It has only letters, digits and dashes.
+pub fn host_name() -> nix::Result<String> {
+    Ok(nix::unistd::gethostname()?.to_string_lossy().replace(|c: char| !c.is_ascii_alphanumeric(), "-"))
+}
+
+pub fn is_working_folder_deleted() -> bool {
+    nix::unistd::getcwd() == Err(Errno::ENOENT)
+}
+
+/// Whether the error is a lack of processes, memory or space, which may well pass.
+pub fn is_shortage(error: &anyhow::Error) -> bool {
+    let errno_of = |cause: &(dyn std::error::Error + 'static)| match cause.downcast_ref::<std::io::Error>() {
+        Some(error) => error.raw_os_error().map(Errno::from_raw),
+        None => cause.downcast_ref::<Errno>().copied(),
+    };
+    let shortages = [Errno::EAGAIN, Errno::ENOMEM, Errno::ENFILE, Errno::ENOSPC, Errno::EDQUOT];
+    error.chain().filter_map(errno_of).any(|errno| shortages.contains(&errno))
 }
 
 /// Reads a whole file in /proc.

@@ -10,11 +10,12 @@ use nix::libc;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use rustix::process::{PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open, pidfd_send_signal};
+use serde::{Deserialize, Serialize};
 
 use super::{fd, procfs, start};
 
 /// Identifies a process by its pid and its start time. It needs no descriptor. Older processes sort first.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct ProcessId {
     /// Clock ticks after boot.
     pub started: u64,
@@ -76,6 +77,11 @@ impl Process {
             Handle::Pidfd(fd) => fd::is_ready(fd),
             Handle::Id(id) => !id.is_alive(),
         }
+    }
+
+    /// Whether the process has ended or begun to. To free much memory can take it seconds.
+    pub fn is_exiting(&self) -> bool {
+        procfs::is_exiting(self.pid) || self.has_ended()
     }
 
     /// A descriptor that wakes poll when the process ends. None if there is no pidfd: use `next_look` then.

@@ -15,6 +15,7 @@ const HOST_PID_NAMESPACE: u64 = 0xEFFF_FFFC;
 
 // The kernel's flags for a process, in field 9 of /proc/PID/stat.
 const PF_EXITING: u64 = 4;
+const PF_SIGNALED: u64 = 0x400;
 const PF_KTHREAD: u64 = 0x20_0000;
 
 /// A file's device and inode.
@@ -34,6 +35,8 @@ pub struct Stat {
     pub started: u64,
     /// The process has begun to exit. This stays true once it has ended.
     pub exiting: bool,
+    /// A fatal signal has reached it. When a process exits, its other threads get one.
+    is_killed: bool,
     /// All its threads have ended.
     pub ended: bool,
     pub is_stopped: bool,
@@ -87,6 +90,7 @@ fn parse_stat(text: &str) -> Option<Stat> {
         terminal: or_zero(7) as u64,
         started: field(22)?.parse().ok()?,
         exiting: flags & PF_EXITING != 0,
+        is_killed: flags & PF_SIGNALED != 0 || or_zero(31) & (1 << (nix::libc::SIGKILL - 1)) != 0,
         // A main thread can be a zombie while the other threads run.
         ended: matches!(field(3)?, "Z" | "X") && matches!(field(20)?, "0" | "1"),
         is_stopped: field(3)? == "T",
@@ -96,6 +100,13 @@ fn parse_stat(text: &str) -> Option<Stat> {
         environment_length: (or_zero(26) != 0).then(|| or_zero(51).saturating_sub(or_zero(50))),
         wait_status: field(52).and_then(|text| text.parse().ok()),
     })
+}
+
+/// Whether every thread of the process is on its way out. No signal can then change its exit status.
+pub(super) fn is_exiting(pid: i32) -> bool {
+    let is_on_its_way_out = |thread| stat(thread).is_none_or(|stat| stat.exiting || stat.is_killed);
+    let threads = numbers_in(&format!("/proc/{pid}/task"));
+    shows_our_pids() && !threads.is_empty() && threads.into_iter().all(is_on_its_way_out)
 }
 
 /// The wait status of a process that has ended. It is available only until the parent reaps the process.

@@ -58,8 +58,13 @@ impl SignalCatcher {
     pub fn new(signals: &[Signal]) -> nix::Result<SignalCatcher> {
         let blocked = SigSet::thread_get_mask()?;
         let set: SigSet = signals.iter().copied().filter(|s| !is_ignored(*s) && !blocked.contains(*s)).collect();
-        let fd = SignalFd::with_flags(&set, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?;
-        Ok(SignalCatcher { fd, _blocked: BlockedSignals::new(&set)? })
+        SignalCatcher::of_all(&set)
+    }
+
+    /// Catches every one of these signals, even if it was blocked or ignored.
+    pub fn of_all(signals: &SigSet) -> nix::Result<SignalCatcher> {
+        let fd = SignalFd::with_flags(signals, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?;
+        Ok(SignalCatcher { fd, _blocked: BlockedSignals::new(signals)? })
     }
 
     /// Takes the next signal that has arrived. Does not wait.

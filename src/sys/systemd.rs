@@ -1,15 +1,47 @@
-//! What systemd will do to a user's processes: when a service ends, and at a logout.
+//! What systemd will do to a user's processes: when a service ends, at a logout, and at a shutdown.
 
 use std::collections::BTreeMap;
 use std::path::Path;
 use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
 
+use super::process::Process;
 use super::procfs;
 use crate::text;
 
 /// How to make processes survive a logout. It mentions root, because without polkit a user may not run the command.
 pub const LINGER_ADVICE: &str =
     "That outlives a logout only after `loginctl enable-linger USER`, which root may have to run.";
+
+/// Whether systemd runs this host. This is the test that sd_booted(3) makes.
+pub fn is_running() -> bool {
+    Path::new("/run/systemd/system").is_dir()
+}
+
+/// Whether the host is shutting down. systemd stops its units in turn, so our own SIGTERM may be minutes away.
+pub fn is_shutting_down() -> bool {
+    if !is_running() {
+        return false;
+    }
+    match system_state().as_deref().map(str::trim) {
+        // Late in a shutdown, systemd no longer answers users. By then it has closed the host to logins.
+        None | Some("" | "unknown") => Path::new("/run/nologin").exists(),
+        Some(state) => state == "stopping",
+    }
+}
+
+/// What `systemctl is-system-running` prints. None if it cannot start, or hangs.
+fn system_state() -> Option<String> {
+    let mut ask = Command::new("systemctl");
+    // A job's own PATH and libraries may not suit it.
+    ask.arg("is-system-running").env_clear().env("PATH", "/usr/bin:/bin:/run/current-system/sw/bin");
+    let mut child = ask.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn().ok()?;
+    let deadline = Instant::now() + Duration::from_secs(5);
+    if !Process::open(child.id() as i32).is_some_and(|process| process.ends_by(Some(deadline))) {
+        let _ = child.kill();
+    }
+    String::from_utf8(child.wait_with_output().ok()?.stdout).ok()
+}
 
 /// The name of the service that we are in, if systemd kills all its processes when its main process ends.
 pub fn service_that_ends_its_processes() -> Option<String> {

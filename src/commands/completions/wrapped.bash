@@ -27,9 +27,11 @@ _gpulock_command_start() {
 _gpulock_or_command() {
     local start previous=$3
     start=$(_gpulock_command_start)
-    if [[ ! $start && " ${COMP_WORDS[*]:1:COMP_CWORD-1} " =~ \ (wait|cancel|extend|release)\  && $2 != -* &&
-        ! $previous =~ ^(=|-w|--timeout|--format|--dir|--simulate)$ ]]; then
-        mapfile -t COMPREPLY < <(compgen -W "$("$1" completions --jobs 2>/dev/null | cut -f 1)" -- "$2")
+    local before=" ${COMP_WORDS[*]:1:COMP_CWORD-1} " takes_value='@TAKES_VALUE@|^(=|--format)$' which=
+    [[ $before =~ \ (jobs|logs|rerun)\  ]] && which=--submitted
+    if [[ ! $start && ($which || $before =~ \ (wait|cancel|extend|release)\ ) && $2 != -* &&
+        ! $previous =~ $takes_value ]]; then
+        mapfile -t COMPREPLY < <(compgen -W "$("$1" completions --jobs $which 2>/dev/null | cut -f 1)" -- "$2")
     elif [[ ! $start ]]; then
         [[ $previous == = ]] && previous=${COMP_WORDS[COMP_CWORD - 2]}
         _gpulock "$1" "$2" "$previous"

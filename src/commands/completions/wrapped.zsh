@@ -16,9 +16,11 @@ _gpulock() {
             ((i++))
         elif [[ $word == (run|submit) ]]; then
             in_run=yes
-        elif [[ $word == (wait|cancel|extend|release) && $i -lt $CURRENT && $PREFIX != -* &&
-            $words[CURRENT-1] != (-w|--timeout|--format|--dir|--simulate) ]]; then
-            local -a mine=(${${(f)"$($words[1] completions --jobs 2>/dev/null)"}/$'\t'/:})
+        elif [[ $word == (wait|cancel|extend|release|jobs|logs|rerun) && $i -lt $CURRENT && $PREFIX != -* &&
+            $words[CURRENT-1] != --format && ! $words[CURRENT-1] =~ $takes_value ]]; then
+            local which=
+            [[ $word == (jobs|logs|rerun) ]] && which=--submitted
+            local -a mine=(${${(f)"$($words[1] completions --jobs $which 2>/dev/null)"}/$'\t'/:})
             _describe job mine
             return
         elif [[ $word != -* ]]; then

@@ -4,7 +4,7 @@ mod extras;
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 
@@ -12,7 +12,8 @@ use crate::cli::SetupArgs;
 use crate::config::Config;
 use crate::gpu::Uuid;
 use crate::ledger::{self, LOCKFILE_MODE, Ledger};
-use crate::{history, sys, text};
+use crate::{history, record, sys, text};
+pub use extras::resume_for_every_user;
 
 const TMPFILES: &str = "/etc/tmpfiles.d/gpulock.conf";
 
@@ -56,6 +57,9 @@ pub fn setup(config: &Config, args: &SetupArgs) -> Result<()> {
         let files = text::join(files.iter().map(|(path, _)| format!("# Wrote {path}\n")), "");
         text::print(&format!("# These are in place, and listed in {TMPFILES} for the next boot.\n{rules}{files}"))?;
     }
+    if args.resume {
+        extras::enable_resume()?;
+    }
     if args.guard { extras::start_timer() } else { Ok(()) }
 }
 
@@ -74,18 +78,26 @@ fn find_gpus(config: &Config) -> Vec<Uuid> {
     }
 }
 
-/// The files that `--hide` and `--guard` ask for.
+/// The files that `--hide`, `--guard` and `--resume` ask for.
 fn extra_files(config: &Config, args: &SetupArgs) -> Result<extras::FilesToWrite> {
     let mut files = if args.hide { extras::hide_files() } else { Vec::new() };
     if args.guard {
-        let program = extras::own_path()?;
-        match extras::check_only_root_can_change(&program) {
-            Err(error) if args.print => text::say(&format!("setup would refuse: {error:#}")),
-            checked => checked?,
-        }
-        files.extend(extras::guard_files(config, &program));
+        files.extend(extras::guard_files(config, &program_for_services(args, "--guard")?));
+    }
+    if args.resume {
+        files.extend(extras::resume_files(config, &program_for_services(args, "--resume")?));
     }
     Ok(files)
+}
+
+/// Our own path, for the services that this option installs.
+fn program_for_services(args: &SetupArgs, option: &str) -> Result<PathBuf> {
+    let program = extras::own_path()?;
+    match extras::check_only_root_can_change(&program, option) {
+        Err(error) if args.print => text::say(&format!("setup would refuse: {error:#}")),
+        checked => checked?,
+    }
+    Ok(program)
 }
 
 /// Fails if the folder holds files that are not gpulock's, unless it is open to everyone already.
@@ -98,8 +110,11 @@ fn check_is_ours(folder: &Path) -> Result<()> {
         .flatten()
         .flatten()
         .map(|entry| entry.file_name().to_string_lossy().into_owned());
-    let is_ours =
-        |name: &str| Ledger::is_own_name(name) || (history::is_history_file(name) && name.ends_with(".jsonl"));
+    let is_ours = |name: &str| {
+        Ledger::is_own_name(name)
+            || record::is_record_folder(name)
+            || (history::is_history_file(name) && name.ends_with(".jsonl"))
+    };
     match names.find(|name| !is_open && !is_ours(name)) {
         Some(name) => bail!(
             "{0} holds other files, such as {name:?}, and setup would let every user write in it\nName a folder for gpulock alone, such as {0}/gpulock.",

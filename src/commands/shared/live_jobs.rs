@@ -1,12 +1,14 @@
 //! Lists the jobs that wait or run, and finds them by id or pid. `cancel`, `extend` and the completions use this.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
 use anyhow::{Result, anyhow, ensure};
 
-use crate::cli::JobName;
+use super::job_names::JobName;
+use crate::cli::TypedJob;
 use crate::job::ProcessTable;
 use crate::ledger::{JobKey, JobLabel, Ledger, compat};
+use crate::record::{JobState, Record};
 use crate::sys::process::ProcessId;
 use crate::sys::{self, procfs};
 
@@ -14,7 +16,10 @@ use crate::sys::{self, procfs};
 pub enum LiveState {
     Waiting,
     Running,
-    /// A submitted job with neither a ticket nor a claim: it uses no GPU, or is between two tries.
+    /// Its record says that it runs, but it has no claim.
+    RunningWithoutGpus,
+    /// Any other submitted job with neither a ticket nor a claim. It is between two tries, or can be resumed. If we
+    /// have no record of it, it may also use no GPU.
     Submitted,
 }
 
@@ -22,43 +27,52 @@ pub struct LiveJob {
     pub key: JobKey,
     pub state: LiveState,
     pub label: Option<JobLabel>,
+    pub record: Option<Record>,
     keeper_pid: Option<i32>,
 }
 
-pub fn list(ledger: &Ledger) -> Result<Vec<LiveJob>> {
+/// The jobs that the lock folder shows, and those of `unfinished`, which are our own records.
+pub fn list(ledger: &Ledger, unfinished: &[Record]) -> Result<Vec<LiveJob>> {
+    let bare = |key, state| LiveJob { key, state, label: None, record: None, keeper_pid: None };
     // Tickets are read before claims, so that a waiter that is served meanwhile is not missed.
     let mut waiting = Vec::new();
     for entry in ledger.queue_entries(&ledger.all_places()?)? {
         let key = entry.key();
-        let label = entry.label.map(|label| label.job);
-        waiting.push(LiveJob { key, state: LiveState::Waiting, label, keeper_pid: None });
+        waiting.push(LiveJob { label: entry.label.map(|label| label.job), ..bare(key, LiveState::Waiting) });
     }
     let running = ledger.reservations()?.into_iter().map(|r| LiveJob {
-        key: r.holder.key(),
-        state: LiveState::Running,
         keeper_pid: r.label.as_ref().and_then(|label| label.keeper_pid),
         label: r.label.map(|label| label.job),
+        ..bare(r.holder.key(), LiveState::Running)
+    });
+    let recorded = unfinished.iter().map(|record| {
+        let runs = record.progress.state == JobState::Running;
+        bare(record.key(), if runs { LiveState::RunningWithoutGpus } else { LiveState::Submitted })
     });
     let mut seen = HashSet::new();
-    let mut jobs: Vec<_> = running.chain(waiting).filter(|job| seen.insert(job.key)).collect();
-    for key in ledger.submissions()?.into_iter().map(|submission| submission.job) {
-        if ledger.watch_submission(key)?.is_some() && seen.insert(key) {
-            jobs.push(LiveJob { key, state: LiveState::Submitted, label: None, keeper_pid: None });
+    let mut jobs: Vec<_> = running.chain(waiting).chain(recorded).filter(|job| seen.insert(job.key)).collect();
+    for submission in ledger.submissions()? {
+        if !seen.contains(&submission.job) && ledger.is_supervised(&submission)? && seen.insert(submission.job) {
+            jobs.push(bare(submission.job, LiveState::Submitted));
         }
+    }
+    let records: HashMap<_, _> = unfinished.iter().map(|record| (record.key(), record)).collect();
+    for job in &mut jobs {
+        job.record = records.get(&job.key).copied().cloned();
     }
     Ok(jobs)
 }
 
-/// Like `list`, for looking up these names. Only a label gives a job's pid. So if a name is a pid, jobs that have lost
-/// their labels are first asked to put them back.
-pub fn list_for(ledger: &Ledger, names: &[JobName]) -> Result<Vec<LiveJob>> {
-    let all = list(ledger)?;
+/// Like `list`, for looking up these names. Only a label gives a job's pid. So if a name may be a pid, jobs that have
+/// lost their labels are first asked to put them back.
+pub fn list_for(ledger: &Ledger, unfinished: &[Record], names: &[TypedJob]) -> Result<Vec<LiveJob>> {
+    let all = list(ledger, unfinished)?;
     let missing: Vec<_> = all.iter().filter(|job| job.lacks_label()).map(|job| job.key).collect();
-    if missing.is_empty() || names.iter().all(|name| matches!(name, JobName::Id(_))) {
+    if missing.is_empty() || names.iter().all(|name| name.pid.is_none()) {
         return Ok(all);
     }
     ledger.request_labels(&missing)?;
-    list(ledger)
+    list(ledger, unfinished)
 }
 
 /// Finds the job that has this id, or all the jobs that have this pid. They are our own, unless we are root.
@@ -139,16 +153,16 @@ impl LiveJob {
         }
     }
 
-    /// Whether a user could have meant this job, even if the name is not enough to act on.
-    pub fn may_have_name(&self, name: JobName) -> bool {
-        match name {
-            JobName::Id(_) => self.has_name(name),
-            JobName::Pid(pid) => self.shows_pid(pid) || (self.lacks_label() && self.is_open_in(pid)),
-        }
+    /// Whether a user could have meant this job by this pid, even if that is not enough to act on.
+    ///
+    /// Another user's label can name any pid, so it counts only if the process belongs to that user.
+    pub fn may_have_pid(&self, pid: i32) -> bool {
+        (self.shows_pid(pid) || (self.lacks_label() && self.is_open_in(pid)))
+            && (self.key.owner == sys::uid() || procfs::owner(pid) == Some(self.key.owner))
     }
 
     fn lacks_label(&self) -> bool {
-        self.label.is_none() && self.state != LiveState::Submitted
+        self.label.is_none() && matches!(self.state, LiveState::Waiting | LiveState::Running)
     }
 
     /// Whether this process has one of the job's files open for reading.
@@ -157,7 +171,11 @@ impl LiveJob {
     }
 
     fn shows_pid(&self, pid: i32) -> bool {
-        self.label.as_ref().is_some_and(|label| label.pid == pid)
+        let command = self.record.as_ref().and_then(|record| record.progress.command.as_ref());
+        match &self.label {
+            Some(label) => label.pid == pid,
+            None => command.is_some_and(|command| ProcessId::of(pid) == Some(command.process())),
+        }
     }
 
     /// Whether the label's keeper, or this process or a descendant, has one of the job's files open.

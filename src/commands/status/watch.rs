@@ -17,7 +17,7 @@ use crate::{sys, text};
 pub const PERIOD: Duration = Duration::from_secs(1);
 
 pub fn watch(config: &Config, mine_only: bool) -> Result<()> {
-    let narrow = |snapshot: Snapshot| if mine_only { snapshot.mine_only() } else { snapshot };
+    let narrow = |snapshot: Snapshot| if mine_only { snapshot.mine_only(config) } else { snapshot };
     let mut driver = config.driver();
     driver.be_quiet();
     let signals =

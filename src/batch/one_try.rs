@@ -1,0 +1,226 @@
+//! One try of a submitted job. The supervisor forks a child, which does just what `run` does, but asks before it
+//! becomes the command. So the record says `running` before the command can do anything.
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use nix::sys::prctl;
+use nix::sys::signal::{SigSet, Signal};
+use nix::unistd::{self, Pid};
+use serde::{Deserialize, Serialize};
+
+use super::supervisor::Supervisor;
+use super::verdict::{TryError, TryErrorKind, TryReport};
+use crate::exit;
+use crate::job::JobTracker;
+use crate::ledger::{Cause, JobEvent, JobKey, Kind, Ledger};
+use crate::reserve::Submitted;
+use crate::sys::channel::Channel;
+use crate::sys::process::{Process, ProcessId};
+use crate::sys::{self, fd, fork, signals, start, systemd};
+use crate::{keeper, text};
+
+/// How long a child with GPUs waits to be let start. A record on a dead file server must not keep them reserved.
+const LONGEST_SAVE: Duration = Duration::from_secs(60);
+/// At a shutdown, the command's SIGTERM may come a moment before the supervisor's.
+const SIGNAL_LAG: Duration = Duration::from_millis(100);
+
+/// What detaching loses of the submitter. Each try gets it back.
+pub(super) struct Inheritance {
+    pub working_dir: OwnedFd,
+    pub signal_mask: SigSet,
+    pub command_line: Vec<u8>,
+    pub ignores_sigchld: bool,
+}
+
+/// Messages from the child to the supervisor. The socket closes when the child becomes the command.
+#[derive(Serialize, Deserialize)]
+enum TryStep {
+    Queued,
+    /// It has these GPUs, and waits for an answer: whether it may start.
+    Ready {
+        gpus: String,
+        has_lost_folder: bool,
+    },
+    Failed(TryError),
+}
+
+/// The supervisor's side of a try that is under way.
+struct Try {
+    child: Process,
+    /// None once the child has closed its end.
+    steps: Option<Channel>,
+    /// A job with no GPU has no keeper. So the supervisor tracks its processes, to be able to end them.
+    tracker: Option<JobTracker>,
+    has_started: bool,
+    error: Option<TryError>,
+}
+
+impl Supervisor<'_> {
+    /// Makes one try, and waits until all of it has ended.
+    pub(super) fn try_once(&mut self) -> TryReport {
+        let (status, error) = self.run_try().unwrap_or_else(|error| (None, Some(TryError::of(&error))));
+        let was_signalled =
+            status.is_some_and(|status| [128 + Signal::SIGHUP as u8, exit::TERMINATED].contains(&status));
+        if was_signalled && self.events.is_empty() {
+            self.sleep(&[], Some(Instant::now() + SIGNAL_LAG));
+        }
+        self.is_stopping |= self.is_accepted() && !self.is_stopping && systemd::is_shutting_down();
+        TryReport { status, error, ..self.report_so_far() }
+    }
+
+    /// Returns the command's status if it was let start, and the error that the try ran into.
+    fn run_try(&mut self) -> Result<(Option<u8>, Option<TryError>)> {
+        let mut tracker = self.job.wants_no_gpu.then(|| JobTracker::new(self.record.id, Kind::Run, None, None));
+        let (steps, steps_of_child) = Channel::pair()?;
+        let (to_keeper, to_supervisor) = Channel::pair()?;
+        let supervisor = unistd::getpid();
+        let Some(pid) = fork::fork().context(fork::CANNOT_FORK)? else {
+            drop((steps, to_keeper, self.to_submitter.take()));
+            let Err(error) = self.run_in_child(supervisor, &steps_of_child, &Arc::new(to_supervisor)) else {
+                fork::exit(exit::FAILED)
+            };
+            steps_of_child.send(&TryStep::Failed(TryError::of(&error)));
+            fork::exit(exit::status_of(&error))
+        };
+        drop((steps_of_child, to_supervisor));
+        if let Some(tracker) = &mut tracker {
+            tracker.note_command(ProcessId::of(pid.as_raw()));
+        }
+        let child = Process::open(pid.as_raw()).context("cannot watch the job; is /proc mounted?")?;
+        let mut this = Try { child, steps: Some(steps), tracker, has_started: false, error: None };
+        self.follow(&mut this);
+
+        let status = fork::reap(pid)?;
+        to_keeper.send(&status);
+        self.wait_for_release();
+        self.events.extend(to_keeper.receive_ready::<JobEvent>().unwrap_or_default());
+        Ok((this.has_started.then_some(status), this.error))
+    }
+
+    /// Answers the child, and acts on what others ask, until the child has ended.
+    fn follow(&mut self, this: &mut Try) {
+        loop {
+            let has_ended = this.child.has_ended();
+            self.read_inboxes();
+            self.read_steps(this);
+            if has_ended {
+                return;
+            }
+            if self.is_stopping && !this.has_started {
+                this.child.signal(Signal::SIGKILL);
+            }
+            if let Some(tracker) = &mut this.tracker
+                && let Some(cause) = self.order_to_end()
+            {
+                if this.child.is_exiting() {
+                    self.events.push(JobEvent::HadFinished);
+                }
+                keeper::end_without_gpus(tracker, Some(&this.child), cause);
+            }
+            // Without a pidfd, nothing wakes us when the child ends.
+            let next_look = this.child.fd().is_none().then(|| Instant::now() + Duration::from_millis(500));
+            let fds: Vec<_> = this.child.fd().into_iter().chain(this.steps.as_ref().map(AsFd::as_fd)).collect();
+            self.sleep(&fds, next_look);
+        }
+    }
+
+    /// The cause that `cancel` has sent, if it wants the job ended.
+    fn order_to_end(&self) -> Option<Cause> {
+        let cause = self.events.iter().find_map(|event| if let JobEvent::Ended(it) = event { Some(*it) } else { None });
+        cause.filter(|_| self.is_cancelled())
+    }
+
+    fn read_steps(&mut self, this: &mut Try) {
+        while let Some(channel) = this.steps.as_ref().filter(|channel| fd::is_ready(channel)) {
+            let Some(steps) = channel.receive_ready() else {
+                this.steps = None;
+                if this.has_started && this.error.is_none() {
+                    self.accept();
+                }
+                return;
+            };
+            for step in steps {
+                let handled = match step {
+                    TryStep::Queued if self.is_accepted() => Ok(()),
+                    TryStep::Queued => self.record.save().map(|()| self.accept()),
+                    TryStep::Ready { gpus, has_lost_folder } => self.answer_ready(this, gpus, has_lost_folder),
+                    TryStep::Failed(error) => {
+                        self.note_error(this, error);
+                        Ok(())
+                    }
+                };
+                if let Err(error) = handled {
+                    this.child.signal(Signal::SIGKILL);
+                    self.note_error(this, TryError::of(&error));
+                }
+            }
+        }
+    }
+
+    /// Keeps a try's first error. It goes into the log too, unless `submit` will show it.
+    fn note_error(&self, this: &mut Try, error: TryError) {
+        let is_news = matches!(error.kind, TryErrorKind::Request) && !error.message.is_empty();
+        if is_news && self.is_accepted() {
+            text::say(&error.message);
+        }
+        this.error.get_or_insert(error);
+    }
+
+    /// Lets the command start, once the record says so. Otherwise the child finds the socket closed, and exits.
+    fn answer_ready(&mut self, this: &mut Try, gpus: String, has_lost_folder: bool) -> Result<()> {
+        self.is_stopping |= self.is_accepted() && systemd::is_shutting_down();
+        self.read_inboxes();
+        if self.is_stopping || self.is_cancelled() || this.child.has_ended() {
+            this.steps = None;
+            return Ok(());
+        }
+        self.save_start(this.child.pid, gpus, has_lost_folder)?;
+        this.has_started = true;
+        if let Some(steps) = &this.steps {
+            steps.send(&());
+        }
+        Ok(())
+    }
+
+    /// Sleeps until the try's reservation has ended. The lock folder is opened anew, as a cleaner may have removed it.
+    fn wait_for_release(&mut self) {
+        let job = JobKey::ours(self.record.id);
+        let wait = || Ledger::open(self.config.lock_folder())?.wait_for_release(job, None);
+        while wait().is_err_and(|error| sys::is_shortage(&error)) {
+            std::thread::sleep(Duration::from_secs(1));
+        }
+    }
+
+    /// Restores the submitter's state, and launches the job. Returns only if the command does not start.
+    fn run_in_child(&self, supervisor: Pid, steps: &Channel, to_supervisor: &Arc<Channel>) -> Result<u8> {
+        // A waiter dies with its supervisor, as nobody would record how the job ended. A command does not.
+        prctl::set_pdeathsig(Signal::SIGKILL)?;
+        ensure!(unistd::getppid() == supervisor, "its supervisor was killed");
+        let inheritance = &self.inheritance;
+        unistd::dup2_stdout(&self.job.log)?;
+        unistd::fchdir(&inheritance.working_dir).context("cannot enter the folder that it was submitted in")?;
+        prctl::set_name(c"gpulock")?;
+        start::set_command_line(&inheritance.command_line);
+        // Start a new session, or a job's `kill 0` would reach the supervisor.
+        unistd::setsid()?;
+        signals::set_ignored(Signal::SIGCHLD, inheritance.ignores_sigchld);
+        inheritance.signal_mask.thread_set_mask()?;
+        let ask_to_start = |gpus: &str| {
+            steps.send(&TryStep::Ready { gpus: gpus.to_owned(), has_lost_folder: sys::is_working_folder_deleted() });
+            let answer = steps.receive_by(Instant::now() + LONGEST_SAVE);
+            let () = answer.ok_or(nix::errno::Errno::EAGAIN).context("its record could not be written in time")?;
+            Ok(prctl::set_pdeathsig(None)?)
+        };
+        (self.job.launch)(Submitted {
+            id: self.record.id,
+            arrival: self.arrival,
+            to_supervisor,
+            is_cancelled: &|| self.is_cancelled(),
+            once_queued: &|| steps.send(&TryStep::Queued),
+            before_start: &ask_to_start,
+        })
+    }
+}

@@ -1,0 +1,69 @@
+//! `gpulock jobs`: lists the user's submitted jobs, or deletes the records of those that have ended.
+
+use anyhow::Result;
+use jiff::Timestamp;
+use jiff::tz::TimeZone;
+
+use super::shared::job_names;
+use crate::cli::{JobsArgs, JobsFormat};
+use crate::config::Config;
+use crate::ledger::Ledger;
+use crate::record::{Record, Records};
+use crate::report::{Screen, jobs};
+use crate::text;
+
+pub fn jobs(config: &Config, args: &JobsArgs) -> Result<()> {
+    let records = Records::open(config)?;
+    if args.clear {
+        return clear(config, &records);
+    }
+    let mut found =
+        if args.ids.is_empty() { list(config, &records)? } else { job_names::find_records(&records, &args.ids)? };
+    let hint = jobs::resume_hint(&found);
+    if args.failed {
+        found.retain(|job| job.progress.state.has_failed());
+    }
+
+    let is_json = args.json || args.format == JobsFormat::Json;
+    let shown = if is_json {
+        jobs::json(&found)?
+    } else if !args.ids.is_empty() {
+        jobs::details(&found, &TimeZone::system())
+    } else if found.is_empty() {
+        format!("You have no submitted job{}.\n", if args.failed { " that failed" } else { "" })
+    } else {
+        let screen = Screen::of_stdout_if_known();
+        jobs::table(&found, Timestamp::now(), screen, !args.failed) + &jobs::counts(&found, screen)
+    };
+    text::print(&shown)?;
+    if let Some(hint) = hint.filter(|_| !config.flags.quiet) {
+        text::say(&hint);
+    }
+    Ok(())
+}
+
+/// Every job of this pool. It names the records that cannot be used.
+fn list(config: &Config, records: &Records) -> Result<Vec<Record>> {
+    if let Ok(ledger) = Ledger::open(config.lock_folder()) {
+        for folder in &records.folders {
+            let _ = folder.tidy_if_due(&ledger);
+        }
+    }
+    let listing = records.all()?;
+    for problem in &listing.problems {
+        text::say(&problem.message);
+    }
+    if listing.records.is_empty() && listing.elsewhere > 0 && !config.flags.quiet {
+        let count = text::count(listing.elsewhere, "job");
+        text::say(&format!("{count} of yours had another pool of GPUs\nGive the same --simulate or --dir as then."));
+    }
+    Ok(listing.records)
+}
+
+fn clear(config: &Config, records: &Records) -> Result<()> {
+    let count = records.clear(&Ledger::open(config.lock_folder())?)?;
+    if !config.flags.quiet {
+        text::say(&format!("deleted {}; the logs stay", text::count(count, "record")));
+    }
+    Ok(())
+}

@@ -1,0 +1,258 @@
+//! One user's private folder of records.
+//!
+//! ```text
+//! ID          a record
+//! ID.draft    a record whose job is not yet accepted
+//! live/ID     the supervisor's lifeline. It stays, dead, for as long as `resume` would take the job.
+//! lock        taken to change a record that has no supervisor
+//! ```
+//!
+//! A process that looks after many jobs can give its one lifeline many names.
+
+use std::fs::{DirBuilder, File, Metadata};
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use fs4::FileExt;
+use jiff::Timestamp;
+use nix::errno::Errno;
+use nix::fcntl::OFlag;
+
+use super::file::{self, NewerFormat};
+use super::{JobEnvironment, JobProgress, JobSpec, JobState};
+use crate::ledger::{Folder, Id, JobKey, Probe, SupervisorLine};
+use crate::{sys, text};
+
+const LIVE: &str = "live";
+pub(super) const LOCK: &str = "lock";
+
+pub struct RecordFolder {
+    pub path: PathBuf,
+    pub owner: u32,
+    pub(super) files: Folder,
+    pub(super) live: Folder,
+}
+
+/// A job, as its record shows it now.
+#[derive(Clone)]
+pub struct Record {
+    pub spec: JobSpec,
+    /// This allows for a crash, so it may differ from what the file says.
+    pub progress: JobProgress,
+    pub folder: Rc<RecordFolder>,
+    /// The file still calls the job active, but nothing of it is left.
+    pub(super) has_crashed: bool,
+    /// When the file was last written.
+    pub(super) written: Timestamp,
+}
+
+/// A record, or a folder of them, that cannot be used.
+#[derive(Clone)]
+pub struct RecordProblem {
+    pub message: String,
+    /// It may be the only trace of a job that has not ended.
+    pub may_hide_work: bool,
+}
+
+/// Whether the file is this user's, and closed to all others. Only then can nobody else have written it.
+fn is_private(metadata: &Metadata, owner: u32) -> bool {
+    metadata.uid() == owner && metadata.mode() & 0o077 == 0
+}
+
+impl RecordFolder {
+    /// Makes a folder for our own records. It may exist already. The caller must then open it, which checks it.
+    pub(super) fn make(path: &Path) -> io::Result<()> {
+        match DirBuilder::new().mode(0o700).create(path) {
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(()),
+            // A power cut must not lose the folder, or the folders that were made for it.
+            made => made.inspect(|()| {
+                for parent in path.ancestors().skip(1) {
+                    let _ = File::open(parent).and_then(|parent| parent.sync_all());
+                }
+            }),
+        }
+    }
+
+    pub fn open(path: PathBuf, owner: u32) -> Result<RecordFolder> {
+        let open_private = |path: &Path| -> Result<Folder> {
+            let folder = Folder::existing(path.to_owned())?;
+            let metadata = File::from(folder.fd()?.try_clone_to_owned()?).metadata()?;
+            ensure!(metadata.uid() == owner, "it belongs to {}", sys::user_name(metadata.uid()));
+            ensure!(
+                is_private(&metadata, owner),
+                "other users can open it\nIf they have changed nothing, mend it with `chmod -R go=`."
+            );
+            Ok(folder)
+        };
+        let files = open_private(&path)?;
+        if owner == sys::uid() && files.stat(LIVE).is_err() {
+            nix::sys::stat::mkdirat(files.fd()?, LIVE, nix::sys::stat::Mode::S_IRWXU)
+                .or_else(|errno| if errno == Errno::EEXIST { Ok(()) } else { Err(errno) })?;
+        }
+        let live = open_private(&path.join(LIVE))?;
+        Ok(RecordFolder { path, owner, files, live })
+    }
+
+    pub(super) fn ids(&self) -> Result<Vec<Id>> {
+        ids_in(&self.files)
+    }
+
+    /// The jobs that have not ended, and those that can be resumed. There may be a few more.
+    pub(super) fn unfinished_ids(&self) -> Result<Vec<Id>> {
+        ids_in(&self.live)
+    }
+
+    /// The job's supervisor, if it has one.
+    pub fn supervisor_of(&self, id: Id) -> Result<Option<SupervisorLine>> {
+        Ok(match self.live.probe(&id.to_string())? {
+            Probe::Alive(lifeline, _) => Some(SupervisorLine(lifeline)),
+            _ => None,
+        })
+    }
+
+    /// Opens a record's file. None if there is none.
+    fn open_file(&self, id: Id, access: OFlag) -> Result<Option<(File, Metadata)>> {
+        let file = match self.files.open(&id.to_string(), access) {
+            Err(Errno::ENOENT) => return Ok(None),
+            Err(errno @ (Errno::EACCES | Errno::ELOOP | Errno::ENXIO)) => {
+                bail!("it is not your own file: {}", errno.desc())
+            }
+            file => file.map_err(io::Error::from)?,
+        };
+        let metadata = file.metadata()?;
+        ensure!(metadata.is_file(), "it is not a plain file");
+        ensure!(metadata.uid() == self.owner, "it belongs to {}", sys::user_name(metadata.uid()));
+        ensure!(is_private(&metadata, self.owner), "other users can open it; `chmod go=` mends that");
+        Ok(Some((file, metadata)))
+    }
+
+    /// Reads a record as it is stored. None if there is none.
+    pub(super) fn read_stored(self: &Rc<Self>, id: Id) -> Result<Option<Record>> {
+        let Some((file, metadata)) = self.open_file(id, OFlag::O_RDONLY)? else { return Ok(None) };
+        let progress = file::read_progress(&file)?;
+        let (spec, _) = file::read_spec(&file, metadata.len())?;
+        ensure!(spec.id == id, "it is that of job {}", spec.id);
+        let written = Timestamp::try_from(metadata.modified()?)?;
+        Ok(Some(Record { spec, progress, folder: self.clone(), has_crashed: false, written }))
+    }
+
+    /// Reads a record, and allows for a crash. None if there is none.
+    pub fn read(self: &Rc<Self>, id: Id) -> Result<Option<Record>, RecordProblem> {
+        self.read_true_state(id).map_err(|error| self.problem(id, &error))
+    }
+
+    fn read_true_state(self: &Rc<Self>, id: Id) -> Result<Option<Record>> {
+        let mut stored = self.read_stored(id)?;
+        while let Some(record) = stored.as_ref().filter(|record| record.progress.state.is_active())
+            && !record.is_alive()?
+        {
+            // The job may have ended properly, or been resumed, since we read it.
+            let again = self.read_stored(id)?;
+            if again.as_ref().is_some_and(|again| again.progress == record.progress) {
+                return Ok(Some(Record {
+                    progress: record.progress.after_crash(),
+                    has_crashed: true,
+                    ..record.clone()
+                }));
+            }
+            stored = again;
+        }
+        Ok(stored)
+    }
+
+    fn problem(&self, id: Id, error: &anyhow::Error) -> RecordProblem {
+        let remedy = if error.is::<NewerFormat>() { "Use that gpulock." } else { "`gpulock jobs --clear` deletes it." };
+        let path = text::escape(&self.files.path_of(&id.to_string()).to_string_lossy());
+        RecordProblem {
+            message: format!("the record of job {id} is passed over: {error:#}\nIt is {path}. {remedy}"),
+            may_hide_work: self.live.stat(&id.to_string()).is_ok(),
+        }
+    }
+
+    /// Takes the folder's lock, and waits for it if need be. Closing the file gives it back.
+    pub fn lock(&self) -> Result<File> {
+        let file = self.lock_file()?;
+        FileExt::lock(&file).with_context(|| self.cannot("lock"))?;
+        Ok(file)
+    }
+
+    pub(super) fn lock_file(&self) -> Result<File> {
+        // NFS locks only a file that is open for writing.
+        let made = self.files.create(LOCK, OFlag::O_RDWR, 0o1600);
+        let file = made.or_else(|_| self.files.open(LOCK, OFlag::O_RDWR));
+        file.map_err(io::Error::from).with_context(|| self.cannot("lock"))
+    }
+
+    pub(super) fn cannot(&self, action: &str) -> String {
+        format!("cannot {action} the jobs' records in {}", text::show_path(&self.path))
+    }
+
+    /// Removes a job's dead lifeline, unless `resume` would take the job. Nobody else may be starting the job.
+    pub(super) fn unlist_if_finished(self: &Rc<Self>, id: Id) {
+        if self.read_stored(id).is_ok_and(|record| record.is_none_or(|record| record.is_finished())) {
+            self.live.remove(&id.to_string());
+        }
+    }
+}
+
+fn ids_in(folder: &Folder) -> Result<Vec<Id>> {
+    Ok(folder.names()?.iter().filter_map(|name| Id::from_name(name)).collect())
+}
+
+impl Record {
+    pub fn key(&self) -> JobKey {
+        JobKey { id: self.spec.id, owner: self.folder.owner }
+    }
+
+    /// Whether the job is one for `resume`.
+    pub fn is_resumable(&self) -> bool {
+        match self.progress.state {
+            JobState::Paused => true,
+            JobState::Interrupted => self.spec.preemptible || self.progress.retries_left > 0,
+            _ => false,
+        }
+    }
+
+    fn is_finished(&self) -> bool {
+        self.progress.state.has_ended() && !self.is_resumable()
+    }
+
+    /// Whether the job went wrong, and its owner has not been told.
+    pub fn is_unreported_failure(&self) -> bool {
+        self.progress.state.has_ended() && self.progress.state != JobState::Ok && !self.progress.reported
+    }
+
+    /// The record as it is by now. Fails if it can no longer be read.
+    pub fn read_again(&self) -> Result<Record> {
+        let id = self.spec.id;
+        let record = self.folder.read(id).map_err(|problem| anyhow!(problem.message))?;
+        record.with_context(|| {
+            format!("the record of job {id} has been deleted\n`gpulock history` may say how it ended.")
+        })
+    }
+
+    pub fn environment(&self) -> Result<JobEnvironment> {
+        let read = || {
+            let (file, metadata) = self.folder.open_file(self.spec.id, OFlag::O_RDONLY)?.context("it has gone")?;
+            file::read_environment(&file, metadata.len())
+        };
+        read().map_err(|error| anyhow!(self.folder.problem(self.spec.id, &error).message))
+    }
+
+    /// Changes the progress of a job that is not active. The caller has read the record under the folder's lock.
+    pub fn change(&self, change: impl FnOnce(&mut JobProgress)) -> Result<()> {
+        let mut progress = self.progress.clone();
+        change(&mut progress);
+        let id = self.spec.id;
+        if let Some((file, _)) = self.folder.open_file(id, OFlag::O_WRONLY)? {
+            file::write_progress(&file, &progress).with_context(|| self.folder.cannot("write"))?;
+        }
+        if self.folder.supervisor_of(id)?.is_none() {
+            self.folder.unlist_if_finished(id);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,22 @@
+//! The record of each submitted job: what was submitted, and what has become of it. It is the only source of the job's
+//! state. docs/protocol.md gives the format.
+//!
+//! - While a job has a supervisor, only that writes the record (`own`). Its lifeline beside the record shows that it
+//!   lives.
+//! - Otherwise a record changes only under its folder's lock (`folder`).
+//! - A crash writes nothing. Readers find the supervisor gone, and `state` says what that makes of the job.
+
+mod file;
+mod folder;
+mod own;
+mod remains;
+mod spec;
+mod state;
+mod store;
+mod tidy;
+
+pub use folder::{Record, RecordFolder, RecordProblem};
+pub use own::OwnRecord;
+pub use spec::{Bytes, JobEnvironment, JobSpec, PoolPlace, scheduler_job};
+pub use state::{CommandProcess, JobProgress, JobState};
+pub use store::{FolderLocks, Listing, Records, is_record_folder, users_with_records};

@@ -1,0 +1,97 @@
+//! A record as its supervisor holds it.
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::rc::Rc;
+
+use anyhow::{Context, Result};
+use nix::fcntl::OFlag;
+
+use super::{JobEnvironment, JobProgress, JobSpec, RecordFolder, file};
+use crate::ledger::{Id, SupervisorInbox};
+
+/// The mode of a record. The sticky bit stops systemd-tmpfiles from deleting it when it is old.
+const MODE: u32 = 0o1600;
+
+pub(super) const DRAFT: &str = ".draft";
+
+/// It begins as a draft, which no reader sees. The first `save` makes it the job's record, in place of any earlier one.
+pub struct OwnRecord {
+    pub id: Id,
+    pub progress: JobProgress,
+    pub inbox: SupervisorInbox,
+    pub folder: Rc<RecordFolder>,
+    file: File,
+    is_draft: bool,
+}
+
+impl OwnRecord {
+    /// Makes the job's lifeline and the draft. For a job that has a record already, the caller holds the folder's lock.
+    pub fn draft(
+        folder: Rc<RecordFolder>,
+        spec: &JobSpec,
+        environment: &JobEnvironment,
+        progress: JobProgress,
+    ) -> Result<OwnRecord> {
+        let id = spec.id;
+        let contents = file::encode(&progress, spec, environment)?;
+        let inbox = SupervisorInbox::publish(&folder.live, id.to_string())?;
+        let name = draft_name(id);
+        folder.files.remove(&name);
+        let write = || -> io::Result<File> {
+            let mut file = folder.files.create(&name, OFlag::O_WRONLY, MODE)?;
+            file.write_all(contents.as_bytes())?;
+            Ok(file)
+        };
+        let file = write().inspect_err(|_| folder.clean_up_after(id)).with_context(|| folder.cannot("write"))?;
+        Ok(OwnRecord { id, progress, inbox, folder, file, is_draft: true })
+    }
+
+    /// Writes the progress, and returns once a power cut can no longer undo that.
+    pub fn save(&mut self) -> Result<()> {
+        self.write().with_context(|| self.folder.cannot("write"))
+    }
+
+    fn write(&mut self) -> io::Result<()> {
+        file::write_progress(&self.file, &self.progress)?;
+        if self.is_draft {
+            self.folder.files.rename(&draft_name(self.id), &self.id.to_string())?;
+            self.is_draft = false;
+            nix::unistd::fsync(self.folder.files.fd()?)?;
+        }
+        Ok(())
+    }
+
+    pub fn is_draft(&self) -> bool {
+        self.is_draft
+    }
+
+    /// Deletes the record of a new job that was refused after all.
+    pub fn delete(&self) {
+        self.folder.files.remove(&self.id.to_string());
+    }
+
+    /// Ends the supervision. From now on, another process may start the job again.
+    pub fn close(self) {
+        self.folder.clean_up_after(self.id);
+    }
+
+    /// The descriptors that a detached process must keep open to go on using the record.
+    pub fn fds(&self) -> Vec<BorrowedFd<'_>> {
+        let folders = [&self.folder.files, &self.folder.live].into_iter().filter_map(|folder| folder.fd().ok());
+        folders.chain([self.file.as_fd(), self.inbox.as_fd()]).collect()
+    }
+}
+
+fn draft_name(id: Id) -> String {
+    format!("{id}{DRAFT}")
+}
+
+impl RecordFolder {
+    /// Removes what a supervisor had beside the job's record: a draft, and a lifeline that is no longer needed.
+    pub fn clean_up_after(self: &Rc<Self>, id: Id) {
+        self.files.remove(&draft_name(id));
+        self.unlist_if_finished(id);
+    }
+}

@@ -1,0 +1,120 @@
+//! What was submitted: all that is needed to run a job again.
+
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStringExt;
+use std::path::{Path, PathBuf};
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use crate::config::{self, Config};
+use crate::ledger::{Id, Location};
+
+/// The variables that name a scheduler's job.
+const SCHEDULER_VARIABLES: [&str; 4] = ["SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "_CONDOR_JOB_AD"];
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct JobSpec {
+    pub id: Id,
+    pub submitted: Timestamp,
+    pub command: Vec<Bytes>,
+    /// The options, each as `--name` or `--name=value`. Every later release takes these, so they need no format of
+    /// their own.
+    pub options: Vec<Bytes>,
+    /// These two repeat what the options say, so that a reader need not parse those.
+    pub note: Option<String>,
+    pub preemptible: bool,
+    pub folder: Bytes,
+    pub umask: u32,
+    /// A full path.
+    pub log: Bytes,
+    pub pool: PoolPlace,
+    /// The jobs that it was submitted in, innermost first.
+    pub within: Vec<Id>,
+    /// The one of those that had GPUs, which this job divides.
+    pub parent: Option<Id>,
+    /// See [`scheduler_job`].
+    pub scheduler_job: Option<String>,
+    /// The jobs that must first have succeeded, and those that must first have ended.
+    pub after: Vec<Id>,
+    pub after_any: Vec<Id>,
+}
+
+/// The scheduler's job that this process is in, as `NAME=value`.
+pub fn scheduler_job() -> Option<String> {
+    SCHEDULER_VARIABLES.into_iter().find_map(|name| Some(format!("{name}={}", config::variable(name)?)))
+}
+
+/// Each variable's name and value. It is kept apart from the `JobSpec`, because it is large and seldom needed.
+pub type JobEnvironment = Vec<(Bytes, Bytes)>;
+
+/// The queue that a job is in. A user's jobs of all queues have their records in one folder.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct PoolPlace {
+    lock_folder: Bytes,
+    simulated: bool,
+}
+
+impl PoolPlace {
+    pub fn of(config: &Config) -> PoolPlace {
+        let path = config.lock_folder().path();
+        // A folder can have several paths, such as /var/lock and /run/lock. After a reboot, it may not exist.
+        let resolve = |known: &Path| Some(known.canonicalize().ok()?.join(path.strip_prefix(known).ok()?));
+        let real: PathBuf = path.ancestors().find_map(resolve).unwrap_or_else(|| path.clone()).components().collect();
+        PoolPlace { lock_folder: real.into(), simulated: config.source.is_simulated() }
+    }
+
+    pub fn location(&self) -> Location<'_> {
+        Location { dir: Some(self.lock_folder.as_path()), is_simulated: self.simulated }
+    }
+}
+
+/// An argument, a path or a variable, which need not be UTF-8.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[serde(from = "StoredBytes", into = "StoredBytes")]
+pub struct Bytes(pub OsString);
+
+impl Bytes {
+    pub fn as_path(&self) -> &Path {
+        Path::new(&self.0)
+    }
+
+    pub fn to_text(&self) -> String {
+        self.0.to_string_lossy().into_owned()
+    }
+}
+
+impl AsRef<OsStr> for Bytes {
+    fn as_ref(&self) -> &OsStr {
+        &self.0
+    }
+}
+
+impl From<PathBuf> for Bytes {
+    fn from(path: PathBuf) -> Bytes {
+        Bytes(path.into_os_string())
+    }
+}
+
+/// `Bytes` in JSON: a string where that can hold them, and otherwise a list of numbers.
+#[derive(Serialize, Deserialize)]
+#[serde(untagged)]
+enum StoredBytes {
+    Text(String),
+    Numbers(Vec<u8>),
+}
+
+impl From<Bytes> for StoredBytes {
+    fn from(bytes: Bytes) -> StoredBytes {
+        bytes.0.into_string().map_or_else(|other| StoredBytes::Numbers(other.into_vec()), StoredBytes::Text)
+    }
+}
+
+impl From<StoredBytes> for Bytes {
+    fn from(stored: StoredBytes) -> Bytes {
+        match stored {
+            StoredBytes::Text(text) => Bytes(text.into()),
+            StoredBytes::Numbers(numbers) => Bytes(OsString::from_vec(numbers)),
+        }
+    }
+}

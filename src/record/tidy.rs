@@ -1,0 +1,105 @@
+//! Deletes the records of ended jobs. It never deletes a log.
+
+use std::cmp::Reverse;
+use std::collections::HashSet;
+use std::rc::Rc;
+use std::time::{Duration, SystemTime};
+
+use anyhow::Result;
+use fs4::FileExt;
+use jiff::{SignedDuration, Timestamp};
+
+use super::file::NewerFormat;
+use super::own::DRAFT;
+use super::{Record, RecordFolder, Records};
+use crate::ledger::{Id, Ledger};
+
+const KEPT_FOR: SignedDuration = SignedDuration::from_hours(30 * 24);
+const MAX_KEPT: usize = 10_000;
+/// Tidying reads every record, so it is not done at the end of every job.
+const TIDY_EVERY: Duration = Duration::from_secs(600);
+
+impl RecordFolder {
+    /// Deletes the records that are too old or too many, and what crashes have left. It does nothing if that was done
+    /// a short while ago, or if the folder is locked.
+    pub fn tidy_if_due(self: &Rc<Self>, ledger: &Ledger) -> Result<()> {
+        // The lock's own time says when that was.
+        let lock = self.lock_file()?;
+        let is_recent = lock.metadata()?.modified()?.elapsed().is_ok_and(|age| age < TIDY_EVERY);
+        if is_recent || FileExt::try_lock(&lock).is_err() {
+            return Ok(());
+        }
+        lock.set_modified(SystemTime::now())?;
+        self.remove_leftovers(ledger)?;
+        let mut ended = Vec::new();
+        let all = self.ids()?.into_iter().filter_map(|id| self.read(id).ok().flatten());
+        for record in all.filter(|record| record.progress.state.has_ended()) {
+            if record.has_crashed {
+                // Its 30 days begin now, however long it had run.
+                record.change(|_| ())?;
+            } else {
+                ended.push(record);
+            }
+        }
+        self.delete(ledger, expired(ended, Timestamp::now()).iter().map(|record| record.spec.id).collect())?;
+        Ok(())
+    }
+
+    /// Removes the drafts and lifelines of jobs whose supervisor was killed before they were accepted.
+    fn remove_leftovers(self: &Rc<Self>, ledger: &Ledger) -> Result<()> {
+        self.live.list_and_sweep()?;
+        let drafts = self.files.names()?.into_iter().filter_map(|name| Id::from_name(name.strip_suffix(DRAFT)?));
+        let mut ids: HashSet<_> = drafts.chain(self.unfinished_ids()?).collect();
+        ids.retain(|id| matches!(self.supervisor_of(*id), Ok(None)));
+        for id in &ids {
+            self.clean_up_after(*id);
+        }
+        ids.retain(|id| matches!(self.read_stored(*id), Ok(None)));
+        self.delete(ledger, ids)?;
+        Ok(())
+    }
+
+    /// Deletes these records, unless the job has a supervisor. Returns how many. The caller holds the lock.
+    fn delete(self: &Rc<Self>, ledger: &Ledger, mut ids: HashSet<Id>) -> Result<usize> {
+        ids.retain(|id| matches!(self.supervisor_of(*id), Ok(None)));
+        // With no record, a lifeline that a crash left in the lock folder would look like a lost job of 0.2.
+        for submission in ledger.submissions()?.iter().filter(|submission| ids.contains(&submission.job.id)) {
+            ledger.forget_submission(submission);
+        }
+        for id in &ids {
+            self.files.clear_away(&id.to_string());
+            self.clean_up_after(*id);
+        }
+        Ok(ids.len())
+    }
+}
+
+/// The ended jobs that are no longer kept.
+fn expired(mut ended: Vec<Record>, now: Timestamp) -> Vec<Record> {
+    let end_of = |record: &Record| record.progress.ended.unwrap_or(record.written);
+    let mut old: Vec<_> = ended.extract_if(.., |record| now.duration_since(end_of(record)) > KEPT_FOR).collect();
+    // Successes go first, or `wait --mine` could miss a failure early in a long sweep.
+    ended.sort_by_key(|record| Reverse((record.is_unreported_failure(), end_of(record))));
+    old.extend(ended.drain(MAX_KEPT.min(ended.len())..));
+    old
+}
+
+impl Records {
+    /// Deletes the records of this pool's ended jobs, and the records that are damaged. Returns how many.
+    pub fn clear(&self, ledger: &Ledger) -> Result<usize> {
+        let _locks = self.lock()?;
+        let mut count = 0;
+        for folder in &self.folders {
+            // An error of the system says nothing about the file.
+            let is_damage = |error: anyhow::Error| !error.is::<NewerFormat>() && !error.is::<std::io::Error>();
+            let has_ended = |record: Record| self.is_of_this_pool(&record) && record.progress.state.has_ended();
+            let can_go = |id: &Id| match folder.read(*id) {
+                Ok(record) => record.is_some_and(has_ended),
+                Err(_) => folder.read_stored(*id).is_err_and(is_damage),
+            };
+            folder.remove_leftovers(ledger)?;
+            count += folder.delete(ledger, folder.ids()?.into_iter().filter(can_go).collect())?;
+        }
+        Ok(count)
+    }
+}
