@@ -131,7 +131,7 @@ _gpulock() {
 
     case "${cmd}" in
         gpulock)
-            opts="-q -h -V --dir --simulate --quiet --help --version run status submit jobs logs wait rerun resume cancel extend history hold release doctor setup guard completions help"
+            opts="-q -h -V --dir --simulate --quiet --help --version run status jobs logs wait rerun resume cancel extend history hold release doctor setup guard completions submit help"
             if [[ ${cur} == -* || ${COMP_CWORD} -eq 1 ]] ; then
                 COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
                 return 0
@@ -306,7 +306,7 @@ _gpulock() {
             return 0
             ;;
         gpulock__subcmd__help)
-            opts="run status submit jobs logs wait rerun resume cancel extend history hold release doctor setup guard completions help"
+            opts="run status jobs logs wait rerun resume cancel extend history hold release doctor setup guard completions submit help"
             if [[ ${cur} == -* || ${COMP_CWORD} -eq 2 ]] ; then
                 COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
                 return 0
@@ -1300,7 +1300,7 @@ _gpulock() {
             return 0
             ;;
         gpulock__subcmd__submit)
-            opts="-g -d -s -w -E -q -h --log --retries --rerun --resume --linger --confine --gpus --devices --model --min-memory --share --free-memory --nonblock --timeout --conflict-exit-code --priority --preemptible --time-limit --ignore-busy --touch --uuid --note --dir --simulate --quiet --help"
+            opts="-g -d -s -w -E -q -h --log --retries --linger --confine --gpus --devices --model --min-memory --share --free-memory --nonblock --timeout --conflict-exit-code --priority --preemptible --time-limit --ignore-busy --touch --uuid --note --dir --simulate --quiet --help"
             if [[ ${cur} == -* || ${COMP_CWORD} -eq 2 ]] ; then
                 COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
                 return 0
@@ -1326,14 +1326,6 @@ _gpulock() {
                     if [[ "${BASH_VERSINFO[0]}" -ge 4 ]]; then
                         compopt -o nospace
                     fi
-                    return 0
-                    ;;
-                --rerun)
-                    COMPREPLY=($(compgen -f "${cur}"))
-                    return 0
-                    ;;
-                --resume)
-                    COMPREPLY=($(compgen -f "${cur}"))
                     return 0
                     ;;
                 --linger)

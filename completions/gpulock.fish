@@ -31,7 +31,6 @@ complete -c gpulock -n "__fish_gpulock_needs_command" -s h -l help -d 'Print hel
 complete -c gpulock -n "__fish_gpulock_needs_command" -s V -l version -d 'Print version'
 complete -c gpulock -n "__fish_gpulock_needs_command" -f -a "run" -d 'Reserve GPUs, then become COMMAND'
 complete -c gpulock -n "__fish_gpulock_needs_command" -f -a "status" -d 'Show the GPUs, who has them, and the queue'
-complete -c gpulock -n "__fish_gpulock_needs_command" -f -a "submit" -d 'Queue COMMAND in the background, and print its id'
 complete -c gpulock -n "__fish_gpulock_needs_command" -f -a "jobs" -d 'List your submitted jobs, and how they ended'
 complete -c gpulock -n "__fish_gpulock_needs_command" -f -a "logs" -d 'Print a submitted job\'s log'
 complete -c gpulock -n "__fish_gpulock_needs_command" -f -a "wait" -d 'Wait for submitted jobs, and tell whether they failed'
@@ -46,6 +45,7 @@ complete -c gpulock -n "__fish_gpulock_needs_command" -f -a "doctor" -d 'Check t
 complete -c gpulock -n "__fish_gpulock_needs_command" -f -a "setup" -d 'Make the host\'s lock and history folders (as root)'
 complete -c gpulock -n "__fish_gpulock_needs_command" -f -a "guard" -d 'Report who is on a GPU that others have reserved (as root)'
 complete -c gpulock -n "__fish_gpulock_needs_command" -f -a "completions" -d 'Print a shell\'s completions'
+complete -c gpulock -n "__fish_gpulock_needs_command" -f -a "submit" -d 'Queue COMMAND in the background, and print its id'
 complete -c gpulock -n "__fish_gpulock_needs_command" -f -a "help" -d 'Print this message or the help of the given subcommand(s)'
 complete -c gpulock -n "__fish_gpulock_using_subcommand run; and not __fish_gpulock_command >/dev/null" -l linger -d 'Free the GPUs once what COMMAND left running has been off them this long' -r -f
 complete -c gpulock -n "__fish_gpulock_using_subcommand run; and not __fish_gpulock_command >/dev/null" -s g -l gpus -d 'How many GPUs: a number, or all [default: 1]' -r -f
@@ -80,33 +80,6 @@ complete -c gpulock -n "__fish_gpulock_using_subcommand status" -l mine -d 'Only
 complete -c gpulock -n "__fish_gpulock_using_subcommand status" -l watch -d 'Redraw every second; q or Ctrl-C ends it'
 complete -c gpulock -n "__fish_gpulock_using_subcommand status" -s q -l quiet -d 'Say nothing about waiting'
 complete -c gpulock -n "__fish_gpulock_using_subcommand status" -s h -l help -d 'Print help (see more with \'--help\')'
-complete -c gpulock -n "__fish_gpulock_using_subcommand submit; and not __fish_gpulock_command >/dev/null" -l log -d 'Append the job\'s output to this file; %j is the id, and %% is % [default: gpulock-%j.log]' -r -F
-complete -c gpulock -n "__fish_gpulock_using_subcommand submit; and not __fish_gpulock_command >/dev/null" -l retries -d 'Queue a command that fails again, up to this many times' -r -f
-complete -c gpulock -n "__fish_gpulock_using_subcommand submit; and not __fish_gpulock_command >/dev/null" -l rerun -r -F
-complete -c gpulock -n "__fish_gpulock_using_subcommand submit; and not __fish_gpulock_command >/dev/null" -l resume -r -F
-complete -c gpulock -n "__fish_gpulock_using_subcommand submit; and not __fish_gpulock_command >/dev/null" -l linger -d 'Free the GPUs once what COMMAND left running has been off them this long' -r -f
-complete -c gpulock -n "__fish_gpulock_using_subcommand submit; and not __fish_gpulock_command >/dev/null" -s g -l gpus -d 'How many GPUs: a number, or all [default: 1]' -r -f
-complete -c gpulock -n "__fish_gpulock_using_subcommand submit; and not __fish_gpulock_command >/dev/null" -s d -l devices -d 'These GPUs (0,2 or 0-3 or UUIDs); with --gpus, that many of them' -r -f
-complete -c gpulock -n "__fish_gpulock_using_subcommand submit; and not __fish_gpulock_command >/dev/null" -l model -d 'Only GPUs whose name contains TEXT, in any case' -r -f
-complete -c gpulock -n "__fish_gpulock_using_subcommand submit; and not __fish_gpulock_command >/dev/null" -l min-memory -d 'Only GPUs with this much memory in total, free or not (40G); see --free-memory' -r -f
-complete -c gpulock -n "__fish_gpulock_using_subcommand submit; and not __fish_gpulock_command >/dev/null" -s s -l share -d 'Part of each GPU: 0.25, 1/3, 25% or 10G' -r -f
-complete -c gpulock -n "__fish_gpulock_using_subcommand submit; and not __fish_gpulock_command >/dev/null" -l free-memory -d 'A share of this size on any GPU that has so much free, even beside use outside gpulock (20G)' -r -f
-complete -c gpulock -n "__fish_gpulock_using_subcommand submit; and not __fish_gpulock_command >/dev/null" -s w -l timeout -d 'Exit 75 after waiting this long (90, 10m, 1h30m)' -r -f
-complete -c gpulock -n "__fish_gpulock_using_subcommand submit; and not __fish_gpulock_command >/dev/null" -s E -l conflict-exit-code -d 'Exit with this status in place of 75' -r -f
-complete -c gpulock -n "__fish_gpulock_using_subcommand submit; and not __fish_gpulock_command >/dev/null" -l priority -d 'Higher is served first; may be negative' -r -f
-complete -c gpulock -n "__fish_gpulock_using_subcommand submit; and not __fish_gpulock_command >/dev/null" -l time-limit -d 'End the job, or the hold, after this long; a short job may then start sooner' -r -f
-complete -c gpulock -n "__fish_gpulock_using_subcommand submit; and not __fish_gpulock_command >/dev/null" -l touch -d 'Open a tiny CUDA context, so that nvidia-smi shows the GPU taken' -f -a "keep\t''
-once\t''"
-complete -c gpulock -n "__fish_gpulock_using_subcommand submit; and not __fish_gpulock_command >/dev/null" -l note -d 'A few words for status and history' -r -f
-complete -c gpulock -n "__fish_gpulock_using_subcommand submit; and not __fish_gpulock_command >/dev/null" -l dir -d 'The lock folder, which everyone must share [env: GPULOCK_DIR] [default: /run/lock/gpulock]' -r -f -a "(__fish_complete_directories)"
-complete -c gpulock -n "__fish_gpulock_using_subcommand submit; and not __fish_gpulock_command >/dev/null" -l simulate -d 'Use N simulated GPUs and no driver [env: GPULOCK_SIMULATE]' -r -f
-complete -c gpulock -n "__fish_gpulock_using_subcommand submit; and not __fish_gpulock_command >/dev/null" -l confine -d 'Close the other GPUs\' device nodes to COMMAND'
-complete -c gpulock -n "__fish_gpulock_using_subcommand submit; and not __fish_gpulock_command >/dev/null" -l nonblock -d 'Exit 75 rather than wait'
-complete -c gpulock -n "__fish_gpulock_using_subcommand submit; and not __fish_gpulock_command >/dev/null" -l preemptible -d 'Go last, use any idle GPU, and be ended as soon as that lets another job start'
-complete -c gpulock -n "__fish_gpulock_using_subcommand submit; and not __fish_gpulock_command >/dev/null" -l ignore-busy -d 'Take a GPU despite use outside gpulock, the emptiest first'
-complete -c gpulock -n "__fish_gpulock_using_subcommand submit; and not __fish_gpulock_command >/dev/null" -l uuid -d 'Put UUIDs in CUDA_VISIBLE_DEVICES'
-complete -c gpulock -n "__fish_gpulock_using_subcommand submit; and not __fish_gpulock_command >/dev/null" -s q -l quiet -d 'Say nothing about waiting'
-complete -c gpulock -n "__fish_gpulock_using_subcommand submit; and not __fish_gpulock_command >/dev/null" -s h -l help -d 'Print help (see more with \'--help\')'
 complete -c gpulock -n "__fish_gpulock_using_subcommand jobs" -l format -d 'What to print' -r -f -a "table\t''
 json\t''"
 complete -c gpulock -n "__fish_gpulock_using_subcommand jobs" -l dir -d 'The lock folder, which everyone must share [env: GPULOCK_DIR] [default: /run/lock/gpulock]' -r -f -a "(__fish_complete_directories)"
@@ -237,24 +210,49 @@ complete -c gpulock -n "__fish_gpulock_using_subcommand completions" -l jobs -d 
 complete -c gpulock -n "__fish_gpulock_using_subcommand completions" -l submitted -d 'With --jobs, print your submitted jobs, even those that have ended'
 complete -c gpulock -n "__fish_gpulock_using_subcommand completions" -s q -l quiet -d 'Say nothing about waiting'
 complete -c gpulock -n "__fish_gpulock_using_subcommand completions" -s h -l help -d 'Print help (see more with \'--help\')'
-complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run status submit jobs logs wait rerun resume cancel extend history hold release doctor setup guard completions help" -f -a "run" -d 'Reserve GPUs, then become COMMAND'
-complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run status submit jobs logs wait rerun resume cancel extend history hold release doctor setup guard completions help" -f -a "status" -d 'Show the GPUs, who has them, and the queue'
-complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run status submit jobs logs wait rerun resume cancel extend history hold release doctor setup guard completions help" -f -a "submit" -d 'Queue COMMAND in the background, and print its id'
-complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run status submit jobs logs wait rerun resume cancel extend history hold release doctor setup guard completions help" -f -a "jobs" -d 'List your submitted jobs, and how they ended'
-complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run status submit jobs logs wait rerun resume cancel extend history hold release doctor setup guard completions help" -f -a "logs" -d 'Print a submitted job\'s log'
-complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run status submit jobs logs wait rerun resume cancel extend history hold release doctor setup guard completions help" -f -a "wait" -d 'Wait for submitted jobs, and tell whether they failed'
-complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run status submit jobs logs wait rerun resume cancel extend history hold release doctor setup guard completions help" -f -a "rerun" -d 'Queue ended or paused jobs again, and print their ids'
-complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run status submit jobs logs wait rerun resume cancel extend history hold release doctor setup guard completions help" -f -a "resume" -d 'Queue what a reboot or a kill has stopped, and print the ids'
-complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run status submit jobs logs wait rerun resume cancel extend history hold release doctor setup guard completions help" -f -a "cancel" -d 'Take jobs out of the queue, or end them'
-complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run status submit jobs logs wait rerun resume cancel extend history hold release doctor setup guard completions help" -f -a "extend" -d 'Add to a job\'s time limit'
-complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run status submit jobs logs wait rerun resume cancel extend history hold release doctor setup guard completions help" -f -a "history" -d 'Show who had which GPU, and for how long'
-complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run status submit jobs logs wait rerun resume cancel extend history hold release doctor setup guard completions help" -f -a "hold" -d 'Reserve GPUs for a process that already runs'
-complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run status submit jobs logs wait rerun resume cancel extend history hold release doctor setup guard completions help" -f -a "release" -d 'End a hold or a lingering reservation'
-complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run status submit jobs logs wait rerun resume cancel extend history hold release doctor setup guard completions help" -f -a "doctor" -d 'Check this host, and say how to fix what is wrong'
-complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run status submit jobs logs wait rerun resume cancel extend history hold release doctor setup guard completions help" -f -a "setup" -d 'Make the host\'s lock and history folders (as root)'
-complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run status submit jobs logs wait rerun resume cancel extend history hold release doctor setup guard completions help" -f -a "guard" -d 'Report who is on a GPU that others have reserved (as root)'
-complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run status submit jobs logs wait rerun resume cancel extend history hold release doctor setup guard completions help" -f -a "completions" -d 'Print a shell\'s completions'
-complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run status submit jobs logs wait rerun resume cancel extend history hold release doctor setup guard completions help" -f -a "help" -d 'Print this message or the help of the given subcommand(s)'
+complete -c gpulock -n "__fish_gpulock_using_subcommand submit; and not __fish_gpulock_command >/dev/null" -l log -d 'Append the job\'s output to this file; %j is the id, and %% is % [default: gpulock-%j.log]' -r -F
+complete -c gpulock -n "__fish_gpulock_using_subcommand submit; and not __fish_gpulock_command >/dev/null" -l retries -d 'Queue a command that fails again, up to this many times' -r -f
+complete -c gpulock -n "__fish_gpulock_using_subcommand submit; and not __fish_gpulock_command >/dev/null" -l linger -d 'Free the GPUs once what COMMAND left running has been off them this long' -r -f
+complete -c gpulock -n "__fish_gpulock_using_subcommand submit; and not __fish_gpulock_command >/dev/null" -s g -l gpus -d 'How many GPUs: a number, or all [default: 1]' -r -f
+complete -c gpulock -n "__fish_gpulock_using_subcommand submit; and not __fish_gpulock_command >/dev/null" -s d -l devices -d 'These GPUs (0,2 or 0-3 or UUIDs); with --gpus, that many of them' -r -f
+complete -c gpulock -n "__fish_gpulock_using_subcommand submit; and not __fish_gpulock_command >/dev/null" -l model -d 'Only GPUs whose name contains TEXT, in any case' -r -f
+complete -c gpulock -n "__fish_gpulock_using_subcommand submit; and not __fish_gpulock_command >/dev/null" -l min-memory -d 'Only GPUs with this much memory in total, free or not (40G); see --free-memory' -r -f
+complete -c gpulock -n "__fish_gpulock_using_subcommand submit; and not __fish_gpulock_command >/dev/null" -s s -l share -d 'Part of each GPU: 0.25, 1/3, 25% or 10G' -r -f
+complete -c gpulock -n "__fish_gpulock_using_subcommand submit; and not __fish_gpulock_command >/dev/null" -l free-memory -d 'A share of this size on any GPU that has so much free, even beside use outside gpulock (20G)' -r -f
+complete -c gpulock -n "__fish_gpulock_using_subcommand submit; and not __fish_gpulock_command >/dev/null" -s w -l timeout -d 'Exit 75 after waiting this long (90, 10m, 1h30m)' -r -f
+complete -c gpulock -n "__fish_gpulock_using_subcommand submit; and not __fish_gpulock_command >/dev/null" -s E -l conflict-exit-code -d 'Exit with this status in place of 75' -r -f
+complete -c gpulock -n "__fish_gpulock_using_subcommand submit; and not __fish_gpulock_command >/dev/null" -l priority -d 'Higher is served first; may be negative' -r -f
+complete -c gpulock -n "__fish_gpulock_using_subcommand submit; and not __fish_gpulock_command >/dev/null" -l time-limit -d 'End the job, or the hold, after this long; a short job may then start sooner' -r -f
+complete -c gpulock -n "__fish_gpulock_using_subcommand submit; and not __fish_gpulock_command >/dev/null" -l touch -d 'Open a tiny CUDA context, so that nvidia-smi shows the GPU taken' -f -a "keep\t''
+once\t''"
+complete -c gpulock -n "__fish_gpulock_using_subcommand submit; and not __fish_gpulock_command >/dev/null" -l note -d 'A few words for status and history' -r -f
+complete -c gpulock -n "__fish_gpulock_using_subcommand submit; and not __fish_gpulock_command >/dev/null" -l dir -d 'The lock folder, which everyone must share [env: GPULOCK_DIR] [default: /run/lock/gpulock]' -r -f -a "(__fish_complete_directories)"
+complete -c gpulock -n "__fish_gpulock_using_subcommand submit; and not __fish_gpulock_command >/dev/null" -l simulate -d 'Use N simulated GPUs and no driver [env: GPULOCK_SIMULATE]' -r -f
+complete -c gpulock -n "__fish_gpulock_using_subcommand submit; and not __fish_gpulock_command >/dev/null" -l confine -d 'Close the other GPUs\' device nodes to COMMAND'
+complete -c gpulock -n "__fish_gpulock_using_subcommand submit; and not __fish_gpulock_command >/dev/null" -l nonblock -d 'Exit 75 rather than wait'
+complete -c gpulock -n "__fish_gpulock_using_subcommand submit; and not __fish_gpulock_command >/dev/null" -l preemptible -d 'Go last, use any idle GPU, and be ended as soon as that lets another job start'
+complete -c gpulock -n "__fish_gpulock_using_subcommand submit; and not __fish_gpulock_command >/dev/null" -l ignore-busy -d 'Take a GPU despite use outside gpulock, the emptiest first'
+complete -c gpulock -n "__fish_gpulock_using_subcommand submit; and not __fish_gpulock_command >/dev/null" -l uuid -d 'Put UUIDs in CUDA_VISIBLE_DEVICES'
+complete -c gpulock -n "__fish_gpulock_using_subcommand submit; and not __fish_gpulock_command >/dev/null" -s q -l quiet -d 'Say nothing about waiting'
+complete -c gpulock -n "__fish_gpulock_using_subcommand submit; and not __fish_gpulock_command >/dev/null" -s h -l help -d 'Print help (see more with \'--help\')'
+complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run status jobs logs wait rerun resume cancel extend history hold release doctor setup guard completions submit help" -f -a "run" -d 'Reserve GPUs, then become COMMAND'
+complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run status jobs logs wait rerun resume cancel extend history hold release doctor setup guard completions submit help" -f -a "status" -d 'Show the GPUs, who has them, and the queue'
+complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run status jobs logs wait rerun resume cancel extend history hold release doctor setup guard completions submit help" -f -a "jobs" -d 'List your submitted jobs, and how they ended'
+complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run status jobs logs wait rerun resume cancel extend history hold release doctor setup guard completions submit help" -f -a "logs" -d 'Print a submitted job\'s log'
+complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run status jobs logs wait rerun resume cancel extend history hold release doctor setup guard completions submit help" -f -a "wait" -d 'Wait for submitted jobs, and tell whether they failed'
+complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run status jobs logs wait rerun resume cancel extend history hold release doctor setup guard completions submit help" -f -a "rerun" -d 'Queue ended or paused jobs again, and print their ids'
+complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run status jobs logs wait rerun resume cancel extend history hold release doctor setup guard completions submit help" -f -a "resume" -d 'Queue what a reboot or a kill has stopped, and print the ids'
+complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run status jobs logs wait rerun resume cancel extend history hold release doctor setup guard completions submit help" -f -a "cancel" -d 'Take jobs out of the queue, or end them'
+complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run status jobs logs wait rerun resume cancel extend history hold release doctor setup guard completions submit help" -f -a "extend" -d 'Add to a job\'s time limit'
+complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run status jobs logs wait rerun resume cancel extend history hold release doctor setup guard completions submit help" -f -a "history" -d 'Show who had which GPU, and for how long'
+complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run status jobs logs wait rerun resume cancel extend history hold release doctor setup guard completions submit help" -f -a "hold" -d 'Reserve GPUs for a process that already runs'
+complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run status jobs logs wait rerun resume cancel extend history hold release doctor setup guard completions submit help" -f -a "release" -d 'End a hold or a lingering reservation'
+complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run status jobs logs wait rerun resume cancel extend history hold release doctor setup guard completions submit help" -f -a "doctor" -d 'Check this host, and say how to fix what is wrong'
+complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run status jobs logs wait rerun resume cancel extend history hold release doctor setup guard completions submit help" -f -a "setup" -d 'Make the host\'s lock and history folders (as root)'
+complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run status jobs logs wait rerun resume cancel extend history hold release doctor setup guard completions submit help" -f -a "guard" -d 'Report who is on a GPU that others have reserved (as root)'
+complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run status jobs logs wait rerun resume cancel extend history hold release doctor setup guard completions submit help" -f -a "completions" -d 'Print a shell\'s completions'
+complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run status jobs logs wait rerun resume cancel extend history hold release doctor setup guard completions submit help" -f -a "submit" -d 'Queue COMMAND in the background, and print its id'
+complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run status jobs logs wait rerun resume cancel extend history hold release doctor setup guard completions submit help" -f -a "help" -d 'Print this message or the help of the given subcommand(s)'
 
 # Prints the command of `gpulock run` up to the cursor, and fails if the cursor is not in it.
 function __fish_gpulock_command

@@ -24,7 +24,7 @@ pub fn completions(flags: Flags, shell: Option<CompletionShell>, submitted: bool
 }
 
 fn script(shell: CompletionShell) -> String {
-    let mut cli = without_file_names(Cli::command());
+    let mut cli = without_file_names(Cli::command().mut_subcommand("submit", without_hidden_options));
     cli.build();
     let takes_value = takes_value_regex(&cli);
     let ours = |template: &str| template.replace("@TAKES_VALUE@", &takes_value);
@@ -97,6 +97,15 @@ fn generate(shell: Shell, mut cli: Command) -> String {
     String::from_utf8_lossy(&script).into_owned()
 }
 
+/// clap would offer the hidden options of `submit` too, and cannot remove an option.
+fn without_hidden_options(submit: Command) -> Command {
+    let shown = submit.get_arguments().filter(|arg| !arg.is_hide_set()).cloned();
+    Command::new("submit")
+        .about(submit.get_about().cloned().unwrap_or_default())
+        .display_order(submit.get_display_order())
+        .args(shown)
+}
+
 /// Stops clap from offering file names for every value, as in `--gpus README.md`.
 fn without_file_names(command: Command) -> Command {
     let has_no_hint = |arg: &Arg| arg.get_action().takes_values() && arg.get_value_hint() == ValueHint::Unknown;
@@ -111,7 +120,6 @@ fn takes_value_regex(cli: &Command) -> String {
         .find_subcommand("submit")
         .into_iter()
         .flat_map(Command::get_arguments)
-        .filter(|arg| !arg.is_hide_set())
         .partition(|arg| arg.get_action().takes_values() && !arg.is_require_equals_set());
     let letters = |args: &[&Arg]| args.iter().filter_map(|arg| arg.get_short()).collect::<String>();
     let names = text::join(valued.iter().filter_map(|arg| arg.get_long()), "|");
