@@ -215,7 +215,7 @@ fn a_bad_pid_or_id_exits_125_and_changes_nothing() {
     for pid in ["0", "-1", "me", "99999999999", &ended.pid.to_string()] {
         host.gpulock("hold --format json --pid").arg(pid).fails(125);
     }
-    for id in ["", "../../etc", "0123456789ab", &shell.id()[..6]] {
+    for id in ["", "../../etc", "0123456789ab", &shell.id()[..3]] {
         host.gpulock("release").arg(id).fails(125);
     }
     assert_eq!(host.states(), "reserved free");

@@ -180,6 +180,34 @@ fn an_ordinary_job_that_was_submitted_inside_it_does_not_queue_again() {
 }
 
 #[test]
+#[ignore = "needs python3 and 1 GiB of memory"]
+fn a_command_that_is_already_exiting_keeps_its_own_status() {
+    // To free so many small pages takes the kernel long enough for the preemption to come meanwhile.
+    const SLOW_EXIT: &str = "import mmap, os
+memory = mmap.mmap(-1, 1 << 30, flags=mmap.MAP_PRIVATE)
+memory.madvise(mmap.MADV_NOHUGEPAGE)
+memory[::4096] = b'x' * (1 << 18)
+print('ready')
+open('gate').read(1)
+os._exit(0)";
+    let host = Host::new(1);
+    let _gate = lifeline(host.path("gate"));
+    let id = host.submit("--log log --preemptible python3 -c").arg(SLOW_EXIT).ok();
+    eventually("it has its memory", || host.read("log").contains("ready"));
+    let reservation = &host.status()["reservations"][0];
+    let [command, keeper] = ["pid", "keeper_pid"].map(|field| reservation[field].as_i64().unwrap() as i32);
+    stop(keeper);
+    let mut waiter = host.enqueue(host.run(""));
+    host.write("gate", "\n");
+    // The figures of its memory go as soon as it begins to exit.
+    while proc_status(command, "VmRSS").is_some() {}
+    signal(keeper, SIGCONT);
+    waiter.starts();
+    host.gpulock("wait").arg(&id).ok();
+    assert_eq!((&host.job(&id)["tries"], &host.ended(&id)["outcome"]), (&json!(1), &json!("ok")));
+}
+
+#[test]
 fn a_forced_release_while_it_saves_its_work_is_final() {
     let host = Host::new(1);
     let _gate = lifeline(host.path("gate"));

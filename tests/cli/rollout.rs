@@ -1,4 +1,4 @@
-//! `setup --hide` and `setup --guard`, with the real shells and systemd's own checks, and undoing them.
+//! `setup`'s `--hide`, `--guard` and `--resume`, with the real shells and systemd's own checks, and undoing them.
 
 use crate::support::*;
 
@@ -40,11 +40,14 @@ fn the_guards_timer_is_valid_enabled_and_only_warns() {
 
 #[test]
 #[ignore = "needs root and mount namespaces"]
-fn the_timer_is_refused_for_a_program_that_a_user_could_replace() {
+fn a_service_is_refused_for_a_program_that_a_user_could_replace() {
     let host = Host::for_many_users(1);
     let mut shell = host.private_machine();
     shell.ask("chown 61001 bin");
-    assert_mentions(&shell.expect(125, "gpulock setup --guard"), &["another user can change", "sudo install"]);
+    for option in ["--guard", "--resume"] {
+        let refusal = shell.expect(125, &format!("gpulock setup {option}"));
+        assert_mentions(&refusal, &["another user can change", "sudo install", option]);
+    }
     assert_eq!(shell.ask("find layers/etc -name 'gpulock*'"), "");
 }
 
@@ -54,10 +57,13 @@ fn print_changes_nothing_and_purging_the_package_undoes_setup() {
     let host = Host::for_many_users(1);
     let mut shell = host.private_machine();
     let made = "find layers/etc /var/lib -name 'gpulock*'";
-    assert_mentions(&shell.ask("gpulock setup --print --hide --guard"), &["profile.d", "use-gpulock", ".timer"]);
+    assert_mentions(
+        &shell.ask("gpulock setup --print --hide --guard --resume"),
+        &["profile.d", "use-gpulock", ".timer"],
+    );
     assert_eq!(shell.ask(made), "");
-    shell.ask("gpulock setup --hide --guard");
-    assert_eq!(shell.ask(made).lines().count(), 8);
+    shell.ask("gpulock setup --hide --guard --resume");
+    assert_eq!(shell.ask(made).lines().count(), 11);
     host.write("postrm", include_str!("../../src/deb/postrm"));
     shell.ask("sh postrm purge");
     assert_eq!(shell.ask(made), "");

@@ -160,6 +160,35 @@ fn invariant_12_planted_statuses_and_results_change_nothing_for_wait() {
 
 #[test]
 #[ignore = "needs root"]
+fn invariant_12_a_planted_result_alone_does_not_stop_root_from_reading_the_record() {
+    let host = host(1);
+    let id = alice(&host, "submit sh -c").arg("exit 3").ok();
+    bob(&host).ask(&format!(r#"echo '{{"submitted":"{id}","status":0}}' >../../history/history-v1.x.jsonl"#));
+    host.gpulock("wait").arg(&id).fails(3);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn invariant_12_names_that_are_taken_first_cost_no_record_and_no_cancel() {
+    let host = host(1);
+    let name = alices_history_name(&host).replace("history-v1", "jobs").replace(".jsonl", "");
+    let mut bob = bob(&host);
+    bob.ask(&format!("mkdir -m 777 ../../history/{name}"));
+    let job = host.accept(alice(&host, "submit --gpus 0"));
+    job.exit_with(3);
+    host.wait_for(&job).user(ALICE).fails(3);
+    assert_eq!(names_in(host.path("history").join(&name)), [""; 0]);
+
+    eventually("the supervisor has gone", || host.processes() == [bob.pid]);
+    bob.ask(&format!("mkdir submitted/{}", job.id));
+    alice(&host, "rerun").arg(&job.id).ok();
+    job.starts_try(2);
+    host.gpulock("cancel").arg(&job.id).ok();
+    assert_mentions(&alice(&host, "wait --mine").fails(143), &["cancelled by root"]);
+}
+
+#[test]
+#[ignore = "needs root"]
 fn invariant_12_a_history_file_that_was_named_first_costs_no_entry() {
     let host = host(1);
     let name = alices_history_name(&host);

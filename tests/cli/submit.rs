@@ -78,7 +78,45 @@ fn what_run_would_refuse_is_refused_with_the_same_status_and_leaves_nothing() {
     assert_mentions(&host.submit("--log missing/log true").fails(125), &["cannot open the log", "--log"]);
     assert_mentions(&host.submit("--retries -1 true").fails(125), &["whole number"]);
     assert_eq!(files(), before);
+    assert_eq!(names_in(host.record_folder()), ["live"]);
+    assert_eq!(names_in(host.record_folder().join("live")), [""; 0]);
     host.gpulock("wait --mine").ok();
+}
+
+#[test]
+fn a_job_whose_id_cannot_be_printed_does_not_run() {
+    let host = Host::new(1);
+    assert_mentions(&host.sh("gpulock submit touch ran >/dev/full").fails(125), &["standard output"]);
+    // A file past its size limit takes an empty write, but not the id.
+    let mut holder = host.run("").start();
+    host.write("ids", [b'\n'; 20_000]);
+    let line = "trap '' XFSZ; ulimit -f 16; gpulock submit touch ran >>ids";
+    assert_mentions(&host.sh(line).fails(125), &["standard output", "is cancelled"]);
+    holder.finish();
+    host.falls_quiet();
+    assert!(!host.path("ran").exists());
+}
+
+#[test]
+fn python_is_unbuffered_unless_the_user_has_said_otherwise() {
+    let host = Host::new(1);
+    for submit in [host.submit(""), host.submit("").env("PYTHONUNBUFFERED", "")] {
+        host.gpulock("wait").arg(submit.words("--log log printenv PYTHONUNBUFFERED").ok()).ok();
+    }
+    assert_eq!(host.read("log"), "1\n\n");
+}
+
+#[test]
+fn each_retry_waits_twice_as_long_and_a_cancel_ends_that_wait() {
+    let host = Host::new(1);
+    let id = host.submit("--retries 99 false").ok();
+    eventually("it has tried five times", || host.job(&id)["tries"].as_u64() >= Some(5));
+    host.gpulock("cancel").arg(&id).ok();
+    assert_mentions(&host.gpulock("wait").arg(&id).fails(143), &["was cancelled"]);
+    let starts = column(&host.gpulock("history --json").json()["entries"], "started");
+    for (pair, least) in starts.as_array().unwrap().windows(2).zip([100, 200, 400, 800]) {
+        assert!(time(&pair[1]).duration_since(time(&pair[0])).as_millis() >= least, "{starts}");
+    }
 }
 
 #[test]
@@ -90,12 +128,12 @@ fn a_refusal_spares_a_log_that_was_there() {
 }
 
 #[test]
-fn arguments_and_variables_are_not_stored_in_the_lock_folder_or_the_history() {
+fn arguments_and_variables_are_stored_only_in_the_record() {
     let host = Host::new(1);
     let submit = || host.submit("sh -c").arg("sleep 600").arg("--token=hunter2").env("TOKEN", "hunter2").ok();
     let ids = [submit(), submit()];
-    let files_with =
-        |word: &str| host.sh("grep -rlsD skip $0 locks history; find locks | grep $0; true").arg(word).ok();
+    let search = "grep -rlsD skip --exclude-dir='jobs.*' $0 locks history; find locks | grep $0; true";
+    let files_with = |word: &str| host.sh(search).arg(word).ok();
     assert_ne!(files_with(&ids[1]), "");
     assert_eq!(files_with("hunter2"), "");
     host.gpulock("cancel --mine").ok();

@@ -55,14 +55,9 @@ fn a_job_whose_every_process_is_killed_is_a_failure_and_not_a_hang() {
     let host = Host::new(1);
     let jobs = [(); 2].map(|()| host.accept(host.submit("")));
     jobs[0].starts_try(1);
-    // All are stopped first, so that none can record the end of another.
-    let processes = host.processes();
-    for signal in [SIGSTOP, SIGKILL] {
-        processes.iter().for_each(|pid| _ = try_signal(*pid, signal));
-    }
-    for job in &jobs {
-        assert_mentions(&host.wait_for(job).fails(125), &[&job.id, "no status"]);
-    }
+    host.kill_at_once(&host.processes());
+    assert_mentions(&host.wait_for(&jobs[0]).fails(125), &[&jobs[0].id, "was interrupted", "were killed"]);
+    assert_mentions(&host.wait_for(&jobs[1]).fails(125), &[&jobs[1].id, "is paused", "gpulock resume"]);
 }
 
 #[test]
@@ -95,12 +90,77 @@ fn mine_follows_jobs_that_jobs_submit_and_a_job_does_not_wait_for_itself() {
 }
 
 #[test]
-fn an_id_that_was_not_submitted_is_refused() {
+fn an_id_that_was_not_submitted_is_refused_and_a_run_gets_advice() {
     let host = Host::new(1);
     let mut job = host.run("").start();
-    for id in [job.id(), "0123456789ab".to_owned()] {
-        assert_mentions(&host.gpulock("wait").arg(&id).fails(125), &["submitted no job", &id]);
+    assert_mentions(&host.gpulock("wait 0123456789ab").fails(125), &["submitted no job 0123456789ab"]);
+    for name in [job.id(), job.pid.to_string()] {
+        let advice = format!("tail --pid={}", job.pid);
+        assert_mentions(&host.gpulock("wait").arg(name).fails(125), &["submitted no job", "gpulock run", &advice]);
     }
+}
+
+#[test]
+fn it_takes_the_pid_of_a_job_with_or_without_gpus_and_names_the_log() {
+    let host = Host::new(1);
+    for request in ["", "--gpus 0"] {
+        let job = host.accept(host.submit(request));
+        job.starts_try(1);
+        let [pid] = host.processes_named("sh")[..] else { panic!("the command is one shell") };
+        assert_mentions(&host.gpulock("wait --timeout 0").arg(pid.to_string()).fails(75), &[&job.id]);
+        job.exit_with(3);
+        let log = host.path(&format!("gpulock-{}.log", job.id));
+        assert_mentions(&host.wait_for(&job).fails(3), &["failed with status 3", log.to_str().unwrap()]);
+    }
+}
+
+#[test]
+fn mine_reports_a_paused_job_every_time_and_an_interrupted_one_once() {
+    let host = Host::new(1);
+    let [running, queued] = [(); 2].map(|()| host.accept(host.submit("")));
+    host.power_cut();
+    assert_mentions(&host.gpulock("wait --mine").fails(125), &[&running.id, &queued.id, "resume"]);
+    let again = host.gpulock("wait --mine").fails(125);
+    assert!(again.contains(&queued.id) && !again.contains(&running.id), "{again}");
+    host.gpulock("cancel").arg(&queued.id).ok();
+    host.gpulock("wait --mine").ok();
+}
+
+#[test]
+fn mine_inside_a_job_with_gpus_is_only_for_what_that_job_submitted() {
+    let host = Host::new(1);
+    let mut outer = host.run("").start();
+    let _waits_for_its_gpu = host.accept(host.submit(""));
+    outer.ask("gpulock submit -q sh -c 'exit 4'");
+    assert_mentions(&outer.expect(4, "gpulock wait --mine"), &["status 4"]);
+}
+
+#[test]
+fn mine_finds_jobs_that_were_submitted_with_another_home_and_none_of_another_pool() {
+    let host = Host::new(1);
+    host.write("config.toml", "");
+    host.submit("sh -c").arg("exit 3").env("HOME", host.path("elsewhere")).ok();
+    host.submit("--dir other --simulate 1 sh -c").arg("exit 4").ok();
+    host.falls_quiet();
+    host.gpulock("wait --mine").fails(3);
+    host.gpulock("wait --mine").ok();
+    host.gpulock("wait --mine --dir other --simulate 1").fails(4);
+}
+
+#[test]
+fn a_cleaner_that_removes_the_lifelines_hides_no_job_and_no_cause() {
+    let host = Host::new(1);
+    let script = "trap 'exit 0' TERM; echo ready; sleep 600 & wait";
+    let running = host.submit("--log log sh -c").arg(script).ok();
+    let others = ["", "--gpus 0 --retries 1"].map(|request| host.accept(host.submit(request)));
+    eventually("it is ready", || host.read("log").contains("ready"));
+    std::fs::remove_dir_all(host.path("locks/v1/submitted")).unwrap();
+    host.gpulock("wait --mine --timeout 0").fails(75);
+    assert_eq!(host.gpulock("resume").ok(), "");
+    host.gpulock("cancel").arg(&others[0].id).arg(&others[1].id).ok();
+    host.gpulock("release --force").arg(&running).ok();
+    host.gpulock("wait").arg(&running).fails(143);
+    assert_eq!(host.job_states(), "cancelled cancelled cancelled");
 }
 
 #[test]

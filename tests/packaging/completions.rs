@@ -34,6 +34,11 @@ const OWN_WORDS: &[Case] = &[
     ("completions fi", "sh"),
     ("cancel --waiting abc", "def012345"),
     ("wait abc", "def012345"),
+    ("logs -f fed", "cba987654"),
+    ("rerun --time-limit 2d fed", "cba987654"),
+    ("rerun --note fed", ""),
+    ("jobs --fa", "iled"),
+    ("submit --rer", ""),
     ("cancel --mi", "ne"),
     ("submit --log data", "set.txt"),
     // A value is neither a file nor the command.
@@ -67,8 +72,11 @@ const COMMAND_ARGUMENTS: &[Case] = &[
     ("run -- gpulock run -s 0.5 git checko", "ut"),
 ];
 
-const GPULOCK: &str =
-    r#"if [ "$2" = --jobs ]; then printf 'abcdef012345\twaiting\n'; else printf '%s ' "$@" >words; fi"#;
+const GPULOCK: &str = r#"case "$2$3" in
+    --jobs) printf 'abcdef012345\twaiting\n' ;;
+    --jobs--submitted) printf 'fedcba987654\tfailed\n' ;;
+    *) printf '%s ' "$@" >words ;;
+esac"#;
 const PROMPT: &str = "ready>";
 
 /// Starts `shell` on a terminal, types a line, Tab and Enter, and returns the words that gpulock got.

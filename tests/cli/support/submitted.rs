@@ -34,6 +34,47 @@ impl Host {
         Submitted { log: self.path(&format!("gpulock-{id}.log")), id, statuses }
     }
 
+    /// A submitted job, as `jobs --json` gives it.
+    #[track_caller]
+    pub fn job(&self, id: &str) -> Value {
+        self.gpulock("jobs --json").arg(id).json()["jobs"][0].take()
+    }
+
+    /// The state of each submitted job, oldest first.
+    #[track_caller]
+    pub fn job_states(&self) -> String {
+        let jobs = self.gpulock("jobs --json").json();
+        let states: Vec<String> = serde_json::from_value(column(&jobs["jobs"], "state")).unwrap();
+        states.join(" ")
+    }
+
+    /// The folder with the records, where only one user has any.
+    #[track_caller]
+    pub fn record_folder(&self) -> PathBuf {
+        let names = names_in(self.path("history"));
+        self.path("history").join(names.iter().find(|name| name.starts_with("jobs.")).unwrap())
+    }
+
+    /// Kills these processes. All are stopped first, so that none can record the end of another.
+    pub fn kill_at_once(&self, processes: &[i32]) {
+        for signal in [SIGSTOP, SIGKILL] {
+            for pid in processes {
+                let _ = try_signal(*pid, signal);
+            }
+        }
+        eventually("they have gone", || !processes.iter().any(|pid| is_alive(*pid)));
+    }
+
+    /// Ends every process with no time to react, and loses the lock folder.
+    pub fn power_cut(&self) {
+        eventually("every process has gone", || {
+            let processes = self.processes();
+            self.kill_at_once(&processes);
+            processes.is_empty()
+        });
+        std::fs::remove_dir_all(self.path("locks")).unwrap();
+    }
+
     /// The waiters' ids, in serving order.
     #[track_caller]
     pub fn queued_ids(&self) -> Vec<String> {

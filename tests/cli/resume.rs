@@ -1,0 +1,125 @@
+//! `gpulock resume`, after a power cut or a kill.
+
+use crate::support::*;
+
+#[test]
+fn it_queues_the_paused_jobs_in_order_and_the_interrupted_ones_that_may_run_again() {
+    let host = Host::new(3);
+    let running = ["", "--retries 1", "--preemptible"].map(|request| host.accept(host.submit(request)));
+    let queued = [(); 5].map(|()| host.submit("-q --gpus 3 --log order printenv GPULOCK_ID").ok());
+    running.iter().for_each(|job| job.starts_try(1));
+    host.power_cut();
+    assert_eq!(host.job_states(), "interrupted ".repeat(3) + &["paused"; 5].join(" "));
+
+    let mut racers = [(); 3].map(|()| host.gpulock("resume").spawn());
+    racers.iter_mut().for_each(|racer| racer.exits(0));
+    let printed: String = racers.iter().map(|racer| racer.stdout()).collect();
+    assert_eq!(printed, format!("{}\n{}\n{}\n", running[1].id, running[2].id, queued.join("\n")));
+    running[1..].iter().for_each(|job| job.starts_try(2));
+    running[1..].iter().for_each(|job| job.exit_with(0));
+    host.gpulock("wait").words(&printed).ok();
+    assert_eq!(host.read("order"), queued.join("\n") + "\n");
+    assert_eq!((running[0].tries(), host.gpulock("resume").ok()), (1, String::new()));
+}
+
+#[test]
+fn an_interruption_uses_a_retry() {
+    let host = Host::new(1);
+    let job = host.accept(host.submit("--retries 1"));
+    for (tries, resumed) in [(1, &*job.id), (2, "")] {
+        job.starts_try(tries);
+        host.power_cut();
+        assert_eq!(host.gpulock("resume").ok(), resumed);
+    }
+}
+
+#[test]
+fn a_job_that_outlives_gpulocks_processes_is_never_doubled_and_can_be_cancelled() {
+    // Its GPU keeps it alive, or its own process, or a process that has only its id.
+    let drops_all = "for fd in /proc/$$/fd/???; do eval \"exec ${fd##*/}>&-\"; done; sleep 600 & echo ready";
+    for (request, script) in [
+        ("", "echo ready; exec sleep 600"),
+        ("--gpus 0", "echo ready; exec env -i /bin/sleep 600"),
+        ("", &format!("{drops_all}; read line <gate")),
+    ] {
+        let host = Host::new(2);
+        let _gate = lifeline(host.path("gate"));
+        let id = host.submit("--retries 3 --log log").words(request).words("bash -c").arg(script).ok();
+        eventually("it is ready", || host.read("log").contains("ready"));
+        host.kill_at_once(&["gpulock-submit", "gpulock-keeper"].map(|name| host.processes_named(name)).concat());
+        host.write("gate", "\n");
+        eventually("its shell has gone", || host.processes_named("bash").is_empty());
+
+        assert_eq!((host.gpulock("resume").ok(), host.job_states()), (String::new(), "running".to_owned()), "{script}");
+        host.gpulock("rerun").arg(&id).fails(125);
+        host.gpulock("wait --timeout 0").arg(&id).fails(75);
+        host.gpulock("cancel").arg(&id).ok();
+        assert_eq!((host.gpulock("resume").ok(), host.job_states()), (String::new(), "cancelled".to_owned()));
+        assert_eq!(host.read("log").matches("ready").count(), 1);
+    }
+}
+
+#[test]
+fn a_job_that_ends_after_its_supervisor_was_killed_is_no_success() {
+    let host = Host::new(1);
+    let job = host.accept(host.submit(""));
+    host.kill_at_once(&host.processes_named("gpulock-submit"));
+    let mut wait = host.wait_for(&job).spawn();
+    job.exit_with(0);
+    wait.exits(125);
+    assert_eq!(host.job_states(), "interrupted");
+}
+
+#[test]
+fn cancel_takes_jobs_out_of_its_reach() {
+    let host = Host::new(1);
+    let _jobs = ["--retries 1", ""].map(|request| host.accept(host.submit(request)));
+    host.power_cut();
+    host.gpulock("cancel --mine").ok();
+    assert_eq!((host.gpulock("resume").ok(), host.job_states()), (String::new(), "cancelled cancelled".to_owned()));
+    assert_eq!(names_in(host.record_folder().join("live")), [""; 0]);
+}
+
+#[test]
+fn a_job_that_was_part_of_another_runs_again_only_within_that() {
+    let host = Host::new(1);
+    let mut outer = host.run("").start();
+    let mut inner = host.run("").within(&mut outer).start();
+    let nested = host.accept(host.submit("").within(&mut outer));
+    let pause = || {
+        host.kill_at_once(&host.processes_named("gpulock-submit"));
+        host.wait_for(&nested).fails(125);
+    };
+    pause();
+    assert_eq!(host.gpulock("resume").ok(), nested.id);
+    pause();
+    inner.finish();
+    outer.finish();
+    host.falls_quiet();
+    let resume = host.gpulock("resume").exits(0);
+    assert_mentions(&resume.stderr(), &["was part of job", "which is gone", "gpulock cancel"]);
+    host.gpulock("rerun").arg(&nested.id).fails(125);
+    assert_eq!((resume.stdout(), nested.tries()), (String::new(), 0));
+}
+
+#[test]
+fn a_job_of_a_schedulers_allocation_runs_again_only_within_that() {
+    let host = Host::new(1);
+    let job = host.accept(host.submit("--preemptible").env("SLURM_JOB_ID", "7"));
+    host.power_cut();
+    assert_mentions(&host.gpulock("resume").exits(0).stderr(), &["SLURM_JOB_ID=7"]);
+    assert_eq!(host.gpulock("resume").env("SLURM_JOB_ID", "8").ok(), "");
+    assert_eq!(host.gpulock("resume").env("SLURM_JOB_ID", "7").ok(), job.id);
+}
+
+#[test]
+fn a_job_that_cannot_be_queued_stays_paused_with_the_cause_and_stops_no_other() {
+    let host = Host::new(1);
+    let _holder = host.run("").start();
+    let homeless = host.sh("mkdir work; cd work; gpulock submit true").ok();
+    let other = host.submit("true").ok();
+    host.power_cut();
+    std::fs::remove_dir_all(host.path("work")).unwrap();
+    assert_eq!(host.gpulock("resume").exits(125).stdout().trim(), other);
+    assert_mentions(&host.gpulock("wait").arg(&homeless).fails(125), &["is paused", "/work has been deleted"]);
+}
