@@ -146,6 +146,14 @@ def proc_field(pid: int, file: str, name: str) -> int:
     return int(Path(f"/proc/{pid}/{file}").read_text().split(f"\n{name}:")[1].split()[0])
 
 
+def cost(bench: Bench, args: list[str], **options) -> tuple[float, float]:
+    """The seconds that a gpulock command takes, and its peak memory in MiB."""
+    start = time.perf_counter()
+    _, status, usage = os.wait4(bench.spawn([bench.gpulock, *args], **options).pid, 0)
+    assert status == 0, args
+    return time.perf_counter() - start, usage.ru_maxrss / 1024
+
+
 def end(processes: list[subprocess.Popen]) -> None:
     for process in processes:
         process.kill()
@@ -244,6 +252,42 @@ def submit(bench: Bench, jobs: int = 1000) -> None:
         bench.seconds([*gpulock, "wait", "--mine"])
     bench.judge(f"{jobs:,} submits from a shell loop", seconds, jobs / 100, " s")
     bench.judge("each waiting job's private memory", mib, 1, " MiB")
+
+
+def records(bench: Bench) -> None:
+    """One `submit`, on a tmpfs and on a disk, and a list of 10,000 records."""
+    # An ordinary login has about this much in its variables, and each record holds them all.
+    env = {**bench.env, "GPULOCK_SIMULATE": "1", **{f"VARIABLE_{n}": "x" * 100 for n in range(50)}}
+    submit = [bench.gpulock, "submit", "--log", "/dev/null", "true", "train.py", "--config", "base.yaml", "--lr", "0.1"]
+
+    def one_submit(env: dict[str, str]) -> float:
+        seconds = bench.seconds(submit, env=env)
+        bench.seconds([bench.gpulock, "wait", "--mine"], env=env)
+        return seconds
+
+    # The build folder is on a disk.
+    with tempfile.TemporaryDirectory(dir=ROOT / "target") as disk:
+        (bench.folder / "disk.toml").write_text(f'history_dir = "{disk}"\n')
+        on_disk = {**env, "GPULOCK_CONFIG": str(bench.folder / "disk.toml"), "GPULOCK_DIR": str(bench.folder / "other")}
+        pairs = [(one_submit(env), one_submit(on_disk)) for _ in range(200)]
+        time.sleep(1)
+    in_memory, flushed = (statistics.median(side) * 1e3 for side in zip(*pairs))
+    bench.judge("submit", in_memory, 10, " ms", f"{flushed:.2f} ms with the record on a disk")
+
+    [folder] = bench.folder.glob("jobs.*")
+    files = list(folder.glob("?" * 12))
+    record = files[0].read_text()
+    for number in range(10_000 - len(files)):
+        copy = folder / f"{number:012x}"
+        copy.write_text(record.replace(files[0].name, copy.name))
+        copy.chmod(0o600)
+    for options in ([], ["--json"]):
+        seconds, mib = cost(bench, ["jobs", *options], env=env)
+        bench.judge(" ".join(["10,000 records in jobs", *options]), seconds, 0.5, " s")
+        bench.judge("memory for that list", mib, 100, " MiB")
+    listed = bench.spawn([bench.gpulock, "jobs", "--json"], env=env, stdout=subprocess.PIPE).communicate()[0]
+    assert len(json.loads(listed)["jobs"]) == 10_000
+    bench.judge("submit beside them", statistics.median(one_submit(env) for _ in range(20)) * 1e3, 10, " ms")
 
 
 def unlike(bench: Bench) -> None:
@@ -346,13 +390,8 @@ def history(bench: Bench) -> None:
         aside.write_text("".join(job.replace('"ID"', f'"{part << 20 | number:012x}"') for number in range(10_000)))
         os.utime(aside, (1577836800, 1577836800))
 
-    def cost(*options: str) -> tuple[float, float]:
-        start = time.perf_counter()
-        _, status, usage = os.wait4(bench.spawn([bench.gpulock, "history", "--simulate", "8", *options]).pid, 0)
-        assert status == 0, options
-        return time.perf_counter() - start, usage.ru_maxrss / 1024
-
-    (recent, _), (summing, memory) = cost("--since", "1h"), cost("--by", "user")
+    recent, _ = cost(bench, ["history", "--simulate", "8", "--since", "1h"])
+    summing, memory = cost(bench, ["history", "--simulate", "8", "--by", "user"])
     bench.judge("the last hour of a million history entries", recent, 0.5, " s")
     bench.judge("summing a million history entries", summing, 10, " s")
     bench.judge("memory for that sum", memory, 150, " MiB")
@@ -368,7 +407,7 @@ def real_gpu(bench: Bench) -> None:
 
 
 def main() -> int:
-    in_order = (launch, hand_off, crowded_hand_off, batch, waiters, submit, unlike, lab_day)
+    in_order = (launch, hand_off, crowded_hand_off, batch, waiters, submit, records, unlike, lab_day)
     in_order += (keeper, shares, lingering, history, real_gpu)
     works = {work.__name__: work for work in in_order}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
