@@ -23,11 +23,26 @@ pub fn is_shutting_down() -> bool {
     if !is_running() {
         return false;
     }
-    match system_state().as_deref().map(str::trim) {
-        // Late in a shutdown, systemd no longer answers users. By then it has closed the host to logins.
-        None | Some("" | "unknown") => Path::new("/run/nologin").exists(),
-        Some(state) => state == "stopping",
+    // The bus may stop just as we ask. The second question then waits until systemd has seen that.
+    for _ in 0..2 {
+        match system_state().as_deref().map(str::trim) {
+            None => break,
+            // Users reach systemd only through the system bus, which is among the first units to stop.
+            Some("" | "unknown") if has_bus_stopped(Path::new("/run")) => return true,
+            Some("" | "unknown") => {}
+            Some(state) => return state == "stopping",
+        }
     }
+    // All that a host with no bus shows. The file is also there during a boot, or by root's hand, with other words.
+    std::fs::read_to_string("/run/nologin").is_ok_and(|message| message.starts_with("System is going down"))
+}
+
+/// Whether the system bus has left its socket behind. Except in a shutdown, using that starts the bus again.
+fn has_bus_stopped(run: &Path) -> bool {
+    // Since version 236, systemd keeps a dangling link here for each service that runs.
+    let units = run.join("systemd/units");
+    let runs = |name: &str| units.join(format!("invocation:{name}.service")).is_symlink();
+    run.join("dbus/system_bus_socket").exists() && units.is_dir() && !runs("dbus") && !runs("dbus-broker")
 }
 
 /// What `systemctl is-system-running` prints. None if it cannot start, or hangs.
@@ -37,10 +52,11 @@ fn system_state() -> Option<String> {
     ask.arg("is-system-running").env_clear().env("PATH", "/usr/bin:/bin:/run/current-system/sw/bin");
     let mut child = ask.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn().ok()?;
     let deadline = Instant::now() + Duration::from_secs(5);
-    if !Process::open(child.id() as i32).is_some_and(|process| process.ends_by(Some(deadline))) {
+    let has_ended = Process::open(child.id() as i32).is_none_or(|process| process.ends_by(Some(deadline)));
+    if !has_ended {
         let _ = child.kill();
     }
-    String::from_utf8(child.wait_with_output().ok()?.stdout).ok()
+    String::from_utf8(child.wait_with_output().ok()?.stdout).ok().filter(|_| has_ended)
 }
 
 /// The name of the service that we are in, if systemd kills all its processes when its main process ends.
@@ -109,7 +125,29 @@ impl Logind {
 
 #[cfg(test)]
 mod tests {
-    use super::service_in;
+    use super::{has_bus_stopped, service_in};
+
+    #[test]
+    fn the_bus_has_stopped_only_if_it_was_there_and_systemd_shows_that_it_has_gone() {
+        for (has_socket, service, has_stopped) in [
+            (true, Some("cron"), true),
+            (true, Some("dbus"), false),
+            (true, Some("dbus-broker"), false),
+            (true, None, false),
+            (false, Some("cron"), false),
+        ] {
+            let run = tempfile::tempdir().unwrap();
+            if has_socket {
+                std::fs::create_dir_all(run.path().join("dbus/system_bus_socket")).unwrap();
+            }
+            if let Some(service) = service {
+                let units = run.path().join("systemd/units");
+                std::fs::create_dir_all(&units).unwrap();
+                std::os::unix::fs::symlink("0123", units.join(format!("invocation:{service}.service"))).unwrap();
+            }
+            assert_eq!(has_bus_stopped(run.path()), has_stopped, "{has_socket} {service:?}");
+        }
+    }
 
     #[test]
     fn only_a_services_own_cgroup_counts() {
