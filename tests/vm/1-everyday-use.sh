@@ -1,6 +1,7 @@
 #!/bin/bash
-# Installs the package, and uses it as two users would. It leaves a job running and one waiting for the reboot.
+# Installs the package, and uses it as two users would. It leaves jobs running and waiting for a clean reboot.
 source /lab/common.sh
+source /lab/jobs.sh
 DRIVER=/opt/driver
 
 step "Install the stand-in driver and the package, on Linux $(uname -r)"
@@ -94,5 +95,22 @@ open_gate from-login
 open_gate from-service
 
 step "Leave work for the reboot"
-as alice "$escape --gpus all --note interrupted -- sleep 1000 && $escape --note waiting -- true" >/dev/null
-status_has 'any(.queue[]; .note == "waiting")' >/dev/null
+rm /etc/systemd/logind.conf.d/lab.conf
+systemctl restart systemd-logind
+install job.sh /usr/local/bin/job
+install during-shutdown.sh /usr/local/bin/during-shutdown
+install -m 666 /dev/null $STARTS
+mkfifo -m 666 /srv/{no-bus,no-logins}
+scope="systemd-run --user --quiet --scope"
+as alice "gpulock jobs --quiet --clear && $(submit polite saves --devices 0 --retries 3) &&
+    $scope $(submit scoped saves --gpus 0)"
+as bob "gpulock jobs --quiet --clear && $(submit plain stays --devices 1) && $(submit bob-1 ends --gpus all)"
+as alice "$(submit alice-1 ends --gpus all) && $scope $(submit alice-2 ends --gpus all)"
+# These get no signal until the very end, so they have to find out for themselves.
+like_cron bob "$(submit bob-2 ends --gpus all) && $(submit spared stays --gpus 0) &&
+    $(submit no-bus fails --gpus 0 --retries 3) && $(submit no-logins fails --gpus 0 --retries 3)"
+eventually have_started no-bus no-logins plain polite scoped spared
+# Units stop in the reverse of their order. Without the bus, a user cannot ask systemd anything.
+at_shutdown no-bus --property={Before=dbus.service,After=systemd-user-sessions.service}
+at_shutdown no-logins --property={Before=sysinit.target,After=local-fs.target}
+begin_shutdown
