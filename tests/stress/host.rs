@@ -64,9 +64,14 @@ impl Host {
         fs::read_to_string(self.path("errors")).unwrap()
     }
 
+    /// The present history folder. `judge testify` is not counted, so its jobs all have the same one.
+    pub fn history(&self) -> PathBuf {
+        self.path(&format!("history-{}", self.tally("judged") / JOBS_PER_HISTORY))
+    }
+
     /// A file that names the present history folder.
     fn settings(&self) -> PathBuf {
-        let history = self.path(&format!("history-{}", self.tally("judged") / JOBS_PER_HISTORY));
+        let history = self.history();
         let file = history.with_extension("toml");
         if fs::create_dir(&history).is_ok() {
             fs::write(&file, format!("history_dir = {history:?}\n")).unwrap();
@@ -93,6 +98,8 @@ impl Host {
     pub fn records(&self) -> Vec<PathBuf> {
         let parts = fs::read_dir(self.path("locks/v1")).into_iter().flatten().flatten();
         parts
+            // The links to users' records lead out of the lock folder.
+            .filter(|part| !part.path().is_symlink())
             .flat_map(|part| fs::read_dir(part.path()))
             .flatten()
             .flatten()

@@ -6,6 +6,7 @@
  *   judge submit REQUEST...    submits `judge run`, and waits for it with `gpulock wait`
  *   judge nest                 as a command that starts nested runs
  *   judge launch               as a command that leaves the work to a worker with no descriptors
+ *   judge testify FILE STATUS...   as a submitted command that notes each start and end in FILE
  *
  * A GPU is twelve bytes of the file `marks`. They are POSIX locks, which a dying process loses
  * before its flocks, so no kill can fake an overlap.
@@ -37,14 +38,41 @@ static void mark(int marks, int gpu, int parts) {
     if (parts > 0) tally("overlaps"), exit(OVERLAP);
 }
 
-static void work(void) {
+/* Returns the descriptor that holds the marks. */
+static int mark_gpus(void) {
     const char *share = getenv("GPULOCK_SHARE");
     int marks = open("marks", O_RDWR | O_CLOEXEC), parts = share ? (int)(atof(share) * PARTS + 0.5) : PARTS;
     char *ids = strdup(getenv("GPU_ASSIGNED_ID"));
     for (char *id; (id = strsep(&ids, ","));) mark(marks, atoi(id), parts);
+    return marks;
+}
+
+static void work(void) {
+    int marks = mark_gpus();
     tally("judged");
     usleep(atoi(getenv("WORK_MICROS")));
     close(marks);
+}
+
+/* The words are those of evidence.rs. `statuses` are for SIGTERM, for the first start, and for any later one. */
+static void testify(const char *file, char **statuses) {
+    /* SIGTERM is taken only during the work, so the status that we note is the one that we exit with. */
+    sigset_t term;
+    sigemptyset(&term), sigaddset(&term, SIGTERM), sigprocmask(SIG_BLOCK, &term, NULL);
+    int evidence = open(file, O_RDWR | O_APPEND);
+    struct flock whole = {.l_type = F_WRLCK};
+    if (evidence < 0) abort();
+    if (fcntl(evidence, F_SETLK, &whole) != 0) dprintf(evidence, "\n@ran-twice\n"), exit(OVERLAP);
+    static char before[1 << 16];
+    if (pread(evidence, before, sizeof before - 1, 0) < 0) abort();
+    dprintf(evidence, "\n@started\n");
+    const char *ids = getenv("GPU_ASSIGNED_ID");
+    if (ids && *ids) mark_gpus();
+    struct timespec length = {.tv_nsec = 1000 * atol(getenv("WORK_MICROS"))};
+    int is_stopped = sigtimedwait(&term, NULL, &length) == SIGTERM;
+    int status = atoi(statuses[is_stopped ? 0 : strstr(before, "@started") ? 2 : 1]);
+    dprintf(evidence, "\n@%s %d\n", is_stopped ? "stopped" : "finished", status);
+    _exit(status);
 }
 
 static void hold(char **request) {
@@ -99,6 +127,7 @@ int main(int argc, char **argv) {
     if (!strcmp(argv[1], "hold")) hold(argv + 2);
     if (!strcmp(argv[1], "submit")) submit(argv + 2);
     if (!strcmp(argv[1], "launch")) launch();
+    if (!strcmp(argv[1], "testify")) testify(argv[2], argv + 3);
     work();
     if (!strcmp(argv[1], "nest")) nest();
     return 0;

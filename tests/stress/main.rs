@@ -3,6 +3,9 @@
 //! STRESS_JOBS and STRESS_SEED ask for a longer or another run. The seed fixes the requests, and the
 //! sequence of signals; which process each one hits depends on the scheduler.
 
+mod crashes;
+mod evidence;
+mod faults;
 mod host;
 
 use std::collections::{BTreeMap, HashSet};
@@ -101,15 +104,18 @@ fn assert_sound(users: &[Option<u32>]) {
         "queues again",
         // `submit` says this of a job that is signalled before it has its place.
         "ended by SIGTERM",
+        "the job was ended before it had its place",
+        // A submitted job's waiter or supervisor can be signalled later too.
+        "is paused: its waiting process was killed",
+        "gpulock's processes were told to end",
         // A cancel can come too late, or after the keeper was killed.
         "it may have ended already",
         "has lost its keeper",
     ];
     let errors = host.errors();
     let is_remedy = |line: &str| line.starts_with(' ');
-    // A keeper or a submitter can be killed as it detaches. And a killed submitter leaves no result, so its
-    // job is unknown once `wait --mine` has reported it. Both are rare, so a flood of them is a fault.
-    let rare = ["cannot start a process", "you have submitted no job"];
+    // A keeper or a supervisor can be killed as it detaches. That is rare, so a flood of these is a fault.
+    let rare = ["cannot start a process", "was killed before it answered"];
     let (rare, unexpected): (Vec<_>, Vec<_>) = errors
         .lines()
         .filter(|line| !is_remedy(line) && !expected.iter().any(|known| line.contains(known)))
@@ -118,9 +124,12 @@ fn assert_sound(users: &[Option<u32>]) {
     assert!(rare.len() as u64 <= 2 + jobs / 1000, "{rare:#?}");
     assert!(storm.most_records < 40 * AT_ONCE, "{} records piled up", storm.most_records);
     for user in users {
-        // A failure stays in the lock folder until it has been waited for.
+        // `wait --mine` reports a paused job every time, but a failure only once.
+        assert!(host.command("gpulock cancel -q --mine", *user).status().unwrap().success());
         let wait = || host.command("gpulock wait -q --mine", *user).status().unwrap();
         assert!(wait().success() || wait().success(), "a failure was reported twice");
+        // A killed supervisor's lifeline stays in the lock folder for as long as the job's record is kept.
+        assert!(host.command("gpulock jobs -q --clear", *user).status().unwrap().success());
         assert!(
             host.command("gpulock run --nonblock --gpus all true", *user).status().unwrap().success(),
             "a GPU is stuck"
@@ -302,13 +311,17 @@ impl<'a> Storm<'a> {
 impl Drop for Storm<'_> {
     /// After a failure, so that nothing outlives the test.
     fn drop(&mut self) {
-        while waitpid(None, Some(WaitPidFlag::WNOHANG)).is_ok() {
-            descendants().into_iter().for_each(|(pid, _)| _ = kill(pid, Signal::SIGKILL));
-        }
+        kill_descendants();
     }
 }
 
-/// Every process below this one, with its name.
+fn kill_descendants() {
+    while waitpid(None, Some(WaitPidFlag::WNOHANG)).is_ok() {
+        descendants().into_iter().for_each(|(pid, _)| _ = kill(pid, Signal::SIGKILL));
+    }
+}
+
+/// Every process below this one, with its name. Parents come before their children.
 fn descendants() -> Vec<(Pid, String)> {
     let parse = |stat: String| {
         let (pid, rest) = stat.split_once(" (")?;
