@@ -163,3 +163,63 @@ fn state_for(cause: Cause) -> JobState {
         Cause::Cancelled { .. } | Cause::Preempted { .. } => JobState::Cancelled,
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const PREEMPTED: JobEvent = JobEvent::Ended(Cause::Preempted { by: 7 });
+    const CANCELLED: JobEvent = JobEvent::Ended(Cause::Cancelled { by: Some(7) });
+    const TIME_LIMIT: JobEvent = JobEvent::Ended(Cause::TimeLimit);
+
+    /// The verdict on a preemptible job with a retry left, as one word.
+    fn word_for(report: TryReport) -> String {
+        match report.verdict(true, 1) {
+            TryVerdict::Stop { state, .. } => state.to_string(),
+            TryVerdict::Retry(_) => "retry".into(),
+            TryVerdict::Requeue(_) => "requeue".into(),
+            TryVerdict::Delay(_) => "delay".into(),
+            TryVerdict::Trouble(_) => "trouble".into(),
+        }
+    }
+
+    #[test]
+    fn a_command_keeps_its_own_status_only_if_nothing_cut_it_short() {
+        for (status, events, word) in [
+            (0, &[][..], "ok"),
+            (3, &[], "retry"),
+            (0, &[PREEMPTED], "requeue"),
+            (0, &[CANCELLED], "cancelled"),
+            (0, &[TIME_LIMIT], "time-limit"),
+            (0, &[PREEMPTED, CANCELLED], "cancelled"),
+            (0, &[TIME_LIMIT, CANCELLED], "time-limit"),
+            (0, &[PREEMPTED, JobEvent::HadFinished], "ok"),
+            (3, &[PREEMPTED, JobEvent::HadFinished], "retry"),
+            (3, &[CANCELLED, JobEvent::HadFinished], "failed"),
+            (0, &[TIME_LIMIT, JobEvent::LeftoversEnded], "time-limit"),
+        ] {
+            let report = TryReport { status: Some(status), events: events.to_vec(), ..TryReport::default() };
+            assert_eq!(word_for(report), word, "{status} after {}", serde_json::to_string(events).unwrap());
+        }
+    }
+
+    #[test]
+    fn a_shutdown_is_no_success_and_starts_no_retry() {
+        for (status, word) in [(Some(0), "interrupted"), (Some(3), "interrupted"), (None, "paused")] {
+            assert_eq!(word_for(TryReport { status, is_stopping: true, ..TryReport::default() }), word);
+        }
+    }
+
+    #[test]
+    fn a_job_that_has_not_started_fails_only_by_its_own_fault() {
+        for (kind, word) in [
+            (TryErrorKind::Request, "failed"),
+            (TryErrorKind::Shortage, "delay"),
+            (TryErrorKind::Host, "trouble"),
+            (TryErrorKind::Signal, "paused"),
+        ] {
+            let error = TryError { kind, status: exit::FAILED, message: String::new() };
+            assert_eq!(word_for(TryReport { error: Some(error), ..TryReport::default() }), word);
+        }
+    }
+}
