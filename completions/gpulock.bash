@@ -901,12 +901,27 @@ _gpulock() {
             return 0
             ;;
         gpulock__subcmd__rerun)
-            opts="-g -d -s -w -E -q -h --failed --retries --gpus --devices --model --min-memory --share --free-memory --nonblock --timeout --conflict-exit-code --priority --preemptible --time-limit --ignore-busy --touch --uuid --note --dir --simulate --quiet --help"
+            opts="-g -d -s -w -E -q -h --failed --log --retries --gpus --devices --model --min-memory --share --free-memory --nonblock --timeout --conflict-exit-code --priority --preemptible --time-limit --ignore-busy --touch --uuid --note --dir --simulate --quiet --help"
             if [[ ${cur} == -* || ${COMP_CWORD} -eq 2 ]] ; then
                 COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
                 return 0
             fi
             case "${prev}" in
+                --log)
+                    local oldifs
+                    if [ -n "${IFS+x}" ]; then
+                        oldifs="$IFS"
+                    fi
+                    IFS=$'\n'
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    if [ -n "${oldifs+x}" ]; then
+                        IFS="$oldifs"
+                    fi
+                    if [[ "${BASH_VERSINFO[0]}" -ge 4 ]]; then
+                        compopt -o filenames
+                    fi
+                    return 0
+                    ;;
                 --retries)
                     COMPREPLY=("${cur}")
                     if [[ "${BASH_VERSINFO[0]}" -ge 4 ]]; then

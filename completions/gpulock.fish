@@ -86,7 +86,7 @@ complete -c gpulock -n "__fish_gpulock_using_subcommand jobs" -l dir -d 'The loc
 complete -c gpulock -n "__fish_gpulock_using_subcommand jobs" -l simulate -d 'Use N simulated GPUs and no driver [env: GPULOCK_SIMULATE]' -r -f
 complete -c gpulock -n "__fish_gpulock_using_subcommand jobs" -l failed -d 'Only those that ended in any state but ok and cancelled'
 complete -c gpulock -n "__fish_gpulock_using_subcommand jobs" -l json -d 'The same as --format json'
-complete -c gpulock -n "__fish_gpulock_using_subcommand jobs" -l clear -d 'Delete the records of your ended jobs, but not their logs'
+complete -c gpulock -n "__fish_gpulock_using_subcommand jobs" -l clear -d 'Delete the records of your ended jobs, or of those named, but not their logs'
 complete -c gpulock -n "__fish_gpulock_using_subcommand jobs" -s q -l quiet -d 'Say nothing about waiting'
 complete -c gpulock -n "__fish_gpulock_using_subcommand jobs" -s h -l help -d 'Print help (see more with \'--help\')'
 complete -c gpulock -n "__fish_gpulock_using_subcommand logs" -l dir -d 'The lock folder, which everyone must share [env: GPULOCK_DIR] [default: /run/lock/gpulock]' -r -f -a "(__fish_complete_directories)"
@@ -100,6 +100,7 @@ complete -c gpulock -n "__fish_gpulock_using_subcommand wait" -l simulate -d 'Us
 complete -c gpulock -n "__fish_gpulock_using_subcommand wait" -l mine -d 'All your submitted jobs, the paused ones, and any that failed and have not been waited for'
 complete -c gpulock -n "__fish_gpulock_using_subcommand wait" -s q -l quiet -d 'Say nothing about waiting'
 complete -c gpulock -n "__fish_gpulock_using_subcommand wait" -s h -l help -d 'Print help (see more with \'--help\')'
+complete -c gpulock -n "__fish_gpulock_using_subcommand rerun" -l log -d 'Append the output to this file from now on; %j is the id, and %% is %' -r -F
 complete -c gpulock -n "__fish_gpulock_using_subcommand rerun" -l retries -d 'Queue a command that fails again, up to this many times' -r -f
 complete -c gpulock -n "__fish_gpulock_using_subcommand rerun" -s g -l gpus -d 'How many GPUs: a number, or all [default: 1]' -r -f
 complete -c gpulock -n "__fish_gpulock_using_subcommand rerun" -s d -l devices -d 'These GPUs (0,2 or 0-3 or UUIDs); with --gpus, that many of them' -r -f

@@ -40,6 +40,14 @@ impl fmt::Display for Stop {
 
 impl std::error::Error for Stop {}
 
+/// A command's status, with the signal that it stands for: `137 (SIGKILL)`.
+pub fn describe(status: u8) -> String {
+    match Signal::try_from(i32::from(status) - 128) {
+        Ok(signal) => format!("{status} ({signal})"),
+        Err(_) => status.to_string(),
+    }
+}
+
 pub fn status_of(error: &anyhow::Error) -> u8 {
     match error.downcast_ref() {
         Some(Stop::With(status, _)) => *status,

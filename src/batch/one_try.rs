@@ -15,12 +15,14 @@ use super::supervisor::Supervisor;
 use super::verdict::{TryError, TryErrorKind, TryReport};
 use crate::exit;
 use crate::job::JobTracker;
+use crate::keeper::{self, CommandEnd};
 use crate::ledger::{Cause, JobEvent, JobKey, Kind, Ledger};
+use crate::record::JobProgress;
 use crate::reserve::Submitted;
 use crate::sys::channel::Channel;
 use crate::sys::process::{Process, ProcessId};
 use crate::sys::{self, fd, fork, signals, start, systemd};
-use crate::{keeper, text};
+use crate::text;
 
 /// How long a child with GPUs waits to be let start. A record on a dead file server must not keep them reserved.
 const LONGEST_SAVE: Duration = Duration::from_secs(60);
@@ -52,9 +54,10 @@ struct Try {
     child: Process,
     /// None once the child has closed its end.
     steps: Option<Channel>,
-    /// A job with no GPU has no keeper. So the supervisor tracks its processes, to be able to end them.
-    tracker: Option<JobTracker>,
-    has_started: bool,
+    /// To end the job, if no keeper can be told to.
+    tracker: JobTracker,
+    /// The job's progress from before the command was let start. None until then.
+    before_start: Option<JobProgress>,
     error: Option<TryError>,
 }
 
@@ -62,18 +65,12 @@ impl Supervisor<'_> {
     /// Makes one try, and waits until all of it has ended.
     pub(super) fn try_once(&mut self) -> TryReport {
         let (status, error) = self.run_try().unwrap_or_else(|error| (None, Some(TryError::of(&error))));
-        let was_signalled =
-            status.is_some_and(|status| [128 + Signal::SIGHUP as u8, exit::TERMINATED].contains(&status));
-        if was_signalled && self.events.is_empty() {
-            self.sleep(&[], Some(Instant::now() + SIGNAL_LAG));
-        }
-        self.is_stopping |= self.is_accepted() && !self.is_stopping && systemd::is_shutting_down();
         TryReport { status, error, ..self.report_so_far() }
     }
 
     /// Returns the command's status if it was let start, and the error that the try ran into.
     fn run_try(&mut self) -> Result<(Option<u8>, Option<TryError>)> {
-        let mut tracker = self.job.wants_no_gpu.then(|| JobTracker::new(self.record.id, Kind::Run, None, None));
+        let mut tracker = JobTracker::new(self.record.id, Kind::Run, None, None);
         let (steps, steps_of_child) = Channel::pair()?;
         let (to_keeper, to_supervisor) = Channel::pair()?;
         let supervisor = unistd::getpid();
@@ -86,18 +83,32 @@ impl Supervisor<'_> {
             fork::exit(exit::status_of(&error))
         };
         drop((steps_of_child, to_supervisor));
-        if let Some(tracker) = &mut tracker {
-            tracker.note_command(ProcessId::of(pid.as_raw()));
-        }
+        tracker.note_command(ProcessId::of(pid.as_raw()));
         let child = Process::open(pid.as_raw()).context("cannot watch the job; is /proc mounted?")?;
-        let mut this = Try { child, steps: Some(steps), tracker, has_started: false, error: None };
+        let mut this = Try { child, steps: Some(steps), tracker, before_start: None, error: None };
         self.follow(&mut this);
 
         let status = fork::reap(pid)?;
-        to_keeper.send(&status);
-        self.wait_for_release();
         self.events.extend(to_keeper.receive_ready::<JobEvent>().unwrap_or_default());
-        Ok((this.has_started.then_some(status), this.error))
+        if [128 + Signal::SIGHUP as u8, exit::TERMINATED].contains(&status) && self.events.is_empty() {
+            self.sleep(&[], Some(Instant::now() + SIGNAL_LAG));
+        }
+        self.look_for_shutdown();
+        to_keeper.send(&CommandEnd { status, is_interrupted: self.is_stopping });
+        if self.job.wants_no_gpu {
+            // Until it closes the socket, the keeper of a time limit would take a new try for this one.
+            self.events.extend(std::iter::from_fn(|| to_keeper.receive::<JobEvent>()));
+        } else {
+            self.wait_for_release();
+            self.events.extend(to_keeper.receive_ready::<JobEvent>().unwrap_or_default());
+        }
+        Ok((this.before_start.map(|_| status), this.error))
+    }
+
+    /// Asks systemd too, because our own SIGTERM may come late in a shutdown.
+    fn look_for_shutdown(&mut self) {
+        self.is_stopping |= self.is_accepted() && !self.is_stopping && systemd::is_shutting_down();
+        self.read_inboxes();
     }
 
     /// Answers the child, and acts on what others ask, until the child has ended.
@@ -109,16 +120,14 @@ impl Supervisor<'_> {
             if has_ended {
                 return;
             }
-            if self.is_stopping && !this.has_started {
+            if self.is_stopping && this.before_start.is_none() {
                 this.child.signal(Signal::SIGKILL);
             }
-            if let Some(tracker) = &mut this.tracker
-                && let Some(cause) = self.order_to_end()
-            {
+            if let Some(cause) = self.order_to_end().filter(|_| self.has_no_keeper_to_tell(this)) {
                 if this.child.is_exiting() {
                     self.events.push(JobEvent::HadFinished);
                 }
-                keeper::end_without_gpus(tracker, Some(&this.child), cause);
+                keeper::end_without_gpus(&mut this.tracker, Some(&this.child), cause);
             }
             // Without a pidfd, nothing wakes us when the child ends.
             let next_look = this.child.fd().is_none().then(|| Instant::now() + Duration::from_millis(500));
@@ -133,11 +142,17 @@ impl Supervisor<'_> {
         cause.filter(|_| self.is_cancelled())
     }
 
+    /// Whether the job uses no GPU, or runs with a reservation that a cleaner has removed from the lock folder.
+    fn has_no_keeper_to_tell(&self, this: &Try) -> bool {
+        let reservation = || Ledger::open(self.config.lock_folder())?.reservation(JobKey::ours(self.record.id));
+        self.job.wants_no_gpu || (this.before_start.is_some() && matches!(reservation(), Ok(None)))
+    }
+
     fn read_steps(&mut self, this: &mut Try) {
         while let Some(channel) = this.steps.as_ref().filter(|channel| fd::is_ready(channel)) {
             let Some(steps) = channel.receive_ready() else {
                 this.steps = None;
-                if this.has_started && this.error.is_none() {
+                if this.before_start.is_some() && this.error.is_none() {
                     self.accept();
                 }
                 return;
@@ -161,24 +176,27 @@ impl Supervisor<'_> {
     }
 
     /// Keeps a try's first error. It goes into the log too, unless `submit` will show it.
-    fn note_error(&self, this: &mut Try, error: TryError) {
-        let is_news = matches!(error.kind, TryErrorKind::Request) && !error.message.is_empty();
-        if is_news && self.is_accepted() {
-            text::say(&error.message);
+    fn note_error(&mut self, this: &mut Try, error: TryError) {
+        if error.kind == TryErrorKind::Request {
+            if self.is_accepted() && !error.message.is_empty() {
+                text::say(&error.message);
+            }
+        } else if let Some(before) = this.before_start.take() {
+            // Our answer came too late for the child, so this was no try.
+            self.record.progress = before;
+            let _ = self.record.save();
         }
         this.error.get_or_insert(error);
     }
 
     /// Lets the command start, once the record says so. Otherwise the child finds the socket closed, and exits.
     fn answer_ready(&mut self, this: &mut Try, gpus: String, has_lost_folder: bool) -> Result<()> {
-        self.is_stopping |= self.is_accepted() && systemd::is_shutting_down();
-        self.read_inboxes();
+        self.look_for_shutdown();
         if self.is_stopping || self.is_cancelled() || this.child.has_ended() {
             this.steps = None;
             return Ok(());
         }
-        self.save_start(this.child.pid, gpus, has_lost_folder)?;
-        this.has_started = true;
+        this.before_start = Some(self.save_start(this.child.pid, gpus, has_lost_folder)?);
         if let Some(steps) = &this.steps {
             steps.send(&());
         }

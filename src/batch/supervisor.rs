@@ -34,11 +34,14 @@ const LONGEST_SHORTAGE_PAUSE: Duration = Duration::from_secs(5);
 /// How long a fault of the host may last before the job is paused. A shortage can look like a driver that crashes.
 const TROUBLE_PATIENCE: Duration = Duration::from_millis(1500);
 
+/// What the signal [`OUTER_JOB_ENDS`] stands for.
+const ENDED_WITH_OUTER_JOB: JobEvent = JobEvent::Ended(Cause::Cancelled { by: None });
+
 /// A job to submit.
 pub struct BatchJob<'a> {
     pub spec: &'a JobSpec,
-    /// Whether the job has had no record before.
-    pub is_new: bool,
+    /// The progress in the record that the job has already. None for a new job.
+    pub before: Option<&'a JobProgress>,
     pub wants_no_gpu: bool,
     pub log: File,
     /// Makes one try: reserves GPUs and becomes the command. Returns only if the command does not start.
@@ -49,7 +52,7 @@ pub struct BatchJob<'a> {
 /// record is on the disk. If it is refused, the draft is deleted.
 pub fn start(config: &Config, job: BatchJob, record: OwnRecord) -> Result<()> {
     let (id, folder) = (record.id, record.folder.clone());
-    let is_new = job.is_new;
+    let is_new = job.before.is_none();
     let answer = match detach(config, job, record) {
         Ok(from_supervisor) => from_supervisor.receive::<Result<(), TryError>>(),
         Err(error) => {
@@ -148,10 +151,10 @@ impl Supervisor<'_> {
         self.publish_in_lock_folder();
         let first = self.try_once();
         let refusal = self.to_submitter.take().map(|submitter| (submitter, self.refusal(&first)));
-        if refusal.is_some() && self.job.is_new {
-            self.record.delete();
-        } else if !self.record.is_draft() {
-            self.go_on_until_it_stops(first, refusal.is_some());
+        if refusal.is_some() {
+            self.record.take_back(self.job.before);
+        } else {
+            self.go_on_until_it_stops(first);
             older::write_result_for_0_2(&History::new(self.config), self.record.id, &self.record.progress);
         }
 
@@ -175,11 +178,11 @@ impl Supervisor<'_> {
     }
 
     /// Makes further tries as the verdicts say, and records how the job stopped.
-    fn go_on_until_it_stops(&mut self, mut report: TryReport, is_refused: bool) {
+    fn go_on_until_it_stops(&mut self, mut report: TryReport) {
         let mut retry_pause = GrowingPause::up_to(LONGEST_RETRY_PAUSE);
         let mut holdup = None;
         loop {
-            let retries_left = if is_refused { 0 } else { self.record.progress.retries_left };
+            let retries_left = self.record.progress.retries_left;
             let pause = match report.verdict(self.job.spec.preemptible, retries_left) {
                 TryVerdict::Stop { state, status, reason } => {
                     return self.save_stop(state, status, reason, report.is_cancelled_by_owner());
@@ -225,7 +228,7 @@ impl Supervisor<'_> {
         self.events.retain(|event| *event == JobEvent::CancelledByRoot);
         loop {
             let report = self.report_so_far();
-            if report.is_stopping || report.is_cancelled {
+            if report.is_stopping || report.is_cancelled || report.events.contains(&ENDED_WITH_OUTER_JOB) {
                 return report;
             }
             if Instant::now() >= until {
@@ -249,8 +252,8 @@ impl Supervisor<'_> {
         }
     }
 
-    /// Records that the command is about to start.
-    pub fn save_start(&mut self, pid: i32, gpus: String, has_lost_folder: bool) -> Result<()> {
+    /// Records that the command is about to start. Returns the progress from before.
+    pub fn save_start(&mut self, pid: i32, gpus: String, has_lost_folder: bool) -> Result<JobProgress> {
         let before = self.record.progress.clone();
         let lost_folder = || format!("its folder {} has been deleted", text::show_path(self.job.spec.folder.as_path()));
         self.record.progress = JobProgress {
@@ -262,7 +265,8 @@ impl Supervisor<'_> {
             command: Some(CommandProcess::of(ProcessId::of(pid).unwrap_or(ProcessId { started: u64::MAX, pid }))),
             ..before.clone()
         };
-        self.record.save().inspect_err(|_| self.record.progress = before)
+        self.record.save().inspect_err(|_| self.record.progress = before.clone())?;
+        Ok(before)
     }
 
     fn save_back_in_queue(&mut self, why: String, retries_left: u32) {
@@ -274,8 +278,8 @@ impl Supervisor<'_> {
 
     fn save_stop(&mut self, state: JobState, status: Option<u8>, reason: Option<String>, is_known_to_owner: bool) {
         let progress = &mut self.record.progress;
-        // A command that fails by itself may have a reason from its start.
-        let reason = reason.or(progress.reason.take().filter(|_| state == JobState::Failed));
+        // A command that ends by itself may have a reason from its start.
+        let reason = reason.or(progress.reason.take());
         if let (JobState::Paused | JobState::Interrupted, Some(reason)) = (state, &reason) {
             text::say(&format!("job {} is {state}: {reason}", self.record.id));
         }
@@ -314,7 +318,7 @@ impl Supervisor<'_> {
         self.events.extend(events);
         while let Some(signal) = self.signals.caught() {
             if signal == OUTER_JOB_ENDS {
-                self.events.push(JobEvent::Ended(Cause::Cancelled { by: None }));
+                self.events.push(ENDED_WITH_OUTER_JOB);
             } else {
                 self.is_stopping = true;
             }

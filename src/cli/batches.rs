@@ -54,8 +54,10 @@ pub struct JobsArgs {
     #[arg(long)]
     pub json: bool,
 
-    /// Delete the records of your ended jobs, but not their logs
-    #[arg(long, conflicts_with_all = ["ids", "failed", "format", "json"])]
+    /// Delete the records of your ended jobs, or of those named, but not their logs
+    ///
+    /// It keeps those that resume would queue.
+    #[arg(long, conflicts_with_all = ["failed", "format", "json"])]
     pub clear: bool,
 }
 
@@ -87,6 +89,10 @@ pub struct RerunArgs {
     /// All your jobs that jobs --failed lists
     #[arg(long, conflicts_with = "ids")]
     pub failed: bool,
+
+    /// Append the output to this file from now on; %j is the id, and %% is %
+    #[arg(long, value_name = "FILE", value_hint = ValueHint::FilePath)]
+    pub log: Option<PathBuf>,
 
     // These are only checked here. They reach the job through `typed`.
     /// Queue a command that fails again, up to this many times

@@ -95,6 +95,7 @@ pub enum Command {
     ///
     /// Each runs under its old id, with the command, directory and environment that it was submitted with, and appends
     /// to its log. An option given here replaces the recorded one.
+    #[command(mut_args = |arg| if arg.get_action().takes_values() { arg.hide_default_value(true) } else { arg })]
     Rerun(RerunArgs),
     /// Queue what a reboot or a kill has stopped, and print the ids
     ///

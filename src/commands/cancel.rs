@@ -1,5 +1,6 @@
 //! `gpulock cancel`: takes waiters out of the queue, and tells keepers to end running jobs.
 
+use std::cell::LazyCell;
 use std::collections::BTreeSet;
 use std::time::Instant;
 
@@ -8,7 +9,7 @@ use anyhow::{Result, bail, ensure};
 use super::shared::ending::{self, KEEPER_TIMEOUT};
 use super::shared::job_names::KnownJobs;
 use super::shared::live_jobs::{self, LiveJob, LiveState};
-use crate::cli::CancelArgs;
+use crate::cli::{CancelArgs, TypedJob};
 use crate::config::Config;
 use crate::job::JobTracker;
 use crate::keeper::{self, GRACE};
@@ -45,6 +46,7 @@ fn choose(config: &Config, ledger: &Ledger, args: &CancelArgs) -> Result<Vec<Liv
     let (unfinished, recorded) =
         read_records().inspect_err(|error| text::say(&format!("{error:#}"))).unwrap_or_default();
     let mut all = live_jobs::list_for(ledger, &unfinished, &args.jobs)?;
+    all.extend(paused_jobs_of_others(config, &all, &args.jobs));
     let known = KnownJobs { live: &all, usable: &[], unusable: &recorded };
     let mut named = BTreeSet::new();
     for typed in &args.jobs {
@@ -61,17 +63,23 @@ fn choose(config: &Config, ledger: &Ledger, args: &CancelArgs) -> Result<Vec<Liv
     Ok(all)
 }
 
+/// For root: the jobs with these whole ids that only their owners' records show.
+///
+/// The records themselves are left out. Root must not write them, nor signal the processes that they name.
+fn paused_jobs_of_others(config: &Config, known: &[LiveJob], names: &[TypedJob]) -> Vec<LiveJob> {
+    let others = LazyCell::new(|| Records::of_others(config));
+    let ids = names.iter().filter_map(|name| name.whole_id()).filter(|id| known.iter().all(|job| job.key.id != *id));
+    let records = ids.flat_map(|id| others.iter().filter_map(move |records| records.get(id).ok().flatten()));
+    records.filter(Record::is_resumable).map(|record| LiveJob::bare(record.key(), LiveState::Submitted)).collect()
+}
+
 /// With `spare_running`, a job that has started since it was chosen runs on, but is not tried again.
 fn cancel_jobs(config: &Config, ledger: &Ledger, jobs: &[LiveJob], spare_running: bool) -> Result<()> {
     let cause = Cause::Cancelled { by: Some(sys::uid()) };
     cancel_in_records(jobs, cause, Record::is_resumable)?;
     // A job publishes each step, and then looks whether it is cancelled. We mark it cancelled, and then look for its
     // next step. So at least one side sees the other.
-    for job in jobs {
-        if let Some(supervisor) = supervisor_of(ledger, job)? {
-            supervisor.cancel()?;
-        }
-    }
+    ending::mark_cancelled(config, ledger, &jobs.iter().map(|job| job.key).collect::<Vec<_>>())?;
     let keys: BTreeSet<_> = jobs.iter().map(|job| job.key).collect();
     cancel_tickets(ledger, &keys, cause)?;
     let running: Vec<_> = ledger.holders()?.iter().map(Holder::key).filter(|job| keys.contains(job)).collect();
@@ -93,7 +101,9 @@ fn cancel_jobs(config: &Config, ledger: &Ledger, jobs: &[LiveJob], spare_running
         );
     }
     // These had lost their supervisor, which would have recorded that.
-    cancel_in_records(jobs, cause, |record| matches!(record.progress.state, JobState::Paused | JobState::Interrupted))
+    cancel_in_records(jobs, cause, |record| {
+        record.is_inferred || matches!(record.progress.state, JobState::Paused | JobState::Interrupted)
+    })
 }
 
 fn runs_by_its_record(job: &LiveJob) -> bool {
@@ -109,7 +119,7 @@ fn supervisor_of(ledger: &Ledger, job: &LiveJob) -> Result<Option<SupervisorLine
     }
 }
 
-/// Ends a job that uses no GPU, or is between two tries. It has no keeper, so that is its supervisor's task, or ours.
+/// Ends a job that has no claim, and so no keeper to tell. That is its supervisor's task, or else ours.
 fn end_without_gpus(ledger: &Ledger, job: &LiveJob, cause: Cause) -> Result<()> {
     if let Some(supervisor) = supervisor_of(ledger, job)? {
         supervisor.tell(JobEvent::Ended(cause));

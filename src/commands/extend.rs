@@ -77,7 +77,7 @@ fn extend_job(config: &Config, ledger: &Ledger, job: &LiveJob, more: Duration, t
     let id = job.key.id;
     ensure!(
         job.state == LiveState::Running,
-        "job {id} has no GPU now, so no limit is running\nExtend it once it has started."
+        "job {id} has no GPU now, and only a limit on GPUs can be extended\nIf it waits, extend it once it has started."
     );
     let extension = ledger.begin_extension(&read_reservation(ledger, job.key)?.holder, Instant::now() + timeout)?;
     let (reservation, limit) = current_limit(ledger, job.key)?;

@@ -1,13 +1,14 @@
 //! `gpulock jobs`: lists the user's submitted jobs, or deletes the records of those that have ended.
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use jiff::Timestamp;
 use jiff::tz::TimeZone;
 
 use super::shared::job_names;
+use crate::batch::again;
 use crate::cli::{JobsArgs, JobsFormat};
 use crate::config::Config;
-use crate::ledger::Ledger;
+use crate::ledger::{IdPrefix, Ledger};
 use crate::record::{Record, Records};
 use crate::report::{Screen, jobs};
 use crate::text;
@@ -15,11 +16,11 @@ use crate::text;
 pub fn jobs(config: &Config, args: &JobsArgs) -> Result<()> {
     let records = Records::open(config)?;
     if args.clear {
-        return clear(config, &records);
+        return clear(config, &records, &args.ids);
     }
     let mut found =
         if args.ids.is_empty() { list(config, &records)? } else { job_names::find_records(&records, &args.ids)? };
-    let hint = jobs::resume_hint(&found);
+    let hint = jobs::resume_hint(&found.iter().filter(|job| again::can_be_resumed(job)).cloned().collect::<Vec<_>>());
     if args.failed {
         found.retain(|job| job.progress.state.has_failed());
     }
@@ -53,15 +54,22 @@ fn list(config: &Config, records: &Records) -> Result<Vec<Record>> {
     for problem in &listing.problems {
         text::say(&problem.message);
     }
-    if listing.records.is_empty() && listing.elsewhere > 0 && !config.flags.quiet {
-        let count = text::count(listing.elsewhere, "job");
-        text::say(&format!("{count} of yours had another pool of GPUs\nGive the same --simulate or --dir as then."));
+    if let Some(hint) = listing.all_elsewhere_hint().or(listing.paused_elsewhere_hint()).filter(|_| !config.flags.quiet)
+    {
+        text::say(&hint);
     }
     Ok(listing.records)
 }
 
-fn clear(config: &Config, records: &Records) -> Result<()> {
-    let count = records.clear(&Ledger::open(config.lock_folder())?)?;
+fn clear(config: &Config, records: &Records, named: &[IdPrefix]) -> Result<()> {
+    let known = records.ids()?;
+    let find = |prefix: &IdPrefix| prefix.find(known.iter().copied())?.ok_or_else(|| job_names::no_such_id(*prefix));
+    let ids = named.iter().map(find).collect::<Result<Vec<_>>>()?;
+    let count = records.clear(&Ledger::open(config.lock_folder())?, &ids)?;
+    if let Some(id) = records.ids()?.into_iter().find(|id| ids.contains(id)) {
+        records.get(id)?;
+        bail!("job {id} is kept, as it waits, runs or can be resumed\nFirst: gpulock cancel {id}");
+    }
     if !config.flags.quiet {
         text::say(&format!("deleted {}; the logs stay", text::count(count, "record")));
     }

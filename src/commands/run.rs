@@ -110,7 +110,7 @@ fn without_gpus(id: Id, request: &Request, myself: &Process, submitted: Option<S
 }
 
 /// Fails as exec would if the program is missing, so that a typo is not found out after hours in the queue.
-fn check_program(program: &OsStr) -> Result<()> {
+pub(super) fn check_program(program: &OsStr) -> Result<()> {
     find_program(program).map_err(|errno| cannot_run(program, errno))
 }
 

@@ -2,12 +2,15 @@
 
 use std::ffi::OsString;
 use std::fs::{self, File};
+use std::io;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow};
 use jiff::Timestamp;
+use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::sys::stat::{Mode, umask};
 
 use super::shared::{launchers, services};
@@ -42,7 +45,7 @@ fn submit_new(flags: Flags, args: &SubmitArgs) -> Result<()> {
     let spec = new_spec(&config, &ledger, args)?;
     let id = spec.id;
     let mut place = PathBuf::new();
-    start(&config, args, &spec, true, || {
+    start(&config, args, &spec, None, || {
         let record = records.draft(&config, &spec, &present_environment(), &JobProgress::waiting(0, args.retries))?;
         place = record.folder.path.parent().unwrap_or(Path::new("/")).to_owned();
         ledger.note_place_of_records(&place);
@@ -78,6 +81,10 @@ fn submit_again(flags: Flags, args: &SubmitArgs, path: &Path, how: Again) -> Res
     let record = read_record(path)?;
     let id = record.spec.id;
     again::check_is_over(&record)?;
+    if how == Again::Resume && !record.is_resumable() {
+        // It has been cancelled since `resume` chose it.
+        return Ok(());
+    }
     if let Err(error) = start_again(flags, args, &record, how) {
         // At a boot nobody reads our messages, so the record must say why the job is still paused.
         if let Some(record) = record.read_again().ok().filter(|record| record.progress.state == JobState::Paused) {
@@ -99,11 +106,17 @@ fn read_record(path: &Path) -> Result<Record> {
 }
 
 fn start_again(flags: Flags, args: &SubmitArgs, record: &Record, how: Again) -> Result<()> {
-    let folder = record.spec.folder.as_path();
-    let shown = text::show_path(folder);
-    ensure!(folder.try_exists().unwrap_or(true), "its folder {shown} has been deleted\nPut the folder back first.");
-    std::env::set_current_dir(folder).map_err(|error| anyhow!("cannot enter its folder {shown}: {error}"))?;
-    umask(Mode::from_bits_truncate(record.spec.umask));
+    let mut spec = record.spec.clone();
+    if let Some(log) = &args.log {
+        spec.owners.extend(owners_of(log));
+        spec.log = log.clone().into();
+    }
+    again::check_paths(&spec)?;
+    let folder = spec.folder.as_path();
+    std::env::set_current_dir(folder)
+        .map_err(|error| anyhow!("cannot enter its folder {}: {error}\nMend that first.", text::show_path(folder)))?;
+    umask(Mode::from_bits_truncate(spec.umask));
+    run::check_program(args.run.command.first().context("no command was given")?)?;
     let config = Config::load(flags)?;
     let ledger = Ledger::create(config.lock_folder())?;
     if let Some(place) = record.folder.path.parent() {
@@ -115,11 +128,17 @@ fn start_again(flags: Flags, args: &SubmitArgs, record: &Record, how: Again) -> 
         note: request.note,
         preemptible: request.is_preemptible,
         pool: PoolPlace::of(&config),
-        ..record.spec.clone()
+        ..spec
     };
     let progress = how.progress(&record.progress, args.retries, &spec);
-    start(&config, args, &spec, false, || {
-        OwnRecord::draft(record.folder.clone(), &spec, &present_environment(), progress)
+    if record.is_inferred {
+        // The draft replaces the lifeline, and with it the mark of a cancel.
+        record.change(|_| ())?;
+    }
+    start(&config, args, &spec, Some(&record.progress), || {
+        OwnRecord::draft(record.folder.clone(), &spec, &present_environment(), progress).map_err(|error| {
+            if sys::is_shortage(&error) { anyhow!("{error:#}\nFree some space there.") } else { error }
+        })
     })
 }
 
@@ -128,18 +147,22 @@ fn start(
     config: &Config,
     args: &SubmitArgs,
     spec: &JobSpec,
-    is_new: bool,
+    before: Option<&JobProgress>,
     draft: impl FnOnce() -> Result<OwnRecord>,
 ) -> Result<()> {
-    let path = spec.log.as_path();
+    // The full path may lead through a folder that is closed to us, as after `sudo -u`.
+    let path = &if before.is_none() { log_as_typed(args, spec.id) } else { spec.log.as_path().to_owned() };
     let is_new_log = path.symlink_metadata().is_err();
-    let log = File::options().append(true).create(true).open(path).map_err(|error| {
-        let remedy = if is_new { "Name another with --log, or --log /dev/null for none." } else { "Mend that first." };
-        anyhow!("cannot open the log {}: {error}\n{remedy}", text::show_path(path))
+    let log = open_log(path, before.is_none()).map_err(|error| {
+        let option = if before.is_none() { "--log" } else { "`gpulock rerun --log`" };
+        anyhow!(
+            "cannot open the log {}: {error}\nName another with {option}, or /dev/null for none.",
+            text::show_path(path)
+        )
     })?;
     let job = BatchJob {
         spec,
-        is_new,
+        before,
         wants_no_gpu: Request::from(&args.run.request).wants_no_gpu(),
         log,
         launch: &|submitted| run::launch(config.flags.clone(), &args.run, Some(submitted)),
@@ -151,12 +174,28 @@ fn start(
     started
 }
 
+/// A FIFO does not open until it has a reader. `resume` must not wait for that, as it would hold up the other jobs.
+fn open_log(path: &Path, may_wait: bool) -> io::Result<File> {
+    let flags = if may_wait { OFlag::empty() } else { OFlag::O_NONBLOCK };
+    let log = File::options().append(true).create(true).custom_flags(flags.bits()).open(path)?;
+    fcntl(&log, FcntlArg::F_SETFL(OFlag::O_APPEND))?;
+    Ok(log)
+}
+
+fn log_as_typed(args: &SubmitArgs, id: Id) -> PathBuf {
+    args.log.as_deref().map_or_else(|| format!("gpulock-{id}.log").into(), |log| with_id(log, id))
+}
+
+fn owners_of(path: &Path) -> impl Iterator<Item = u32> {
+    record::owners_along(path).into_iter().map(|(_, owner)| owner)
+}
+
 fn new_spec(config: &Config, ledger: &Ledger, args: &SubmitArgs) -> Result<JobSpec> {
     let id = Id::new()?;
     let request = Request::from(&args.run.request);
     let folder = std::env::current_dir()
         .map_err(|error| anyhow!("cannot find this folder: {error}\nIt may have been deleted. Change to another."))?;
-    let log = args.log.as_deref().map_or_else(|| format!("gpulock-{id}.log").into(), |log| with_id(log, id));
+    let log = folder.join(log_as_typed(args, id));
     let mask = umask(Mode::empty());
     umask(mask);
     let within = environment::inherited_ids();
@@ -169,13 +208,15 @@ fn new_spec(config: &Config, ledger: &Ledger, args: &SubmitArgs) -> Result<JobSp
         options: recorded_options(&config.flags, args),
         note: request.note,
         preemptible: request.is_preemptible,
-        log: folder.join(log).into(),
+        owners: owners_of(&folder).chain(owners_of(&log)).collect(),
+        log: log.into(),
         folder: folder.into(),
         umask: mask.bits(),
         pool: PoolPlace::of(config),
         parent: within.iter().copied().find(has_gpus),
         within,
         scheduler_job: record::scheduler_job(),
+        container: record::container(),
         after: Vec::new(),
         after_any: Vec::new(),
     })
@@ -194,7 +235,7 @@ fn present_environment() -> JobEnvironment {
 }
 
 /// Replaces `%j` in a path with the id, and `%%` with `%`.
-fn with_id(path: &Path, id: Id) -> PathBuf {
+pub(super) fn with_id(path: &Path, id: Id) -> PathBuf {
     let mut rest = path.as_os_str().as_bytes();
     let mut out = Vec::new();
     loop {

@@ -2,18 +2,18 @@
 
 mod find;
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::time::Instant;
 
 use anyhow::{Result, bail};
 
-use crate::batch::older;
+use crate::batch::{again, older};
 use crate::cli::WaitArgs;
 use crate::config::Config;
 use crate::exit::{self, Stop};
 use crate::history::History;
 use crate::ledger::{JobKey, Ledger};
-use crate::record::{JobState, Record, RecordProblem, Records};
+use crate::record::{JobProgress, JobState, Record, RecordProblem, Records};
 use crate::{sys, text};
 
 /// How many failed jobs get a message of their own.
@@ -32,6 +32,14 @@ impl Awaited {
             Awaited::Recorded(record) => record.key(),
             Awaited::Older(job) => *job,
         }
+    }
+
+    fn is_active(&self) -> bool {
+        matches!(self, Awaited::Recorded(record) if record.progress.state.is_active())
+    }
+
+    fn progress(&self) -> Option<&JobProgress> {
+        if let Awaited::Recorded(record) = self { Some(&record.progress) } else { None }
     }
 }
 
@@ -62,7 +70,8 @@ pub fn wait(config: &Config, args: &WaitArgs) -> Result<u8> {
         report(&failures, &jobs);
     }
     mark_as_reported(&jobs);
-    Ok(failures.first().map_or(exit::OK, |failure| failure.status))
+    // With `--conflict-exit-code 0`, a job fails with status 0.
+    Ok(failures.iter().map(|failure| failure.status).find(|status| *status != exit::OK).unwrap_or(exit::OK))
 }
 
 impl Waiting<'_> {
@@ -72,17 +81,16 @@ impl Waiting<'_> {
     }
 
     fn for_mine(&self) -> Result<(Vec<Awaited>, Vec<RecordProblem>)> {
-        let mut seen = HashSet::new();
         let mut stopped: Vec<Awaited> = Vec::new();
         // Look again each time, because a job may submit more.
         loop {
             let (mut jobs, problems) = find::mine(&self.ledger, &Records::open(self.config)?)?;
-            let is_active = |job: &Awaited| matches!(job, Awaited::Recorded(it) if it.progress.state.is_active());
-            jobs.retain(|job| seen.insert(job.key()) || is_active(job));
+            let seen: HashMap<_, _> = stopped.iter().map(|job| (job.key(), job.progress())).collect();
+            jobs.retain(|job| job.is_active() || seen.get(&job.key()) != Some(&job.progress()));
             if jobs.is_empty() {
                 return Ok((stopped, problems));
             }
-            // A job that is active again has been rerun or resumed. Only its last end counts.
+            // A job that has changed was rerun or resumed. Only its last end counts.
             let again: HashSet<_> = jobs.iter().map(Awaited::key).collect();
             stopped.retain(|job| !again.contains(&job.key()));
             for job in jobs {
@@ -130,17 +138,18 @@ impl Waiting<'_> {
 
 fn failure_of(record: &Record) -> Option<Failure> {
     let progress = &record.progress;
-    let status = Some(progress.status_for_wait()).filter(|status| *status != exit::OK)?;
-    let what = match progress.state {
-        JobState::Failed => format!("failed with status {status}"),
-        JobState::TimeLimit => "was ended at its time limit".to_owned(),
-        JobState::Paused => "is paused".to_owned(),
-        state => format!("was {state}"),
+    let status = progress.status_for_wait();
+    let why = progress.reason.as_ref().map(|reason| format!(" ({reason})")).unwrap_or_default();
+    let what = match (progress.state, &progress.reason) {
+        (JobState::Ok, _) => return None,
+        (JobState::Failed, _) => format!("failed with status {}{why}", exit::describe(status)),
+        (JobState::TimeLimit, _) => "was ended at its time limit".to_owned(),
+        (JobState::Paused, _) => format!("is paused{why}"),
+        (JobState::Cancelled, Some(reason)) if reason.starts_with("cancelled") => format!("was {reason}"),
+        (state, _) => format!("was {state}{why}"),
     };
-    let reason = progress.reason.as_ref().filter(|_| progress.state != JobState::TimeLimit);
-    let why = reason.map(|reason| format!(" ({reason})")).unwrap_or_default();
     let log = text::escape(&record.spec.log.to_text());
-    Some(Failure { status, message: format!("job {} {what}{why}\nIts log is {log}", record.spec.id) })
+    Some(Failure { status, message: format!("job {} {what}\nIts log is {log}", record.spec.id) })
 }
 
 fn failure_of_older(job: JobKey, status: Option<u8>) -> Option<Failure> {
@@ -164,7 +173,7 @@ fn report(failures: &[Failure], jobs: &[Awaited]) {
     if failures.len() > MAX_NAMED {
         text::say(&format!("{} more did not succeed; see `gpulock jobs`", failures.len() - MAX_NAMED));
     }
-    let resumable = records_in(jobs).filter(|record| record.is_resumable()).count();
+    let resumable = records_in(jobs).filter(|record| again::can_be_resumed(record)).count();
     if resumable > 0 {
         text::say(&format!("`gpulock resume` queues {} again", text::count(resumable, "job")));
     }

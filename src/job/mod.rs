@@ -48,6 +48,8 @@ pub struct JobProcesses {
     /// When a run began. The children that its process had before then are not part of the job.
     since: Moment,
     lifeline: Option<FileId>,
+    /// Whether a process is in the job if it carries the id. False once a later try can have that id.
+    goes_by_id: bool,
     /// Whether the command's descendants can be found. False if the label is damaged or from another container.
     is_traceable: bool,
     has_container_client: OnceCell<bool>,
@@ -73,6 +75,7 @@ impl JobProcesses {
             known: left_behind.map(|process| process.id).chain(command).collect(),
             since: Moment::at(since),
             lifeline: lifeline.map(|metadata| procfs::file_id(&metadata)),
+            goes_by_id: true,
             is_traceable: label.is_some(),
             has_container_client: OnceCell::new(),
         }
@@ -118,6 +121,7 @@ impl JobProcesses {
             known: HashSet::from([command]),
             since: Moment::at(command.started),
             lifeline: None,
+            goes_by_id: true,
             is_traceable: true,
             has_container_client: OnceCell::new(),
         }
@@ -171,8 +175,20 @@ impl JobProcesses {
 
     fn carries_id_or_lifeline(&self, process: &ProcessInfo) -> bool {
         let is_owners = process.owner() == Some(self.owner);
-        let has_id = || process.job_ids().is_some_and(|ids| ids.contains(&self.id));
-        ((is_owners || process.is_in_container()) && has_id()) || (is_owners && self.holds_lifeline(process))
+        ((is_owners || process.is_in_container()) && self.is_carried_by(process))
+            || (is_owners && self.holds_lifeline(process))
+    }
+
+    fn is_carried_by(&self, process: &ProcessInfo) -> bool {
+        self.goes_by_id && process.job_ids().is_some_and(|ids| ids.contains(&self.id))
+    }
+
+    /// Whether the process is the supervisor of a job that this job has submitted.
+    pub fn has_submitted(&self, process: &ProcessInfo) -> bool {
+        process.stat.name == "gpulock-submit"
+            && !self.since.is_after(process.id)
+            && process.owner() == Some(self.owner)
+            && self.is_carried_by(process)
     }
 
     /// The job's live processes among these pids, oldest first.

@@ -31,6 +31,7 @@ impl JobTracker {
             known: command.into_iter().collect(),
             since: if kind == Kind::Run { start } else { Moment::at(0) },
             lifeline,
+            goes_by_id: true,
             is_traceable: true,
             has_container_client: OnceCell::new(),
         };
@@ -55,6 +56,12 @@ impl JobTracker {
     /// Call this once no process has the job's lifeline. Later searches then need not read any descriptors.
     pub fn forget_lifeline(&mut self) {
         self.job.lifeline = None;
+    }
+
+    /// From now on, the job is only the processes that it has now, and their descendants.
+    pub fn forget_id(&mut self) {
+        self.processes();
+        self.job.goes_by_id = false;
     }
 
     /// Remembers the job's new processes, which may later lose their parents and their variables.

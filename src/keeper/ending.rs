@@ -17,7 +17,7 @@ use crate::{sys, text};
 /// The time from SIGTERM to SIGKILL.
 pub const GRACE: Duration = Duration::from_secs(30);
 
-/// Tells a supervisor that its try is about to be ended with the job that submitted it.
+/// Tells a supervisor that its job is about to be ended with the job that submitted it.
 pub const OUTER_JOB_ENDS: Signal = Signal::SIGUSR1;
 
 /// A forced end that is in progress.
@@ -167,17 +167,17 @@ impl Ending {
     }
 }
 
-/// Warns the supervisors of the jobs that this job has submitted, where a try of theirs is among these processes.
+/// Warns the supervisors of the jobs that this job has submitted, where no keeper will.
 ///
-/// Such a try has no keeper to tell its supervisor: it still waits, or uses no GPU.
-fn warn_supervisors(job: &JobProcesses, table: &ProcessTable, processes: &[&ProcessId]) {
-    for parent in processes.iter().filter_map(|process| table.ancestry(process.pid).nth(1)) {
-        if parent.stat.name == "gpulock-submit"
-            && parent.job_ids().is_some_and(|ids| ids.contains(&job.id))
-            && let Some(supervisor) = parent.id.open()
-        {
-            supervisor.signal(OUTER_JOB_ENDS);
-        }
+/// Such a job is between two tries, or its try is among the `due` processes because it still waits or uses no GPU.
+fn warn_supervisors(job: &JobProcesses, table: &ProcessTable, due: &[&ProcessId]) {
+    let due: BTreeSet<_> = due.iter().map(|process| process.pid).collect();
+    let all: Vec<_> = procfs::pids().into_iter().filter_map(|pid| table.get(pid)).collect();
+    let others = all.iter().filter(|process| !process.stat.ended && !due.contains(&process.id.pid));
+    let parents_of_others: BTreeSet<_> = others.map(|process| process.stat.parent).collect();
+    let supervisors = all.iter().filter(|it| job.has_submitted(it) && !parents_of_others.contains(&it.id.pid));
+    for supervisor in supervisors.filter_map(|process| process.id.open()) {
+        supervisor.signal(OUTER_JOB_ENDS);
     }
 }
 

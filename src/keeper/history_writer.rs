@@ -6,11 +6,21 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
 
 use crate::config::Config;
 use crate::history::{History, HistoryEntry, Outcome};
 use crate::reserve::Grant;
 use crate::sys::channel::Channel;
+
+/// What a submitted job's supervisor tells the keeper when the command has ended.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct CommandEnd {
+    /// Before Linux 6.15, only a command's parent can learn this from the kernel.
+    pub status: u8,
+    /// The host is shutting down, so the status is no success and no failure.
+    pub is_interrupted: bool,
+}
 
 /// A message from the keeper to the thread that writes.
 enum HistoryUpdate {
@@ -41,9 +51,11 @@ impl HistoryWriter {
                         }
                     }
                     HistoryUpdate::Ended { time, outcome, status } => {
-                        let status = status.or_else(|| read_status_from(parent.as_deref()?));
+                        let seen = parent.as_deref().and_then(read_end_from);
+                        let status = status.or(seen.map(|seen| seen.status));
+                        let is_interrupted = seen.is_some_and(|seen| seen.is_interrupted);
                         entry.ended = Some(time);
-                        entry.outcome = outcome.or(status.map(Outcome::of_status));
+                        entry.outcome = outcome.or(status.filter(|_| !is_interrupted).map(Outcome::of_status));
                         entry.exit_status = status;
                         return history.end(&entry);
                     }
@@ -71,10 +83,7 @@ impl HistoryWriter {
     }
 }
 
-/// Reads the command's exit status from its parent, which is the supervisor of a submitted job.
-///
-/// Before Linux 6.15, only a command's parent can learn that status from the kernel.
-fn read_status_from(parent: &Channel) -> Option<u8> {
+fn read_end_from(parent: &Channel) -> Option<CommandEnd> {
     parent.receive_by(Instant::now() + Duration::from_secs(10))
 }
 

@@ -17,6 +17,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 
 pub use ending::{GRACE, OUTER_JOB_ENDS, who_must_end};
+pub use history_writer::CommandEnd;
 pub use stand_in::StandIn;
 
 use crate::config::Config;
@@ -70,15 +71,22 @@ pub fn start(config: &Config, mut grant: Grant, process: &Process, idle_limit: O
 }
 
 /// Starts a keeper for a job that has no GPU. This keeper only enforces the time limit.
+///
+/// A submitted job's next try has the same id. So it must not start until the keeper has closed `to_supervisor`.
 pub fn start_without_gpus(id: Id, process: &Process, limit: Duration, to_supervisor: Option<&Channel>) -> Result<()> {
     let deadline = Instant::now() + limit;
     let mut tracker = JobTracker::new(id, Kind::Run, ProcessId::of(process.pid), None);
     let keep = fork::KeptFds::of(process.fd().into_iter().chain(to_supervisor.map(AsFd::as_fd)));
     fork::detach(NAME, keep, || {
-        if job_ends_by(&mut tracker, process, deadline) {
-            return;
-        }
-        if let Some(supervisor) = to_supervisor.filter(|_| !process.is_exiting()) {
+        if process.ends_by(Some(deadline)) {
+            if let Some(supervisor) = to_supervisor {
+                tracker.forget_id();
+                supervisor.close();
+            }
+            if leftovers_end_by(&mut tracker, deadline) {
+                return;
+            }
+        } else if let Some(supervisor) = to_supervisor.filter(|_| !process.is_exiting()) {
             supervisor.send(&JobEvent::Ended(Cause::TimeLimit));
         }
         end_without_gpus(&mut tracker, Some(process), Cause::TimeLimit);
@@ -86,11 +94,8 @@ pub fn start_without_gpus(id: Id, process: &Process, limit: Duration, to_supervi
     Ok(())
 }
 
-/// Waits for the command, and then for the job's other processes. Returns false if the deadline comes first.
-fn job_ends_by(tracker: &mut JobTracker, command: &Process, deadline: Instant) -> bool {
-    if !command.ends_by(Some(deadline)) {
-        return false;
-    }
+/// Waits for the processes that a command has left. Returns false if the deadline comes first.
+fn leftovers_end_by(tracker: &mut JobTracker, deadline: Instant) -> bool {
     while let Some(oldest) = tracker.processes().first() {
         if oldest.open().is_some_and(|oldest| !oldest.ends_by(Some(deadline))) {
             return false;

@@ -8,14 +8,21 @@ use std::path::{Path, PathBuf};
 use nix::fcntl::readlinkat;
 use nix::unistd::symlinkat;
 
-use super::{Ledger, fingerprint, names};
+use super::{Id, Ledger, fingerprint, names};
 use crate::sys;
 
 impl Ledger {
     /// Notes that we keep records in this place. A failure is ignored.
     pub fn note_place_of_records(&self, place: &Path) {
         let name = format!("{}{:016x}", names::records_link(Some(sys::uid())), fingerprint(&place.as_os_str()));
-        let _ = self.format.fd().and_then(|folder| symlinkat(place, folder, &*name));
+        let link = |name: &str| self.format.fd().and_then(|folder| symlinkat(place, folder, name));
+        let is_taken = link(&name).is_err() && self.format.stat(&name).is_ok_and(|stat| stat.st_uid != sys::uid());
+        if is_taken
+            && !self.places_of_records(Some(sys::uid())).iter().any(|known| known == place)
+            && let Ok(tag) = Id::new()
+        {
+            let _ = link(&format!("{name}.{tag}"));
+        }
     }
 
     /// The places that this user has noted, or any user. Only the user's own links count.

@@ -9,6 +9,7 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::time::Instant;
 
 use anyhow::Result;
+use nix::fcntl::OFlag;
 use serde::{Deserialize, Serialize};
 
 use super::folder::Folder;
@@ -97,6 +98,18 @@ impl Ledger {
 pub struct SupervisorLine(pub File);
 
 impl SupervisorLine {
+    /// Opens this user's lifeline, even if its supervisor has gone. It looks alive for as long as it is open.
+    pub fn even_if_dead(folder: &Folder, name: &str, owner: u32) -> Option<SupervisorLine> {
+        let file = folder.open(name, OFlag::O_RDWR).ok()?;
+        let stat = nix::sys::stat::fstat(&file).ok()?;
+        (is_fifo(&stat) && stat.st_uid == owner).then_some(SupervisorLine(file))
+    }
+
+    /// Whether the lifeline of this name, dead or alive, marks its job as cancelled.
+    pub fn is_cancelled(folder: &Folder, name: &str) -> bool {
+        folder.stat(name).is_ok_and(|stat| stat.st_mode & 0o7777 == CANCELLED)
+    }
+
     pub fn tell(&self, event: JobEvent) {
         lifeline::write_message(&self.0, &event);
     }

@@ -24,6 +24,7 @@ use nix::fcntl::OFlag;
 use super::file::{self, NewerFormat};
 use super::{JobEnvironment, JobProgress, JobSpec, JobState};
 use crate::ledger::{Folder, Id, JobKey, Probe, SupervisorLine};
+use crate::sys::procfs::{self, FileId};
 use crate::{sys, text};
 
 const LIVE: &str = "live";
@@ -32,6 +33,8 @@ pub(super) const LOCK: &str = "lock";
 pub struct RecordFolder {
     pub path: PathBuf,
     pub owner: u32,
+    /// The same through every path to the folder.
+    pub(super) identity: FileId,
     pub(super) files: Folder,
     pub(super) live: Folder,
 }
@@ -43,8 +46,8 @@ pub struct Record {
     /// This allows for a crash, so it may differ from what the file says.
     pub progress: JobProgress,
     pub folder: Rc<RecordFolder>,
-    /// The file still calls the job active, but nothing of it is left.
-    pub(super) has_crashed: bool,
+    /// The file says otherwise, because the job has crashed, or was cancelled while it had no supervisor.
+    pub is_inferred: bool,
     /// When the file was last written.
     pub(super) written: Timestamp,
 }
@@ -77,7 +80,7 @@ impl RecordFolder {
     }
 
     pub fn open(path: PathBuf, owner: u32) -> Result<RecordFolder> {
-        let open_private = |path: &Path| -> Result<Folder> {
+        let open_private = |path: &Path| -> Result<(Folder, FileId)> {
             let folder = Folder::existing(path.to_owned())?;
             let metadata = File::from(folder.fd()?.try_clone_to_owned()?).metadata()?;
             ensure!(metadata.uid() == owner, "it belongs to {}", sys::user_name(metadata.uid()));
@@ -85,15 +88,15 @@ impl RecordFolder {
                 is_private(&metadata, owner),
                 "other users can open it\nIf they have changed nothing, mend it with `chmod -R go=`."
             );
-            Ok(folder)
+            Ok((folder, procfs::file_id(&metadata)))
         };
-        let files = open_private(&path)?;
+        let (files, identity) = open_private(&path)?;
         if owner == sys::uid() && files.stat(LIVE).is_err() {
             nix::sys::stat::mkdirat(files.fd()?, LIVE, nix::sys::stat::Mode::S_IRWXU)
                 .or_else(|errno| if errno == Errno::EEXIST { Ok(()) } else { Err(errno) })?;
         }
-        let live = open_private(&path.join(LIVE))?;
-        Ok(RecordFolder { path, owner, files, live })
+        let (live, _) = open_private(&path.join(LIVE))?;
+        Ok(RecordFolder { path, owner, identity, files, live })
     }
 
     pub(super) fn ids(&self) -> Result<Vec<Id>> {
@@ -111,6 +114,12 @@ impl RecordFolder {
             Probe::Alive(lifeline, _) => Some(SupervisorLine(lifeline)),
             _ => None,
         })
+    }
+
+    /// Marks a job as cancelled, so that neither its supervisor nor `resume` starts it. This needs no lock, and does not
+    /// write the record, so root can do it too. Returns false if the job has no lifeline here that can be marked.
+    pub fn mark_cancelled(&self, id: Id) -> bool {
+        SupervisorLine::even_if_dead(&self.live, &id.to_string(), self.owner).is_some_and(|line| line.cancel().is_ok())
     }
 
     /// Opens a record's file. None if there is none.
@@ -136,15 +145,22 @@ impl RecordFolder {
         let (spec, _) = file::read_spec(&file, metadata.len())?;
         ensure!(spec.id == id, "it is that of job {}", spec.id);
         let written = Timestamp::try_from(metadata.modified()?)?;
-        Ok(Some(Record { spec, progress, folder: self.clone(), has_crashed: false, written }))
+        Ok(Some(Record { spec, progress, folder: self.clone(), is_inferred: false, written }))
     }
 
     /// Reads a record, and allows for a crash. None if there is none.
     pub fn read(self: &Rc<Self>, id: Id) -> Result<Option<Record>, RecordProblem> {
-        self.read_true_state(id).map_err(|error| self.problem(id, &error))
+        let record = self.read_after_crash(id).map_err(|error| self.problem(id, &error))?;
+        Ok(record.map(|mut record| {
+            if record.is_resumable() && SupervisorLine::is_cancelled(&self.live, &id.to_string()) {
+                record.progress = JobProgress { state: JobState::Cancelled, reason: None, ..record.progress };
+                record.is_inferred = true;
+            }
+            record
+        }))
     }
 
-    fn read_true_state(self: &Rc<Self>, id: Id) -> Result<Option<Record>> {
+    fn read_after_crash(self: &Rc<Self>, id: Id) -> Result<Option<Record>> {
         let mut stored = self.read_stored(id)?;
         while let Some(record) = stored.as_ref().filter(|record| record.progress.state.is_active())
             && !record.is_alive()?
@@ -154,7 +170,7 @@ impl RecordFolder {
             if again.as_ref().is_some_and(|again| again.progress == record.progress) {
                 return Ok(Some(Record {
                     progress: record.progress.after_crash(),
-                    has_crashed: true,
+                    is_inferred: true,
                     ..record.clone()
                 }));
             }
@@ -164,7 +180,11 @@ impl RecordFolder {
     }
 
     fn problem(&self, id: Id, error: &anyhow::Error) -> RecordProblem {
-        let remedy = if error.is::<NewerFormat>() { "Use that gpulock." } else { "`gpulock jobs --clear` deletes it." };
+        let remedy = if error.is::<NewerFormat>() {
+            "Use that gpulock.".to_owned()
+        } else {
+            format!("To delete it: gpulock jobs --clear {id}")
+        };
         let path = text::escape(&self.files.path_of(&id.to_string()).to_string_lossy());
         RecordProblem {
             message: format!("the record of job {id} is passed over: {error:#}\nIt is {path}. {remedy}"),
@@ -216,7 +236,8 @@ impl Record {
         }
     }
 
-    fn is_finished(&self) -> bool {
+    /// Whether the job has ended, and `resume` would not take it.
+    pub(super) fn is_finished(&self) -> bool {
         self.progress.state.has_ended() && !self.is_resumable()
     }
 

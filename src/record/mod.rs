@@ -17,6 +17,6 @@ mod tidy;
 
 pub use folder::{Record, RecordFolder, RecordProblem};
 pub use own::OwnRecord;
-pub use spec::{Bytes, JobEnvironment, JobSpec, PoolPlace, scheduler_job};
+pub use spec::{Bytes, JobEnvironment, JobSpec, PoolPlace, container, owners_along, scheduler_job};
 pub use state::{CommandProcess, JobProgress, JobState};
 pub use store::{FolderLocks, Listing, Records, is_record_folder, users_with_records};

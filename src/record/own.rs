@@ -56,6 +56,8 @@ impl OwnRecord {
     fn write(&mut self) -> io::Result<()> {
         file::write_progress(&self.file, &self.progress)?;
         if self.is_draft {
+            // `cancel` finds a paused job by its lifeline.
+            nix::unistd::fsync(self.folder.live.fd()?)?;
             self.folder.files.rename(&draft_name(self.id), &self.id.to_string())?;
             self.is_draft = false;
             nix::unistd::fsync(self.folder.files.fd()?)?;
@@ -63,13 +65,16 @@ impl OwnRecord {
         Ok(())
     }
 
-    pub fn is_draft(&self) -> bool {
-        self.is_draft
-    }
-
-    /// Deletes the record of a new job that was refused after all.
-    pub fn delete(&self) {
-        self.folder.files.remove(&self.id.to_string());
+    /// For a job that was refused after all: puts back the progress that it had, or deletes a new job's record.
+    pub fn take_back(&mut self, before: Option<&JobProgress>) {
+        match before {
+            None => self.folder.files.remove(&self.id.to_string()),
+            Some(_) if self.is_draft => {}
+            Some(before) => {
+                self.progress = before.clone();
+                let _ = self.save();
+            }
+        }
     }
 
     /// Ends the supervision. From now on, another process may start the job again.

@@ -37,8 +37,26 @@ pub struct Records {
 pub struct Listing {
     pub records: Vec<Record>,
     pub problems: Vec<RecordProblem>,
-    /// How many jobs of other pools were left out.
-    pub elsewhere: usize,
+    /// How many jobs of other pools were left out, and how many of those `resume` would take.
+    elsewhere: usize,
+    paused_elsewhere: usize,
+}
+
+impl Listing {
+    /// Says that `resume` would take jobs of another pool, if it would.
+    pub fn paused_elsewhere_hint(&self) -> Option<String> {
+        other_pool_hint(self.paused_elsewhere, "paused or interrupted job")
+    }
+
+    /// Says that all the user's jobs are of other pools, if they are.
+    pub fn all_elsewhere_hint(&self) -> Option<String> {
+        other_pool_hint(self.elsewhere, "job").filter(|_| self.records.is_empty())
+    }
+}
+
+fn other_pool_hint(count: usize, noun: &str) -> Option<String> {
+    let jobs = (count > 0).then(|| text::count(count, noun))?;
+    Some(format!("{jobs} of yours had another pool of GPUs\nGive the same --simulate or --dir as then."))
 }
 
 /// The locks of a user's folders of records, which last until this is dropped.
@@ -118,6 +136,8 @@ impl Records {
         let mut records = Records { folders: Vec::new(), problems: Vec::new(), pool: PoolPlace::of(config) };
         for (_, path) in find_folders(config, Some(user))? {
             match RecordFolder::open(path.clone(), user) {
+                // A place can be mounted twice.
+                Ok(folder) if records.folders.iter().any(|known| known.identity == folder.identity) => {}
                 Ok(folder) => records.folders.push(Rc::new(folder)),
                 Err(error) => {
                     let message = format!("the records in {} are passed over: {error:#}", text::show_path(&path));
@@ -126,6 +146,12 @@ impl Records {
             }
         }
         Ok(records)
+    }
+
+    /// The other users' records that we can read. Only root can read any.
+    pub fn of_others(config: &Config) -> Vec<Records> {
+        let users = if sys::uid() == 0 { users_with_records(config).unwrap_or_default() } else { BTreeSet::new() };
+        users.into_iter().filter(|user| *user != 0).filter_map(|user| Records::of_user(config, user).ok()).collect()
     }
 
     /// The ids of the jobs of every pool.
@@ -142,6 +168,12 @@ impl Records {
     pub fn get(&self, id: Id) -> Result<Option<Record>> {
         let found = self.folders.iter().find_map(|folder| folder.read(id).transpose());
         found.transpose().map_err(|problem| anyhow!(problem.message))
+    }
+
+    /// The error for a job that was not found. If a folder of ours cannot be used, that is the likely cause.
+    pub fn explain_missing(&self, error: anyhow::Error) -> anyhow::Error {
+        let problem = self.problems.iter().find(|problem| problem.may_hide_work);
+        problem.map_or(error, |problem| anyhow!(problem.message.clone()))
     }
 
     pub fn is_of_this_pool(&self, record: &Record) -> bool {
@@ -170,7 +202,10 @@ impl Records {
                 for id in ids_in(folder)?.into_iter().filter(|id| seen.insert(*id)) {
                     match folder.read(id) {
                         Ok(Some(record)) if self.is_of_this_pool(&record) => listing.records.push(record),
-                        Ok(Some(_)) => listing.elsewhere += 1,
+                        Ok(Some(record)) => {
+                            listing.elsewhere += 1;
+                            listing.paused_elsewhere += usize::from(record.is_resumable());
+                        }
                         Ok(None) => {}
                         Err(problem) => listing.problems.push(problem),
                     }
@@ -211,7 +246,7 @@ impl Records {
     pub fn lock(&self) -> Result<FolderLocks> {
         // Everyone locks in the same order, whatever order they found the folders in.
         let mut folders: Vec<_> = self.folders.iter().collect();
-        folders.sort_by_key(|folder| folder.path.canonicalize().ok());
+        folders.sort_by_key(|folder| folder.identity);
         let locks = folders.into_iter().map(|folder| Ok((folder.path.clone(), folder.lock()?)));
         locks.collect::<Result<_>>().map(FolderLocks)
     }

@@ -34,7 +34,7 @@ impl RecordFolder {
         let mut ended = Vec::new();
         let all = self.ids()?.into_iter().filter_map(|id| self.read(id).ok().flatten());
         for record in all.filter(|record| record.progress.state.has_ended()) {
-            if record.has_crashed {
+            if record.is_inferred {
                 // Its 30 days begin now, however long it had run.
                 record.change(|_| ())?;
             } else {
@@ -86,19 +86,22 @@ fn expired(mut ended: Vec<Record>, now: Timestamp) -> Vec<Record> {
 
 impl Records {
     /// Deletes the records of this pool's ended jobs, and the records that are damaged. Returns how many.
-    pub fn clear(&self, ledger: &Ledger) -> Result<usize> {
+    ///
+    /// It keeps those that `resume` would take. If there are `ids`, it deletes only those, of any pool.
+    pub fn clear(&self, ledger: &Ledger, ids: &[Id]) -> Result<usize> {
         let _locks = self.lock()?;
         let mut count = 0;
         for folder in &self.folders {
             // An error of the system says nothing about the file.
             let is_damage = |error: anyhow::Error| !error.is::<NewerFormat>() && !error.is::<std::io::Error>();
-            let has_ended = |record: Record| self.is_of_this_pool(&record) && record.progress.state.has_ended();
+            let is_over = |record: Record| record.is_finished() && (!ids.is_empty() || self.is_of_this_pool(&record));
             let can_go = |id: &Id| match folder.read(*id) {
-                Ok(record) => record.is_some_and(has_ended),
+                Ok(record) => record.is_some_and(is_over),
                 Err(_) => folder.read_stored(*id).is_err_and(is_damage),
             };
             folder.remove_leftovers(ledger)?;
-            count += folder.delete(ledger, folder.ids()?.into_iter().filter(can_go).collect())?;
+            let chosen = folder.ids()?.into_iter().filter(|id| ids.is_empty() || ids.contains(id));
+            count += folder.delete(ledger, chosen.filter(can_go).collect())?;
         }
         Ok(count)
     }

@@ -2,7 +2,7 @@
 
 mod commands;
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use anyhow::Result;
 use jiff::Timestamp;
@@ -13,7 +13,7 @@ use super::cells::{note, span};
 use super::grid::{self, Cell, Ink, Row, Screen};
 use crate::ledger::Id;
 use crate::record::{Bytes, JobState, Record};
-use crate::text;
+use crate::{exit, text};
 
 const HEADINGS: [&str; 5] = ["ID", "STATE", "GPUS", ">TIME", "COMMAND"];
 /// A longer list is folded. It then shows every running job, and a few of each other state.
@@ -74,12 +74,24 @@ pub fn table(jobs: &[Record], now: Timestamp, screen: Screen, may_fold: bool) ->
     for (row, command) in rows.iter_mut().zip(commands::fit_all(&commands, room)) {
         row.cells.push(Cell::new(command));
     }
+    name_folders_of_twins(&shown, &mut rows);
     let mut out = grid::render(&HEADINGS, &rows, screen);
     if shown.len() < jobs.len() {
         let more = format!("… and {} more; --failed and --json leave none out", jobs.len() - shown.len());
         out += &screen.paragraph(0, &Cell::new(more).ink(Ink::Dim));
     }
     out
+}
+
+/// Adds the folder to the rows of jobs that have the same command in different folders.
+fn name_folders_of_twins(jobs: &[&Record], rows: &mut [Row]) {
+    let mut folders: HashMap<_, HashSet<_>> = HashMap::new();
+    for Record { spec, .. } in jobs {
+        folders.entry(&spec.command).or_default().insert(&spec.folder);
+    }
+    for (job, row) in jobs.iter().zip(rows).filter(|(job, _)| folders[&job.spec.command].len() > 1) {
+        row.asides.insert(0, Cell::new(format!("in {}", job.spec.folder.to_text())).ink(Ink::Dim));
+    }
 }
 
 /// The jobs that a folded list shows: the running ones, the next to start, and the last to have ended.
@@ -134,10 +146,9 @@ pub fn counts(jobs: &[Record], screen: Screen) -> String {
     screen.paragraph(0, &Cell::new(format!("{}: {each}", text::count(jobs.len(), "job"))))
 }
 
-/// Says that `resume` would queue some of these jobs, if it would.
-pub fn resume_hint(jobs: &[Record]) -> Option<String> {
-    let resumable: Vec<_> = jobs.iter().filter(|job| job.is_resumable()).cloned().collect();
-    let each: Vec<_> = by_state(&resumable).iter().map(|(state, alike)| format!("{} {state}", alike.len())).collect();
+/// Says that `resume` would queue these jobs, if there are any.
+pub fn resume_hint(resumable: &[Record]) -> Option<String> {
+    let each: Vec<_> = by_state(resumable).iter().map(|(state, alike)| format!("{} {state}", alike.len())).collect();
     (!each.is_empty()).then(|| format!("jobs that `gpulock resume` would queue again: {}", each.join(", ")))
 }
 
@@ -152,7 +163,7 @@ fn details_of(Record { spec, progress, .. }: &Record, zone: &TimeZone) -> String
         ("id", Some(spec.id.to_string())),
         ("state", Some(progress.state.to_string())),
         ("reason", progress.reason.clone()),
-        ("exit status", progress.exit_status.map(|status| status.to_string())),
+        ("exit status", progress.exit_status.map(exit::describe)),
         ("command", Some(commands::as_shell_line(&spec.command))),
         ("options", Some(commands::as_shell_line(&spec.options))),
         ("note", spec.note.clone()),

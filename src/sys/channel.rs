@@ -1,6 +1,7 @@
 //! A socket between two of our own processes, which carries lines of JSON.
 
 use std::io::{BufRead, BufReader, Read, Write};
+use std::net::Shutdown;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 use std::time::Instant;
@@ -39,6 +40,11 @@ impl Channel {
     /// Like `receive`, but it also returns None if the deadline comes first.
     pub fn receive_by<T: DeserializeOwned>(&self, deadline: Instant) -> Option<T> {
         if fd::wait(&[self.as_fd()], Some(deadline)) { self.receive() } else { None }
+    }
+
+    /// Makes this end count as gone, though its descriptor stays open.
+    pub fn close(&self) {
+        let _ = self.0.shutdown(Shutdown::Both);
     }
 
     /// All the messages that have come. It does not wait. None once the other end has gone and no message is left.

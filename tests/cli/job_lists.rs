@@ -103,3 +103,27 @@ fn a_simulated_pool_has_a_list_of_its_own() {
     assert_mentions(&host.gpulock("jobs --simulate 1").ok(), &[&id]);
     host.gpulock("wait").arg(&id).ok();
 }
+
+#[test]
+fn clear_keeps_what_resume_would_take_and_can_be_given_ids() {
+    let host = Host::new(1);
+    let [first, _] = [(); 2].map(|()| host.submit("true").ok());
+    host.gpulock("wait --mine").ok();
+    let job = host.accept(host.submit("--retries 1"));
+    host.power_cut();
+    host.gpulock("jobs --clear").arg(&first[..6]).ok();
+    assert_mentions(&host.gpulock("jobs --clear").arg(&job.id).fails(125), &["is kept", "gpulock cancel"]);
+    assert_eq!(host.job_states(), "ok interrupted");
+    host.gpulock("jobs --clear").ok();
+    assert_eq!(host.gpulock("resume").ok(), job.id);
+}
+
+#[test]
+fn jobs_that_differ_only_in_their_folder_show_it() {
+    let host = Host::new(1);
+    host.sh("for fold in fold-a fold-b; do mkdir $fold; (cd $fold; gpulock submit true); done").ok();
+    host.submit("echo").ok();
+    let table = host.gpulock("jobs").ok();
+    assert_mentions(&table, &["/fold-a", "/fold-b"]);
+    assert_eq!(table.matches(" in /").count(), 2, "{table}");
+}

@@ -57,6 +57,8 @@ fn a_job_that_gives_up_waiting_has_failed_with_the_status_for_that() {
     let id = host.submit("--timeout 1s --retries 3 true").ok();
     assert_mentions(&host.gpulock("wait").arg(&id).fails(75), &["did not get GPU 0"]);
     assert_eq!(json!([host.job(&id)["state"], host.job(&id)["tries"]]), json!(["failed", 0]));
+    let id = host.submit("--timeout 1s --conflict-exit-code 0 true").ok();
+    assert_mentions(&host.gpulock("wait").arg(&id).exits(0).stderr(), &["did not get GPU 0"]);
 }
 
 #[test]
@@ -75,6 +77,8 @@ fn a_shutdown_is_no_success_and_starts_nothing() {
         assert_eq!(json!([host.job(id)["tries"], host.job(id)["exit_status"]]), json!([1, 0]));
     }
     assert_eq!(queued.tries(), 0);
+    let entry = host.ended(&running[0]);
+    assert_eq!(json!([entry["outcome"], entry["exit_status"]]), json!([null, 0]));
 }
 
 #[test]
@@ -122,13 +126,15 @@ fn a_job_whose_folder_was_deleted_says_so() {
     let mut holder = host.run("").start();
     let submit = |command: &str| host.sh(&format!("cd work && gpulock submit {command}")).ok();
     chmod(host.write("work/train.sh", "#!/bin/sh\n"), 0o755);
-    let (script, reader) = (submit("./train.sh"), submit("cat train.sh"));
+    let (script, reader, good) = (submit("./train.sh"), submit("cat train.sh"), submit("true"));
     std::fs::remove_dir_all(host.path("work")).unwrap();
     holder.finish();
     for (id, status) in [(&script, 127), (&reader, 1)] {
         let said = host.gpulock("wait").arg(id).fails(status);
         assert!(said.contains("has been deleted") && !said.contains("PATH"), "{said}");
     }
+    host.gpulock("wait").arg(&good).ok();
+    assert_mentions(host.job(&good)["reason"].as_str().unwrap(), &["has been deleted"]);
     assert_mentions(&host.gpulock("rerun").arg(&script).fails(125), &["folder", "has been deleted"]);
 }
 
@@ -143,4 +149,31 @@ fn jobs_that_are_ended_with_the_job_that_submitted_them_are_cancelled() {
     host.gpulock("cancel").arg(outer.id()).ok();
     host.gpulock("wait").words(&ids.join(" ")).arg(&waiting.id).fails(143);
     assert_eq!(host.job_states(), "cancelled cancelled cancelled");
+}
+
+#[test]
+fn so_is_one_that_is_between_two_tries() {
+    let host = Host::new(1);
+    let mut outer = host.run("").start();
+    let id = host.submit("--retries 20 false").within(&mut outer).ok();
+    eventually("its pause is long", || host.job(&id)["tries"].as_u64() >= Some(4) && host.job_states() == "waiting");
+    host.gpulock("cancel").arg(outer.id()).ok();
+    host.gpulock("wait --timeout 20").arg(&id).exits(143);
+    assert_eq!(host.job_states(), "cancelled");
+}
+
+#[test]
+fn a_job_can_be_cancelled_after_a_cleaner_has_removed_the_lock_folder() {
+    let host = Host::new(1);
+    let id = submit_saver(&host, "");
+    std::fs::remove_dir_all(host.path("locks")).unwrap();
+    host.gpulock("cancel").arg(&id).ok();
+    assert_eq!((host.job_states(), host.processes_named("sleep")), ("cancelled".to_owned(), Vec::new()));
+}
+
+#[test]
+fn a_status_that_stands_for_a_signal_names_it() {
+    let host = Host::new(1);
+    let id = host.submit("sh -c").arg("kill -KILL $$").ok();
+    assert_mentions(&host.gpulock("wait").arg(&id).fails(137), &["status 137 (SIGKILL)"]);
 }

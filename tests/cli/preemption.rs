@@ -217,7 +217,7 @@ fn a_forced_release_while_it_saves_its_work_is_final() {
     let _waiter = host.run("true").spawn();
     eventually("it is told to end", || host.read("log").contains("saving"));
     let mut release = host.gpulock("release --force").arg(&id).spawn();
-    let mark = || host.call("stat -c %a").arg(format!("locks/v1/submitted/{id}")).ok();
+    let mark = || host.call("stat -c %a").arg(host.record_folder().join("live").join(&id)).ok();
     eventually("it is marked as cancelled", || mark() == "5600");
     host.write("gate", "\n");
     release.exits(0);

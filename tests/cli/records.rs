@@ -19,10 +19,12 @@ fn write_v1(host: &Host, id: &str, changes: Value) {
     let variable = |name: &str, file: &str| json!([name, host.path(file)]);
     let variables = [("GPULOCK_DIR", "locks"), ("GPULOCK_CONFIG", "config.toml"), ("LD_LIBRARY_PATH", "lib")];
     let environment = format!("{}\n", json!(variables.map(|(name, file)| variable(name, file))));
+    let is_on_a_host = fs::metadata("/proc/self/ns/pid").unwrap().ino() == 0xEFFF_FFFC;
+    let container = (!is_on_a_host).then_some("");
     let job = json!({"id": id, "submitted": "2026-01-01T00:00:00Z", "command": ["/bin/echo", [104, 105]],
         "options": ["--gpus=1", "--note=old"], "note": "old", "preemptible": false, "folder": host.path(""), "umask": 18,
         "log": host.path("old.log"), "pool": {"lock_folder": host.path("locks"), "simulated": false}, "within": [],
-        "parent": null, "scheduler_job": null, "after": [], "after_any": []});
+        "owners": [0], "parent": null, "scheduler_job": null, "container": container, "after": [], "after_any": []});
     let second = json!({"job": job, "environment_bytes": environment.len()});
     let path = host.record_folder().join(id);
     fs::write(&path, format!("{first}{:016x}\n{second}\n{environment}", checksum.finish())).unwrap();
@@ -78,11 +80,11 @@ fn a_record_that_cannot_be_used_is_named_and_spoils_no_other() {
             assert_mentions(&host.gpulock(command).arg(&id).fails(125), &[why]);
         }
     }
-    host.gpulock("jobs --clear").ok();
+    assert_mentions(&host.gpulock("jobs --clear").arg(&id).fails(125), &["newer gpulock"]);
     assert!(path.exists(), "a newer version's record is kept");
     fs::write(&path, "").unwrap();
-    host.gpulock("jobs --clear").ok();
-    assert!(!path.exists());
+    host.gpulock("jobs --clear").arg(&id).ok();
+    assert_eq!((path.exists(), host.job_states()), (false, "ok".to_owned()));
 }
 
 #[test]
@@ -116,7 +118,9 @@ fn records_are_private_whatever_the_umask_and_not_used_once_they_are_not() {
     chmod(&file, 0o660);
     assert_mentions(&host.gpulock("rerun").arg(&id).fails(125), &["other users can open it"]);
     chmod(&folder, 0o755);
-    assert_mentions(&host.gpulock("wait --mine").fails(125), &["other users can open it", "chmod"]);
+    for args in ["wait --mine", &format!("wait {id}"), &format!("logs {id}")] {
+        assert_mentions(&host.gpulock(args).fails(125), &["other users can open it", "chmod"]);
+    }
     let new = host.submit("true").ok();
     assert!(!folder.join(&new).exists());
     host.gpulock("wait").arg(&new).ok();
@@ -204,4 +208,26 @@ fn a_user_may_have_10000_jobs_that_have_not_ended() {
     assert_mentions(&host.gpulock("rerun").arg(&ended).fails(125), &["at most 10000"]);
     host.gpulock("cancel 000000000007").ok();
     host.submit("true").ok();
+}
+
+#[test]
+#[ignore = "needs root and mount namespaces"]
+fn a_folder_that_is_mounted_twice_counts_once() {
+    let (host, _) = host_with_a_job();
+    let mut shell = host.call("unshare --mount").start();
+    shell.ask("export GPULOCK_DIR=$PWD/locks; mkdir twin; mount --bind history twin");
+    shell.ask("ln -s $PWD/twin locks/v1/records.0.twin");
+    assert_mentions(&shell.ask("timeout 20 gpulock jobs --clear 2>&1"), &["deleted 1 record"]);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_job_can_be_submitted_below_a_folder_that_is_closed_to_its_user() {
+    let host = Host::for_many_users(1);
+    let as_alice = format!("setpriv --reuid={ALICE} --regid={ALICE} --clear-groups");
+    let line =
+        format!("mkdir -m 700 closed; mkdir -m 777 closed/open; cd closed/open; {as_alice} gpulock submit echo hi");
+    let id = host.sh(&line).ok();
+    host.gpulock("wait").arg(&id).user(ALICE).ok();
+    assert_eq!(host.read(&format!("closed/open/gpulock-{id}.log")), "hi\n");
 }

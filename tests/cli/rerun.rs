@@ -89,3 +89,55 @@ fn a_job_that_is_rerun_from_inside_another_is_no_part_of_that() {
     job.exit_with(0);
     host.wait_for(&job).ok();
 }
+
+#[test]
+fn it_can_give_the_job_another_log() {
+    let host = Host::new(1);
+    let id = host.sh("mkdir work; cd work; gpulock submit echo hi").ok();
+    for options in ["--log new-%j-100%%", ""] {
+        host.gpulock("wait").arg(&id).ok();
+        host.gpulock("rerun").arg(&id).words(options).ok();
+    }
+    host.gpulock("wait").arg(&id).ok();
+    assert_eq!(
+        [format!("work/gpulock-{id}.log"), format!("new-{id}-100%")].map(|log| host.read(&log)),
+        ["hi\n", "hi\nhi\n"]
+    );
+}
+
+#[test]
+fn the_time_limit_of_an_earlier_try_with_no_gpu_ends_only_what_that_left() {
+    let host = Host::new(1);
+    let script = "test -e left || { sleep 600 & echo $! >left; exit 1; }; read line <gate";
+    let gate = lifeline(host.path("gate"));
+    let id = host.submit("--gpus 0 --time-limit 3s sh -c").arg(script).ok();
+    host.gpulock("wait").arg(&id).fails(1);
+    host.gpulock("rerun --time-limit 1h").arg(&id).ok();
+    let left = host.read("left").trim().parse().unwrap();
+    eventually("the first limit has passed", || !is_alive(left) && host.processes_named("gpulock-keeper").len() < 2);
+    std::io::Write::write_all(&mut &gate, b"\n").unwrap();
+    host.gpulock("wait").arg(&id).ok();
+}
+
+#[test]
+fn wait_mine_sees_the_failure_of_a_job_that_was_rerun_while_it_waited_for_another() {
+    let host = Host::new(2);
+    let [first, second] = [(); 2].map(|()| host.accept(host.submit("")));
+    let mut wait = host.gpulock("wait --mine").spawn();
+    let mut comes_to = |job: &Submitted| {
+        let lifeline = host.record_folder().join("live").join(&job.id);
+        wait.until("it waits for the job", |wait| {
+            let mut fds = std::fs::read_dir(format!("/proc/{}/fd", wait.pid)).unwrap().flatten();
+            fds.find(|fd| fd.path().read_link().is_ok_and(|target| target == lifeline))
+        });
+    };
+    comes_to(&first);
+    first.exit_with(0);
+    eventually("it has ended", || host.job_states() == "ok running");
+    comes_to(&second);
+    host.gpulock("rerun").arg(&first.id).ok();
+    first.exit_with(3);
+    eventually("it has failed", || host.job_states() == "failed running");
+    second.exit_with(0);
+    wait.exits(3);
+}

@@ -99,6 +99,7 @@ fn a_job_that_was_part_of_another_runs_again_only_within_that() {
     let resume = host.gpulock("resume").exits(0);
     assert_mentions(&resume.stderr(), &["was part of job", "which is gone", "gpulock cancel"]);
     host.gpulock("rerun").arg(&nested.id).fails(125);
+    assert!(!host.wait_for(&nested).fails(125).contains("resume"));
     assert_eq!((resume.stdout(), nested.tries()), (String::new(), 0));
 }
 
@@ -122,4 +123,113 @@ fn a_job_that_cannot_be_queued_stays_paused_with_the_cause_and_stops_no_other() 
     std::fs::remove_dir_all(host.path("work")).unwrap();
     assert_eq!(host.gpulock("resume").exits(125).stdout().trim(), other);
     assert_mentions(&host.gpulock("wait").arg(&homeless).fails(125), &["is paused", "/work has been deleted"]);
+}
+
+#[test]
+fn a_job_whose_program_cannot_start_for_now_stays_paused() {
+    let host = Host::new(1);
+    let _holder = host.run("").start();
+    let write = |script: &str| chmod(host.write("train", script), 0o755);
+    write("#!/bin/sh\n");
+    let id = host.submit("./train").ok();
+    host.power_cut();
+    std::fs::remove_file(host.path("train")).unwrap();
+    host.gpulock("resume").fails(127);
+    write("#!/not/mounted/python\n");
+    host.gpulock("resume").fails(127);
+    assert_eq!(json!([host.job(&id)["state"], host.job(&id)["tries"]]), json!(["paused", 0]));
+    write("#!/bin/sh\n");
+    assert_eq!(host.gpulock("resume").ok(), id);
+    host.gpulock("wait").arg(&id).ok();
+}
+
+#[test]
+fn a_log_that_has_become_a_fifo_holds_up_no_other_job() {
+    let host = Host::new(1);
+    let _holder = host.run("").start();
+    let [_, other] = ["--log log true", "true"].map(|request| host.submit(request).ok());
+    host.power_cut();
+    std::fs::remove_file(host.path("log")).unwrap();
+    make_fifo(host.path("log"));
+    let resume = host.gpulock("resume").exits(125);
+    assert_mentions(&resume.stderr(), &["cannot open the log", "rerun --log"]);
+    assert_eq!(resume.stdout().trim(), other);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_folder_that_another_user_has_made_in_place_of_the_jobs_is_not_used() {
+    for (submit, planted) in [
+        (
+            "cd tmp/work; gpulock submit --log /dev/null sh train.sh",
+            "mkdir -m 777 tmp/work; echo true >tmp/work/train.sh",
+        ),
+        ("cd tmp/work; gpulock submit --log /dev/null true", "ln -s / tmp/work"),
+        ("gpulock submit --log tmp/work/log true", "mkdir -m 777 tmp/work; ln -s /dev/null tmp/work/log"),
+    ] {
+        let host = Host::for_many_users(1);
+        let _holder = host.run("").start();
+        host.call("mkdir -m 1777 tmp").ok();
+        let id = host.sh(&format!("mkdir tmp/work; {submit}")).user(ALICE).ok();
+        host.kill_at_once(&host.processes());
+        std::fs::remove_dir_all(host.path("tmp/work")).unwrap();
+        host.sh(planted).user(BOB).ok();
+        for args in ["resume", &format!("rerun {id}")] {
+            assert_mentions(&host.gpulock(args).user(ALICE).fails(125), &["tmp/work now belongs to"]);
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_folder_that_was_another_users_all_along_is_used() {
+    let host = Host::for_many_users(1);
+    host.sh(&format!("mkdir -m 777 project; chown {BOB} project")).ok();
+    let id = host.sh("cd project; gpulock submit true").user(ALICE).ok();
+    host.gpulock("wait").arg(&id).user(ALICE).ok();
+    assert_eq!(host.gpulock("rerun").arg(&id).user(ALICE).ok(), id);
+}
+
+#[test]
+fn a_job_of_a_container_runs_again_only_in_that() {
+    let host = Host::new(1);
+    let job = host.accept(host.submit("--preemptible").env("APPTAINER_CONTAINER", "/images/a.sif"));
+    host.power_cut();
+    assert_mentions(&host.gpulock("resume").exits(0).stderr(), &["in the container /images/a.sif"]);
+    host.gpulock("rerun --failed").fails(125);
+    assert_eq!(host.gpulock("resume").env("APPTAINER_CONTAINER", "/images/a.sif").ok(), job.id);
+}
+
+#[test]
+fn paused_jobs_of_another_pool_are_pointed_out() {
+    let host = Host::new(1);
+    let _job = host.accept(host.submit("--preemptible"));
+    host.power_cut();
+    for args in ["resume", "wait --mine", "jobs"] {
+        assert_mentions(&host.gpulock(args).words("--dir other").exits(0).stderr(), &["had another pool"]);
+    }
+}
+
+#[test]
+fn it_does_not_undo_a_forced_release_of_a_job_that_had_lost_its_supervisor() {
+    let host = Host::new(1);
+    let job = host.accept(host.submit("--preemptible"));
+    host.kill_at_once(&host.processes_named("gpulock-submit"));
+    host.gpulock("release --force").arg(&job.id).ok();
+    host.wait_for(&job).fails(143);
+    host.gpulock("rerun --gpus 2").arg(&job.id).fails(125);
+    assert_eq!((host.gpulock("resume").ok(), host.job_states()), (String::new(), "cancelled".to_owned()));
+}
+
+#[test]
+#[ignore = "needs root"]
+fn it_does_not_undo_roots_cancel_of_a_job_that_had_lost_its_supervisor() {
+    let host = Host::for_many_users(1);
+    let jobs = [(); 2].map(|()| host.accept(host.submit("--preemptible").user(ALICE)));
+    host.kill_at_once(&host.processes_named("gpulock-submit"));
+    host.wait_for(&jobs[1]).user(ALICE).fails(125);
+    host.gpulock("cancel").arg(&jobs[1].id).user(BOB).fails(125);
+    host.gpulock("cancel").arg(&jobs[0].id).arg(&jobs[1].id).ok();
+    assert_eq!(host.gpulock("wait --mine").user(ALICE).fails(143).matches("was cancelled").count(), 2);
+    assert_eq!(host.gpulock("resume").user(ALICE).ok(), "");
 }

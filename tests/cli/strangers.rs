@@ -169,6 +169,25 @@ fn invariant_12_a_planted_result_alone_does_not_stop_root_from_reading_the_recor
 
 #[test]
 #[ignore = "needs root"]
+fn invariant_12_a_taken_name_does_not_hide_the_place_of_a_users_records() {
+    let host = host(1);
+    let links = || names_in(host.path("locks/v1")).into_iter().filter(|name| name.starts_with("records."));
+    alice(&host, "submit true").ok();
+    host.falls_quiet();
+    let name = links().next().unwrap();
+    std::fs::remove_file(host.path("locks/v1").join(&name)).unwrap();
+    bob(&host).ask(&format!("touch {name}"));
+    for _ in 0..2 {
+        alice(&host, "submit false").ok();
+    }
+    assert_eq!(links().count(), 2);
+    let elsewhere = host.write("elsewhere.toml", "history_dir = '/proc/none'");
+    chmod(&elsewhere, 0o644);
+    alice(&host, "wait --mine").env("GPULOCK_CONFIG", elsewhere).fails(1);
+}
+
+#[test]
+#[ignore = "needs root"]
 fn invariant_12_names_that_are_taken_first_cost_no_record_and_no_cancel() {
     let host = host(1);
     let name = alices_history_name(&host).replace("history-v1", "jobs").replace(".jsonl", "");

@@ -8,7 +8,7 @@ check_shutdown_was_quick
 check_setup
 same "$(gpulock status --json | jq --compact-output '[.gpus[].state, .reservations, .queue]')" '["free","free",[],[]]'
 are_recorded before
-history_has '.note == "polite" and .running == false and .outcome != "ok"' >/dev/null
+history_has '.note == "polite" and .running == false and .outcome == null' >/dev/null
 same "$(states alice)" "polite:interrupted:1 scoped:interrupted:1 alice-1:paused:0 alice-2:paused:0"
 same "$(states bob)" \
     "plain:interrupted:1 bob-1:paused:0 bob-2:paused:0 spared:interrupted:1 no-bus:interrupted:1 no-logins:interrupted:1"

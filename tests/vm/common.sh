@@ -1,5 +1,6 @@
 # Sourced by the scripts that run in the virtual machine.
 set -euo pipefail
+trap '(($? == 0)) || echo "The last command was: $BASH_COMMAND" >&2' EXIT
 
 step() {
     printf -- '-- [%ds] %s\n' $SECONDS "$*"

@@ -1,6 +1,6 @@
 //! Ending jobs that have GPUs, for `cancel` and `release`, and waiting until they have gone.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
@@ -11,6 +11,7 @@ use crate::config::Config;
 use crate::job::{JobProcesses, ProcessTable};
 use crate::keeper::{self, GRACE, StandIn};
 use crate::ledger::{JobKey, Ledger, Order, Reservation};
+use crate::record::Records;
 use crate::sys::{self, fd, procfs};
 use crate::text;
 
@@ -20,6 +21,24 @@ pub const KEEPER_TIMEOUT: Duration = Duration::from_secs(10);
 const OUT_OF_REACH_TIMEOUT: Duration = Duration::from_secs(2);
 /// How often to look again. Only a keeper's label shows the processes that it cannot end, and a label sends no event.
 const POLL: Duration = Duration::from_millis(500);
+
+/// Marks the submitted jobs among these as cancelled, so that no retry and no `resume` starts them again.
+pub fn mark_cancelled(config: &Config, ledger: &Ledger, jobs: &[JobKey]) -> Result<()> {
+    for owner in jobs.iter().map(|job| job.owner).collect::<BTreeSet<_>>() {
+        // Without its records, a job can still be ended through the lock folder.
+        let folders = Records::of_user(config, owner).map(|records| records.folders).unwrap_or_default();
+        for job in jobs.iter().filter(|job| job.owner == owner) {
+            let mut is_marked = false;
+            for folder in &folders {
+                is_marked |= folder.mark_cancelled(job.id);
+            }
+            if !is_marked && let Some(supervisor) = ledger.supervisor_of(*job)? {
+                supervisor.cancel()?;
+            }
+        }
+    }
+    Ok(())
+}
 
 /// Gives each job the order, and returns once all have gone. If one does not go, the others are still waited for.
 pub fn end(config: &Config, ledger: &Ledger, jobs: &[JobKey], order: Order) -> Result<()> {

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow, bail};
 
 use super::live_jobs::{self, LiveJob};
 use crate::cli::TypedJob;
@@ -76,9 +76,7 @@ pub fn recorded_if_short(config: &Config, prefix: Option<IdPrefix>) -> Vec<Id> {
 }
 
 pub fn no_such_id(prefix: IdPrefix) -> anyhow::Error {
-    anyhow::anyhow!(
-        "you have no job whose id starts with {prefix}\n`gpulock jobs` and `gpulock status --mine` show the ids."
-    )
+    anyhow!("you have no job whose id starts with {prefix}\n`gpulock jobs` and `gpulock status --mine` show the ids.")
 }
 
 /// Our own submitted jobs with these ids, each once. Fails if any is unknown.
@@ -89,11 +87,11 @@ pub fn find_records(records: &Records, prefixes: &[IdPrefix]) -> Result<Vec<Reco
     let mut found = Vec::new();
     for prefix in prefixes {
         let id = prefix.whole().or(prefix.find(all.iter().copied())?);
-        let record = id.map(|id| records.get(id)).transpose()?.flatten().with_context(|| {
-            format!(
+        let record = id.map(|id| records.get(id)).transpose()?.flatten().ok_or_else(|| {
+            records.explain_missing(anyhow!(
                 "you have no record of a job {prefix}\n\
                  `gpulock jobs` lists yours. Only `gpulock submit` makes one, and it is kept for 30 days."
-            )
+            ))
         })?;
         if seen.insert(record.spec.id) {
             found.push(record);

@@ -33,7 +33,7 @@ pub struct LiveJob {
 
 /// The jobs that the lock folder shows, and those of `unfinished`, which are our own records.
 pub fn list(ledger: &Ledger, unfinished: &[Record]) -> Result<Vec<LiveJob>> {
-    let bare = |key, state| LiveJob { key, state, label: None, record: None, keeper_pid: None };
+    let bare = LiveJob::bare;
     // Tickets are read before claims, so that a waiter that is served meanwhile is not missed.
     let mut waiting = Vec::new();
     for entry in ledger.queue_entries(&ledger.all_places()?)? {
@@ -140,6 +140,11 @@ pub fn check_owner(job: JobKey) -> Result<()> {
 }
 
 impl LiveJob {
+    /// A job of which nothing more is known.
+    pub fn bare(key: JobKey, state: LiveState) -> LiveJob {
+        LiveJob { key, state, label: None, record: None, keeper_pid: None }
+    }
+
     /// Whether the name surely means this job.
     pub fn has_name(&self, name: JobName) -> bool {
         match (name, &self.label) {

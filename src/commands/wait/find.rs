@@ -13,7 +13,7 @@ use crate::commands::shared::live_jobs;
 use crate::config::Config;
 use crate::history::History;
 use crate::ledger::{Id, JobKey, Ledger};
-use crate::record::{self, Record, RecordProblem, Records};
+use crate::record::{Record, RecordProblem, Records};
 use crate::reserve::environment;
 use crate::{sys, text};
 
@@ -35,7 +35,11 @@ pub(super) fn mine(ledger: &Ledger, records: &Records) -> Result<(Vec<Awaited>, 
 
     // The lock folder is read first, as a job's lifeline there is made before its record.
     let submissions = ledger.submissions()?;
-    let listing = records.all()?;
+    let mut listing = records.all()?;
+    // Having no job in this pool is usual here, so only paused jobs are worth a word.
+    listing
+        .problems
+        .extend(listing.paused_elsewhere_hint().map(|message| RecordProblem { message, may_hide_work: false }));
     let recorded: HashSet<_> = records.ids()?.into_iter().chain(records.unfinished_ids()?).collect();
     let is_older = |job: &JobKey| job.owner == sys::uid() && !recorded.contains(&job.id);
     let mut older: Vec<_> = submissions.iter().map(|submission| submission.job).filter(is_older).collect();
@@ -57,10 +61,10 @@ pub(super) fn named(config: &Config, ledger: &Ledger, names: &[TypedJob]) -> Res
     let records = Records::open(config)?;
     let history = History::new(config);
     let older = LazyCell::new(|| older::known_jobs(ledger, &history).unwrap_or_default());
-    let of_others = LazyCell::new(|| records_of_others(config));
+    let of_others = LazyCell::new(|| Records::of_others(config));
     let find = |id: Id| match records.get(id)? {
         Some(record) => Ok(Awaited::Recorded(Box::new(record))),
-        None => without_own_record(ledger, &history, &older, &of_others, id),
+        None => without_own_record(ledger, &history, &older, &of_others, id).map_err(|it| records.explain_missing(it)),
     };
     if let Some(ids) = names.iter().map(|name| name.whole_id()).collect::<Option<Vec<_>>>() {
         return ids.into_iter().map(find).collect();
@@ -80,12 +84,6 @@ pub(super) fn named(config: &Config, ledger: &Ledger, names: &[TypedJob]) -> Res
         }
     }
     Ok(jobs)
-}
-
-/// The other users' records that we can read. Only root can read any.
-fn records_of_others(config: &Config) -> Vec<Records> {
-    let users = if sys::uid() == 0 { record::users_with_records(config).unwrap_or_default() } else { BTreeSet::new() };
-    users.into_iter().filter(|user| *user != 0).filter_map(|user| Records::of_user(config, user).ok()).collect()
 }
 
 /// A job of 0.2, or another user's job.
