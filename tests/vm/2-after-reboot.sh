@@ -46,7 +46,6 @@ loginctl disable-linger alice
 usermod --append --groups video alice
 directly alice 'gpulock jobs --quiet --clear && mkdir work gone'
 directly bob 'gpulock jobs --quiet --clear'
-rm /tmp/ids.*
 : >$STARTS
 sync
 as alice "cd work && umask 027 && export TOKEN=hush-variable &&

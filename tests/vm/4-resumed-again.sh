@@ -21,4 +21,4 @@ same "$(grep --invert-match bob $STARTS | xargs)" "long behind"
 step "Remove the package"
 dpkg --remove gpulock >/dev/null
 same "$(find /etc/systemd -name 'gpulock*')" ""
-same "$(systemctl --failed --no-legend 'gpulock*')" ""
+same "$(systemctl list-units --failed --no-legend 'gpulock*' 2>&1)" ""
