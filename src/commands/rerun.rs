@@ -29,7 +29,7 @@ pub fn rerun(config: &Config, args: &RerunArgs) -> Result<u8> {
     records.check_room_for(more)?;
     let log = args.log.as_ref().map(std::path::absolute).transpose().context("cannot use that --log")?;
     let options_for = |job: &Record| {
-        let log = log.iter().map(|log| [OsString::from("--log"), submit::with_id(log, job.spec.id).into()]);
+        let log = log.iter().map(|log| [OsString::from("--log"), submit::log::with_id(log, job.spec.id).into()]);
         args.typed.0.iter().cloned().chain(log.map(|words| words.join("=".as_ref()))).collect()
     };
     let status = queue_each(config, &jobs, Again::Rerun, &options_for, &locks)?;

@@ -1,37 +1,34 @@
 //! `gpulock submit`: opens the log, drafts the record, hands the job to a supervisor, and prints its id.
 
-use std::ffi::OsString;
-use std::fs::{self, File};
-use std::io;
-use std::os::unix::ffi::{OsStrExt, OsStringExt};
-use std::os::unix::fs::OpenOptionsExt;
-use std::path::{Path, PathBuf};
-use std::rc::Rc;
+mod again;
+pub(super) mod log;
 
-use anyhow::{Context, Result, anyhow};
+use std::ffi::OsString;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, anyhow};
 use jiff::Timestamp;
-use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::sys::stat::{Mode, umask};
 
 use super::shared::{launchers, services};
 use super::{cancel, run};
-use crate::batch::again::{self, Again};
+use crate::batch::again::Again;
 use crate::batch::{self, BatchJob};
 use crate::cli::SubmitArgs;
 use crate::config::{Config, Flags};
 use crate::ledger::{Id, JobKey, Ledger};
-use crate::record::{self, Bytes, JobEnvironment, JobProgress, JobSpec, JobState, OwnRecord, PoolPlace};
-use crate::record::{Record, RecordFolder, Records};
+use crate::record::{self, Bytes, JobEnvironment, JobProgress, JobSpec, OwnRecord, PoolPlace, Records};
 use crate::reserve::{Request, environment};
-use crate::{exit, sys, text};
+use crate::text;
 
 /// How many jobs `submit` looks at, to tell whether some are paused. Its cost must not grow with the queue.
 const MAX_LOOKED_AT: usize = 100;
 
 pub fn submit(flags: Flags, args: &SubmitArgs) -> Result<()> {
     match (&args.rerun, &args.resume) {
-        (Some(path), _) => submit_again(flags, args, path, Again::Rerun),
-        (_, Some(path)) => submit_again(flags, args, path, Again::Resume),
+        (Some(path), _) => again::submit_again(flags, args, path, Again::Rerun),
+        (_, Some(path)) => again::submit_again(flags, args, path, Again::Resume),
         (None, None) => submit_new(flags, args),
     }
 }
@@ -76,72 +73,6 @@ fn submit_new(flags: Flags, args: &SubmitArgs) -> Result<()> {
     Ok(())
 }
 
-/// The `submit` that `batch::again` starts. It has the job's variables, and its caller holds the folder's lock.
-fn submit_again(flags: Flags, args: &SubmitArgs, path: &Path, how: Again) -> Result<()> {
-    let record = read_record(path)?;
-    let id = record.spec.id;
-    again::check_is_over(&record)?;
-    if how == Again::Resume && !record.is_resumable() {
-        // It has been cancelled since `resume` chose it.
-        return Ok(());
-    }
-    if let Err(error) = start_again(flags, args, &record, how) {
-        // At a boot nobody reads our messages, so the record must say why the job is still paused.
-        if let Some(record) = record.read_again().ok().filter(|record| record.progress.state == JobState::Paused) {
-            let why = error.to_string().lines().next().unwrap_or_default().to_owned();
-            let _ = record.change(|progress| progress.reason = Some(format!("it could not be queued again: {why}")));
-        }
-        let status = exit::status_of(&error).max(1);
-        return Err(exit::Stop::With(status, format!("job {id} is not queued again: {error:#}")).into());
-    }
-    text::print(&format!("{id}\n"))?;
-    Ok(())
-}
-
-fn read_record(path: &Path) -> Result<Record> {
-    let (folder, name) = path.parent().zip(path.file_name()).context("that is not a record")?;
-    let folder = Rc::new(RecordFolder::open(folder.to_owned(), sys::uid())?);
-    let record = folder.read(name.to_string_lossy().parse()?).map_err(|problem| anyhow!(problem.message))?;
-    record.context("that record has been deleted")
-}
-
-fn start_again(flags: Flags, args: &SubmitArgs, record: &Record, how: Again) -> Result<()> {
-    let mut spec = record.spec.clone();
-    if let Some(log) = &args.log {
-        spec.owners.extend(owners_of(log));
-        spec.log = log.clone().into();
-    }
-    again::check_paths(&spec)?;
-    let folder = spec.folder.as_path();
-    std::env::set_current_dir(folder)
-        .map_err(|error| anyhow!("cannot enter its folder {}: {error}\nMend that first.", text::show_path(folder)))?;
-    umask(Mode::from_bits_truncate(spec.umask));
-    run::check_program(args.run.command.first().context("no command was given")?)?;
-    let config = Config::load(flags)?;
-    let ledger = Ledger::create(config.lock_folder())?;
-    if let Some(place) = record.folder.path.parent() {
-        ledger.note_place_of_records(place);
-    }
-    let request = Request::from(&args.run.request);
-    let spec = JobSpec {
-        options: recorded_options(&config.flags, args),
-        note: request.note,
-        preemptible: request.is_preemptible,
-        pool: PoolPlace::of(&config),
-        ..spec
-    };
-    let progress = how.progress(&record.progress, args.retries, &spec);
-    if record.is_inferred {
-        // The draft replaces the lifeline, and with it the mark of a cancel.
-        record.change(|_| ())?;
-    }
-    start(&config, args, &spec, Some(&record.progress), || {
-        OwnRecord::draft(record.folder.clone(), &spec, &present_environment(), progress).map_err(|error| {
-            if sys::is_shortage(&error) { anyhow!("{error:#}\nFree some space there.") } else { error }
-        })
-    })
-}
-
 /// Opens the log, has the record drafted, and starts the supervisor. A job that is refused leaves no new log.
 fn start(
     config: &Config,
@@ -151,15 +82,9 @@ fn start(
     draft: impl FnOnce() -> Result<OwnRecord>,
 ) -> Result<()> {
     // The full path may lead through a folder that is closed to us, as after `sudo -u`.
-    let path = &if before.is_none() { log_as_typed(args, spec.id) } else { spec.log.as_path().to_owned() };
+    let path = if before.is_none() { log::as_typed(args, spec.id) } else { spec.log.as_path().to_owned() };
     let is_new_log = path.symlink_metadata().is_err();
-    let log = open_log(path, before.is_none()).map_err(|error| {
-        let option = if before.is_none() { "--log" } else { "`gpulock rerun --log`" };
-        anyhow!(
-            "cannot open the log {}: {error}\nName another with {option}, or /dev/null for none.",
-            text::show_path(path)
-        )
-    })?;
+    let log = log::open(&path, before.is_none())?;
     let job = BatchJob {
         spec,
         before,
@@ -174,18 +99,6 @@ fn start(
     started
 }
 
-/// A FIFO does not open until it has a reader. `resume` must not wait for that, as it would hold up the other jobs.
-fn open_log(path: &Path, may_wait: bool) -> io::Result<File> {
-    let flags = if may_wait { OFlag::empty() } else { OFlag::O_NONBLOCK };
-    let log = File::options().append(true).create(true).custom_flags(flags.bits()).open(path)?;
-    fcntl(&log, FcntlArg::F_SETFL(OFlag::O_APPEND))?;
-    Ok(log)
-}
-
-fn log_as_typed(args: &SubmitArgs, id: Id) -> PathBuf {
-    args.log.as_deref().map_or_else(|| format!("gpulock-{id}.log").into(), |log| with_id(log, id))
-}
-
 fn owners_of(path: &Path) -> impl Iterator<Item = u32> {
     record::owners_along(path).into_iter().map(|(_, owner)| owner)
 }
@@ -195,7 +108,7 @@ fn new_spec(config: &Config, ledger: &Ledger, args: &SubmitArgs) -> Result<JobSp
     let request = Request::from(&args.run.request);
     let folder = std::env::current_dir()
         .map_err(|error| anyhow!("cannot find this folder: {error}\nIt may have been deleted. Change to another."))?;
-    let log = folder.join(log_as_typed(args, id));
+    let log = folder.join(log::as_typed(args, id));
     let mask = umask(Mode::empty());
     umask(mask);
     let within = environment::inherited_ids();
@@ -232,22 +145,6 @@ fn recorded_options(flags: &Flags, args: &SubmitArgs) -> Vec<Bytes> {
 
 fn present_environment() -> JobEnvironment {
     std::env::vars_os().map(|(name, value)| (Bytes(name), Bytes(value))).collect()
-}
-
-/// Replaces `%j` in a path with the id, and `%%` with `%`.
-pub(super) fn with_id(path: &Path, id: Id) -> PathBuf {
-    let mut rest = path.as_os_str().as_bytes();
-    let mut out = Vec::new();
-    loop {
-        let (piece, after) = match rest {
-            [b'%', b'j', after @ ..] => (id.to_string().into_bytes(), after),
-            [b'%', b'%', after @ ..] => (vec![b'%'], after),
-            [byte, after @ ..] => (vec![*byte], after),
-            [] => return OsString::from_vec(out).into(),
-        };
-        out.extend(piece);
-        rest = after;
-    }
 }
 
 /// Warns if the new job is nested in another. A job that submits its successor does not expect both to end together.
