@@ -77,7 +77,9 @@ pub struct LogsArgs {
     pub follow: bool,
 }
 
+// The defaults of `run` do not apply. The recorded options do.
 #[derive(Args)]
+#[command(mut_args = |arg| if arg.get_action().takes_values() { arg.hide_default_value(true) } else { arg })]
 pub struct RerunArgs {
     #[command(flatten)]
     pub typed: TypedOptions,

@@ -34,6 +34,12 @@ pub struct Cli {
     #[command(subcommand)]
     pub command: Option<Command>,
 
+    #[command(flatten)]
+    global: GlobalArgs,
+}
+
+#[derive(Args)]
+struct GlobalArgs {
     /// The lock folder, which everyone must share [env: GPULOCK_DIR] [default: /run/lock/gpulock]
     #[arg(long, global = true, value_name = "PATH", value_hint = ValueHint::DirPath, help_heading = "Every command")]
     dir: Option<PathBuf>,
@@ -49,7 +55,8 @@ pub struct Cli {
 
 impl Cli {
     pub fn flags(&self) -> Flags {
-        Flags { dir: self.dir.clone(), simulate: self.simulate, quiet: self.quiet }
+        let GlobalArgs { dir, simulate, quiet } = &self.global;
+        Flags { dir: dir.clone(), simulate: *simulate, quiet: *quiet }
     }
 }
 
@@ -95,7 +102,6 @@ pub enum Command {
     ///
     /// Each runs under its old id, with the command, directory and environment that it was submitted with, and appends
     /// to its log. An option given here replaces the recorded one.
-    #[command(mut_args = |arg| if arg.get_action().takes_values() { arg.hide_default_value(true) } else { arg })]
     Rerun(RerunArgs),
     /// Queue what a reboot or a kill has stopped, and print the ids
     ///

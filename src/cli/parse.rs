@@ -4,7 +4,7 @@ use anyhow::anyhow;
 use clap::error::{ContextKind, ContextValue, ErrorKind};
 use clap::{Parser, Subcommand, ValueEnum};
 
-use super::{Cli, Command, HoldFormat, help};
+use super::{Cli, Command, GlobalArgs, HoldFormat, RunArgs, help};
 use crate::text;
 
 /// The most characters of a refused word that clap repeats. The cause that follows may quote a part of it again.
@@ -18,7 +18,22 @@ pub enum Parsed {
     Refused(anyhow::Error, Option<HoldFormat>),
 }
 
+/// The words from `run` on. With this, a launch does not pay for building every other command's options.
+#[derive(Parser)]
+#[command(args_override_self = true)]
+struct OnlyRun {
+    #[command(flatten)]
+    run: RunArgs,
+    #[command(flatten)]
+    global: GlobalArgs,
+}
+
 pub fn parse() -> Parsed {
+    if std::env::args_os().nth(1).is_some_and(|word| word == "run")
+        && let Ok(OnlyRun { run, global }) = OnlyRun::try_parse_from(std::env::args_os().skip(1))
+    {
+        return Parsed::Command(Box::new(Cli { command: Some(Command::Run(run)), global }));
+    }
     match Cli::try_parse() {
         Ok(cli) => Parsed::Command(Box::new(cli)),
         Err(version) if version.kind() == ErrorKind::DisplayVersion => Parsed::Text(version.to_string()),
