@@ -117,6 +117,10 @@ impl Supervisor<'_> {
             let has_ended = this.child.has_ended();
             self.read_inboxes();
             self.read_steps(this);
+            // The socket can outlast a short command, in a keeper that has not yet closed its copy.
+            if (has_ended || this.steps.is_none()) && this.before_start.is_some() && this.error.is_none() {
+                self.accept();
+            }
             if has_ended {
                 return;
             }
@@ -152,9 +156,6 @@ impl Supervisor<'_> {
         while let Some(channel) = this.steps.as_ref().filter(|channel| fd::is_ready(channel)) {
             let Some(steps) = channel.receive_ready() else {
                 this.steps = None;
-                if this.before_start.is_some() && this.error.is_none() {
-                    self.accept();
-                }
                 return;
             };
             for step in steps {

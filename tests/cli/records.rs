@@ -55,6 +55,27 @@ fn version_1_is_listed_and_resumed() {
 }
 
 #[test]
+fn resume_leaves_a_job_that_an_earlier_supervisor_has_run_meanwhile() {
+    let (host, _) = host_with_a_job();
+    write_v1(&host, "0123456789ab", json!({"state": "paused", "exit_status": null, "ended": null}));
+    // A `resume` that is killed can leave a supervisor that has not yet written the record.
+    let path = host.record_folder().join("live/0123456789ab");
+    let supervisor = lifeline(&path);
+    let mut resume = host.gpulock("resume").spawn();
+    let waits_for_it = |pid: &i32| {
+        let fds = fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten();
+        fds.filter_map(|fd| fd.path().read_link().ok()).any(|target| target == path)
+    };
+    let submit = resume.until("it waits", |_| host.processes_named("gpulock").into_iter().find(waits_for_it));
+    stop(submit);
+    write_v1(&host, "0123456789ab", json!({}));
+    drop(supervisor);
+    signal(submit, SIGCONT);
+    resume.exits(0);
+    assert_eq!((resume.stdout(), host.job_states()), (String::new(), "ok ok".to_owned()));
+}
+
+#[test]
 fn a_record_that_cannot_be_used_is_named_and_spoils_no_other() {
     let (host, good) = host_with_a_job();
     let id = host.submit("true").env("TOKEN", "hunter2").ok();

@@ -20,11 +20,13 @@ use crate::{exit, sys, text};
 pub(super) fn submit_again(flags: Flags, args: &SubmitArgs, path: &Path, how: Again) -> Result<()> {
     let record = read_record(path)?;
     let id = record.spec.id;
-    again::check_is_over(&record)?;
+    let is_over = again::check_is_over(&record);
+    // The job may have been cancelled meanwhile, or run by the supervisor of a `resume` that was killed.
+    let record = record.read_again()?;
     if how == Again::Resume && !record.is_resumable() {
-        // It has been cancelled since `resume` chose it.
         return Ok(());
     }
+    is_over?;
     if let Err(error) = start_again(flags, args, &record, how) {
         // At a boot nobody reads our messages, so the record must say why the job is still paused.
         if let Some(record) = record.read_again().ok().filter(|record| record.progress.state == JobState::Paused) {
