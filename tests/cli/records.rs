@@ -66,7 +66,10 @@ fn resume_leaves_a_job_that_an_earlier_supervisor_has_run_meanwhile() {
         let fds = fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten();
         fds.filter_map(|fd| fd.path().read_link().ok()).any(|target| target == path)
     };
-    let submit = resume.until("it waits", |_| host.processes_named("gpulock").into_iter().find(waits_for_it));
+    let submit = resume.until("it waits", |resume| {
+        let children = fs::read_to_string(format!("/proc/{0}/task/{0}/children", resume.pid)).ok()?;
+        children.trim().parse().ok().filter(waits_for_it)
+    });
     stop(submit);
     write_v1(&host, "0123456789ab", json!({}));
     drop(supervisor);
