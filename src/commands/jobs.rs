@@ -20,7 +20,7 @@ pub fn jobs(config: &Config, args: &JobsArgs) -> Result<()> {
     }
     let mut found =
         if args.ids.is_empty() { list(config, &records)? } else { job_names::find_records(&records, &args.ids)? };
-    let hint = jobs::resume_hint(&found.iter().filter(|job| again::can_be_resumed(job)).cloned().collect::<Vec<_>>());
+    let hint = jobs::resume_hint(found.iter().filter(|job| again::can_be_resumed(job)));
     if args.failed {
         found.retain(|job| job.progress.state.has_failed());
     }

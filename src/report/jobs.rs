@@ -146,9 +146,10 @@ pub fn counts(jobs: &[Record], screen: Screen) -> String {
     screen.paragraph(0, &Cell::new(format!("{}: {each}", text::count(jobs.len(), "job"))))
 }
 
-/// Says that `resume` would queue these jobs, if there are any.
-pub fn resume_hint(resumable: &[Record]) -> Option<String> {
-    let each: Vec<_> = by_state(resumable).iter().map(|(state, alike)| format!("{} {state}", alike.len())).collect();
+/// Says that `resume` would queue some of these jobs, if it would.
+pub fn resume_hint<'a>(jobs: impl IntoIterator<Item = &'a Record>) -> Option<String> {
+    let resumable: Vec<_> = jobs.into_iter().filter(|job| job.is_resumable()).cloned().collect();
+    let each: Vec<_> = by_state(&resumable).iter().map(|(state, alike)| format!("{} {state}", alike.len())).collect();
     (!each.is_empty()).then(|| format!("jobs that `gpulock resume` would queue again: {}", each.join(", ")))
 }
 

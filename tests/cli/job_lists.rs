@@ -71,7 +71,7 @@ fn status_shows_my_jobs_that_use_no_gpu() {
     let host = Host::new(1);
     let job = host.accept(host.submit("--gpus 0"));
     let table = host.gpulock("status --mine").ok();
-    assert!(table.contains(&job.id) && !table.contains("no job"), "{table}");
+    assert!(table.contains(&job.id) && !table.contains("no job") && !table.contains("resume"), "{table}");
     host.gpulock("cancel --waiting --mine").ok();
     job.exit_with(0);
     host.wait_for(&job).ok();
