@@ -114,14 +114,15 @@ fn assert_sound(users: &[Option<u32>]) {
     ];
     let errors = host.errors();
     let is_remedy = |line: &str| line.starts_with(' ');
-    // A keeper or a supervisor can be killed as it detaches. That is rare, so a flood of these is a fault.
-    let rare = ["cannot start a process", "was killed before it answered"];
-    let (rare, unexpected): (Vec<_>, Vec<_>) = errors
+    // How often a start is killed depends on the machine. But each of these needs a kill of its own.
+    let after_a_kill = ["cannot start a process", "was killed before it answered"];
+    let (failed_starts, unexpected): (Vec<_>, Vec<_>) = errors
         .lines()
         .filter(|line| !is_remedy(line) && !expected.iter().any(|known| line.contains(known)))
-        .partition(|line| rare.iter().any(|known| line.contains(known)));
+        .partition(|line| after_a_kill.iter().any(|known| line.contains(known)));
     assert_eq!(unexpected, [""; 0]);
-    assert!(rare.len() as u64 <= 2 + jobs / 1000, "{rare:#?}");
+    println!("{} starts failed, and {} kills could explain that", failed_starts.len(), storm.killed_starts);
+    assert!(failed_starts.len() <= storm.killed_starts, "{} kills, but {failed_starts:#?}", storm.killed_starts);
     assert!(storm.most_records < 40 * AT_ONCE, "{} records piled up", storm.most_records);
     for user in users {
         // `wait --mine` reports a paused job every time, but a failure only once.
@@ -147,6 +148,8 @@ struct Storm<'a> {
     started: HashSet<Pid>,
     stopped: Vec<(Pid, Instant)>,
     sent: BTreeMap<(String, &'static str), u64>,
+    /// How many of the killed processes may have been starting a keeper, a helper or a supervisor.
+    killed_starts: usize,
     most_records: usize,
     /// Half of the jobs then lock other files than the rest.
     lock_is_broken: bool,
@@ -166,6 +169,7 @@ impl<'a> Storm<'a> {
             started: HashSet::new(),
             stopped: Vec::new(),
             sent: BTreeMap::new(),
+            killed_starts: 0,
             most_records: 0,
             lock_is_broken: false,
         }
@@ -281,7 +285,10 @@ impl<'a> Storm<'a> {
         } else {
             signal
         };
+        // A process that detaches is still the child of the gpulock that waits for it.
+        let may_be_starting = target == "gpulock-submit" || (target != "judge" && has_gpulock_as_parent(*pid));
         if kill(*pid, signal).is_ok() {
+            self.killed_starts += usize::from(signal == Signal::SIGKILL && may_be_starting);
             *self.sent.entry((name.clone(), signal.as_str())).or_default() += 1;
             self.stopped.extend((signal == Signal::SIGSTOP).then(|| (*pid, Instant::now() + pause)));
         }
@@ -321,16 +328,22 @@ fn kill_descendants() {
     }
 }
 
+/// A process's pid, name and parent.
+fn read_stat(pid: impl std::fmt::Display) -> Option<(Pid, String, Pid)> {
+    let stat = fs::read_to_string(format!("/proc/{pid}/stat")).ok()?;
+    let (pid, rest) = stat.split_once(" (")?;
+    let (name, rest) = rest.rsplit_once(") ")?;
+    Some((Pid::from_raw(pid.parse().ok()?), name.to_owned(), Pid::from_raw(rest.split(' ').nth(1)?.parse().ok()?)))
+}
+
+fn has_gpulock_as_parent(pid: Pid) -> bool {
+    read_stat(pid).and_then(|(_, _, parent)| read_stat(parent)).is_some_and(|(_, name, _)| name.starts_with("gpulock"))
+}
+
 /// Every process below this one, with its name. Parents come before their children.
 fn descendants() -> Vec<(Pid, String)> {
-    let parse = |stat: String| {
-        let (pid, rest) = stat.split_once(" (")?;
-        let (name, rest) = rest.rsplit_once(") ")?;
-        Some((Pid::from_raw(pid.parse().ok()?), name.to_owned(), Pid::from_raw(rest.split(' ').nth(1)?.parse().ok()?)))
-    };
-    let stats =
-        fs::read_dir("/proc").unwrap().flatten().filter_map(|entry| fs::read_to_string(entry.path().join("stat")).ok());
-    let mut others: Vec<_> = stats.filter_map(parse).collect();
+    let entries = fs::read_dir("/proc").unwrap().flatten();
+    let mut others: Vec<_> = entries.filter_map(|entry| read_stat(entry.file_name().display())).collect();
     let mut found = vec![(Pid::this(), String::new())];
     let mut next = 0;
     while let Some(&(parent, _)) = found.get(next) {
