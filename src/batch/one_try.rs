@@ -100,6 +100,8 @@ impl Supervisor<'_> {
             self.events.extend(std::iter::from_fn(|| to_keeper.receive::<JobEvent>()));
         } else {
             self.wait_for_release();
+            // A shutdown may have ended the processes that the command left running.
+            self.look_for_shutdown();
             self.events.extend(to_keeper.receive_ready::<JobEvent>().unwrap_or_default());
         }
         Ok((this.before_start.map(|_| status), this.error))

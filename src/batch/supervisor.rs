@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use jiff::Timestamp;
 use nix::fcntl::{OFlag, open};
 use nix::sys::signal::{SigSet, Signal};
@@ -53,28 +53,23 @@ pub struct BatchJob<'a> {
 pub fn start(config: &Config, job: BatchJob, record: OwnRecord) -> Result<()> {
     let (id, folder) = (record.id, record.folder.clone());
     let is_new = job.before.is_none();
-    let answer = match detach(config, job, record) {
-        Ok(from_supervisor) => from_supervisor.receive::<Result<(), TryError>>(),
-        Err(error) => {
-            folder.clean_up_after(id);
-            return Err(error);
-        }
-    };
-    match answer {
-        Some(Ok(())) => {}
+    let (from_supervisor, to_submitter) = Channel::pair().inspect_err(|_| folder.clean_up_after(id))?;
+    // After an error there may still be a supervisor, if only the process that forked it was killed.
+    let detached = detach(config, job, record, to_submitter);
+    match from_supervisor.receive::<Result<(), TryError>>() {
+        Some(Ok(())) => Ok(()),
         Some(Err(error)) => bail!(Stop::With(error.status, error.message)),
         // If it has made a record, the job is not lost, and the user must learn its id.
-        None => ensure!(
-            is_new && matches!(folder.read(id), Ok(Some(_))),
-            "the job's gpulock-submit process was killed before it answered\nSee `gpulock jobs`, and try again."
-        ),
+        None if is_new && matches!(folder.read(id), Ok(Some(_))) => Ok(()),
+        None => {
+            folder.clean_up_after(id);
+            detached?;
+            bail!("the job's gpulock-submit process was killed before it answered\nSee `gpulock jobs`, and try again.")
+        }
     }
-    Ok(())
 }
 
-/// Returns the socket on which the supervisor answers.
-fn detach(config: &Config, job: BatchJob, record: OwnRecord) -> Result<Channel> {
-    let (from_supervisor, to_submitter) = Channel::pair()?;
+fn detach(config: &Config, job: BatchJob, record: OwnRecord, to_submitter: Channel) -> Result<()> {
     let working_dir =
         open(Path::new("."), OFlag::O_PATH | OFlag::O_CLOEXEC, Mode::empty()).context("cannot open this folder")?;
     let own_fds = [job.log.as_fd(), working_dir.as_fd(), to_submitter.as_fd()];
@@ -102,7 +97,7 @@ fn detach(config: &Config, job: BatchJob, record: OwnRecord) -> Result<Channel> 
         };
         supervisor.supervise();
     })?;
-    Ok(from_supervisor)
+    Ok(())
 }
 
 /// A pause that is twice as long each time.

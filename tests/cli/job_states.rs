@@ -92,6 +92,47 @@ fn a_supervisor_that_is_told_to_end_leaves_its_command_alone() {
 }
 
 #[test]
+#[ignore = "needs root and mount namespaces"]
+fn a_shutdown_counts_even_if_the_supervisor_has_had_no_signal_yet() {
+    for (script, has_leftovers) in [("read line <gate", false), ("read line <gate &", true)] {
+        let host = Host::new(1);
+        let _gate = lifeline(host.path("gate"));
+        host.write("state", "running");
+        let (state, asked) = (host.path("state"), host.write("asked", ""));
+        chmod(host.write("systemctl", format!("#!/bin/sh\ncat {state:?}; echo >>{asked:?}")), 0o755);
+        let mut shell = host.call("unshare --mount --propagation private").start();
+        shell.ask("mount -n -t tmpfs none /run && mkdir -p /run/systemd/system");
+        shell.ask("mount -n --bind systemctl /usr/bin/systemctl");
+        let id = shell.ask(&format!("gpulock submit -q --retries 1 sh -c '{script}'"));
+        if has_leftovers {
+            eventually("systemd is asked at the command's end", || !host.read("asked").is_empty());
+        }
+        host.write("state", "stopping");
+        host.write("gate", "\n");
+        assert_mentions(&host.gpulock("wait").arg(&id).fails(125), &["interrupted", "shut down"]);
+        assert_eq!(json!([host.job(&id)["tries"], host.job(&id)["exit_status"]]), json!([1, 0]), "{script}");
+    }
+}
+
+#[test]
+fn a_job_whose_supervisor_is_killed_before_it_answers_is_refused_and_leaves_nothing() {
+    let host = Host::new(1);
+    assert_mentions(&host.submit("touch ran").on_kernel("SUPERVISOR_DIES").fails(125), &["was killed"]);
+    host.falls_quiet();
+    assert!(!host.path("ran").exists());
+    assert_eq!(names_in(host.record_folder()), ["live"]);
+    assert_eq!(names_in(host.record_folder().join("live")), [""; 0]);
+}
+
+#[test]
+fn a_job_is_accepted_if_only_the_process_that_started_its_supervisor_is_killed() {
+    let host = Host::new(1);
+    let job = host.accept(host.submit("").on_kernel("ITS_PARENT_DIES"));
+    job.exit_with(3);
+    host.wait_for(&job).fails(3);
+}
+
+#[test]
 fn a_waiting_job_is_paused_if_either_of_its_processes_is_killed() {
     for (name, how) in [("gpulock", SIGKILL), ("gpulock", SIGTERM), ("gpulock-submit", SIGKILL)] {
         let host = Host::new(1);

@@ -8,6 +8,8 @@
  *     -DCLOCK_AHEAD       the time of day has jumped a day forward
  *     -DCLOCK_BEHIND      or a day back
  *     -DNO_TIMEOUTS       a poll that waits at all, waits until there is an event
+ *     -DSUPERVISOR_DIES   a submitted job's supervisor is killed as soon as it is forked
+ *     -DITS_PARENT_DIES   or the process that has forked it is
  */
 #define _GNU_SOURCE
 #include <dlfcn.h>
@@ -80,5 +82,26 @@ int clock_gettime(clockid_t clock, struct timespec *out) {
 int poll(struct pollfd *fds, nfds_t count, int timeout) {
     int (*real)(struct pollfd *, nfds_t, int) = dlsym(RTLD_NEXT, "poll");
     return real(fds, count, timeout > 0 ? -1 : timeout);
+}
+#endif
+
+#if defined SUPERVISOR_DIES || defined ITS_PARENT_DIES
+#include <signal.h>
+#include <sys/prctl.h>
+#include <unistd.h>
+#ifdef SUPERVISOR_DIES
+enum { KILLS_CHILD = 1 };
+#else
+enum { KILLS_CHILD = 0 };
+#endif
+pid_t fork(void) {
+    char name[16];
+    prctl(PR_GET_NAME, name);
+    /* The supervisor has the same name, but does not lead its session. */
+    int forks_supervisor = !strcmp(name, "gpulock-submit") && getsid(0) == getpid();
+    pid_t (*real)(void) = dlsym(RTLD_NEXT, "fork");
+    pid_t child = real();
+    if (forks_supervisor && (child == 0) == KILLS_CHILD) raise(SIGKILL);
+    return child;
 }
 #endif
