@@ -8,11 +8,10 @@ use std::fs::File;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 
-use crate::ledger::{DRIVER_STEP, Id, JobKey, Ledger};
-use crate::record::{self, Bytes, JobProgress, JobSpec, JobState, Record};
-use crate::{sys, text};
+use crate::ledger::DRIVER_STEP;
+use crate::record::{Bytes, JobProgress, JobSpec, JobState, Record};
 
 /// Why a job is queued again.
 #[derive(Clone, Copy, PartialEq)]
@@ -44,54 +43,6 @@ pub fn check_is_over(record: &Record) -> Result<()> {
         !record.progress.state.is_active() && record.ends_by(Some(std::time::Instant::now() + DRIVER_STEP))?;
     ensure!(is_over, "job {id} still waits or runs\nWait for it, or end it with: gpulock cancel {id}");
     Ok(())
-}
-
-/// Fails if the job's GPUs were given to another job that is gone. Its mask still names them, but they are not its own.
-/// It also fails across the edge of a container, where the job's paths lead to other files.
-pub fn check_can_run_here(record: &Record) -> Result<()> {
-    let spec = &record.spec;
-    if spec.container != record::container() {
-        let place = match spec.container.as_deref() {
-            None => "outside any container".to_owned(),
-            Some("") => "in a container".to_owned(),
-            Some(image) => format!("in the container {}", text::escape(image)),
-        };
-        bail!("job {} was submitted {place}\nRun this command there.", spec.id);
-    }
-    let outer = match (spec.parent, &spec.scheduler_job) {
-        (Some(parent), _) if !has_run_since(&record.ledger()?, parent, spec)? => format!("job {parent}, which is gone"),
-        (_, Some(job)) if Some(job) != record::scheduler_job().as_ref() => format!("a scheduler's job ({job})"),
-        _ => return Ok(()),
-    };
-    let forget =
-        if record.is_resumable() { format!(", and drop this one: gpulock cancel {}", spec.id) } else { ".".into() };
-    bail!("job {} was part of {outer}, and cannot run without it\nSubmit it anew{forget}", spec.id)
-}
-
-/// Whether `resume` would queue the job, if it were run here.
-pub fn can_be_resumed(record: &Record) -> bool {
-    record.is_resumable() && check_can_run_here(record).is_ok()
-}
-
-/// Fails unless the job's folder and its log's are there, and in the same hands as when it was submitted.
-///
-/// A reboot empties /tmp. Anyone can then make a folder with the old name, and put their own program in it.
-pub fn check_paths(spec: &JobSpec) -> Result<()> {
-    let (folder, log) = (spec.folder.as_path(), spec.log.as_path());
-    for (whose, folder) in [("its", folder), ("its log's", log.parent().unwrap_or(log))] {
-        let shown = text::show_path(folder);
-        ensure!(folder.try_exists().unwrap_or(true), "{whose} folder {shown} has been deleted\nPut it back first.");
-    }
-    let is_known = |owner: &u32| [0, sys::uid()].contains(owner) || spec.owners.contains(owner);
-    let mut steps = [folder, log].into_iter().flat_map(record::owners_along);
-    let Some((path, owner)) = steps.find(|(_, owner)| !is_known(owner)) else { return Ok(()) };
-    bail!("{} now belongs to {}\nIf that is right, submit the job anew.", text::show_path(&path), sys::user_name(owner))
-}
-
-/// Whether the job still has the reservation in which it submitted another. A later try of it does not count.
-fn has_run_since(ledger: &Ledger, job: Id, submitted: &JobSpec) -> Result<bool> {
-    let reservation = ledger.reservation(JobKey::ours(job))?;
-    Ok(reservation.is_some_and(|it| it.label.is_none_or(|label| label.since <= submitted.submitted)))
 }
 
 /// Has the job queued again, and returns the exit status of that `submit`. It prints the id, or says what went wrong.

@@ -5,7 +5,6 @@ use jiff::Timestamp;
 use jiff::tz::TimeZone;
 
 use super::shared::job_names;
-use crate::batch::again;
 use crate::cli::{JobsArgs, JobsFormat};
 use crate::config::Config;
 use crate::ledger::{IdPrefix, Ledger};
@@ -20,7 +19,7 @@ pub fn jobs(config: &Config, args: &JobsArgs) -> Result<()> {
     }
     let mut found =
         if args.ids.is_empty() { list(config, &records)? } else { job_names::find_records(&records, &args.ids)? };
-    let hint = jobs::resume_hint(found.iter().filter(|job| again::can_be_resumed(job)));
+    let hints = if config.flags.quiet { Vec::new() } else { jobs::resume_hints(&found) };
     if args.failed {
         found.retain(|job| job.progress.state.has_failed());
     }
@@ -37,7 +36,7 @@ pub fn jobs(config: &Config, args: &JobsArgs) -> Result<()> {
         jobs::table(&found, Timestamp::now(), screen, !args.failed) + &jobs::counts(&found, screen)
     };
     text::print(&shown)?;
-    if let Some(hint) = hint.filter(|_| !config.flags.quiet) {
+    for hint in hints {
         text::say(&hint);
     }
     Ok(())

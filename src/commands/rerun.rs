@@ -20,7 +20,7 @@ pub fn rerun(config: &Config, args: &RerunArgs) -> Result<u8> {
     } else {
         let jobs = job_names::find_records(&records, &args.ids)?;
         for job in &jobs {
-            let checked = again::check_is_over(job).and_then(|()| again::check_can_run_here(job));
+            let checked = again::check_is_over(job).and_then(|()| job.check_can_run_here());
             checked.map_err(|error| if jobs.len() > 1 { anyhow!("{error}\nNothing was queued.") } else { error })?;
         }
         (jobs, 0)
@@ -54,7 +54,7 @@ fn runnable(listing: Listing, is_wanted: fn(&Record) -> bool) -> (Vec<Record>, u
     for message in listing.problems.iter().map(|problem| &problem.message).chain(&listing.paused_elsewhere_hint()) {
         text::say(message);
     }
-    let can_run = |job: &Record| again::check_can_run_here(job).inspect_err(|why| text::say(&why.to_string())).is_ok();
+    let can_run = |job: &Record| job.check_can_run_here().inspect_err(|why| text::say(&why.to_string())).is_ok();
     let (jobs, left_out): (Vec<_>, Vec<_>) = listing.records.into_iter().filter(is_wanted).partition(can_run);
     (jobs, left_out.len())
 }

@@ -99,10 +99,6 @@ fn start(
     started
 }
 
-fn owners_of(path: &Path) -> impl Iterator<Item = u32> {
-    record::owners_along(path).into_iter().map(|(_, owner)| owner)
-}
-
 fn new_spec(config: &Config, ledger: &Ledger, args: &SubmitArgs) -> Result<JobSpec> {
     let id = Id::new()?;
     let request = Request::from(&args.run.request);
@@ -121,7 +117,8 @@ fn new_spec(config: &Config, ledger: &Ledger, args: &SubmitArgs) -> Result<JobSp
         options: recorded_options(&config.flags, args),
         note: request.note,
         preemptible: request.is_preemptible,
-        owners: owners_of(&folder).chain(owners_of(&log)).collect(),
+        owners: record::owners_of(&folder),
+        log_owners: record::owners_of(&log),
         log: log.into(),
         folder: folder.into(),
         umask: mask.bits(),

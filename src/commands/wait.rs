@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use anyhow::{Result, bail};
 
-use crate::batch::{again, older};
+use crate::batch::older;
 use crate::cli::WaitArgs;
 use crate::config::Config;
 use crate::exit::{self, Stop};
@@ -173,7 +173,7 @@ fn report(failures: &[Failure], jobs: &[Awaited]) {
     if failures.len() > MAX_NAMED {
         text::say(&format!("{} more did not succeed; see `gpulock jobs`", failures.len() - MAX_NAMED));
     }
-    let resumable = records_in(jobs).filter(|record| again::can_be_resumed(record)).count();
+    let resumable = records_in(jobs).filter(|record| record.can_be_resumed_here()).count();
     if resumable > 0 {
         text::say(&format!("`gpulock resume` queues {} again", text::count(resumable, "job")));
     }

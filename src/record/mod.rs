@@ -8,6 +8,7 @@
 
 mod file;
 mod folder;
+mod origin;
 mod own;
 mod remains;
 mod spec;
@@ -16,7 +17,8 @@ mod store;
 mod tidy;
 
 pub use folder::{Record, RecordFolder, RecordProblem};
+pub use origin::{container, owners_of, scheduler_job};
 pub use own::OwnRecord;
-pub use spec::{Bytes, JobEnvironment, JobSpec, PoolPlace, container, owners_along, scheduler_job};
+pub use spec::{Bytes, JobEnvironment, JobSpec, PoolPlace};
 pub use state::{CommandProcess, JobProgress, JobState};
 pub use store::{FolderLocks, Listing, Records, is_record_folder, users_with_records};

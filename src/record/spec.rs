@@ -3,18 +3,13 @@
 use std::collections::BTreeSet;
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStringExt;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::config::{self, Config};
+use crate::config::Config;
 use crate::ledger::{Id, Location};
-use crate::sys::procfs;
-
-/// The variables that name a scheduler's job.
-const SCHEDULER_VARIABLES: [&str; 4] = ["SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "_CONDOR_JOB_AD"];
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct JobSpec {
@@ -31,40 +26,23 @@ pub struct JobSpec {
     pub umask: u32,
     /// A full path.
     pub log: Bytes,
-    /// Who owned the folder, the log, and the folders above those. See [`owners_along`].
+    /// Who owned the folder, and the folders above it. See [`super::owners_of`].
     pub owners: BTreeSet<u32>,
+    /// The same for the log. These users are not trusted with the folder.
+    #[serde(default)]
+    pub log_owners: BTreeSet<u32>,
     pub pool: PoolPlace,
     /// The jobs that it was submitted in, innermost first.
     pub within: Vec<Id>,
     /// The one of those that had GPUs, which this job divides.
     pub parent: Option<Id>,
-    /// See [`scheduler_job`].
+    /// See [`super::scheduler_job`].
     pub scheduler_job: Option<String>,
-    /// See [`container`].
+    /// See [`super::container`].
     pub container: Option<String>,
     /// The jobs that must first have succeeded, and those that must first have ended.
     pub after: Vec<Id>,
     pub after_any: Vec<Id>,
-}
-
-/// The scheduler's job that this process is in, as `NAME=value`.
-pub fn scheduler_job() -> Option<String> {
-    SCHEDULER_VARIABLES.into_iter().find_map(|name| Some(format!("{name}={}", config::variable(name)?)))
-}
-
-/// The container that this process is in: Apptainer's image, or an empty name for any other kind.
-pub fn container() -> Option<String> {
-    let image = ["APPTAINER_CONTAINER", "SINGULARITY_CONTAINER"].into_iter().find_map(config::variable);
-    image.or_else(|| procfs::in_container().then(String::new))
-}
-
-/// Each file and folder on the way to a path, with its owner. Any of those users can change what the path leads to.
-pub fn owners_along(path: &Path) -> Vec<(PathBuf, u32)> {
-    let steps = path.ancestors().map(Path::to_owned);
-    let targets: Vec<_> = steps.clone().filter_map(|step| step.canonicalize().ok()).collect();
-    let all = steps.chain(targets.iter().flat_map(|target| target.ancestors()).map(Path::to_owned));
-    let with_owner = |step: PathBuf| step.symlink_metadata().ok().map(|metadata| (step, metadata.uid()));
-    all.collect::<BTreeSet<_>>().into_iter().filter_map(with_owner).collect()
 }
 
 /// Each variable's name and value. It is kept apart from the `JobSpec`, because it is large and seldom needed.

@@ -142,15 +142,26 @@ fn row_without_command(job: &Record, now: Timestamp) -> Row {
 
 /// The list's last line: how many jobs are in each state.
 pub fn counts(jobs: &[Record], screen: Screen) -> String {
-    let each = text::join(by_state(jobs).iter().map(|(state, alike)| format!("{} {state}", alike.len())), ", ");
-    screen.paragraph(0, &Cell::new(format!("{}: {each}", text::count(jobs.len(), "job"))))
+    screen.paragraph(0, &Cell::new(format!("{}: {}", text::count(jobs.len(), "job"), count_by_state(jobs))))
 }
 
-/// Says that `resume` would queue some of these jobs, if it would.
-pub fn resume_hint<'a>(jobs: impl IntoIterator<Item = &'a Record>) -> Option<String> {
-    let resumable: Vec<_> = jobs.into_iter().filter(|job| job.is_resumable()).cloned().collect();
-    let each: Vec<_> = by_state(&resumable).iter().map(|(state, alike)| format!("{} {state}", alike.len())).collect();
-    (!each.is_empty()).then(|| format!("jobs that `gpulock resume` would queue again: {}", each.join(", ")))
+fn count_by_state(jobs: &[Record]) -> String {
+    text::join(by_state(jobs).iter().map(|(state, alike)| format!("{} {state}", alike.len())), ", ")
+}
+
+/// Says which of these jobs are for `resume`, if any are.
+pub fn resume_hints(jobs: &[Record]) -> Vec<String> {
+    let resumable = jobs.iter().filter(|job| job.is_resumable()).cloned();
+    let (here, elsewhere): (Vec<_>, Vec<_>) = resumable.partition(Record::can_be_resumed_here);
+    let mut hints = Vec::new();
+    if !here.is_empty() {
+        hints.push(format!("jobs that `gpulock resume` would queue again: {}", count_by_state(&here)));
+    }
+    if !elsewhere.is_empty() {
+        let counts = count_by_state(&elsewhere);
+        hints.push(format!("jobs that cannot be resumed from here: {counts}; `gpulock resume` says why"));
+    }
+    hints
 }
 
 /// All that the records have, but the variables.

@@ -46,7 +46,7 @@ pub fn render(snapshot: &Snapshot, screen: Screen) -> String {
         out += "\n";
         out += &jobs::table(&active, snapshot.now, screen, false);
     }
-    if let Some(hint) = jobs::resume_hint(&snapshot.other_jobs) {
+    for hint in jobs::resume_hints(&snapshot.other_jobs) {
         out += &screen.paragraph(0, &Cell::new(format!("! {hint}")).ink(Ink::Yellow));
     }
     out

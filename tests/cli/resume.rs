@@ -191,12 +191,34 @@ fn a_folder_that_was_another_users_all_along_is_used() {
 }
 
 #[test]
+#[ignore = "needs root"]
+fn the_owner_of_a_logs_folder_is_not_trusted_with_the_jobs_folder() {
+    for (at_submit, at_rerun) in [("--log ../../logs/a", ""), ("--log /dev/null", "--log logs/b")] {
+        let host = Host::for_many_users(1);
+        host.sh(&format!("mkdir -m 1777 tmp logs; chown {BOB} logs")).ok();
+        let id = host.sh(&format!("mkdir tmp/work; cd tmp/work; gpulock submit {at_submit} true")).user(ALICE).ok();
+        let wait = || host.gpulock("wait").arg(&id).user(ALICE).ok();
+        let rerun = |options: &str| host.gpulock("rerun").arg(&id).words(options).user(ALICE);
+        for options in [at_rerun, ""] {
+            wait();
+            rerun(options).ok();
+        }
+        wait();
+        host.sh(&format!("chown {BOB} tmp/work")).ok();
+        assert_mentions(&rerun(at_rerun).fails(125), &["tmp/work now belongs to"]);
+    }
+}
+
+#[test]
 fn a_job_of_a_container_runs_again_only_in_that() {
     let host = Host::new(1);
     let job = host.accept(host.submit("--preemptible").env("APPTAINER_CONTAINER", "/images/a.sif"));
     host.power_cut();
     assert_mentions(&host.gpulock("resume").exits(0).stderr(), &["in the container /images/a.sif"]);
     host.gpulock("rerun --failed").fails(125);
+    for said in [host.gpulock("status --mine").ok(), host.gpulock("jobs").exits(0).stderr()] {
+        assert!(said.contains("cannot be resumed from here: 1 interrupted") && !said.contains("would queue"), "{said}");
+    }
     assert_eq!(host.gpulock("resume").env("APPTAINER_CONTAINER", "/images/a.sif").ok(), job.id);
 }
 

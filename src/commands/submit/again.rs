@@ -6,13 +6,13 @@ use std::rc::Rc;
 use anyhow::{Context, Result, anyhow};
 use nix::sys::stat::{Mode, umask};
 
-use super::{owners_of, present_environment, recorded_options, start};
+use super::{present_environment, recorded_options, start};
 use crate::batch::again::{self, Again};
 use crate::cli::SubmitArgs;
 use crate::commands::run;
 use crate::config::{Config, Flags};
 use crate::ledger::Ledger;
-use crate::record::{JobSpec, JobState, OwnRecord, PoolPlace, Record, RecordFolder};
+use crate::record::{self, JobSpec, JobState, OwnRecord, PoolPlace, Record, RecordFolder};
 use crate::reserve::Request;
 use crate::{exit, sys, text};
 
@@ -50,10 +50,10 @@ fn read_record(path: &Path) -> Result<Record> {
 fn start_again(flags: Flags, args: &SubmitArgs, record: &Record, how: Again) -> Result<()> {
     let mut spec = record.spec.clone();
     if let Some(log) = &args.log {
-        spec.owners.extend(owners_of(log));
+        spec.log_owners = record::owners_of(log);
         spec.log = log.clone().into();
     }
-    again::check_paths(&spec)?;
+    spec.check_paths()?;
     let folder = spec.folder.as_path();
     std::env::set_current_dir(folder)
         .map_err(|error| anyhow!("cannot enter its folder {}: {error}\nMend that first.", text::show_path(folder)))?;
