@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, ErrorKind, Seek, Write};
+use std::os::fd::AsFd;
 use std::os::unix::fs::OpenOptionsExt;
 use std::time::{Duration, Instant};
 
@@ -11,6 +12,8 @@ use super::shared::job_names;
 use crate::cli::LogsArgs;
 use crate::config::Config;
 use crate::record::{JobState, Record, Records};
+use crate::report::jobs::resume_hints;
+use crate::sys::procfs;
 use crate::text;
 
 /// How often a log is read while it is followed. Events for a file do not work on every filesystem.
@@ -22,7 +25,7 @@ pub fn logs(config: &Config, args: &LogsArgs) -> Result<()> {
         Some(id) => job_names::find_records(&records, &[id])?.pop(),
         None => records.all()?.records.pop(),
     };
-    let mut job = found.context("you have submitted no job\nOnly a job of `gpulock submit` has a log.")?;
+    let mut job = found.context("there is no record of a submitted job\nOnly a job of `gpulock submit` has a log.")?;
     let mut log = open_log(&job)?;
     // The job's state is read before the log, so that the last lines are not missed.
     while copy_rest(&mut log)? && args.follow && job.progress.state.is_active() {
@@ -31,7 +34,7 @@ pub fn logs(config: &Config, args: &LogsArgs) -> Result<()> {
         }
     }
     if args.follow && job.progress.state == JobState::Paused && !config.flags.quiet {
-        text::say(&format!("job {} is paused; `gpulock resume` queues it again", job.spec.id));
+        text::say(&format!("job {} is paused\n{}", job.spec.id, resume_hints([&job]).concat()));
     }
     Ok(())
 }
@@ -42,9 +45,13 @@ fn open_log(job: &Record) -> Result<File> {
     let log = File::options().read(true).custom_flags(nix::libc::O_NONBLOCK).open(path).map_err(|error| {
         anyhow!("cannot open the log of job {id}, {shown}: {error}\nIt may have been moved or deleted.")
     })?;
+    let metadata = log.metadata()?;
+    ensure!(metadata.is_file(), "job {id} logs to {shown}, which keeps nothing\nGive a file to --log next time.");
+    // Copying a file onto its own end would fill the disk.
+    let output = File::from(io::stdout().as_fd().try_clone_to_owned()?).metadata()?;
     ensure!(
-        log.metadata()?.is_file(),
-        "job {id} logs to {shown}, which keeps nothing\nGive a file to --log next time."
+        procfs::file_id(&output) != procfs::file_id(&metadata),
+        "the log of job {id}, {shown}, is also this command's output\nSend the output somewhere else."
     );
     Ok(log)
 }

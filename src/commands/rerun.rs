@@ -4,8 +4,9 @@ use std::ffi::OsString;
 
 use anyhow::{Context, Result, anyhow};
 
+use super::setup;
 use super::shared::{job_names, services};
-use super::{setup, submit};
+use super::submit::log;
 use crate::batch::again::{self, Again};
 use crate::cli::RerunArgs;
 use crate::config::{Config, Flags};
@@ -27,10 +28,10 @@ pub fn rerun(config: &Config, args: &RerunArgs) -> Result<u8> {
     };
     let more = jobs.iter().filter(|job| job.progress.state.has_ended()).count();
     records.check_room_for(more)?;
-    let log = args.log.as_ref().map(std::path::absolute).transpose().context("cannot use that --log")?;
     let options_for = |job: &Record| {
-        let log = log.iter().map(|log| [OsString::from("--log"), submit::log::with_id(log, job.spec.id).into()]);
-        args.typed.0.iter().cloned().chain(log.map(|words| words.join("=".as_ref()))).collect()
+        let log = args.log.as_ref().map(|log| log::full_path(&log::with_id(log, job.spec.id))).transpose()?;
+        let log = log.map(|log| [OsString::from("--log"), log.into()].join("=".as_ref()));
+        Ok(args.typed.0.iter().cloned().chain(log).collect())
     };
     let status = queue_each(config, &jobs, Again::Rerun, &options_for, &locks)?;
     Ok(if status == exit::OK && left_out > 0 { exit::FAILED } else { status })
@@ -46,7 +47,7 @@ pub fn resume(flags: Flags, all_users: bool) -> Result<u8> {
     // A job that cannot run here is no fault of `resume`, which is safe to repeat from anywhere.
     let (mut jobs, _) = runnable(records.all()?, Record::is_resumable);
     jobs.sort_by_key(|job| job.progress.queued);
-    queue_each(&config, &jobs, Again::Resume, &|_| Vec::new(), &locks)
+    queue_each(&config, &jobs, Again::Resume, &|_| Ok(Vec::new()), &locks)
 }
 
 /// The jobs that are wanted and can run, and how many cannot. It names those, and the records that cannot be used.
@@ -64,13 +65,13 @@ fn queue_each(
     config: &Config,
     jobs: &[Record],
     how: Again,
-    options_for: &dyn Fn(&Record) -> Vec<OsString>,
+    options_for: &dyn Fn(&Record) -> Result<Vec<OsString>>,
     locks: &FolderLocks,
 ) -> Result<u8> {
     let mut statuses = Vec::new();
     for job in jobs {
         let lock = locks.of(&job.folder).context("the records' folders have changed; try again")?;
-        statuses.push(again::queue(job, how, &options_for(job), lock).unwrap_or_else(exit::report));
+        statuses.push(again::queue(job, how, &options_for(job)?, lock).unwrap_or_else(exit::report));
     }
     if statuses.contains(&exit::OK) && !config.flags.quiet {
         services::warn_if_jobs_end_with_it("these jobs", if how == Again::Rerun { "rerun ..." } else { "resume" });

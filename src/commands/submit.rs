@@ -66,7 +66,7 @@ fn submit_new(flags: Flags, args: &SubmitArgs) -> Result<()> {
         }
         if records.has_paused_among(MAX_LOOKED_AT) {
             text::say(
-                "you have paused or interrupted jobs\n`gpulock jobs` lists them, and `gpulock resume` queues them again.",
+                "you have paused or interrupted jobs\n`gpulock jobs` lists them, and says what `gpulock resume` would do.",
             );
         }
     }
@@ -104,7 +104,7 @@ fn new_spec(config: &Config, ledger: &Ledger, args: &SubmitArgs) -> Result<JobSp
     let request = Request::from(&args.run.request);
     let folder = std::env::current_dir()
         .map_err(|error| anyhow!("cannot find this folder: {error}\nIt may have been deleted. Change to another."))?;
-    let log = folder.join(log::as_typed(args, id));
+    let log = log::full_path(&log::as_typed(args, id))?;
     let mask = umask(Mode::empty());
     umask(mask);
     let within = environment::inherited_ids();

@@ -14,6 +14,7 @@ use crate::exit::{self, Stop};
 use crate::history::History;
 use crate::ledger::{JobKey, Ledger};
 use crate::record::{JobProgress, JobState, Record, RecordProblem, Records};
+use crate::report::jobs::resume_hints;
 use crate::{sys, text};
 
 /// How many failed jobs get a message of their own.
@@ -173,9 +174,8 @@ fn report(failures: &[Failure], jobs: &[Awaited]) {
     if failures.len() > MAX_NAMED {
         text::say(&format!("{} more did not succeed; see `gpulock jobs`", failures.len() - MAX_NAMED));
     }
-    let resumable = records_in(jobs).filter(|record| record.can_be_resumed_here()).count();
-    if resumable > 0 {
-        text::say(&format!("`gpulock resume` queues {} again", text::count(resumable, "job")));
+    for hint in resume_hints(records_in(jobs)) {
+        text::say(&hint);
     }
 }
 

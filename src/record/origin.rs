@@ -40,10 +40,10 @@ fn owners_along(path: &Path) -> Vec<(PathBuf, u32)> {
 }
 
 /// Fails if a step of the path belongs to anyone but these users, root or us.
-fn check_owners(path: &Path, known: &BTreeSet<u32>) -> Result<()> {
+fn check_owners(path: &Path, known: &BTreeSet<u32>, remedy: &str) -> Result<()> {
     let is_known = |owner: &u32| [0, sys::uid()].contains(owner) || known.contains(owner);
     let Some((step, owner)) = owners_along(path).into_iter().find(|(_, owner)| !is_known(owner)) else { return Ok(()) };
-    bail!("{} now belongs to {}\nIf that is right, submit the job anew.", text::show_path(&step), sys::user_name(owner))
+    bail!("{} now belongs to {}\n{remedy}", text::show_path(&step), sys::user_name(owner))
 }
 
 impl JobSpec {
@@ -52,13 +52,15 @@ impl JobSpec {
     /// A reboot empties /tmp. Anyone can then make a folder with the old name, and put their own program in it.
     pub fn check_paths(&self) -> Result<()> {
         let (folder, log) = (self.folder.as_path(), self.log.as_path());
-        for (whose, folder) in [("its", folder), ("its log's", log.parent().unwrap_or(log))] {
-            let shown = text::show_path(folder);
-            ensure!(folder.try_exists().unwrap_or(true), "{whose} folder {shown} has been deleted\nPut it back first.");
-        }
-        check_owners(folder, &self.owners)?;
+        let exists = |folder: &Path| folder.try_exists().unwrap_or(true);
+        ensure!(exists(folder), "its folder {} has been deleted\nPut it back first.", text::show_path(folder));
+        check_owners(folder, &self.owners, "If that is right, submit the job anew.")?;
+
+        let remedy = format!("Give it another log: gpulock rerun {} --log FILE", self.id);
+        let log_folder = log.parent().unwrap_or(log);
+        ensure!(exists(log_folder), "its log's folder {} does not exist\n{remedy}", text::show_path(log_folder));
         // The folder's owners can change what the job does in any case.
-        check_owners(log, &(&self.owners | &self.log_owners))
+        check_owners(log, &(&self.owners | &self.log_owners), &remedy)
     }
 }
 

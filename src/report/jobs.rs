@@ -150,8 +150,8 @@ fn count_by_state(jobs: &[Record]) -> String {
 }
 
 /// Says which of these jobs are for `resume`, if any are.
-pub fn resume_hints(jobs: &[Record]) -> Vec<String> {
-    let resumable = jobs.iter().filter(|job| job.is_resumable()).cloned();
+pub fn resume_hints<'a>(jobs: impl IntoIterator<Item = &'a Record>) -> Vec<String> {
+    let resumable = jobs.into_iter().filter(|job| job.is_resumable()).cloned();
     let (here, elsewhere): (Vec<_>, Vec<_>) = resumable.partition(Record::can_be_resumed_here);
     let mut hints = Vec::new();
     if !here.is_empty() {
@@ -183,6 +183,7 @@ fn details_of(Record { spec, progress, .. }: &Record, zone: &TimeZone) -> String
         ("umask", Some(format!("{:04o}", spec.umask))),
         ("log", Some(spec.log.to_text())),
         ("part of", spec.parent.map(|id| format!("job {id}")).or(spec.scheduler_job.clone())),
+        ("container", spec.container.clone()),
         ("GPUs", progress.gpus.clone()),
         ("tries", Some(progress.tries.to_string())),
         ("retries left", Some(progress.retries_left.to_string())),

@@ -99,7 +99,9 @@ fn a_job_that_was_part_of_another_runs_again_only_within_that() {
     let resume = host.gpulock("resume").exits(0);
     assert_mentions(&resume.stderr(), &["was part of job", "which is gone", "gpulock cancel"]);
     host.gpulock("rerun").arg(&nested.id).fails(125);
-    assert!(!host.wait_for(&nested).fails(125).contains("resume"));
+    for said in [host.wait_for(&nested).fails(125), host.gpulock("logs -f").exits(0).stderr()] {
+        assert!(said.contains("cannot be resumed from here: 1 paused") && !said.contains("would queue"), "{said}");
+    }
     assert_eq!((resume.stdout(), nested.tries()), (String::new(), 0));
 }
 
@@ -216,6 +218,7 @@ fn a_job_of_a_container_runs_again_only_in_that() {
     host.power_cut();
     assert_mentions(&host.gpulock("resume").exits(0).stderr(), &["in the container /images/a.sif"]);
     host.gpulock("rerun --failed").fails(125);
+    assert_mentions(&host.gpulock("jobs").arg(&job.id).ok(), &["/images/a.sif"]);
     for said in [host.gpulock("status --mine").ok(), host.gpulock("jobs").exits(0).stderr()] {
         assert!(said.contains("cannot be resumed from here: 1 interrupted") && !said.contains("would queue"), "{said}");
     }

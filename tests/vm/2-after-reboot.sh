@@ -15,7 +15,7 @@ same "$(states bob)" \
 same "$(sort $STARTS | xargs)" "no-bus no-logins plain polite scoped spared"
 same "$(field alice polite exit_status)" 0
 mentions "$(directly alice 'gpulock wait --mine 2>&1; echo "status $?"')" \
-    "was interrupted" "is paused" '`gpulock resume` queues 3 jobs' "status 125"
+    "was interrupted" "is paused" '`gpulock resume` would queue again: 2 paused, 1 interrupted' "status 125"
 
 step "Two users take turns"
 take_turns after

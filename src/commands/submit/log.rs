@@ -6,7 +6,7 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, anyhow};
+use anyhow::{Context, Result, anyhow};
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 
 use crate::cli::SubmitArgs;
@@ -16,6 +16,13 @@ use crate::text;
 /// The log of a new job. The path may be relative.
 pub(super) fn as_typed(args: &SubmitArgs, id: Id) -> PathBuf {
     args.log.as_deref().map_or_else(|| format!("gpulock-{id}.log").into(), |log| with_id(log, id))
+}
+
+/// A log's path from the root. It does not lead through `..`, as the folder that it was typed in may be deleted.
+pub fn full_path(path: &Path) -> Result<PathBuf> {
+    let full = std::path::absolute(path).context("cannot use that --log")?;
+    let resolve = |start: &Path| Some(start.canonicalize().ok()?.join(full.strip_prefix(start).ok()?));
+    Ok(full.ancestors().find(|start| start.ends_with("..")).and_then(resolve).unwrap_or(full))
 }
 
 /// Replaces `%j` in a path with the id, and `%%` with `%`.
