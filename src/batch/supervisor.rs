@@ -52,17 +52,20 @@ pub struct BatchJob<'a> {
 /// record is on the disk. If it is refused, the draft is deleted.
 pub fn start(config: &Config, job: BatchJob, record: OwnRecord) -> Result<()> {
     let (id, folder) = (record.id, record.folder.clone());
-    let is_new = job.before.is_none();
+    let before = job.before;
     let (from_supervisor, to_submitter) = Channel::pair().inspect_err(|_| folder.clean_up_after(id))?;
     // After an error there may still be a supervisor, if only the process that forked it was killed.
     let detached = detach(config, job, record, to_submitter);
     match from_supervisor.receive::<Result<(), TryError>>() {
         Some(Ok(())) => Ok(()),
         Some(Err(error)) => bail!(Stop::With(error.status, error.message)),
-        // If it has made a record, the job is not lost, and the user must learn its id.
-        None if is_new && matches!(folder.read(id), Ok(Some(_))) => Ok(()),
+        // If it has changed the record, the job is not lost, and the user must learn its id.
+        None if matches!(folder.read(id), Ok(Some(record)) if Some(&record.progress) != before) => Ok(()),
         None => {
-            folder.clean_up_after(id);
+            // If this fails, the lifeline beside the record must stay, as it leads a later tidying to the other.
+            if Ledger::open(config.lock_folder()).and_then(|ledger| ledger.forget_submissions(|it| it == id)).is_ok() {
+                folder.clean_up_after(id);
+            }
             detached?;
             bail!("the job's gpulock-submit process was killed before it answered\nSee `gpulock jobs`, and try again.")
         }

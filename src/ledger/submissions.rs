@@ -92,6 +92,14 @@ impl Ledger {
     pub fn forget_submission(&self, submission: &Submission) {
         self.submitted.owned_by(sys::uid()).remove(&submission.name);
     }
+
+    /// Removes the chosen jobs of ours. With no record, a dead lifeline would look like a lost job of 0.2.
+    pub fn forget_submissions(&self, is_chosen: impl Fn(Id) -> bool) -> Result<()> {
+        for submission in self.submissions()?.iter().filter(|submission| is_chosen(submission.job.id)) {
+            self.forget_submission(submission);
+        }
+        Ok(())
+    }
 }
 
 /// The writing end of a submitted job's lifeline.

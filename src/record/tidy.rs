@@ -62,10 +62,7 @@ impl RecordFolder {
     /// Deletes these records, unless the job has a supervisor. Returns how many. The caller holds the lock.
     fn delete(self: &Rc<Self>, ledger: &Ledger, mut ids: HashSet<Id>) -> Result<usize> {
         ids.retain(|id| matches!(self.supervisor_of(*id), Ok(None)));
-        // With no record, a lifeline that a crash left in the lock folder would look like a lost job of 0.2.
-        for submission in ledger.submissions()?.iter().filter(|submission| ids.contains(&submission.job.id)) {
-            ledger.forget_submission(submission);
-        }
+        ledger.forget_submissions(|id| ids.contains(&id))?;
         for id in &ids {
             self.files.clear_away(&id.to_string());
             self.clean_up_after(*id);
