@@ -81,19 +81,20 @@ fn start(
     before: Option<&JobProgress>,
     draft: impl FnOnce() -> Result<OwnRecord>,
 ) -> Result<()> {
-    // The full path may lead through a folder that is closed to us, as after `sudo -u`.
-    let path = if before.is_none() { log::as_typed(args, spec.id) } else { spec.log.as_path().to_owned() };
-    let is_new_log = path.symlink_metadata().is_err();
-    let log = log::open(&path, before.is_none())?;
+    let log = match before {
+        // The full path may lead through a folder that is closed to us, as after `sudo -u`.
+        None => log::open(&log::as_typed(args, spec.id))?,
+        Some(_) => log::open_again(spec)?,
+    };
     let job = BatchJob {
         spec,
         before,
         wants_no_gpu: Request::from(&args.run.request).wants_no_gpu(),
-        log,
+        log: log.file,
         launch: &|submitted| run::launch(config.flags.clone(), &args.run, Some(submitted)),
     };
     let started = draft().and_then(|record| batch::start(config, job, record));
-    if started.is_err() && is_new_log {
+    if let Some(path) = log.made.filter(|_| started.is_err()) {
         let _ = fs::remove_file(path);
     }
     started

@@ -10,6 +10,7 @@ mod file;
 mod folder;
 mod origin;
 mod own;
+mod paths;
 mod remains;
 mod spec;
 mod state;
@@ -17,8 +18,9 @@ mod store;
 mod tidy;
 
 pub use folder::{Record, RecordFolder, RecordProblem};
-pub use origin::{container, owners_of, scheduler_job};
+pub use origin::{container, scheduler_job};
 pub use own::OwnRecord;
+pub use paths::owners_of;
 pub use spec::{Bytes, JobEnvironment, JobSpec, PoolPlace};
 pub use state::{CommandProcess, JobProgress, JobState};
 pub use store::{FolderLocks, Listing, Records, is_record_folder, users_with_records};

@@ -168,6 +168,8 @@ fn a_folder_that_another_user_has_made_in_place_of_the_jobs_is_not_used() {
         ),
         ("cd tmp/work; gpulock submit --log /dev/null true", "ln -s / tmp/work"),
         ("gpulock submit --log tmp/work/log true", "mkdir -m 777 tmp/work; ln -s /dev/null tmp/work/log"),
+        ("ln -s tmp/work/log link; gpulock submit --log link true", "mkdir -m 777 tmp/work"),
+        ("ln -s tmp/work/log link; gpulock submit --log link true", "mkdir tmp/work; ln -s /dev/null tmp/work/log"),
     ] {
         let host = Host::for_many_users(1);
         let _holder = host.run("").start();
@@ -180,6 +182,31 @@ fn a_folder_that_another_user_has_made_in_place_of_the_jobs_is_not_used() {
             assert_mentions(&host.gpulock(args).user(ALICE).fails(125), &["tmp/work now belongs to"]);
         }
     }
+}
+
+#[test]
+fn a_folder_that_is_missing_while_its_owner_is_checked_is_not_used() {
+    for (submit, refusal) in [
+        ("cd tmp/work; gpulock submit --log /dev/null true", "tmp/work has been deleted"),
+        ("gpulock submit --log tmp/work/log true", "tmp/work does not exist"),
+    ] {
+        let host = Host::new(1);
+        let id = host.sh(&format!("mkdir -p tmp/work; {submit}")).on_kernel("PATH_IS_RACED").ok();
+        host.gpulock("wait").arg(&id).ok();
+        assert_mentions(&host.gpulock("rerun").arg(&id).fails(125), &[refusal]);
+    }
+}
+
+#[test]
+fn a_log_behind_a_link_is_made_again_and_a_circle_of_links_is_refused() {
+    let host = Host::new(1);
+    let id = host.sh("mkdir logs; ln -s logs/../logs/out link; gpulock submit --log link echo hi").ok();
+    for prepare in ["rm logs/out", "true"] {
+        host.sh(&format!("gpulock wait {id} && {prepare} && gpulock rerun {id} && gpulock wait {id}")).ok();
+    }
+    assert_eq!(host.read("logs/out"), "hi\nhi\n");
+    host.sh("ln -sf ../link logs/out").ok();
+    assert_mentions(&host.gpulock("rerun").arg(&id).fails(125), &["symbolic links", "--log FILE"]);
 }
 
 #[test]

@@ -8,8 +8,9 @@
  *     -DCLOCK_AHEAD       the time of day has jumped a day forward
  *     -DCLOCK_BEHIND      or a day back
  *     -DNO_TIMEOUTS       a poll that waits at all, waits until there is an event
- *     -DSUPERVISOR_DIES   a submitted job's supervisor is killed as soon as it is forked
- *     -DITS_PARENT_DIES   or the process that has forked it is
+ *     -DSUPERVISOR_DIES   a submitted job's supervisor is killed at its Nth flush, if there is a file $HOME/flush-N
+ *     -DITS_PARENT_DIES   the process that has forked a supervisor is killed
+ *     -DPATH_IS_RACED     lstat of any tmp/work fails, as if another user had moved it away for that moment
  */
 #define _GNU_SOURCE
 #include <dlfcn.h>
@@ -87,21 +88,43 @@ int poll(struct pollfd *fds, nfds_t count, int timeout) {
 
 #if defined SUPERVISOR_DIES || defined ITS_PARENT_DIES
 #include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
 #include <sys/prctl.h>
 #include <unistd.h>
-#ifdef SUPERVISOR_DIES
-enum { KILLS_CHILD = 1 };
-#else
-enum { KILLS_CHILD = 0 };
-#endif
-pid_t fork(void) {
+static int has_supervisors_name(void) {
     char name[16];
-    prctl(PR_GET_NAME, name);
+    return prctl(PR_GET_NAME, name) == 0 && !strcmp(name, "gpulock-submit");
+}
+#endif
+
+#ifdef SUPERVISOR_DIES
+int fsync(int fd) {
+    static int count;
+    char order[4096];
+    if (!has_supervisors_name()) return 0;
+    snprintf(order, sizeof order, "%s/flush-%d", getenv("HOME"), ++count);
+    return access(order, F_OK) == 0 ? raise(SIGKILL) : 0;
+}
+int fdatasync(int fd) { return fsync(fd); }
+#endif
+
+#ifdef ITS_PARENT_DIES
+pid_t fork(void) {
     /* The supervisor has the same name, but does not lead its session. */
-    int forks_supervisor = !strcmp(name, "gpulock-submit") && getsid(0) == getpid();
+    int forks_supervisor = has_supervisors_name() && getsid(0) == getpid();
     pid_t (*real)(void) = dlsym(RTLD_NEXT, "fork");
     pid_t child = real();
-    if (forks_supervisor && (child == 0) == KILLS_CHILD) raise(SIGKILL);
+    if (forks_supervisor && child > 0) raise(SIGKILL);
     return child;
+}
+#endif
+
+#ifdef PATH_IS_RACED
+#include <fcntl.h>
+int statx(int folder, const char *path, int flags, unsigned mask, void *out) {
+    if (path && flags & AT_SYMLINK_NOFOLLOW && strstr(path, "/tmp/work")) return errno = ENOENT, -1;
+    int (*real)(int, const char *, int, unsigned, void *) = dlsym(RTLD_NEXT, "statx");
+    return real(folder, path, flags, mask, out);
 }
 #endif

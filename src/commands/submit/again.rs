@@ -53,7 +53,7 @@ fn start_again(flags: Flags, args: &SubmitArgs, record: &Record, how: Again) -> 
         spec.log_owners = record::owners_of(log);
         spec.log = log.clone().into();
     }
-    spec.check_paths()?;
+    spec.check_folder()?;
     let folder = spec.folder.as_path();
     std::env::set_current_dir(folder)
         .map_err(|error| anyhow!("cannot enter its folder {}: {error}\nMend that first.", text::show_path(folder)))?;
