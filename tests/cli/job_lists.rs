@@ -59,7 +59,7 @@ fn the_table_fits_the_screen_and_shows_what_differs_as_text() {
 fn a_long_list_is_folded_and_counted() {
     let host = Host::new(1);
     let failed = host.submit("--gpus 0 false").ok();
-    let ids = host.sh("for n in $(seq 45); do gpulock submit --gpus 0 true; done").ok();
+    let ids = [(); 45].map(|()| host.submit("--gpus 0 true").ok()).join(" ");
     host.gpulock("wait").words(&ids).ok();
     let table = host.gpulock("jobs").ok();
     assert_mentions(&table, &[&failed, "failed 1", "37 more"]);

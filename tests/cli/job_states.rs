@@ -19,17 +19,19 @@ fn the_one_named(host: &Host, name: &str) -> i32 {
 
 #[test]
 fn each_way_to_end_has_its_state_and_its_status() {
-    let host = Host::new(1);
-    for (request, script, state, own_status, wait_status) in [
+    let host = Host::new(4);
+    // A limit must leave the command time to start, even on a slow disk.
+    let cases = [
         ("", "exit 0", "ok", 0, 0),
         ("", "exit 3", "failed", 3, 3),
         ("--gpus 0 --time-limit 1h", "exit 0", "ok", 0, 0),
-        ("--time-limit 300ms", "exec sleep 600", "time-limit", 143, 143),
-        ("--gpus 0 --time-limit 300ms --retries 1", "exec sleep 600", "time-limit", 143, 143),
-        ("--time-limit 300ms", "sleep 600 & exit 0", "time-limit", 0, 143),
+        ("--time-limit 8s", "exec sleep 600", "time-limit", 143, 143),
+        ("--gpus 0 --time-limit 8s --retries 1", "exec sleep 600", "time-limit", 143, 143),
+        ("--time-limit 8s", "sleep 600 & exit 0", "time-limit", 0, 143),
         ("", "kill -TERM $$", "failed", 143, 143),
-    ] {
-        let id = host.submit(request).words("sh -c").arg(script).ok();
+    ];
+    let ids = cases.map(|(request, script, ..)| host.submit(request).words("sh -c").arg(script).ok());
+    for (id, (_, script, state, own_status, wait_status)) in ids.into_iter().zip(cases) {
         host.gpulock("wait").arg(&id).exits(wait_status);
         let job = host.job(&id);
         assert_eq!(json!([job["state"], job["exit_status"], job["tries"]]), json!([state, own_status, 1]), "{script}");
@@ -40,12 +42,12 @@ fn each_way_to_end_has_its_state_and_its_status() {
 #[test]
 fn a_job_with_no_gpu_that_ends_in_time_is_ok_however_slow_its_supervisor() {
     let host = Host::new(1);
-    let job = host.accept(host.submit("--gpus 0 --time-limit 3s"));
+    let job = host.accept(host.submit("--gpus 0 --time-limit 8s"));
     let supervisor = the_one_named(&host, "gpulock-submit");
     stop(supervisor);
     job.exit_with(0);
     // This job takes as long as the limit.
-    host.run("--time-limit 3s sleep 600").spawn().dies_of(SIGTERM);
+    host.run("--time-limit 8s sleep 600").spawn().dies_of(SIGTERM);
     signal(supervisor, SIGCONT);
     host.wait_for(&job).ok();
 }
@@ -115,13 +117,30 @@ fn a_shutdown_counts_even_if_the_supervisor_has_had_no_signal_yet() {
 }
 
 #[test]
-fn a_job_whose_supervisor_is_killed_before_it_answers_is_refused_and_leaves_nothing() {
+fn a_job_whose_supervisor_is_killed_before_it_has_a_record_is_refused_and_leaves_nothing() {
     let host = Host::new(1);
+    host.write("flush-1", "");
     assert_mentions(&host.submit("touch ran").on_kernel("SUPERVISOR_DIES").fails(125), &["was killed"]);
     host.falls_quiet();
     assert!(!host.path("ran").exists());
     assert_eq!(names_in(host.record_folder()), ["live"]);
-    assert_eq!(names_in(host.record_folder().join("live")), [""; 0]);
+    assert_eq!([host.record_folder().join("live"), host.path("locks/v1/submitted")].map(names_in).concat(), [""; 0]);
+    host.gpulock("wait --mine").ok();
+}
+
+#[test]
+fn a_rerun_whose_supervisor_is_killed_is_refused_only_if_the_record_is_as_it_was() {
+    // The draft becomes the record between the second flush and the third.
+    for (flush, status, state) in [(2, 125, "ok"), (3, 0, "paused")] {
+        let host = Host::new(1);
+        let id = host.submit("true").on_kernel("SUPERVISOR_DIES").ok();
+        host.gpulock("wait").arg(&id).ok();
+        let _holder = host.run("").start();
+        host.write(&format!("flush-{flush}"), "");
+        host.gpulock("rerun --log new").arg(&id).exits(status);
+        eventually("the job has that state", || host.job_states() == state);
+        assert_eq!(host.path("new").exists(), status == 0);
+    }
 }
 
 #[test]

@@ -172,6 +172,7 @@ fn hosts_that_share_a_home_keep_their_records_apart() {
     let mut other = host.call("unshare --uts").start();
     other.ask("echo other-host >/proc/sys/kernel/hostname; export GPULOCK_DIR=$PWD/locks");
     let job = host.accept(host.submit("--preemptible"));
+    job.starts_try(1);
     host.kill_at_once(&host.processes().into_iter().filter(|pid| *pid != other.pid).collect::<Vec<_>>());
     assert_eq!(other.ask("gpulock resume; gpulock jobs"), "You have no submitted job.");
     assert_eq!(host.gpulock("resume").ok(), job.id);

@@ -110,7 +110,7 @@ fn the_time_limit_of_an_earlier_try_with_no_gpu_ends_only_what_that_left() {
     let host = Host::new(1);
     let script = "test -e left || { sleep 600 & echo $! >left; exit 1; }; read line <gate";
     let gate = lifeline(host.path("gate"));
-    let id = host.submit("--gpus 0 --time-limit 3s sh -c").arg(script).ok();
+    let id = host.submit("--gpus 0 --time-limit 8s sh -c").arg(script).ok();
     host.gpulock("wait").arg(&id).fails(1);
     host.gpulock("rerun --time-limit 1h").arg(&id).ok();
     let left = host.read("left").trim().parse().unwrap();

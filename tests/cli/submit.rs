@@ -110,7 +110,10 @@ fn python_is_unbuffered_unless_the_user_has_said_otherwise() {
 fn each_retry_waits_twice_as_long_and_a_cancel_ends_that_wait() {
     let host = Host::new(1);
     let id = host.submit("--retries 99 false").ok();
-    eventually("it has tried five times", || host.job(&id)["tries"].as_u64() >= Some(5));
+    eventually("it waits after its fifth try", || {
+        let job = host.job(&id);
+        job["tries"].as_u64() >= Some(5) && job["state"] == "waiting"
+    });
     host.gpulock("cancel").arg(&id).ok();
     assert_mentions(&host.gpulock("wait").arg(&id).fails(143), &["was cancelled"]);
     let starts = column(&host.gpulock("history --json").json()["entries"], "started");

@@ -97,6 +97,8 @@ struct Round<'a> {
     rng: Rng,
     jobs: Vec<Job>,
     calls: HashMap<Pid, Call>,
+    /// When a process last ended, or the present wait began.
+    last_progress: Instant,
     counts: &'a mut Counts,
 }
 
@@ -106,7 +108,7 @@ impl<'a> Round<'a> {
         fs::create_dir(host.path("jobs")).unwrap();
         fs::set_permissions(host.path("jobs"), Permissions::from_mode(0o755)).unwrap();
         File::create(host.path("resumed")).unwrap();
-        Round { host, users, rng, jobs: Vec::new(), calls: HashMap::new(), counts }
+        Round { host, users, rng, jobs: Vec::new(), calls: HashMap::new(), last_progress: Instant::now(), counts }
     }
 
     fn run(&mut self) {
@@ -150,7 +152,8 @@ impl<'a> Round<'a> {
         let line = format!("submit -q {options} judge testify jobs/{number} {on_sigterm} {statuses}");
         let mut command = self.gpulock(&line, user);
         command.env(JOB_MARK, number.to_string()).env("WORK_MICROS", micros.to_string());
-        spawn(command.stdout(File::create(self.file_of(number).with_extension("id")).unwrap()));
+        let pid = spawn(command.stdout(File::create(self.file_of(number).with_extension("id")).unwrap()));
+        faults::wait_for_mark(pid);
         self.jobs.push(Job { user, allowance: Allowance { retries, is_preemptible }, is_being_changed: false });
     }
 
@@ -229,9 +232,10 @@ impl<'a> Round<'a> {
 
     /// Returns once the condition holds, or no process is left.
     fn reap_until(&mut self, condition: impl Fn() -> bool) {
-        let since = Instant::now();
+        self.last_progress = Instant::now();
         while self.reap() && !condition() {
-            assert!(since.elapsed() < STUCK, "stuck, with {:?} and {:#?}", descendants(), self.host.records());
+            let is_stuck = self.last_progress.elapsed() > STUCK;
+            assert!(!is_stuck, "stuck, with {:?} and {:#?}", descendants(), self.host.records());
             std::thread::sleep(Duration::from_millis(5));
         }
     }
@@ -246,6 +250,7 @@ impl<'a> Round<'a> {
                 Ok(WaitStatus::Signaled(pid, Signal::SIGKILL | Signal::SIGTERM, _)) => (pid, None),
                 other => panic!("{other:?}: {}", self.host.errors()),
             };
+            self.last_progress = Instant::now();
             if let Some(call) = self.calls.remove(&pid) {
                 self.note_answer(call, status);
             }

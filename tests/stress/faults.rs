@@ -4,6 +4,7 @@ use std::collections::{BTreeSet, HashSet};
 use std::fs;
 
 use nix::sys::signal::{Signal, kill};
+use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, waitid};
 use nix::unistd::Pid;
 
 use crate::descendants;
@@ -63,6 +64,14 @@ fn signal_and_name_job(pid: Pid, signal: Signal) -> Option<usize> {
     let mark = mark_of(pid);
     let _ = kill(pid, signal);
     mark?.parse().ok()
+}
+
+/// Returns once a new child shows its mark, or has ended. A fault before that would not be noted for its job.
+pub fn wait_for_mark(child: Pid) {
+    let flags = WaitPidFlag::WEXITED | WaitPidFlag::WNOHANG | WaitPidFlag::WNOWAIT;
+    while mark_of(child).is_none() && waitid(Id::Pid(child), flags) == Ok(WaitStatus::StillAlive) {
+        std::thread::yield_now();
+    }
 }
 
 fn mark_of(pid: Pid) -> Option<String> {

@@ -77,7 +77,9 @@ fn assert_sound(users: &[Option<u32>]) {
     let _alone = alone();
     let (host, jobs) = (Host::new(), setting("STRESS_JOBS", 500));
     let mut storm = Storm::new(&host, users);
-    // A short run can miss an event by chance, so it goes on for a while until it has seen each.
+    // A short run can miss an event by chance, so it goes on for a while until it has seen each. It sends no more
+    // signals then, or on a slow disk no submitted job would live to its end.
+    storm.strikes_until = jobs;
     let has_seen_all = || events(&host).iter().all(|(_, count)| *count > 0) || host.tally("judged") >= jobs + 10_000;
     // This returns only once every process that it led to has ended.
     storm.blow(|| host.tally("judged") >= jobs && has_seen_all() || host.tally("overlaps") > 0);
@@ -145,6 +147,8 @@ struct Storm<'a> {
     users: &'a [Option<u32>],
     requests: Rng,
     faults: Rng,
+    /// The signals stop once this many jobs are judged.
+    strikes_until: u64,
     started: HashSet<Pid>,
     stopped: Vec<(Pid, Instant)>,
     sent: BTreeMap<(String, &'static str), u64>,
@@ -166,6 +170,7 @@ impl<'a> Storm<'a> {
             users,
             requests,
             faults,
+            strikes_until: u64::MAX,
             started: HashSet::new(),
             stopped: Vec::new(),
             sent: BTreeMap::new(),
@@ -188,7 +193,8 @@ impl<'a> Storm<'a> {
                 match self.faults.u32(..400) {
                     0 => self.collect_failures(),
                     1..30 => self.cancel(),
-                    _ => self.strike(),
+                    _ if self.host.tally("judged") < self.strikes_until => self.strike(),
+                    _ => {}
                 }
             }
             for (pid, _) in self.stopped.extract_if(.., |(_, until)| Instant::now() >= *until) {
