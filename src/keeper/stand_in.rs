@@ -1,7 +1,6 @@
 //! Ends a job whose keeper was killed. A new keeper, the stand-in, is started only for this. So the job still ends if
 //! the command that asked for the end is interrupted.
 
-use std::os::fd::AsFd;
 use std::time::Instant;
 
 use anyhow::Result;
@@ -29,12 +28,11 @@ impl StandIn {
         let job = JobProcesses::without_keeper(ledger, lost);
         let processes = job.processes(&ProcessTable::default(), &procfs::pids());
         let turn = ledger.take_sigterm_turn(&lost.holder);
-        // The stand-in holds the job's lifeline. So the claim lasts until the whole job has gone, even the processes
-        // that have closed their descriptors.
-        let lifeline = ledger.join(&lost.holder);
-        let keep =
-            fork::KeptFds::of(ledger.fds().into_iter().chain(lifeline.as_ref().map(AsFd::as_fd)).chain(turn.fd()));
+        let keep = fork::KeptFds::of(ledger.fds().into_iter().chain(turn.fd()));
         let work = || {
+            // The stand-in holds the job's lifeline. So the claim lasts until the whole job has gone, even the
+            // processes that have closed their descriptors. Our caller must not hold it, or it would be ended too.
+            let _lifeline = ledger.join(&lost.holder);
             // A hold's process is never signalled. If the label and the marks are lost, an anchor shows it is a hold.
             let anchors = anchors(&job);
             let is_run = !ledger.is_hold(lost) && anchors.is_empty();

@@ -18,6 +18,20 @@ fn cancel_and_a_forced_release_end_the_whole_job() {
 }
 
 #[test]
+fn the_command_that_ends_the_job_is_not_taken_for_a_part_of_it() {
+    for command in ["cancel", "release --force"] {
+        let host = Host::new(1);
+        let mut job = host.run("").start();
+        kill(host.keeper(job.pid));
+        clock_ticks();
+        let mut slow = host.gpulock(command).arg(job.id()).on_kernel("PARENT_IS_SLOW").spawn();
+        job.dies_of(SIGTERM);
+        host.write("go", "");
+        slow.exits(0);
+    }
+}
+
+#[test]
 fn a_daemon_that_outlives_command_and_keeper_is_named_and_can_be_ended() {
     let host = Host::new(1);
     let mut job = host.run("").start();

@@ -10,6 +10,7 @@
  *     -DNO_TIMEOUTS       a poll that waits at all, waits until there is an event
  *     -DSUPERVISOR_DIES   a submitted job's supervisor is killed at its Nth flush, if there is a file $HOME/flush-N
  *     -DITS_PARENT_DIES   the process that has forked a supervisor is killed
+ *     -DPARENT_IS_SLOW    waitpid does not return until there is a file $HOME/go
  *     -DPATH_IS_RACED     lstat of any tmp/work fails, as if another user had moved it away for that moment
  */
 #define _GNU_SOURCE
@@ -117,6 +118,19 @@ pid_t fork(void) {
     pid_t child = real();
     if (forks_supervisor && child > 0) raise(SIGKILL);
     return child;
+}
+#endif
+
+#ifdef PARENT_IS_SLOW
+#include <stdio.h>
+#include <stdlib.h>
+#include <unistd.h>
+pid_t waitpid(pid_t child, int *status, int options) {
+    char go[4096];
+    snprintf(go, sizeof go, "%s/go", getenv("HOME"));
+    while (access(go, F_OK) != 0) usleep(1000);
+    pid_t (*real)(pid_t, int *, int) = dlsym(RTLD_NEXT, "waitpid");
+    return real(child, status, options);
 }
 #endif
 
