@@ -19,6 +19,8 @@ pub enum Parsed {
 }
 
 /// The words from `run` on. With this, a launch does not pay for building every other command's options.
+///
+/// clap's `defer` saves less, and hides the options from the completions, which edit them before they are built.
 #[derive(Parser)]
 #[command(args_override_self = true)]
 struct OnlyRun {

@@ -44,11 +44,6 @@ impl Record {
         bail!("job {} was part of {outer}, and cannot run without it\nSubmit it anew{forget}", spec.id)
     }
 
-    /// Whether `resume` would queue the job, if it were run here.
-    pub fn can_be_resumed_here(&self) -> bool {
-        self.is_resumable() && self.check_can_run_here().is_ok()
-    }
-
     /// Whether `parent` still has the reservation in which it submitted this job. A later try of it does not count.
     fn is_still_part_of(&self, parent: Id) -> Result<bool> {
         let reservation = self.ledger()?.reservation(JobKey::ours(parent))?;

@@ -8,7 +8,7 @@ use std::io::{self, ErrorKind};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, bail};
+use anyhow::{Result, anyhow, bail};
 use nix::errno::Errno;
 
 use super::JobSpec;
@@ -82,18 +82,20 @@ pub fn owners_of(path: &Path) -> BTreeSet<u32> {
 }
 
 impl JobSpec {
-    /// Fails unless the job's folder is there, and has no new owner.
-    pub fn check_folder(&self) -> Result<()> {
-        let route = Route::to(self.folder.as_path());
+    /// Changes to the job's folder. Fails unless that is there, and has no new owner.
+    pub fn enter_folder(&self) -> Result<()> {
+        let folder = self.folder.as_path();
+        let route = Route::to(folder);
         route.check_owners(&self.owners, "If that is right, submit the job anew.")?;
-        let shown = text::show_path(self.folder.as_path());
-        match route.gap.map(|gap| gap.error) {
-            None => Ok(()),
+        let shown = text::show_path(folder);
+        let entered = match route.gap.map(|gap| gap.error) {
+            None => std::env::set_current_dir(folder),
             Some(error) if error.kind() == ErrorKind::NotFound => {
                 bail!("its folder {shown} has been deleted\nPut it back first.")
             }
-            Some(error) => bail!("cannot enter its folder {shown}: {error}\nMend that first."),
-        }
+            Some(error) => Err(error),
+        };
+        entered.map_err(|error| anyhow!("cannot enter its folder {shown}: {error}\nMend that first."))
     }
 
     /// Fails unless the log's folder is there, and the log has no new owner.

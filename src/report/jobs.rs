@@ -152,7 +152,7 @@ fn count_by_state(jobs: &[Record]) -> String {
 /// Says which of these jobs are for `resume`, if any are.
 pub fn resume_hints<'a>(jobs: impl IntoIterator<Item = &'a Record>) -> Vec<String> {
     let resumable = jobs.into_iter().filter(|job| job.is_resumable()).cloned();
-    let (here, elsewhere): (Vec<_>, Vec<_>) = resumable.partition(Record::can_be_resumed_here);
+    let (here, elsewhere): (Vec<_>, Vec<_>) = resumable.partition(|job| job.check_can_run_here().is_ok());
     let mut hints = Vec::new();
     if !here.is_empty() {
         hints.push(format!("jobs that `gpulock resume` would queue again: {}", count_by_state(&here)));

@@ -53,10 +53,7 @@ fn start_again(flags: Flags, args: &SubmitArgs, record: &Record, how: Again) -> 
         spec.log_owners = record::owners_of(log);
         spec.log = log.clone().into();
     }
-    spec.check_folder()?;
-    let folder = spec.folder.as_path();
-    std::env::set_current_dir(folder)
-        .map_err(|error| anyhow!("cannot enter its folder {}: {error}\nMend that first.", text::show_path(folder)))?;
+    spec.enter_folder()?;
     umask(Mode::from_bits_truncate(spec.umask));
     run::check_program(args.run.command.first().context("no command was given")?)?;
     let config = Config::load(flags)?;
