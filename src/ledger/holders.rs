@@ -150,7 +150,7 @@ impl Ledger {
     }
 
     /// The writing end of the keeper's lifeline. None if the keeper has gone.
-    pub(super) fn keeper_of(&self, holder: &Holder) -> Result<Option<File>> {
+    pub fn keeper_of(&self, holder: &Holder) -> Result<Option<File>> {
         self.held.owned_by(holder.owner).lifeline(&holder.name)
     }
 

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, anyhow, bail, ensure};
 
 use super::pool::Pool;
 use super::{Request, Requester, environment};
@@ -28,6 +28,8 @@ pub struct Scope {
     pub max_parts: Option<u64>,
     /// A remark on CUDA_VISIBLE_DEVICES, to append to messages. It is usually empty.
     pub mask_hint: String,
+    /// The jobs that we are in, and that take no more nested runs. We wait until their keepers have freed the GPUs.
+    closed_jobs: Vec<Holder>,
     /// Keeps the parent alive while we wait.
     _parent_lifeline: Option<File>,
 }
@@ -39,13 +41,21 @@ impl Scope {
         let ids = environment::inherited_ids();
         let mask = requester.mask.as_deref();
         let mut found = None;
+        let mut closed_jobs = Vec::new();
         let mut mask_hint = String::new();
         if !ids.is_empty()
             && let Some(mask) = mask
         {
             let (holders, hint) = possible_parents(&ledger, &ids, mask)?;
             mask_hint = hint;
-            found = find_parent(&ledger, &ids, &holders, &mask::visible(mask, &inventory.gpus)?);
+            (found, closed_jobs) = find_parent(&ledger, &ids, &holders, &mask::visible(mask, &inventory.gpus)?);
+        }
+        // Nothing would end such a job, and it may be waiting for us.
+        if let Some(Holder { id, .. }) = closed_jobs.iter().find(|job| !job.has_keeper) {
+            bail!(
+                "this is part of job {id}, which was being ended, and has lost its keeper\n\
+                 No more runs can start in it. End it with: gpulock cancel {id}"
+            );
         }
         let (parent, _parent_lifeline) = found.unzip();
         let mut inventory = inventory.clone();
@@ -68,6 +78,7 @@ impl Scope {
             pool,
             gpus: inventory.gpus,
             mask_hint,
+            closed_jobs,
             _parent_lifeline,
         })
     }
@@ -99,6 +110,12 @@ impl Scope {
     pub fn is_outdated(&self) -> bool {
         !self.ledger.is_intact()
             || self.parent.as_ref().is_some_and(|parent| !self.ledger.takes_nested_runs(parent))
+            || self.has_changed_unannounced()
+    }
+
+    /// Whether something has changed of which nobody tells us: the settings, or a closed job has lost its keeper.
+    pub fn has_changed_unannounced(&self) -> bool {
+        self.closed_jobs.iter().any(|job| matches!(self.ledger.keeper_of(job), Ok(None)))
             || self.changed_settings().is_some()
     }
 }
@@ -139,10 +156,23 @@ fn possible_parents(ledger: &Ledger, ids: &[Id], mask: &str) -> Result<(Vec<Hold
     Ok((holders, hint))
 }
 
-/// The reservation that this job is nested in (guarantee 10), and a descriptor of its lifeline.
-fn find_parent(ledger: &Ledger, ids: &[Id], holders: &[Holder], visible: &[&Gpu]) -> Option<(Holder, File)> {
+/// The reservation that this job is nested in (guarantee 10), with a descriptor of its lifeline. Also returns the
+/// reservations that were passed over because they take no more nested runs.
+fn find_parent(
+    ledger: &Ledger,
+    ids: &[Id],
+    holders: &[Holder],
+    visible: &[&Gpu],
+) -> (Option<(Holder, File)>, Vec<Holder>) {
     let has_visible_gpu =
         |holder: &Holder| visible.iter().flat_map(|gpu| &gpu.uuid).any(|uuid| holder.claims.contains_key(uuid));
     let find = |id: &Id| holders.iter().find(|holder| holder.id == *id && has_visible_gpu(holder));
-    ids.iter().filter_map(find).find_map(|parent| Some((parent.clone(), ledger.join(parent)?)))
+    let mut closed = Vec::new();
+    for holder in ids.iter().filter_map(find) {
+        match ledger.join(holder) {
+            Some(lifeline) => return (Some((holder.clone(), lifeline)), closed),
+            None => closed.push(holder.clone()),
+        }
+    }
+    (None, closed)
 }

@@ -289,7 +289,7 @@ impl<'a> WaitLoop<'a> {
             if was_woken
                 || self.waiter.is_overdue()
                 || !self.waiter.is_intact()
-                || (must_read_settings && scope.changed_settings().is_some())
+                || (must_read_settings && scope.has_changed_unannounced())
             {
                 break;
             }

@@ -185,6 +185,24 @@ fn nested_runs_end_with_their_parent_whichever_keeper_is_lost() {
 }
 
 #[test]
+fn a_job_that_was_being_ended_never_waits_for_its_own_gpus() {
+    let host = Host::new(1);
+    let mut job = host.run("").start();
+    job.ask("trap '' TERM");
+    let cancel = host.gpulock("cancel").arg(job.id()).spawn();
+    job.says("ending job");
+    let _first = host.enqueue(host.run(""));
+    let mut earlier = host.run("true").within(&mut job).spawn();
+    earlier.says("waiting");
+    let keeper = host.keeper(job.pid);
+    // Stopped, `cancel` starts no keeper in its place.
+    stop(cancel.pid);
+    kill(keeper);
+    earlier.exits(125);
+    assert_mentions(&host.run("true").within(&mut job).fails(125), &["has lost its keeper", "gpulock cancel"]);
+}
+
+#[test]
 fn a_submitted_job_that_exits_0_when_cancelled_has_not_succeeded() {
     let host = Host::new(1);
     let id = host.submit("--log log sh -c").arg("trap 'exit 0' TERM; echo ready; sleep 600 & wait").ok();
