@@ -10,8 +10,13 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
+use super::backlog::Handover;
+use crate::config::Config;
 use crate::ledger::DRIVER_STEP;
-use crate::record::{Bytes, JobProgress, JobSpec, JobState, Record};
+use crate::record::{Bytes, JobProgress, JobSpec, JobState, OwnRecord, Record};
+use crate::reserve::environment;
+use crate::sys;
+use crate::sys::signals::InheritedSignals;
 
 /// Why a job is queued again.
 #[derive(Clone, Copy, PartialEq)]
@@ -24,14 +29,20 @@ pub enum Again {
 
 impl Again {
     /// The job's progress when it is back in the queue. `retries` are those that its options give.
+    ///
+    /// If it `follows`, the caller may find that there is nothing to wait for.
     pub fn progress(self, before: &JobProgress, retries: u32, spec: &JobSpec) -> JobProgress {
         if self == Again::Rerun {
-            return JobProgress::waiting(before.tries, retries);
+            return JobProgress { follows: true, ..JobProgress::waiting(before.tries, retries) };
         }
         // Without this, a job that brings the host down would do so at every boot.
         let uses_a_retry = before.state == JobState::Interrupted && !spec.preemptible;
         let retries_left = before.retries_left.saturating_sub(u32::from(uses_a_retry));
-        JobProgress { queued: before.queued, ..JobProgress::waiting(before.tries, retries_left) }
+        JobProgress {
+            queued: before.queued,
+            follows: before.follows,
+            ..JobProgress::waiting(before.tries, retries_left)
+        }
     }
 }
 
@@ -59,6 +70,41 @@ pub fn queue(record: &Record, how: Again, new_options: &[OsString], lock: &File)
     submit.stdin(lock.try_clone()?);
     let status = submit.status().with_context(|| format!("cannot start gpulock for job {}", record.spec.id))?;
     Ok(status.code().map_or(crate::exit::FAILED, |code| code as u8))
+}
+
+/// Resumes jobs straight into a backlog. That takes no process and no flush for each, but checks nothing until the
+/// job is woken.
+pub struct Parker<'a> {
+    config: &'a Config,
+    handover: Option<Handover<'a>>,
+}
+
+impl<'a> Parker<'a> {
+    pub fn new(config: &'a Config) -> Parker<'a> {
+        Parker { config, handover: None }
+    }
+
+    /// Returns false if the job must go through `queue`. The caller holds the folder's lock.
+    pub fn resume(&mut self, record: &Record) -> Result<bool> {
+        let (spec, folder) = (&record.spec, &record.folder);
+        let marks = folder.marks(spec.id);
+        let can_wait = spec.parking.is_some() && spec.within == environment::inherited_ids();
+        if !can_wait || marks.is_cancelled || marks.moved_at.is_some() || folder.is_supervised(spec.id)? {
+            return Ok(false);
+        }
+        let record = record.read_again()?;
+        let Some(mut own) = record.is_resumable().then(|| OwnRecord::take_over(&record).ok()).flatten() else {
+            return Ok(false);
+        };
+        let signals = InheritedSignals::present()?;
+        let handover = self.handover.get_or_insert_with(|| Handover::new(self.config, spec, signals));
+        own.progress = Again::Resume.progress(&record.progress, 0, spec);
+        if own.save_unflushed().and_then(|()| handover.park(&own, sys::uptime())).is_err() {
+            own.take_back(Some(&record.progress));
+            return Ok(false);
+        }
+        Ok(true)
+    }
 }
 
 /// Whether one of the new options takes the place of this recorded one.

@@ -6,8 +6,10 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
+use nix::fcntl::{OFlag, open};
 use nix::sys::prctl;
-use nix::sys::signal::{SigSet, Signal};
+use nix::sys::signal::Signal;
+use nix::sys::stat::Mode;
 use nix::unistd::{self, Pid};
 use serde::{Deserialize, Serialize};
 
@@ -21,7 +23,8 @@ use crate::record::JobProgress;
 use crate::reserve::Submitted;
 use crate::sys::channel::Channel;
 use crate::sys::process::{Process, ProcessId};
-use crate::sys::{self, fd, fork, signals, start, systemd};
+use crate::sys::signals::InheritedSignals;
+use crate::sys::{self, fd, fork, start, systemd};
 use crate::text;
 
 /// How long a child with GPUs waits to be let start. A record on a dead file server must not keep them reserved.
@@ -32,9 +35,16 @@ const SIGNAL_LAG: Duration = Duration::from_millis(100);
 /// What detaching loses of the submitter. Each try gets it back.
 pub(super) struct Inheritance {
     pub working_dir: OwnedFd,
-    pub signal_mask: SigSet,
-    pub command_line: Vec<u8>,
-    pub ignores_sigchld: bool,
+    pub signals: InheritedSignals,
+    command_line: Vec<u8>,
+}
+
+impl Inheritance {
+    pub fn of_this_process(signals: InheritedSignals) -> Result<Inheritance> {
+        let working_dir =
+            open(".", OFlag::O_PATH | OFlag::O_CLOEXEC, Mode::empty()).context("cannot open this folder")?;
+        Ok(Inheritance { working_dir, signals, command_line: start::command_line() })
+    }
 }
 
 /// Messages from the child to the supervisor. The socket closes when the child becomes the command.
@@ -75,7 +85,7 @@ impl Supervisor<'_> {
         let (to_keeper, to_supervisor) = Channel::pair()?;
         let supervisor = unistd::getpid();
         let Some(pid) = fork::fork().context(fork::CANNOT_FORK)? else {
-            drop((steps, to_keeper, self.to_submitter.take()));
+            drop((steps, to_keeper, self.starter.take()));
             let Err(error) = self.run_in_child(supervisor, &steps_of_child, &Arc::new(to_supervisor)) else {
                 fork::exit(exit::FAILED)
             };
@@ -162,7 +172,10 @@ impl Supervisor<'_> {
             };
             for step in steps {
                 let handled = match step {
-                    TryStep::Queued if self.is_accepted() => Ok(()),
+                    TryStep::Queued if self.is_accepted() => {
+                        self.accept();
+                        Ok(())
+                    }
                     TryStep::Queued => self.record.save().map(|()| self.accept()),
                     TryStep::Ready { gpus, has_lost_folder } => self.answer_ready(this, gpus, has_lost_folder),
                     TryStep::Failed(error) => {
@@ -227,8 +240,7 @@ impl Supervisor<'_> {
         start::set_command_line(&inheritance.command_line);
         // Start a new session, or a job's `kill 0` would reach the supervisor.
         unistd::setsid()?;
-        signals::set_ignored(Signal::SIGCHLD, inheritance.ignores_sigchld);
-        inheritance.signal_mask.thread_set_mask()?;
+        inheritance.signals.restore()?;
         let ask_to_start = |gpus: &str| {
             steps.send(&TryStep::Ready { gpus: gpus.to_owned(), has_lost_folder: sys::is_working_folder_deleted() });
             let answer = steps.receive_by(Instant::now() + LONGEST_SAVE);
@@ -238,6 +250,9 @@ impl Supervisor<'_> {
         (self.job.launch)(Submitted {
             id: self.record.id,
             arrival: self.arrival,
+            class: self.job.spec.parking.map(|parking| parking.class),
+            was_parked: self.was_parked,
+            moved_at: &|| self.record.inbox.marks().moved_at,
             to_supervisor,
             is_cancelled: &|| self.is_cancelled(),
             once_queued: &|| steps.send(&TryStep::Queued),

@@ -1,30 +1,25 @@
-//! The supervisor: the process that stays with a submitted job through all its tries, and keeps its record.
+//! The supervisor: the process that stays with a submitted job through its tries, and keeps its record.
 
-use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::path::Path;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail};
+use anyhow::Result;
 use jiff::Timestamp;
-use nix::fcntl::{OFlag, open};
-use nix::sys::signal::{SigSet, Signal};
-use nix::sys::stat::Mode;
+use nix::sys::signal::Signal;
 
-use super::older;
+use super::backlog::{self, Handover};
 use super::one_try::Inheritance;
 use super::verdict::{TryError, TryReport, TryVerdict};
+use super::{BatchJob, older, on_end};
 use crate::config::Config;
-use crate::exit::Stop;
 use crate::history::History;
 use crate::keeper::OUTER_JOB_ENDS;
 use crate::ledger::{Cause, JobEvent, Ledger, SupervisorInbox};
-use crate::record::{CommandProcess, JobProgress, JobSpec, JobState, OwnRecord};
-use crate::reserve::Submitted;
+use crate::record::{CommandProcess, JobProgress, JobState, OwnRecord};
 use crate::sys::channel::Channel;
 use crate::sys::process::ProcessId;
 use crate::sys::signals::{self, SignalCatcher};
-use crate::sys::{self, fd, fork, start};
+use crate::sys::{self, fd};
 use crate::text;
 
 /// The first pause between two tries. They use the same names in the lock folder, so one's files must be well gone.
@@ -37,94 +32,26 @@ const TROUBLE_PATIENCE: Duration = Duration::from_millis(1500);
 /// What the signal [`OUTER_JOB_ENDS`] stands for.
 const ENDED_WITH_OUTER_JOB: JobEvent = JobEvent::Ended(Cause::Cancelled { by: None });
 
-/// A job to submit.
-pub struct BatchJob<'a> {
-    pub spec: &'a JobSpec,
-    /// The progress in the record that the job has already. None for a new job.
-    pub before: Option<&'a JobProgress>,
-    pub wants_no_gpu: bool,
-    pub log: File,
-    /// Makes one try: reserves GPUs and becomes the command. Returns only if the command does not start.
-    pub launch: &'a dyn Fn(Submitted) -> Result<u8>,
-}
-
-/// Starts a supervisor for the job. Returns once the job is *accepted*: it runs or has its place in the queue, and its
-/// record is on the disk. If it is refused, the draft is deleted.
-pub fn start(config: &Config, job: BatchJob, record: OwnRecord) -> Result<()> {
-    let (id, folder) = (record.id, record.folder.clone());
-    let before = job.before;
-    let (from_supervisor, to_submitter) = Channel::pair().inspect_err(|_| folder.clean_up_after(id))?;
-    // After an error there may still be a supervisor, if only the process that forked it was killed.
-    let detached = detach(config, job, record, to_submitter);
-    match from_supervisor.receive::<Result<(), TryError>>() {
-        Some(Ok(())) => Ok(()),
-        Some(Err(error)) => bail!(Stop::With(error.status, error.message)),
-        // If it has changed the record, the job is not lost, and the user must learn its id.
-        None if matches!(folder.read(id), Ok(Some(record)) if Some(&record.progress) != before) => Ok(()),
-        None => {
-            // If this fails, the lifeline beside the record must stay, as it leads a later tidying to the other.
-            if Ledger::open(config.lock_folder()).and_then(|ledger| ledger.forget_submissions(|it| it == id)).is_ok() {
-                folder.clean_up_after(id);
-            }
-            detached?;
-            bail!("the job's gpulock-submit process was killed before it answered\nSee `gpulock jobs`, and try again.")
-        }
-    }
-}
-
-fn detach(config: &Config, job: BatchJob, record: OwnRecord, to_submitter: Channel) -> Result<()> {
-    let working_dir =
-        open(Path::new("."), OFlag::O_PATH | OFlag::O_CLOEXEC, Mode::empty()).context("cannot open this folder")?;
-    let own_fds = [job.log.as_fd(), working_dir.as_fd(), to_submitter.as_fd()];
-    let kept_fds = fork::KeptFds::of(own_fds.into_iter().chain(record.fds()));
-    let signal_mask = SigSet::thread_get_mask()?;
-    let command_line = start::command_line();
-    // In this process the closure is only dropped, which closes our copies of the descriptors.
-    fork::detach(c"gpulock-submit", kept_fds, move || {
-        let _ = nix::unistd::dup2_stderr(&job.log);
-        let ignores_sigchld = signals::set_ignored(Signal::SIGCHLD, false);
-        let Ok(signals) = SignalCatcher::of_all(&[Signal::SIGTERM, OUTER_JOB_ENDS].into_iter().collect()) else {
-            return;
-        };
-        let supervisor = Supervisor {
-            config,
-            job,
-            record,
-            inheritance: Inheritance { working_dir, signal_mask, command_line, ignores_sigchld },
-            to_submitter: Some(to_submitter),
-            in_lock_folder: None,
-            signals,
-            events: Vec::new(),
-            is_stopping: false,
-            arrival: sys::uptime(),
-        };
-        supervisor.supervise();
-    })?;
-    Ok(())
-}
-
-/// A pause that is twice as long each time.
-struct GrowingPause {
-    next: Duration,
-    longest: Duration,
-}
-
-impl GrowingPause {
-    fn up_to(longest: Duration) -> GrowingPause {
-        GrowingPause { next: FIRST_PAUSE, longest }
-    }
-
-    fn take(&mut self) -> Duration {
-        let next = (self.next * 2).min(self.longest);
-        std::mem::replace(&mut self.next, next)
-    }
-}
-
 /// The tries in a row that could not start.
 struct Holdup {
-    pause: GrowingPause,
+    count: u32,
     /// Since when the cause has been something other than a shortage.
     in_trouble_since: Option<Instant>,
+}
+
+/// The process that has started a supervisor.
+pub(super) enum Starter {
+    /// It waits for an answer, and the job may still be refused.
+    Submitter(Channel),
+    /// It waits until the channel is closed. The job has been accepted already.
+    Backlog(Channel),
+}
+
+/// How a job leaves its supervisor.
+#[derive(PartialEq)]
+enum Departure {
+    Stopped,
+    Parked,
 }
 
 pub(super) struct Supervisor<'a> {
@@ -132,41 +59,72 @@ pub(super) struct Supervisor<'a> {
     pub job: BatchJob<'a>,
     pub record: OwnRecord,
     pub inheritance: Inheritance,
-    /// Where `submit` waits for an answer. None once it has one.
-    pub to_submitter: Option<Channel>,
+    /// Who waits until the job has its place. None once they have been told.
+    pub starter: Option<Starter>,
+    pub was_parked: bool,
     /// The job's lifeline in the lock folder. None while that has no room for it.
     in_lock_folder: Option<SupervisorInbox>,
     signals: SignalCatcher,
     /// The events of the present try.
     pub events: Vec<JobEvent>,
     pub is_stopping: bool,
-    /// See [`Submitted::arrival`].
+    /// See [`Submitted::arrival`](crate::reserve::Submitted::arrival).
     pub arrival: Duration,
 }
 
 impl Supervisor<'_> {
+    /// A supervisor's whole life. The process has been detached, and blocks every signal.
+    pub fn run(
+        config: &Config,
+        job: BatchJob,
+        record: OwnRecord,
+        inheritance: Inheritance,
+        starter: Starter,
+        arrival: Duration,
+    ) {
+        let _ = nix::unistd::dup2_stderr(&job.log);
+        signals::set_ignored(Signal::SIGCHLD, false);
+        let Ok(signals) = SignalCatcher::of_all(&[Signal::SIGTERM, OUTER_JOB_ENDS].into_iter().collect()) else {
+            return;
+        };
+        let supervisor = Supervisor {
+            config,
+            job,
+            record,
+            inheritance,
+            was_parked: matches!(starter, Starter::Backlog(_)),
+            starter: Some(starter),
+            in_lock_folder: None,
+            signals,
+            events: Vec::new(),
+            is_stopping: false,
+            arrival,
+        };
+        supervisor.supervise();
+    }
+
     fn supervise(mut self) {
         self.publish_in_lock_folder();
         let first = self.try_once();
-        let refusal = self.to_submitter.take().map(|submitter| (submitter, self.refusal(&first)));
-        if refusal.is_some() {
+        if let Some(Starter::Submitter(submitter)) = self.starter.take_if(|it| matches!(it, Starter::Submitter(_))) {
+            let refusal = self.refusal(&first);
             self.record.take_back(self.job.before);
-        } else {
-            self.go_on_until_it_stops(first);
-            older::write_result_for_0_2(&History::new(self.config), self.record.id, &self.record.progress);
+            self.withdraw_from_lock_folder();
+            self.record.close();
+            return submitter.send(&Err::<(), _>(refusal));
         }
-
-        let ledger = Ledger::open(self.config.lock_folder());
-        if let (Ok(ledger), Some(inbox)) = (&ledger, self.in_lock_folder) {
-            ledger.withdraw_submission(inbox);
+        if self.go_on_until_it_stops(first) == Departure::Parked {
+            return;
         }
-        let folder = self.record.folder.clone();
+        self.accept();
+        older::write_result_for_0_2(&History::new(self.config), self.record.id, &self.record.progress);
+        self.withdraw_from_lock_folder();
+        let (folder, progress) = (self.record.folder.clone(), self.record.progress.clone());
         self.record.close();
-        match (refusal, ledger) {
-            (Some((submitter, error)), _) => submitter.send(&Err::<(), _>(error)),
-            (None, Ok(ledger)) => drop(folder.tidy_if_due(&ledger)),
-            (None, Err(_)) => {}
+        if let Ok(ledger) = Ledger::open(self.config.lock_folder()) {
+            let _ = folder.tidy_if_due(&ledger);
         }
+        on_end::run_in_supervisor(self.job.spec, &progress, &self.inheritance.working_dir);
     }
 
     /// Why a job is refused whose first try has ended before it was accepted.
@@ -175,21 +133,21 @@ impl Supervisor<'_> {
         first.error.clone().filter(|_| !first.is_stopping).unwrap_or_else(ended)
     }
 
-    /// Makes further tries as the verdicts say, and records how the job stopped.
-    fn go_on_until_it_stops(&mut self, mut report: TryReport) {
-        let mut retry_pause = GrowingPause::up_to(LONGEST_RETRY_PAUSE);
+    /// Makes further tries as the verdicts say, and records how the job stopped. Or it hands the job to a backlog.
+    fn go_on_until_it_stops(&mut self, mut report: TryReport) -> Departure {
         let mut holdup = None;
         loop {
             let retries_left = self.record.progress.retries_left;
             let pause = match report.verdict(self.job.spec.preemptible, retries_left) {
                 TryVerdict::Stop { state, status, reason } => {
-                    return self.save_stop(state, status, reason, report.is_cancelled_by_owner());
+                    self.save_stop(state, status, reason, report.is_cancelled_by_owner());
+                    return Departure::Stopped;
                 }
                 TryVerdict::Retry(why) => {
                     text::say(&format!("{why}, and queues again ({retries_left} left)"));
                     holdup = None;
                     self.save_back_in_queue(why, retries_left - 1);
-                    retry_pause.take()
+                    growing_pause(self.job.retries.saturating_sub(retries_left), LONGEST_RETRY_PAUSE)
                 }
                 TryVerdict::Requeue(why) => {
                     text::say("it queues again");
@@ -199,12 +157,32 @@ impl Supervisor<'_> {
                 }
                 TryVerdict::Delay(why) => self.hold_up(&mut holdup, why, false),
                 TryVerdict::Trouble(why) if has_lasted(&holdup) => {
-                    return self.save_stop(JobState::Paused, None, Some(why), false);
+                    self.save_stop(JobState::Paused, None, Some(why), false);
+                    return Departure::Stopped;
                 }
-                TryVerdict::Trouble(why) => self.hold_up(&mut holdup, why, true),
+                TryVerdict::Trouble(why) => {
+                    // The backlog may go on. It does not during a shortage, which more supervisors would make worse.
+                    self.accept();
+                    self.hold_up(&mut holdup, why, true)
+                }
             };
+            self.events.retain(|event| *event == JobEvent::CancelledByRoot);
+            if holdup.is_none() && self.park_if_deep(pause) {
+                return Departure::Parked;
+            }
             report = self.pause_and_try(pause, holdup.is_some());
         }
+    }
+
+    /// Hands a job that goes to the back of a long queue to a backlog. It joins the queue after the pause.
+    fn park_if_deep(&mut self, pause: Duration) -> bool {
+        if self.job.spec.parking.is_none() || !backlog::is_queue_deep(self.config) || self.report_so_far().must_stop() {
+            return false;
+        }
+        // The job's next supervisor uses the same name there.
+        self.withdraw_from_lock_folder();
+        let handover = Handover::new(self.config, self.job.spec, self.inheritance.signals.clone());
+        handover.park(&self.record, sys::uptime() + pause).is_ok()
     }
 
     /// Notes that a try could not start, and returns the pause before the next.
@@ -214,19 +192,18 @@ impl Supervisor<'_> {
             self.record.progress.stop(JobState::Waiting, Some(why));
             let _ = self.record.save();
         }
-        let pause = GrowingPause::up_to(LONGEST_SHORTAGE_PAUSE);
-        let holdup = holdup.get_or_insert(Holdup { pause, in_trouble_since: None });
+        let holdup = holdup.get_or_insert(Holdup { count: 0, in_trouble_since: None });
         holdup.in_trouble_since = is_trouble.then(|| holdup.in_trouble_since.unwrap_or_else(Instant::now));
-        holdup.pause.take()
+        holdup.count = holdup.count.saturating_add(1);
+        growing_pause(holdup.count - 1, LONGEST_SHORTAGE_PAUSE)
     }
 
     /// Sleeps, and makes the next try. If the job is cancelled or stopped meanwhile, the report says only that.
     fn pause_and_try(&mut self, pause: Duration, keeps_its_place: bool) -> TryReport {
         let until = Instant::now() + pause;
-        self.events.retain(|event| *event == JobEvent::CancelledByRoot);
         loop {
             let report = self.report_so_far();
-            if report.is_stopping || report.is_cancelled || report.events.contains(&ENDED_WITH_OUTER_JOB) {
+            if report.must_stop() {
                 return report;
             }
             if Instant::now() >= until {
@@ -247,6 +224,12 @@ impl Supervisor<'_> {
         if self.in_lock_folder.as_ref().is_none_or(SupervisorInbox::is_removed) {
             let ledger = Ledger::create(self.config.lock_folder());
             self.in_lock_folder = ledger.and_then(|ledger| ledger.publish_submission(self.record.id)).ok();
+        }
+    }
+
+    fn withdraw_from_lock_folder(&mut self) {
+        if let (Some(inbox), Ok(ledger)) = (self.in_lock_folder.take(), Ledger::open(self.config.lock_folder())) {
+            ledger.withdraw_submission(inbox);
         }
     }
 
@@ -284,22 +267,25 @@ impl Supervisor<'_> {
         progress.stop(state, reason);
         progress.exit_status = status;
         progress.reported = state == JobState::Cancelled && is_known_to_owner;
-        let mut pause = GrowingPause::up_to(LONGEST_SHORTAGE_PAUSE);
+        let mut failures: u32 = 0;
         while self.record.save().is_err_and(|error| sys::is_shortage(&error)) && !self.is_stopping {
-            self.sleep(&[], Some(Instant::now() + pause.take()));
+            self.sleep(&[], Some(Instant::now() + growing_pause(failures, LONGEST_SHORTAGE_PAUSE)));
+            failures = failures.saturating_add(1);
             self.read_inboxes();
         }
     }
 
-    /// Tells `submit` that the job is accepted, unless it knows that already.
+    /// Tells our starter that the job has its place, unless it knows that already.
     pub fn accept(&mut self) {
-        if let Some(submitter) = self.to_submitter.take() {
-            submitter.send(&Ok::<(), TryError>(()));
+        match self.starter.take() {
+            Some(Starter::Submitter(submitter)) => submitter.send(&Ok::<(), TryError>(())),
+            Some(Starter::Backlog(backlog)) => backlog.close(),
+            None => {}
         }
     }
 
     pub fn is_accepted(&self) -> bool {
-        self.to_submitter.is_none()
+        !matches!(self.starter, Some(Starter::Submitter(_)))
     }
 
     fn inboxes(&self) -> impl Iterator<Item = &SupervisorInbox> {
@@ -307,7 +293,7 @@ impl Supervisor<'_> {
     }
 
     pub fn is_cancelled(&self) -> bool {
-        self.inboxes().any(SupervisorInbox::is_cancelled)
+        self.inboxes().any(|inbox| inbox.marks().is_cancelled)
     }
 
     /// Takes in the events and the signals that have come.
@@ -328,6 +314,9 @@ impl Supervisor<'_> {
         // The mark is read first, because root sends its event before it sets the mark.
         let is_cancelled = self.is_cancelled();
         self.read_inboxes();
+        if self.record.inbox.marks().is_cancelled_by_root {
+            self.events.push(JobEvent::CancelledByRoot);
+        }
         TryReport { events: self.events.clone(), is_cancelled, is_stopping: self.is_stopping, ..TryReport::default() }
     }
 
@@ -336,6 +325,18 @@ impl Supervisor<'_> {
         let own = self.inboxes().map(AsFd::as_fd).chain([self.signals.as_fd()]);
         fd::wait(&on.iter().copied().chain(own).collect::<Vec<_>>(), until);
     }
+}
+
+impl TryReport {
+    /// Between two tries: whether no other may start.
+    fn must_stop(&self) -> bool {
+        self.is_stopping || self.is_cancelled || self.events.contains(&ENDED_WITH_OUTER_JOB)
+    }
+}
+
+/// A pause that is twice as long for each one that came before it.
+fn growing_pause(before: u32, longest: Duration) -> Duration {
+    FIRST_PAUSE.saturating_mul(2u32.saturating_pow(before)).min(longest)
 }
 
 fn has_lasted(holdup: &Option<Holdup>) -> bool {

@@ -26,7 +26,12 @@ pub struct SubmitArgs {
     #[arg(long, value_name = "N", default_value = "0", allow_negative_numbers = true, value_parser = parse_retries)]
     pub retries: u32,
 
-    // The record of a job that `rerun` or `resume` queues again. These two are no part of the interface.
+    #[command(flatten)]
+    pub pipeline: PipelineArgs,
+
+    // The record of a job that is queued again, or woken. These three are no part of the interface.
+    #[arg(long, hide = true)]
+    pub wake: Option<PathBuf>,
     #[arg(long, hide = true)]
     pub rerun: Option<PathBuf>,
     #[arg(long, hide = true)]
@@ -34,6 +39,44 @@ pub struct SubmitArgs {
 
     #[command(flatten)]
     pub run: RunArgs,
+}
+
+#[derive(Args)]
+pub struct PipelineArgs {
+    /// Start once these jobs of yours have succeeded; if one does not, this one is skipped
+    ///
+    /// Put commas or blanks between the ids, or repeat the option. none stands for no job. Until then, the job has no
+    /// place in the queue.
+    #[arg(long, value_name = "IDS", value_parser = IdList::parse)]
+    pub after: Vec<IdList>,
+
+    /// Start once these jobs of yours have ended, in any way
+    #[arg(long, value_name = "IDS", value_parser = IdList::parse)]
+    pub after_any: Vec<IdList>,
+
+    /// A line for sh, run when the job has ended [env: GPULOCK_ON_END]
+    ///
+    /// It gets GPULOCK_JOB, GPULOCK_STATE, GPULOCK_EXIT_STATUS and GPULOCK_LOG. It has no GPU, writes to the job's log,
+    /// and is ended after a minute.
+    #[arg(long, value_name = "COMMAND")]
+    pub on_end: Option<String>,
+}
+
+/// The value of `--after` or `--after-any`.
+#[derive(Clone)]
+pub struct IdList(pub Vec<IdPrefix>);
+
+impl IdList {
+    fn parse(text: &str) -> Result<IdList> {
+        if text.trim().eq_ignore_ascii_case("none") {
+            return Ok(IdList(Vec::new()));
+        }
+        let words = text.split(|c: char| c == ',' || c.is_whitespace()).filter(|word| !word.is_empty());
+        let ids = words.map(str::parse).collect::<Result<Vec<_>>>()?;
+        // An empty variable is the usual sign of an earlier `submit` that failed.
+        ensure!(!ids.is_empty(), "it is empty; give the ids that `gpulock submit` printed, or none");
+        Ok(IdList(ids))
+    }
 }
 
 #[derive(Args)]
@@ -56,7 +99,7 @@ pub struct JobsArgs {
 
     /// Delete the records of your ended jobs, or of those named, but not their logs
     ///
-    /// It keeps those that resume would queue.
+    /// It keeps those that resume would queue, and those that a job still follows.
     #[arg(long, conflicts_with_all = ["failed", "format", "json"])]
     pub clear: bool,
 }
@@ -95,6 +138,9 @@ pub struct RerunArgs {
     /// Append the output to this file from now on; %j is the id, and %% is %
     #[arg(long, value_name = "FILE", value_hint = ValueHint::FilePath)]
     pub log: Option<PathBuf>,
+
+    #[command(flatten)]
+    pub pipeline: PipelineArgs,
 
     // These are only checked here. They reach the job through `typed`.
     /// Queue a command that fails again, up to this many times

@@ -21,7 +21,10 @@ use crate::gpu::Source;
 use crate::ledger::IdPrefix;
 use crate::shell::Shell;
 use crate::units;
-pub use batches::{CancelArgs, ExtendArgs, JobsArgs, JobsFormat, LogsArgs, RerunArgs, SubmitArgs, TypedJob, WaitArgs};
+pub use batches::{
+    CancelArgs, ExtendArgs, IdList, JobsArgs, JobsFormat, LogsArgs, PipelineArgs, RerunArgs, SubmitArgs, TypedJob,
+    WaitArgs,
+};
 pub use history::{HistoryArgs, HistoryFormat};
 pub use parse::{Parsed, parse};
 use request::RequestArgs;
@@ -87,21 +90,22 @@ pub enum Command {
     Submit(SubmitArgs),
     /// List your submitted jobs, and how they ended
     ///
-    /// A job is waiting, running, paused, ok, failed, time-limit, cancelled or interrupted. TIME is how long it has
-    /// waited, or how long its last try has run. The record of an ended job is kept for 30 days.
+    /// A job is waiting, running, paused, ok, failed, time-limit, cancelled, interrupted or skipped. TIME is how long
+    /// it has waited, or how long its last try has run. The record of an ended job is kept for 30 days.
     Jobs(JobsArgs),
     /// Print a submitted job's log
     Logs(LogsArgs),
     /// Wait for submitted jobs, and tell whether they failed
     ///
     /// It exits with the status of the first that failed. It waits through retries and preemptions. A job that was
-    /// ended counts as 143 if its own status is 0. One that is paused, or was interrupted with no other status, counts
-    /// as 125.
+    /// ended counts as 143 if its own status is 0. One that is paused or skipped, follows a paused job, or was
+    /// interrupted with no other status, counts as 125.
     Wait(WaitArgs),
     /// Queue ended or paused jobs again, and print their ids
     ///
     /// Each runs under its old id, with the command, directory and environment that it was submitted with, and appends
-    /// to its log. An option given here replaces the recorded one.
+    /// to its log. An option given here replaces the recorded one. The jobs that were skipped for it follow it again.
+    /// With --next and no other option, it also moves a job that still waits.
     Rerun(RerunArgs),
     /// Queue what a reboot or a kill has stopped, and print the ids
     ///

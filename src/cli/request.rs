@@ -62,6 +62,10 @@ pub struct RequestArgs {
           value_parser = |text: &str| text.trim().parse::<i32>().context("give a whole number, like 5 or -1"))]
     priority: i32,
 
+    /// Go before your other waiting jobs of this priority; it costs other users no turn
+    #[arg(long)]
+    next: bool,
+
     /// Go last, use any idle GPU, and be ended as soon as that lets another job start
     #[arg(long)]
     preemptible: bool,
@@ -102,6 +106,7 @@ impl From<&RequestArgs> for Request {
             timeout: if args.nonblock { Some(Duration::ZERO) } else { args.timeout },
             refusal_status: args.conflict_exit_code.unwrap_or(exit::NO_GPU),
             priority: args.priority,
+            is_next: args.next,
             is_preemptible: args.preemptible,
             time_limit: args.time_limit,
             outside_use: if args.free_memory.is_some() {

@@ -9,12 +9,16 @@ use super::RunArgs;
 
 /// Each option that shapes the job, as `--name` or `--name=value`. It adds no option of its own.
 ///
+/// `--after` and `--after-any` are left out, because their ids must first be made whole.
+///
 /// It must be the first field of its arguments, because clap removes each value that it has put in a field.
 pub struct TypedOptions(pub Vec<OsString>);
 
 impl FromArgMatches for TypedOptions {
     fn from_arg_matches(matches: &ArgMatches) -> Result<TypedOptions, clap::Error> {
-        let known = RunArgs::augment_args(Command::new("")).arg(clap::arg!(--retries <N>));
+        let known = RunArgs::augment_args(Command::new(""))
+            .arg(clap::arg!(--retries <N>))
+            .arg(clap::arg!(on_end: --"on-end" <LINE>));
         let typed: Vec<_> =
             matches.ids().filter(|id| matches.value_source(id.as_str()) == Some(ValueSource::CommandLine)).collect();
         let mut options = Vec::new();

@@ -2,20 +2,24 @@
 
 use std::cell::LazyCell;
 use std::collections::BTreeSet;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
 
-use super::shared::ending::{self, KEEPER_TIMEOUT};
+use super::shared::ending::{self, KEEPER_TIMEOUT, RecordFolders};
 use super::shared::job_names::KnownJobs;
 use super::shared::live_jobs::{self, LiveJob, LiveState};
+use crate::batch::on_end;
 use crate::cli::{CancelArgs, TypedJob};
 use crate::config::Config;
 use crate::job::JobTracker;
 use crate::keeper::{self, GRACE};
 use crate::ledger::{Cause, Holder, Id, JobEvent, JobKey, Ledger, Order, SupervisorLine};
-use crate::record::{JobState, Record, Records};
+use crate::record::{JobProgress, JobState, Record, Records};
 use crate::{sys, text};
+
+/// A generous time for one flush to the disk.
+const FLUSH_TIME: Duration = Duration::from_millis(50);
 
 pub fn cancel(config: &Config, args: &CancelArgs) -> Result<()> {
     let ledger = Ledger::open(config.lock_folder())?;
@@ -46,7 +50,7 @@ fn choose(config: &Config, ledger: &Ledger, args: &CancelArgs) -> Result<Vec<Liv
     let (unfinished, recorded) =
         read_records().inspect_err(|error| text::say(&format!("{error:#}"))).unwrap_or_default();
     let mut all = live_jobs::list_for(ledger, &unfinished, &args.jobs)?;
-    all.extend(paused_jobs_of_others(config, &all, &args.jobs));
+    all.extend(recorded_jobs_of_others(config, &all, &args.jobs));
     let known = KnownJobs { live: &all, usable: &[], unusable: &recorded };
     let mut named = BTreeSet::new();
     for typed in &args.jobs {
@@ -66,11 +70,14 @@ fn choose(config: &Config, ledger: &Ledger, args: &CancelArgs) -> Result<Vec<Liv
 /// For root: the jobs with these whole ids that only their owners' records show.
 ///
 /// The records themselves are left out. Root must not write them, nor signal the processes that they name.
-fn paused_jobs_of_others(config: &Config, known: &[LiveJob], names: &[TypedJob]) -> Vec<LiveJob> {
+fn recorded_jobs_of_others(config: &Config, known: &[LiveJob], names: &[TypedJob]) -> Vec<LiveJob> {
     let others = LazyCell::new(|| Records::of_others(config));
     let ids = names.iter().filter_map(|name| name.whole_id()).filter(|id| known.iter().all(|job| job.key.id != *id));
     let records = ids.flat_map(|id| others.iter().filter_map(move |records| records.get(id).ok().flatten()));
-    records.filter(Record::is_resumable).map(|record| LiveJob::bare(record.key(), LiveState::Submitted)).collect()
+    records
+        .filter(|record| !record.is_finished())
+        .map(|record| LiveJob::bare(record.key(), LiveState::Submitted))
+        .collect()
 }
 
 /// With `spare_running`, a job that has started since it was chosen runs on, but is not tried again.
@@ -79,7 +86,8 @@ fn cancel_jobs(config: &Config, ledger: &Ledger, jobs: &[LiveJob], spare_running
     cancel_in_records(jobs, cause, Record::is_resumable)?;
     // A job publishes each step, and then looks whether it is cancelled. We mark it cancelled, and then look for its
     // next step. So at least one side sees the other.
-    ending::mark_cancelled(config, ledger, &jobs.iter().map(|job| job.key).collect::<Vec<_>>())?;
+    let mut folders = RecordFolders::new(config);
+    ending::mark_cancelled(&mut folders, ledger, &jobs.iter().map(|job| job.key).collect::<Vec<_>>())?;
     let keys: BTreeSet<_> = jobs.iter().map(|job| job.key).collect();
     cancel_tickets(ledger, &keys, cause)?;
     let running: Vec<_> = ledger.holders()?.iter().map(Holder::key).filter(|job| keys.contains(job)).collect();
@@ -94,8 +102,10 @@ fn cancel_jobs(config: &Config, ledger: &Ledger, jobs: &[LiveJob], spare_running
     // Once we return, the records must say that the jobs are cancelled.
     let is_spared = |job: &LiveJob| spare_running && (running.contains(&job.key) || runs_by_its_record(job));
     for job in jobs.iter().filter(|job| job.key.owner == sys::uid() || job.state == LiveState::Submitted) {
+        // A backlog flushes each job's record in turn.
+        let deadline = deadline + FLUSH_TIME * jobs.len() as u32;
         ensure!(
-            is_spared(job) || supervisor_of(ledger, job)?.is_none_or(|supervisor| supervisor.ends_by(Some(deadline))),
+            is_spared(job) || supervision_ends_by(&mut folders, ledger, job, deadline)?,
             "job {} has not ended yet\nIts gpulock-submit process may be stopped; see ps(1).",
             job.key.id
         );
@@ -104,6 +114,16 @@ fn cancel_jobs(config: &Config, ledger: &Ledger, jobs: &[LiveJob], spare_running
     cancel_in_records(jobs, cause, |record| {
         record.is_inferred || matches!(record.progress.state, JobState::Paused | JobState::Interrupted)
     })
+}
+
+/// Returns false if the job still has a supervisor or a backlog at the deadline.
+fn supervision_ends_by(folders: &mut RecordFolders, ledger: &Ledger, job: &LiveJob, deadline: Instant) -> Result<bool> {
+    for folder in folders.of(job.key.owner) {
+        if !folder.supervision_ends_by(job.key.id, Some(deadline))? {
+            return Ok(false);
+        }
+    }
+    Ok(ledger.supervisor_of(job.key)?.is_none_or(|supervisor| supervisor.ends_by(Some(deadline))))
 }
 
 fn runs_by_its_record(job: &LiveJob) -> bool {
@@ -135,10 +155,15 @@ fn cancel_in_records(jobs: &[LiveJob], cause: Cause, is_due: fn(&Record) -> bool
     for record in jobs.iter().filter_map(|job| if_due(job.record.as_ref()?)) {
         let _lock = record.folder.lock()?;
         if let Some(record) = if_due(&record) {
-            record.change(|progress| {
-                progress.stop(JobState::Cancelled, Some(cause.to_string()));
-                progress.reported = true;
-            })?;
+            let mut ended = JobProgress { reported: true, ..record.progress.clone() };
+            ended.stop(JobState::Cancelled, Some(cause.to_string()));
+            record.change(|progress| *progress = ended.clone())?;
+            // A supervisor that recorded an interruption has run the line already.
+            if (record.is_inferred || record.progress.state == JobState::Paused)
+                && record.check_is_same_container().is_ok()
+            {
+                let _ = on_end::start_for(&record, &ended);
+            }
         }
     }
     Ok(())

@@ -8,7 +8,7 @@ use super::shared::job_names;
 use crate::cli::{JobsArgs, JobsFormat};
 use crate::config::Config;
 use crate::ledger::{IdPrefix, Ledger};
-use crate::record::{Record, Records};
+use crate::record::{Dependencies, Record, Records};
 use crate::report::{Screen, jobs};
 use crate::text;
 
@@ -19,6 +19,7 @@ pub fn jobs(config: &Config, args: &JobsArgs) -> Result<()> {
     }
     let mut found =
         if args.ids.is_empty() { list(config, &records)? } else { job_names::find_records(&records, &args.ids)? };
+    Dependencies::explain(&records, &mut found);
     let hints = if config.flags.quiet { Vec::new() } else { jobs::resume_hints(&found) };
     if args.failed {
         found.retain(|job| job.progress.state.has_failed());
@@ -67,7 +68,9 @@ fn clear(config: &Config, records: &Records, named: &[IdPrefix]) -> Result<()> {
     let count = records.clear(&Ledger::open(config.lock_folder())?, &ids)?;
     if let Some(id) = records.ids()?.into_iter().find(|id| ids.contains(id)) {
         records.get(id)?;
-        bail!("job {id} is kept, as it waits, runs or can be resumed\nFirst: gpulock cancel {id}");
+        bail!(
+            "job {id} is kept, as it waits, runs, can be resumed, or is followed by a job that waits\nFirst: gpulock cancel {id}, or that job"
+        );
     }
     if !config.flags.quiet {
         text::say(&format!("deleted {}; the logs stay", text::count(count, "record")));

@@ -119,7 +119,7 @@ pub fn end(config: &Config, id: Id, options: EndOptions) -> Result<Option<Variab
 
     if options.force {
         let keys: Vec<_> = found.iter().map(|r| r.holder.key()).collect();
-        ending::mark_cancelled(config, &ledger, &keys)?;
+        ending::mark_cancelled(&mut ending::RecordFolders::new(config), &ledger, &keys)?;
         ending::end(config, &ledger, &keys, Order::Force(Cause::Cancelled { by: Some(sys::uid()) }))?;
     } else {
         // Every reservation is tried before the first error is returned.

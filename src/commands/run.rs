@@ -60,7 +60,8 @@ pub fn launch(flags: Flags, args: &RunArgs, submitted: Option<Submitted>) -> Res
             process: &myself,
             mask: mask::inherited(),
             before: Variables::new(),
-            before_waiting: &|| check_program(program),
+            // A program that is being rebuilt need not be there until the job starts.
+            before_waiting: &|| if submitted.is_some_and(|it| it.was_parked) { Ok(()) } else { check_program(program) },
             submitted,
         };
         with_gpus(&config, args, &request, &requester)?
@@ -75,6 +76,18 @@ pub fn launch(flags: Flags, args: &RunArgs, submitted: Option<Submitted>) -> Res
         (submitted.before_start)(variables.get(environment::ASSIGNED).and_then(Option::as_deref).unwrap_or_default())?;
     }
     Err(cannot_run(program, sys::start::exec(&args.command, &variables)))
+}
+
+/// Fails if `launch` would refuse at once.
+pub fn check(config: &Config, args: &RunArgs) -> Result<()> {
+    let request = Request::from(&args.request);
+    if args.confine {
+        confine::check_allowed()?;
+    }
+    if !request.wants_no_gpu() {
+        reserve::check(config, &request)?;
+    }
+    check_program(args.command.first().context("no command was given")?)
 }
 
 /// Reserves the GPUs and starts their keeper. Returns the command's variables, and its GPUs' minor numbers.

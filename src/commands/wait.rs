@@ -1,9 +1,10 @@
 //! `gpulock wait`: waits for submitted jobs, through all their tries.
 
 mod find;
+mod stalls;
 
 use std::collections::{HashMap, HashSet};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 
@@ -15,14 +16,20 @@ use crate::history::History;
 use crate::ledger::{JobKey, Ledger};
 use crate::record::{JobProgress, JobState, Record, RecordProblem, Records};
 use crate::report::jobs::resume_hints;
+use crate::sys::fd::earliest;
 use crate::{sys, text};
+use stalls::{Stall, Stalls};
 
 /// How many failed jobs get a message of their own.
 const MAX_NAMED: usize = 10;
+/// How often to see whether a job that follows others can still go on.
+const STALL_POLL: Duration = Duration::from_secs(1);
 
 /// A job that is waited for.
 enum Awaited {
     Recorded(Box<Record>),
+    /// It follows a job that will not go on by itself.
+    Stalled(Box<Record>, Stall),
     /// It has no record that we can find. See `batch::older`.
     Older(JobKey),
 }
@@ -30,7 +37,7 @@ enum Awaited {
 impl Awaited {
     fn key(&self) -> JobKey {
         match self {
-            Awaited::Recorded(record) => record.key(),
+            Awaited::Recorded(record) | Awaited::Stalled(record, _) => record.key(),
             Awaited::Older(job) => *job,
         }
     }
@@ -40,7 +47,10 @@ impl Awaited {
     }
 
     fn progress(&self) -> Option<&JobProgress> {
-        if let Awaited::Recorded(record) = self { Some(&record.progress) } else { None }
+        match self {
+            Awaited::Recorded(record) | Awaited::Stalled(record, _) => Some(&record.progress),
+            Awaited::Older(_) => None,
+        }
     }
 }
 
@@ -78,7 +88,8 @@ pub fn wait(config: &Config, args: &WaitArgs) -> Result<u8> {
 impl Waiting<'_> {
     fn for_named(&self, args: &WaitArgs) -> Result<Vec<Awaited>> {
         let jobs = find::named(self.config, &self.ledger, &args.jobs)?;
-        jobs.into_iter().map(|job| self.until_it_stops(job)).collect()
+        let mut stalls = Stalls::new(self.config);
+        jobs.into_iter().map(|job| self.until_it_stops(job, &mut stalls)).collect()
     }
 
     fn for_mine(&self) -> Result<(Vec<Awaited>, Vec<RecordProblem>)> {
@@ -87,28 +98,43 @@ impl Waiting<'_> {
         loop {
             let (mut jobs, problems) = find::mine(&self.ledger, &Records::open(self.config)?)?;
             let seen: HashMap<_, _> = stopped.iter().map(|job| (job.key(), job.progress())).collect();
-            jobs.retain(|job| job.is_active() || seen.get(&job.key()) != Some(&job.progress()));
-            if jobs.is_empty() {
+            let has_changed = |job: &Awaited| seen.get(&job.key()) != Some(&job.progress());
+            // A job that is active and unchanged was stalled. It can go on only if another job has changed.
+            if !jobs.iter().any(has_changed) {
+                stopped.retain(|job| !matches!(job, Awaited::Stalled(_, Stall::ByOurOwnJob(_))));
                 return Ok((stopped, problems));
             }
+            jobs.retain(|job| job.is_active() || has_changed(job));
             // A job that has changed was rerun or resumed. Only its last end counts.
             let again: HashSet<_> = jobs.iter().map(Awaited::key).collect();
             stopped.retain(|job| !again.contains(&job.key()));
+            let mut stalls = Stalls::new(self.config);
             for job in jobs {
-                stopped.push(self.until_it_stops(job)?);
+                stopped.push(self.until_it_stops(job, &mut stalls)?);
             }
         }
     }
 
-    /// Sleeps until the job has ended or is paused, and returns it as it is then.
-    fn until_it_stops(&self, job: Awaited) -> Result<Awaited> {
+    /// Sleeps until the job has ended, is paused or is stalled, and returns it as it is then.
+    fn until_it_stops(&self, job: Awaited, stalls: &mut Stalls) -> Result<Awaited> {
         let mut record = match job {
             Awaited::Older(key) if older::ends_by(&self.ledger, key, self.deadline)? => return Ok(job),
             Awaited::Older(key) => return Err(self.timed_out(key)),
-            Awaited::Recorded(record) => *record,
+            Awaited::Recorded(record) | Awaited::Stalled(record, _) => *record,
         };
         while record.progress.state.is_active() {
-            if !record.ends_by(self.deadline)? {
+            let mut next_look = None;
+            if record.is_following() {
+                let began = Instant::now();
+                if let Some(stall) = stalls.find(&record) {
+                    return Ok(Awaited::Stalled(Box::new(record), stall));
+                }
+                // A job can follow thousands, and looking at them must take little of the time.
+                next_look = Some(Instant::now() + (began.elapsed() * 100).max(STALL_POLL));
+            }
+            if !record.ends_by(earliest([self.deadline, next_look]))?
+                && self.deadline.is_some_and(|at| Instant::now() >= at)
+            {
                 return Err(self.timed_out(record.key()));
             }
             record = match record.folder.read(record.spec.id) {
@@ -131,6 +157,9 @@ impl Waiting<'_> {
         let statuses = older::collect(&self.ledger, &History::new(self.config), &older)?;
         let failure = |job: &Awaited| match job {
             Awaited::Recorded(record) => failure_of(record),
+            Awaited::Stalled(record, stall) => {
+                Some(Failure { status: exit::FAILED, message: stall.explain(record.spec.id) })
+            }
             Awaited::Older(job) => failure_of_older(*job, statuses.get(job).copied()),
         };
         Ok(jobs.iter().filter_map(failure).collect())
@@ -146,6 +175,9 @@ fn failure_of(record: &Record) -> Option<Failure> {
         (JobState::Failed, _) => format!("failed with status {}{why}", exit::describe(status)),
         (JobState::TimeLimit, _) => "was ended at its time limit".to_owned(),
         (JobState::Paused, _) => format!("is paused{why}"),
+        (JobState::Skipped, Some(reason)) => {
+            return Some(Failure { status, message: format!("job {} was skipped: {reason}", record.spec.id) });
+        }
         (JobState::Cancelled, Some(reason)) if reason.starts_with("cancelled") => format!("was {reason}"),
         (state, _) => format!("was {state}{why}"),
     };

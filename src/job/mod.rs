@@ -27,7 +27,7 @@ pub const ID: &str = "GPULOCK_ID";
 pub const PARENTS: &str = "GPULOCK_PARENTS";
 
 /// gpulock's own processes, each named `gpulock-NAME`. They inherit a job's variables, but are not part of the job.
-const HELPERS: [&str; 5] = ["keeper", "anchor", "driver", "touch", "submit"];
+const HELPERS: [&str; 6] = ["keeper", "anchor", "driver", "touch", "submit", "on-end"];
 /// Programs that ask a daemon to start a container. The container's processes do not descend from the job.
 const CONTAINER_CLIENTS: [&str; 6] = ["docker", "docker-compose", "nvidia-docker", "podman", "nerdctl", "ctr"];
 

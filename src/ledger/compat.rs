@@ -158,6 +158,12 @@ pub fn never_says_it_is_ready(label: &TicketLabel) -> bool {
 
 // Waiters and extensions of 0.2.
 
+/// Whether every waiter plans with `--next`. If not, nobody may, or two waiters could each wait for the other.
+pub fn all_know_next(entries: &[QueueEntry]) -> bool {
+    let mut labels = entries.iter().filter(|entry| entry.is_awake && !entry.is_parked()).flat_map(|entry| &entry.label);
+    labels.all(|label| label.terms.as_ref().is_some_and(|terms| terms.knows_next))
+}
+
 /// Rings the waiters that can start now. The caller is a waiter that is behind an earlier request of its own user.
 ///
 /// A first waiter of 0.2 does not know that rule. It sets GPUs aside for the caller, and rings nobody else.

@@ -154,9 +154,14 @@ impl Folder {
 
     /// The names in the folder. There are none if it does not exist.
     pub fn names(&self) -> Result<Vec<String>> {
+        self.first_names(usize::MAX)
+    }
+
+    /// Some of the names, at a cost that does not grow with the folder.
+    pub fn first_names(&self, most: usize) -> Result<Vec<String>> {
         let Ok(fd) = self.fd() else { return Ok(Vec::new()) };
         let list = || {
-            let entries = Dir::openat(fd, ".", AS_FOLDER, Mode::empty())?.into_iter();
+            let entries = Dir::openat(fd, ".", AS_FOLDER, Mode::empty())?.into_iter().take(most);
             entries.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned())).collect::<nix::Result<_>>()
         };
         list().map_err(|errno| folder_error("list", &self.path, errno))

@@ -170,6 +170,11 @@ pub struct Terms {
     pub max_parts: Option<u64>,
     /// The true priority of a preemptible job. Its ticket's name has the lowest priority, so that it sorts last.
     pub priority_if_preemptible: Option<i32>,
+    /// When the waiter asked to go before its user's others, as uptime.
+    pub next_since: Option<Duration>,
+    /// Its release plans with `next_since`.
+    #[serde(default)]
+    pub knows_next: bool,
 }
 
 /// What a waiter has learnt while waiting. Times are uptime.
@@ -213,6 +218,8 @@ pub struct TicketLabel {
     pub want: Want,
     pub share: Option<f64>,
     pub terms: Option<Terms>,
+    /// Only for a submitted job that could be parked. Jobs of one class differ at most in their time limits.
+    pub class: Option<u64>,
     #[serde(default, rename = "watch")]
     pub state: WaitState,
 }
@@ -220,6 +227,14 @@ pub struct TicketLabel {
 impl TicketLabel {
     pub fn priority_if_preemptible(&self) -> Option<i32> {
         self.terms.as_ref()?.priority_if_preemptible
+    }
+
+    pub fn next_since(&self) -> Option<Duration> {
+        self.terms.as_ref()?.next_since
+    }
+
+    pub fn time_limit(&self) -> Option<Duration> {
+        self.terms.as_ref()?.time_limit
     }
 
     /// The parts that the waiter wants of the GPU at this index in `want.gpus`. None if it wants all there is.

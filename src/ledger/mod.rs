@@ -2,6 +2,7 @@
 //!
 //! Everyone can write to the folder, so nothing in it is trusted (guarantee 12).
 
+mod backlogs;
 mod cause;
 mod claim;
 pub mod compat;
@@ -28,6 +29,7 @@ mod record_links;
 mod reservations;
 mod submissions;
 mod timing;
+mod turns;
 mod wiring;
 
 use std::os::fd::BorrowedFd;
@@ -35,6 +37,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow, bail};
 
+pub use backlogs::{BacklogList, ParkedJob};
 pub use cause::Cause;
 pub use claim::{Bid, Claim, ClaimResult};
 pub use folder::Folder;
@@ -52,8 +55,9 @@ pub use portion::Portion;
 pub use queue::Ticket;
 pub use queue_entry::QueueEntry;
 pub use reservations::{Reservation, Stage};
-pub use submissions::{JobEvent, SupervisorInbox, SupervisorLine};
+pub use submissions::{JobEvent, JobMarks, SupervisorInbox, SupervisorLine};
 pub use timing::{BRIEF_WAIT, DRIVER_STEP, HEARTBEAT, SHORT_STEP, STALE, StepWait};
+pub use turns::Turn;
 
 use crate::{sys, text};
 use folder::{IfMissing, STICKY};

@@ -22,6 +22,8 @@ pub const DRAFT_LIFELINE: &str = "new.";
 pub const JOB: &str = ".job";
 /// Follows the name of a ticket that has no label, for lack of room.
 pub const BARE: &str = ".bare";
+/// The start of the names of a backlog's files.
+pub const BACKLOG: &str = "backlog.";
 
 /// The name of the format's folder.
 pub fn format(is_simulated: bool) -> String {
@@ -132,6 +134,16 @@ pub fn records_link(user: Option<u32>) -> String {
 /// The file whose time is when this user was last given GPUs.
 pub fn served(user: u32) -> String {
     format!("served.{user}")
+}
+
+/// The file that lists the turns which this user's `--next` jobs have left to the user's others.
+pub fn turns(user: u32) -> String {
+    format!("turns.{user}")
+}
+
+/// A backlog's lifeline, among the tickets. Its list, among the labels, has the same name.
+pub fn backlog(tag: Id) -> String {
+    format!("{BACKLOG}{tag}")
 }
 
 /// One GPU of a hold that has expired, and the process that it was for.

@@ -74,9 +74,18 @@ impl AsFd for Ticket {
 impl Ledger {
     /// Every ticket's place, live or not, in order.
     pub fn all_places(&self) -> Result<Vec<Place>> {
-        let mut places: Vec<_> = self.queue.list_and_sweep()?.iter().filter_map(|name| Place::parse(name)).collect();
+        let names = self.queue.list_and_sweep()?;
+        // Looking up a dead backlog removes its files.
+        self.backlogs_among(&names)?;
+        let mut places: Vec<_> = names.iter().filter_map(|name| Place::parse(name)).collect();
         places.sort_unstable();
         Ok(places)
+    }
+
+    /// The places of our own user's tickets in every queue, live or not, in order.
+    pub fn own_places(&self) -> Result<impl Iterator<Item = Place>> {
+        let ours = self.queue.owned_by(sys::uid());
+        Ok(self.all_places()?.into_iter().filter(move |place| ours.stat_lifeline(&place.text()).is_some()))
     }
 
     /// The places in one queue: that of the runs nested in `parent`, or with None the host's queue.

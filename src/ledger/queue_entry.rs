@@ -16,6 +16,11 @@ impl QueueEntry {
         JobKey { id: self.place.id, owner: self.owner }
     }
 
+    /// Whether the waiter has no process and no ticket yet. See `backlogs`.
+    pub fn is_parked(&self) -> bool {
+        self.label.as_ref().is_some_and(|label| label.job.pid == 0)
+    }
+
     /// The priority that the user gave. A preemptible waiter has that in its label, and not in its ticket's name.
     pub fn priority(&self) -> i32 {
         self.label.as_ref().and_then(TicketLabel::priority_if_preemptible).unwrap_or(self.place.priority.0)

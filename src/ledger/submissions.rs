@@ -6,21 +6,47 @@
 use std::fs::{File, Permissions};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use nix::fcntl::OFlag;
+use nix::fcntl::{FcntlArg, OFlag, fcntl};
+use nix::sys::stat::{FileStat, fstat, futimens};
+use nix::sys::time::TimeSpec;
 use serde::{Deserialize, Serialize};
 
 use super::folder::Folder;
 use super::lifeline::{self, is_fifo};
 use super::ownership::under_a_free_name;
+use super::timing::as_uptime;
 use super::{Cause, Id, JobKey, Ledger, names, orders};
 use crate::sys;
 
 const MODE: u32 = 0o1600;
 /// The mode of a cancelled job's lifeline.
 const CANCELLED: u32 = 0o5600;
+/// The same, if root has cancelled a parked job. Nobody reads that job's lifeline, so a message would be lost.
+const CANCELLED_BY_ROOT: u32 = 0o5700;
+
+/// What others have asked of a job. They set it on the job's lifeline, dead or alive.
+#[derive(Clone, Copy, Default)]
+pub struct JobMarks {
+    pub is_cancelled: bool,
+    /// This is known only for a job that was parked then.
+    pub is_cancelled_by_root: bool,
+    /// When `rerun --next` last moved the job, as uptime. It is the lifeline's access time.
+    pub moved_at: Option<Duration>,
+}
+
+impl JobMarks {
+    pub fn of(lifeline: &FileStat) -> JobMarks {
+        let mode = lifeline.st_mode & 0o7777;
+        JobMarks {
+            is_cancelled: [CANCELLED, CANCELLED_BY_ROOT].contains(&mode),
+            is_cancelled_by_root: mode == CANCELLED_BY_ROOT,
+            moved_at: as_uptime(lifeline.st_atime, lifeline.st_atime_nsec),
+        }
+    }
+}
 
 /// A submitted job, as the lock folder shows it.
 pub struct Submission {
@@ -109,13 +135,8 @@ impl SupervisorLine {
     /// Opens this user's lifeline, even if its supervisor has gone. It looks alive for as long as it is open.
     pub fn even_if_dead(folder: &Folder, name: &str, owner: u32) -> Option<SupervisorLine> {
         let file = folder.open(name, OFlag::O_RDWR).ok()?;
-        let stat = nix::sys::stat::fstat(&file).ok()?;
+        let stat = fstat(&file).ok()?;
         (is_fifo(&stat) && stat.st_uid == owner).then_some(SupervisorLine(file))
-    }
-
-    /// Whether the lifeline of this name, dead or alive, marks its job as cancelled.
-    pub fn is_cancelled(folder: &Folder, name: &str) -> bool {
-        folder.stat(name).is_ok_and(|stat| stat.st_mode & 0o7777 == CANCELLED)
     }
 
     pub fn tell(&self, event: JobEvent) {
@@ -123,13 +144,24 @@ impl SupervisorLine {
     }
 
     /// Marks the job as cancelled, so that no further try starts.
-    pub fn cancel(&self) -> Result<()> {
-        if self.0.metadata()?.uid() != sys::uid() {
+    pub fn cancel(&self, is_parked: bool) -> Result<()> {
+        let is_by_root = self.0.metadata()?.uid() != sys::uid();
+        if is_by_root {
             self.tell(JobEvent::CancelledByRoot);
         }
-        self.0.set_permissions(Permissions::from_mode(CANCELLED))?;
-        orders::ring(&self.0);
+        let mode = if is_by_root && is_parked { CANCELLED_BY_ROOT } else { CANCELLED };
+        self.0.set_permissions(Permissions::from_mode(mode))?;
+        self.ring();
         Ok(())
+    }
+
+    /// Marks the job to go before its user's others.
+    pub fn move_to_front(&self) -> Result<()> {
+        Ok(futimens(&self.0, &sys::uptime().into(), &TimeSpec::UTIME_OMIT)?)
+    }
+
+    pub fn ring(&self) {
+        orders::ring(&self.0);
     }
 
     /// Sleeps until the supervisor has gone. Returns false if the deadline comes first.
@@ -149,8 +181,24 @@ impl SupervisorInbox {
         folder.publish_lifeline(&name, MODE).map(|lifeline| SupervisorInbox { lifeline, name })
     }
 
-    pub fn is_cancelled(&self) -> bool {
-        self.lifeline.metadata().is_ok_and(|metadata| metadata.mode() & 0o7777 == CANCELLED)
+    /// Brings a dead lifeline of ours back to life. It keeps its marks.
+    pub fn revive(folder: &Folder, name: String) -> Option<SupervisorInbox> {
+        let SupervisorLine(lifeline) = SupervisorLine::even_if_dead(folder, &name, sys::uid())?;
+        let _ = fcntl(&lifeline, FcntlArg::F_SETFL(OFlag::O_NONBLOCK | OFlag::O_NOATIME));
+        let _ = fcntl(&lifeline, FcntlArg::F_SETPIPE_SZ(1));
+        Some(SupervisorInbox { lifeline, name })
+    }
+
+    pub fn marks(&self) -> JobMarks {
+        fstat(&self.lifeline).map(|stat| JobMarks::of(&stat)).unwrap_or_default()
+    }
+
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    pub fn inode(&self) -> Option<u64> {
+        Some(self.lifeline.metadata().ok()?.ino())
     }
 
     /// Whether the lifeline has lost its name, so that nobody can find it.

@@ -9,7 +9,7 @@ use anyhow::Result;
 use super::planner::{self, ObstacleState};
 use crate::gpu::{Links, Uuid};
 use crate::ledger::{
-    self, Excess, Holder, Id, Ledger, Obstacle, ObstacleKind, Place, QueueEntry, Reservation, TicketLabel,
+    self, Excess, Holder, Id, Ledger, Obstacle, ObstacleKind, Place, QueueEntry, Reservation, TicketLabel, Turn,
 };
 use crate::sys;
 use crate::units::WHOLE;
@@ -26,6 +26,10 @@ pub struct Observation {
     pub(super) capacities: BTreeMap<Uuid, u64>,
     /// When each waiting user was last given GPUs. Empty if only one user waits.
     pub(super) served: BTreeMap<u32, Duration>,
+    /// The same users' turns that `--next` has left over.
+    pub(super) left_over_turns: BTreeMap<u32, Vec<Turn>>,
+    /// The owner and the turn of each waiter that is too deep in the queue to be read.
+    pub(super) unread: Vec<(u32, Turn)>,
     obstacles: HashMap<ObstacleKey, Obstacle>,
     /// The GPUs that are still in the mask of a process whose hold has expired.
     pub(super) after_expired_hold: Vec<Uuid>,
@@ -64,7 +68,7 @@ impl Observation {
             }
         }
         let seen = Observation::of(ledger, parent, queue.entries, reservations);
-        Ok(Observation { others_read_our_label: queue.others_read_our_label, ..seen })
+        Ok(Observation { others_read_our_label: queue.others_read_our_label, unread: queue.unread, ..seen })
     }
 
     /// Makes an observation from what the caller has read. `entries` must have been read before `reservations`.
@@ -77,7 +81,9 @@ impl Observation {
         reservations.retain(|r| r.holder.parent_key() == parent.map(Holder::key));
         // A waiter that was served between the two readings counts only as a holder.
         entries.retain(|entry| !reservations.iter().any(|r| r.holder.key() == entry.key()));
-        let served = last_served(ledger, &entries);
+        let users = rival_users(&entries);
+        let served = users.iter().filter_map(|user| Some((*user, ledger.last_served(*user)?))).collect();
+        let left_over_turns = users.iter().map(|user| (*user, ledger.left_over_turns(*user))).collect();
         let parents_claims = parent.iter().flat_map(|parent| &parent.claims);
         let capacities = parents_claims.map(|(gpu, portion)| (gpu.clone(), portion.parts)).collect();
         let obstacles = published_obstacles(&entries);
@@ -88,6 +94,8 @@ impl Observation {
             reservations,
             capacities,
             served,
+            left_over_turns,
+            unread: Vec::new(),
             obstacles,
             others_read_our_label: true,
             links: None,
@@ -180,8 +188,10 @@ impl Observation {
 }
 
 /// The waiters that a plan needs, which in a long queue are only a few.
+#[derive(Default)]
 struct QueueReading {
     entries: Vec<QueueEntry>,
+    unread: Vec<(u32, Turn)>,
     /// Some waiter has left since the places were listed.
     has_any_gone: bool,
     others_read_our_label: bool,
@@ -196,9 +206,11 @@ impl QueueReading {
         me: Option<&QueueEntry>,
         reservations: &[Reservation],
     ) -> Result<QueueReading> {
-        let mut queue = QueueReading { entries: Vec::new(), has_any_gone: false, others_read_our_label: true };
+        let mut queue = QueueReading { others_read_our_label: true, ..QueueReading::default() };
         // For each priority and shape, how many more waiters to read.
         let mut quotas: BTreeMap<(i32, u64), usize> = BTreeMap::new();
+        // A shape is a hash of the user too.
+        let mut owners: BTreeMap<u64, u32> = BTreeMap::new();
         for place in places_with_ours(places, me.map(|me| &me.place)) {
             let group = (place.priority.0, place.shape);
             let is_needed = quotas.get(&group) != Some(&0);
@@ -208,7 +220,10 @@ impl QueueReading {
                     Some(me.clone())
                 }
                 _ if is_needed => ledger.queue_entry(place)?,
-                _ => continue,
+                _ => {
+                    queue.unread.extend(owners.get(&place.shape).map(|owner| (*owner, place.turn())));
+                    continue;
+                }
             };
             let Some(entry) = entry else {
                 queue.has_any_gone = true;
@@ -222,6 +237,7 @@ impl QueueReading {
                     quotas.insert(group, 0);
                 }
             }
+            owners.insert(place.shape, entry.owner);
             queue.entries.push(entry);
         }
         Ok(queue)
@@ -246,13 +262,10 @@ fn how_many_could_start(label: &TicketLabel, parent: Option<&Holder>, reservatio
     fitting.sum::<u64>() as usize / label.want.count.max(1)
 }
 
-/// When each waiting user was last given GPUs. That decides only between users, so it is not read for a single user.
-fn last_served(ledger: &Ledger, entries: &[QueueEntry]) -> BTreeMap<u32, Duration> {
-    if entries.iter().all(|entry| entry.owner == entries[0].owner) {
-        return BTreeMap::new();
-    }
+/// The users who wait. None if there is only one, because what decides between users need not be read then.
+fn rival_users(entries: &[QueueEntry]) -> BTreeSet<u32> {
     let users: BTreeSet<_> = entries.iter().map(|entry| entry.owner).collect();
-    users.into_iter().filter_map(|user| Some((user, ledger.last_served(user)?))).collect()
+    if users.len() > 1 { users } else { BTreeSet::new() }
 }
 
 /// The obstacles in the labels of the waiters that are awake. If two labels differ, the earlier waiter's wins.

@@ -172,7 +172,7 @@ fn name_user(uid: u32) -> String {
 }
 
 fn name_waiter(entry: &QueueEntry) -> String {
-    match &entry.label {
+    match entry.label.as_ref().filter(|_| !entry.is_parked()) {
         Some(label) => format!("{} (pid {})", name_user(entry.owner), label.job.pid),
         None => name_user(entry.owner),
     }

@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::observe::Observation;
-use super::planner::{self, Choice, ObstacleState, StartedAt, Verdict, World, WorldHolder, WorldWaiter};
+use super::planner::{self, Choice, ObstacleState, StartedAt, TurnHolder, Verdict, World, WorldHolder, WorldWaiter};
 use crate::gpu::{MAX_GPUS, Uuid};
-use crate::ledger::{JobKey, Obstacle, ObstacleKind, Place, QueueEntry, Reservation, Stage, TicketLabel, compat};
+use crate::ledger::{JobKey, Obstacle, ObstacleKind, Place, QueueEntry, Reservation, Stage, TicketLabel, Turn, compat};
 use crate::rules::QueueOrder;
 use crate::units::WHOLE;
 
@@ -52,8 +52,9 @@ impl Observation {
             }
         }
         let awake = self.entries.iter().enumerate().filter(|(_, entry)| entry.is_awake);
-        let (entries, waiters) =
+        let (entries, mut waiters): (Vec<_>, Vec<_>) =
             awake.filter_map(|(at, entry)| Some((at, self.waiter(entry, &mut gpus, patience)?))).unzip();
+        self.apply_next(&entries, &mut waiters);
         let capacities = gpus.list.iter().map(|gpu| self.capacity(gpu)).collect();
         let links = match &self.links {
             Some(links) if gpus.list.len() <= MAX_GPUS => links.among(&gpus.list),
@@ -61,6 +62,34 @@ impl Observation {
         };
         let world = World { now: self.now, capacities, links, holders, waiters, served: self.served.clone() };
         Plan { verdicts: planner::plan(&world), world, gpus: gpus.list.into_iter().cloned().collect(), entries }
+    }
+
+    /// Trades the turns of each user who has asked for `--next`. `entries` has each waiter's index in ours.
+    fn apply_next(&self, entries: &[usize], waiters: &mut [WorldWaiter]) {
+        let next_since = |entry: &QueueEntry| entry.label.as_ref().and_then(TicketLabel::next_since);
+        let is_in_play = self.entries.iter().any(|entry| next_since(entry).is_some())
+            || self.left_over_turns.values().any(|turns| !turns.is_empty());
+        if !is_in_play || !compat::all_know_next(&self.entries) {
+            return;
+        }
+        let entry = |waiter: usize| &self.entries[entries[waiter]];
+        let mut lines: BTreeMap<(u32, i32), Vec<usize>> = BTreeMap::new();
+        for at in 0..waiters.len() {
+            lines.entry((entry(at).owner, entry(at).place.priority.0)).or_default().push(at);
+        }
+        for ((user, priority), line) in lines {
+            let of_this_line = |turn: &Turn| (turn.0 == priority).then_some(turn.1);
+            let unread = self.unread.iter().filter(|(owner, _)| *owner == user).filter_map(|it| of_this_line(&it.1));
+            let read = line.iter().map(|at| (waiters[*at].arrival, next_since(entry(*at))));
+            let all = read.chain(unread.map(|arrival| (arrival, None)));
+            let all: Vec<_> = all.map(|(arrival, next_since)| TurnHolder { arrival, next_since }).collect();
+            let left_over: Vec<_> =
+                self.left_over_turns.get(&user).into_iter().flatten().filter_map(of_this_line).collect();
+            for ((at, holder), turn) in line.iter().zip(&all).zip(planner::trade_turns(&all, &left_over)) {
+                waiters[*at].arrival = turn;
+                waiters[*at].is_next = holder.next_since.is_some();
+            }
+        }
     }
 
     fn capacity(&self, gpu: &Uuid) -> u64 {
@@ -109,6 +138,7 @@ impl Observation {
             is_preemptible: label.and_then(TicketLabel::priority_if_preemptible).is_some(),
             max_parts: terms.and_then(|terms| terms.max_parts),
             arrival: Duration::from_nanos(place.arrival),
+            is_next: false,
             count: label.map_or(choices.len(), |label| label.want.count).max(1),
             choices,
             is_in_order: terms.is_none_or(|terms| terms.is_in_order),

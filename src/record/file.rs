@@ -79,10 +79,9 @@ fn checksum(bytes: &[u8]) -> String {
     format!("{:016x}\n", hasher.finish())
 }
 
-/// Overwrites the progress, and returns once it is on the disk.
+/// Overwrites the progress. The caller must flush it, if a power cut may not undo that.
 pub fn write_progress(file: &File, progress: &JobProgress) -> io::Result<()> {
-    file.write_all_at(encode_progress(progress)?.as_bytes(), 0)?;
-    file.sync_data()
+    file.write_all_at(encode_progress(progress)?.as_bytes(), 0)
 }
 
 pub fn read_progress(file: &File) -> Result<JobProgress> {

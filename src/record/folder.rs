@@ -3,11 +3,12 @@
 //! ```text
 //! ID          a record
 //! ID.draft    a record whose job is not yet accepted
-//! live/ID     the supervisor's lifeline. It stays, dead, for as long as `resume` would take the job.
-//! lock        taken to change a record that has no supervisor
+//! live/ID     the supervisor's lifeline. It stays, dead, while the job is parked or `resume` would take it.
+//! lock        taken to change a record that has neither a supervisor nor a backlog
+//! counted     its time is when the unfinished jobs were last found to be far from too many
 //! ```
 //!
-//! A process that looks after many jobs can give its one lifeline many names.
+//! `parking` has the other names in `live`.
 
 use std::fs::{DirBuilder, File, Metadata};
 use std::io::{self, ErrorKind};
@@ -23,7 +24,7 @@ use nix::fcntl::OFlag;
 
 use super::file::{self, NewerFormat};
 use super::{JobEnvironment, JobProgress, JobSpec, JobState};
-use crate::ledger::{Folder, Id, JobKey, Probe, SupervisorLine};
+use crate::ledger::{Folder, Id, JobKey, JobMarks, Probe, SupervisorLine};
 use crate::sys::procfs::{self, FileId};
 use crate::{sys, text};
 
@@ -119,11 +120,31 @@ impl RecordFolder {
     /// Marks a job as cancelled, so that neither its supervisor nor `resume` starts it. This needs no lock, and does not
     /// write the record, so root can do it too. Returns false if the job has no lifeline here that can be marked.
     pub fn mark_cancelled(&self, id: Id) -> bool {
-        SupervisorLine::even_if_dead(&self.live, &id.to_string(), self.owner).is_some_and(|line| line.cancel().is_ok())
+        let is_parked = matches!(self.backlog_of(id), Ok(Some(_)));
+        self.mark(id, |lifeline| lifeline.cancel(is_parked))
+    }
+
+    /// Marks a job to go before its user's others. Returns false as `mark_cancelled` does.
+    pub fn mark_moved(&self, id: Id) -> bool {
+        self.mark(id, SupervisorLine::move_to_front)
+    }
+
+    fn mark(&self, id: Id, set: impl FnOnce(&SupervisorLine) -> Result<()>) -> bool {
+        let lifeline = SupervisorLine::even_if_dead(&self.live, &id.to_string(), self.owner);
+        let is_set = lifeline.is_some_and(|lifeline| set(&lifeline).is_ok());
+        // A backlog takes a job, and then reads its marks. So it sees the mark, or we see it.
+        if let Ok(Some(backlog)) = self.backlog_of(id) {
+            backlog.ring();
+        }
+        is_set
+    }
+
+    pub fn marks(&self, id: Id) -> JobMarks {
+        self.live.stat(&id.to_string()).map(|stat| JobMarks::of(&stat)).unwrap_or_default()
     }
 
     /// Opens a record's file. None if there is none.
-    fn open_file(&self, id: Id, access: OFlag) -> Result<Option<(File, Metadata)>> {
+    pub(super) fn open_file(&self, id: Id, access: OFlag) -> Result<Option<(File, Metadata)>> {
         let file = match self.files.open(&id.to_string(), access) {
             Err(Errno::ENOENT) => return Ok(None),
             Err(errno @ (Errno::EACCES | Errno::ELOOP | Errno::ENXIO)) => {
@@ -152,7 +173,7 @@ impl RecordFolder {
     pub fn read(self: &Rc<Self>, id: Id) -> Result<Option<Record>, RecordProblem> {
         let record = self.read_after_crash(id).map_err(|error| self.problem(id, &error))?;
         Ok(record.map(|mut record| {
-            if record.is_resumable() && SupervisorLine::is_cancelled(&self.live, &id.to_string()) {
+            if record.is_resumable() && self.marks(id).is_cancelled {
                 record.progress = JobProgress { state: JobState::Cancelled, reason: None, ..record.progress };
                 record.is_inferred = true;
             }
@@ -199,6 +220,12 @@ impl RecordFolder {
         Ok(file)
     }
 
+    /// Takes the folder's lock, unless another process has it.
+    pub fn try_lock(&self) -> Result<Option<File>> {
+        let file = self.lock_file()?;
+        Ok(FileExt::try_lock(&file).is_ok().then_some(file))
+    }
+
     pub(super) fn lock_file(&self) -> Result<File> {
         // NFS locks only a file that is open for writing.
         let made = self.files.create(LOCK, OFlag::O_RDWR, 0o1600);
@@ -206,7 +233,7 @@ impl RecordFolder {
         file.map_err(io::Error::from).with_context(|| self.cannot("lock"))
     }
 
-    pub(super) fn cannot(&self, action: &str) -> String {
+    pub fn cannot(&self, action: &str) -> String {
         format!("cannot {action} the jobs' records in {}", text::show_path(&self.path))
     }
 
@@ -214,6 +241,7 @@ impl RecordFolder {
     pub(super) fn unlist_if_finished(self: &Rc<Self>, id: Id) {
         if self.read_stored(id).is_ok_and(|record| record.is_none_or(|record| record.is_finished())) {
             self.live.remove(&id.to_string());
+            self.unpark(id);
         }
     }
 }
@@ -237,7 +265,7 @@ impl Record {
     }
 
     /// Whether the job has ended, and `resume` would not take it.
-    pub(super) fn is_finished(&self) -> bool {
+    pub fn is_finished(&self) -> bool {
         self.progress.state.has_ended() && !self.is_resumable()
     }
 
@@ -269,9 +297,10 @@ impl Record {
         change(&mut progress);
         let id = self.spec.id;
         if let Some((file, _)) = self.folder.open_file(id, OFlag::O_WRONLY)? {
-            file::write_progress(&file, &progress).with_context(|| self.folder.cannot("write"))?;
+            let written = file::write_progress(&file, &progress).and_then(|()| file.sync_data());
+            written.with_context(|| self.folder.cannot("write"))?;
         }
-        if self.folder.supervisor_of(id)?.is_none() {
+        if !self.folder.is_supervised(id)? {
             self.folder.unlist_if_finished(id);
         }
         Ok(())

@@ -26,14 +26,7 @@ impl Record {
     /// own. It also fails across the edge of a container, where the job's paths lead to other files.
     pub fn check_can_run_here(&self) -> Result<()> {
         let spec = &self.spec;
-        if spec.container != container() {
-            let place = match spec.container.as_deref() {
-                None => "outside any container".to_owned(),
-                Some("") => "in a container".to_owned(),
-                Some(image) => format!("in the container {}", text::escape(image)),
-            };
-            bail!("job {} was submitted {place}\nRun this command there.", spec.id);
-        }
+        self.check_is_same_container()?;
         let outer = match (spec.parent, &spec.scheduler_job) {
             (Some(parent), _) if !self.is_still_part_of(parent)? => format!("job {parent}, which is gone"),
             (_, Some(job)) if Some(job) != scheduler_job().as_ref() => format!("a scheduler's job ({job})"),
@@ -42,6 +35,16 @@ impl Record {
         let forget =
             if self.is_resumable() { format!(", and drop this one: gpulock cancel {}", spec.id) } else { ".".into() };
         bail!("job {} was part of {outer}, and cannot run without it\nSubmit it anew{forget}", spec.id)
+    }
+
+    pub fn check_is_same_container(&self) -> Result<()> {
+        let place = match self.spec.container.as_deref() {
+            same if same == container().as_deref() => return Ok(()),
+            None => "outside any container".to_owned(),
+            Some("") => "in a container".to_owned(),
+            Some(image) => format!("in the container {}", text::escape(image)),
+        };
+        bail!("job {} was submitted {place}\nRun this command there.", self.spec.id)
     }
 
     /// Whether `parent` still has the reservation in which it submitted this job. A later try of it does not count.

@@ -8,7 +8,7 @@ use std::rc::Rc;
 use anyhow::{Context, Result};
 use nix::fcntl::OFlag;
 
-use super::{JobEnvironment, JobProgress, JobSpec, RecordFolder, file};
+use super::{JobEnvironment, JobProgress, JobSpec, Record, RecordFolder, file};
 use crate::ledger::{Id, SupervisorInbox};
 
 /// The mode of a record. The sticky bit stops systemd-tmpfiles from deleting it when it is old.
@@ -48,6 +48,19 @@ impl OwnRecord {
         Ok(OwnRecord { id, progress, inbox, folder, file, is_draft: true })
     }
 
+    /// Takes over a record as it is, with its lifeline. The caller holds the folder's lock, or has the job from a backlog.
+    pub fn take_over(record: &Record) -> Result<OwnRecord> {
+        let (id, folder) = (record.spec.id, record.folder.clone());
+        let inbox = folder.revive(id).context("its lifeline has been deleted")?;
+        let (file, _) = folder.open_file(id, OFlag::O_WRONLY)?.context("its record has been deleted")?;
+        Ok(OwnRecord { id, progress: record.progress.clone(), inbox, folder, file, is_draft: false })
+    }
+
+    /// Writes the progress of a record that is no draft. A power cut may undo that.
+    pub fn save_unflushed(&self) -> Result<()> {
+        file::write_progress(&self.file, &self.progress).with_context(|| self.folder.cannot("write"))
+    }
+
     /// Writes the progress, and returns once a power cut can no longer undo that.
     pub fn save(&mut self) -> Result<()> {
         self.write().with_context(|| self.folder.cannot("write"))
@@ -55,6 +68,7 @@ impl OwnRecord {
 
     fn write(&mut self) -> io::Result<()> {
         file::write_progress(&self.file, &self.progress)?;
+        self.file.sync_data()?;
         if self.is_draft {
             // `cancel` finds a paused job by its lifeline.
             nix::unistd::fsync(self.folder.live.fd()?)?;
@@ -84,8 +98,7 @@ impl OwnRecord {
 
     /// The descriptors that a detached process must keep open to go on using the record.
     pub fn fds(&self) -> Vec<BorrowedFd<'_>> {
-        let folders = [&self.folder.files, &self.folder.live].into_iter().filter_map(|folder| folder.fd().ok());
-        folders.chain([self.file.as_fd(), self.inbox.as_fd()]).collect()
+        self.folder.fds().chain([self.file.as_fd(), self.inbox.as_fd()]).collect()
     }
 }
 

@@ -1,17 +1,20 @@
-//! Whether a job's folder and log are in the same hands as when it was submitted.
+//! Finds a job's folder and log again, if they are in the same hands as when it was submitted.
 //!
 //! A reboot empties /tmp. Anyone can then make a folder with the old name, and put their own program in it. A step of
 //! a path that is missing is never taken as safe, because it can be made a moment later.
 
 use std::collections::BTreeSet;
+use std::fs::{File, Metadata};
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Result, anyhow, bail, ensure};
 use nix::errno::Errno;
+use nix::fcntl::{FcntlArg, OFlag, fcntl};
 
 use super::JobSpec;
+use crate::sys::procfs::file_id;
 use crate::{sys, text};
 
 /// The kernel's own limit.
@@ -81,7 +84,50 @@ pub fn owners_of(path: &Path) -> BTreeSet<u32> {
     Route::to(path).steps.into_iter().map(|(_, owner)| owner).collect()
 }
 
+pub struct OpenLog {
+    pub file: File,
+    /// Its path, if the file is new.
+    pub made: Option<PathBuf>,
+}
+
 impl JobSpec {
+    /// Fails unless another process could find this one's folder and this log by their recorded paths.
+    pub fn check_can_be_reopened(&self, log: &File) -> Result<()> {
+        let leads_to = |path: &Path, file: io::Result<Metadata>| matches!((path.metadata(), file), (Ok(found), Ok(file)) if file_id(&found) == file_id(&file));
+        let (folder, path) = (self.folder.as_path(), self.log.as_path());
+        ensure!(
+            leads_to(folder, Path::new(".").metadata()),
+            "this folder cannot be reached as {}\nChange to one that can.",
+            text::show_path(folder)
+        );
+        // What /proc shows, as through /dev/stdout, differs from one process to the next.
+        let is_same_for_all = Route::to(path).steps.iter().all(|(step, _)| !step.starts_with("/proc"));
+        let is_lasting = log.metadata()?.is_file() || leads_to(Path::new("/dev/null"), log.metadata());
+        ensure!(
+            is_same_for_all && is_lasting && leads_to(path, log.metadata()),
+            "the log {} cannot be opened again later\nGive --log a plain file, or /dev/null.",
+            text::show_path(path)
+        );
+        Ok(())
+    }
+
+    /// Opens the job's log by its recorded path, unless that has passed into other hands.
+    pub fn reopen_log(&self) -> Result<OpenLog> {
+        let made = self.check_log()?;
+        let path = self.log.as_path();
+        let mut options = File::options();
+        // A FIFO does not open until it has a reader. `resume` must not wait for that, as it would hold up other jobs.
+        options.append(true).create_new(made.is_some()).custom_flags(OFlag::O_NONBLOCK.bits());
+        let file = options.open(made.as_deref().unwrap_or(path)).map_err(|error| {
+            let path = text::show_path(path);
+            anyhow!(
+                "cannot open the log {path}: {error}\nName another with `gpulock rerun --log`, or /dev/null for none."
+            )
+        })?;
+        fcntl(&file, FcntlArg::F_SETFL(OFlag::O_APPEND))?;
+        Ok(OpenLog { file, made })
+    }
+
     /// Changes to the job's folder. Fails unless that is there, and has no new owner.
     pub fn enter_folder(&self) -> Result<()> {
         let folder = self.folder.as_path();
@@ -101,7 +147,7 @@ impl JobSpec {
     /// Fails unless the log's folder is there, and the log has no new owner.
     ///
     /// If the log is missing, this returns where it belongs. The caller must make a new file there, or fail.
-    pub fn check_log(&self) -> Result<Option<PathBuf>> {
+    fn check_log(&self) -> Result<Option<PathBuf>> {
         let route = Route::to(self.log.as_path());
         let remedy = format!("Give it another log: gpulock rerun {} --log FILE", self.id);
         // The folder's owners can change what the job does in any case.

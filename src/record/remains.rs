@@ -7,17 +7,19 @@ use anyhow::Result;
 
 use super::Record;
 use crate::job::{JobProcesses, ProcessTable};
-use crate::ledger::{Ledger, Probe};
+use crate::ledger::Ledger;
 use crate::sys::process::ProcessId;
 use crate::sys::procfs;
 
 impl Record {
-    /// Whether the job has a supervisor, a reservation or any process.
+    /// Whether the job has a supervisor, a backlog, a reservation or any process.
     pub(super) fn is_alive(&self) -> Result<bool> {
-        match self.folder.live.probe(&self.spec.id.to_string())? {
-            Probe::Alive(..) => return Ok(true),
-            Probe::Missing if self.ledger()?.supervisor_of(self.key())?.is_some() => return Ok(true),
-            Probe::Missing | Probe::Dead(_) => {}
+        if self.folder.is_supervised(self.spec.id)? {
+            return Ok(true);
+        }
+        let has_lost_lifeline = self.folder.live.stat(&self.spec.id.to_string()).is_err();
+        if has_lost_lifeline && self.ledger()?.supervisor_of(self.key())?.is_some() {
+            return Ok(true);
         }
         // A waiter dies with its supervisor.
         if !self.progress.command.as_ref().is_some_and(|command| command.is_of_this_boot()) {
@@ -29,7 +31,7 @@ impl Record {
 
     /// Sleeps until the job is no longer alive. Returns false if the deadline comes first.
     pub fn ends_by(&self, deadline: Option<Instant>) -> Result<bool> {
-        if self.folder.supervisor_of(self.spec.id)?.is_some_and(|supervisor| !supervisor.ends_by(deadline)) {
+        if !self.folder.supervision_ends_by(self.spec.id, deadline)? {
             return Ok(false);
         }
         // The supervisor usually outlasts the rest of its job, and has recorded the end.

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -43,6 +44,28 @@ pub struct JobSpec {
     /// The jobs that must first have succeeded, and those that must first have ended.
     pub after: Vec<Id>,
     pub after_any: Vec<Id>,
+    /// A line for `sh`, to run when the job has ended.
+    pub on_end: Option<String>,
+    /// None if the job must have a process for as long as it is in the queue.
+    pub parking: Option<Parking>,
+}
+
+/// What a backlog must know of a job's request, to tell when the job needs a ticket.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Parking {
+    /// A hash of the request without its time limit, and of the variables that could give it another meaning.
+    pub class: u64,
+    /// As in a ticket's name.
+    pub priority: i32,
+    pub time_limit: Option<Duration>,
+    pub timeout: Option<Duration>,
+}
+
+impl JobSpec {
+    /// The jobs that it follows, in either way.
+    pub fn dependencies(&self) -> impl Iterator<Item = Id> {
+        self.after.iter().chain(&self.after_any).copied()
+    }
 }
 
 /// Each variable's name and value. It is kept apart from the `JobSpec`, because it is large and seldom needed.

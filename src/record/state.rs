@@ -12,7 +12,7 @@ use crate::sys::procfs;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum JobState {
-    /// In the queue, or between two tries.
+    /// In the queue, between two tries, or behind a job that it follows.
     Waiting,
     Running,
     /// It had not started, and the host lost it. It stays so until it is resumed or cancelled.
@@ -86,6 +86,9 @@ pub struct JobProgress {
     pub reported: bool,
     /// Only while it runs.
     pub command: Option<CommandProcess>,
+    /// It has yet to join the queue, because of the jobs that it follows.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub follows: bool,
 }
 
 impl JobProgress {
@@ -103,6 +106,7 @@ impl JobProgress {
             ended: None,
             reported: false,
             command: None,
+            follows: false,
         }
     }
 

@@ -6,11 +6,14 @@
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::fs;
 use std::io::ErrorKind;
+use std::ops::Range;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
+use nix::fcntl::OFlag;
 
 use super::{JobEnvironment, JobProgress, JobSpec, OwnRecord, PoolPlace, Record, RecordFolder, RecordProblem};
 use crate::config::Config;
@@ -21,10 +24,15 @@ use crate::{sys, text};
 const PREFIX: &str = "jobs.";
 /// The most jobs that a user may have that have not ended.
 const MAX_UNENDED: usize = 10_000;
+/// So many jobs take long to count, and cannot become too many within `COUNT_LASTS`.
+const MANY_BUT_FAR_FROM_MAX: Range<usize> = 500..9_000;
+const COUNT_LASTS: Duration = Duration::from_millis(500);
+const COUNTED: &str = "counted";
 /// The most times that one call of `all` lists a folder.
 const MAX_LISTINGS: usize = 4;
 
 /// One user's records on this host.
+#[derive(Clone)]
 pub struct Records {
     pub folders: Vec<Rc<RecordFolder>>,
     /// Why other folders with their name cannot be used.
@@ -125,10 +133,28 @@ pub fn users_with_records(config: &Config) -> Result<BTreeSet<u32>> {
     Ok(folders.filter(|(user, path)| is_folder_of(*user, path)).map(|(user, _)| user).collect())
 }
 
+impl RecordFolder {
+    fn has_just_had_room(&self) -> bool {
+        let time =
+            self.files.open(COUNTED, OFlag::O_RDONLY).ok().and_then(|file| file.metadata().ok()?.modified().ok());
+        time.is_some_and(|time| time.elapsed().is_ok_and(|age| age < COUNT_LASTS))
+    }
+
+    fn note_room(&self) {
+        self.files.remove(COUNTED);
+        let _ = self.files.create(COUNTED, OFlag::O_WRONLY, 0o600);
+    }
+}
+
 impl Records {
     /// Our own records.
     pub fn open(config: &Config) -> Result<Records> {
         Records::of_user(config, sys::uid())
+    }
+
+    /// Only the records in this folder.
+    pub fn in_folder(config: &Config, folder: Rc<RecordFolder>) -> Records {
+        Records { folders: vec![folder], problems: Vec::new(), pool: PoolPlace::of(config) }
     }
 
     /// Only root can read another user's records, and must not change them.
@@ -146,6 +172,15 @@ impl Records {
             }
         }
         Ok(records)
+    }
+
+    /// Adds the folders that have been made since these were opened.
+    pub fn add_new_folders(&mut self, config: &Config) {
+        for folder in Records::open(config).map(|records| records.folders).unwrap_or_default() {
+            if self.folders.iter().all(|known| known.identity != folder.identity) {
+                self.folders.push(folder);
+            }
+        }
     }
 
     /// The other users' records that we can read. Only root can read any.
@@ -222,8 +257,9 @@ impl Records {
     /// Whether a paused job is among the first `most` that are unfinished. The cost has that bound.
     pub fn has_paused_among(&self, most: usize) -> bool {
         self.folders.iter().any(|folder| {
-            let ids = folder.unfinished_ids().unwrap_or_default().into_iter().take(most);
-            let mut unsupervised = ids.filter(|id| matches!(folder.supervisor_of(*id), Ok(None)));
+            let names = folder.live.first_names(most).unwrap_or_default();
+            let ids = names.iter().filter_map(|name| Id::from_name(name));
+            let mut unsupervised = ids.filter(|id| matches!(folder.is_supervised(*id), Ok(false)));
             let is_paused = |record: Record| self.is_of_this_pool(&record) && record.is_resumable();
             unsupervised.any(|id| folder.read(id).ok().flatten().is_some_and(is_paused))
         })
@@ -232,8 +268,14 @@ impl Records {
     /// Fails if the user may not have this many more jobs that have not ended.
     pub fn check_room_for(&self, more: usize) -> Result<()> {
         let has_not_ended = |id: &&Id| self.get(**id).ok().flatten().is_some_and(|it| !it.progress.state.has_ended());
+        if more == 1 && self.folders.iter().any(|folder| folder.has_just_had_room()) {
+            return Ok(());
+        }
         // The names alone usually show that there is room.
         let ids = self.unfinished_ids()?;
+        if let Some(folder) = self.folders.first().filter(|_| MANY_BUT_FAR_FROM_MAX.contains(&(ids.len() + more))) {
+            folder.note_room();
+        }
         ensure!(
             ids.len() + more <= MAX_UNENDED || ids.iter().filter(has_not_ended).count() + more <= MAX_UNENDED,
             "you may have at most {MAX_UNENDED} jobs that have not ended\n\

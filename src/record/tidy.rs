@@ -32,8 +32,9 @@ impl RecordFolder {
         lock.set_modified(SystemTime::now())?;
         self.remove_leftovers(ledger)?;
         let mut ended = Vec::new();
-        let all = self.ids()?.into_iter().filter_map(|id| self.read(id).ok().flatten());
-        for record in all.filter(|record| record.progress.state.has_ended()) {
+        let all: Vec<_> = self.ids()?.into_iter().filter_map(|id| self.read(id).ok().flatten()).collect();
+        let followed = still_followed(&all);
+        for record in all.into_iter().filter(|it| it.progress.state.has_ended() && !followed.contains(&it.spec.id)) {
             if record.is_inferred {
                 // Its 30 days begin now, however long it had run.
                 record.change(|_| ())?;
@@ -47,10 +48,10 @@ impl RecordFolder {
 
     /// Removes the drafts and lifelines of jobs whose supervisor was killed before they were accepted.
     fn remove_leftovers(self: &Rc<Self>, ledger: &Ledger) -> Result<()> {
-        self.live.list_and_sweep()?;
+        self.remove_dead_backlogs(&self.live.list_and_sweep()?)?;
         let drafts = self.files.names()?.into_iter().filter_map(|name| Id::from_name(name.strip_suffix(DRAFT)?));
         let mut ids: HashSet<_> = drafts.chain(self.unfinished_ids()?).collect();
-        ids.retain(|id| matches!(self.supervisor_of(*id), Ok(None)));
+        ids.retain(|id| matches!(self.is_supervised(*id), Ok(false)));
         for id in &ids {
             self.clean_up_after(*id);
         }
@@ -61,7 +62,7 @@ impl RecordFolder {
 
     /// Deletes these records, unless the job has a supervisor. Returns how many. The caller holds the lock.
     fn delete(self: &Rc<Self>, ledger: &Ledger, mut ids: HashSet<Id>) -> Result<usize> {
-        ids.retain(|id| matches!(self.supervisor_of(*id), Ok(None)));
+        ids.retain(|id| matches!(self.is_supervised(*id), Ok(false)));
         ledger.forget_submissions(|id| ids.contains(&id))?;
         for id in &ids {
             self.files.clear_away(&id.to_string());
@@ -69,6 +70,14 @@ impl RecordFolder {
         }
         Ok(ids.len())
     }
+}
+
+/// The jobs whose ends some of these have yet to act on.
+fn still_followed(jobs: &[Record]) -> HashSet<Id> {
+    jobs.iter()
+        .filter(|job| job.progress.follows && !job.is_finished())
+        .flat_map(|job| job.spec.dependencies())
+        .collect()
 }
 
 /// The ended jobs that are no longer kept.
@@ -84,16 +93,20 @@ fn expired(mut ended: Vec<Record>, now: Timestamp) -> Vec<Record> {
 impl Records {
     /// Deletes the records of this pool's ended jobs, and the records that are damaged. Returns how many.
     ///
-    /// It keeps those that `resume` would take. If there are `ids`, it deletes only those, of any pool.
+    /// It keeps those that `resume` would take, and those that a job still follows. If there are `ids`, it deletes only
+    /// those, of any pool.
     pub fn clear(&self, ledger: &Ledger, ids: &[Id]) -> Result<usize> {
         let _locks = self.lock()?;
+        let unfinished: Vec<_> =
+            self.unfinished_ids()?.into_iter().filter_map(|id| self.get(id).ok().flatten()).collect();
+        let followed = still_followed(&unfinished);
         let mut count = 0;
         for folder in &self.folders {
             // An error of the system says nothing about the file.
             let is_damage = |error: anyhow::Error| !error.is::<NewerFormat>() && !error.is::<std::io::Error>();
             let is_over = |record: Record| record.is_finished() && (!ids.is_empty() || self.is_of_this_pool(&record));
             let can_go = |id: &Id| match folder.read(*id) {
-                Ok(record) => record.is_some_and(is_over),
+                Ok(record) => record.is_some_and(is_over) && !followed.contains(id),
                 Err(_) => folder.read_stored(*id).is_err_and(is_damage),
             };
             folder.remove_leftovers(ledger)?;

@@ -75,6 +75,7 @@ pub fn table(jobs: &[Record], now: Timestamp, screen: Screen, may_fold: bool) ->
         row.cells.push(Cell::new(command));
     }
     name_folders_of_twins(&shown, &mut rows);
+    name_dependencies(&shown, &mut rows);
     let mut out = grid::render(&HEADINGS, &rows, screen);
     if shown.len() < jobs.len() {
         let more = format!("… and {} more; --failed and --json leave none out", jobs.len() - shown.len());
@@ -91,6 +92,18 @@ fn name_folders_of_twins(jobs: &[&Record], rows: &mut [Row]) {
     }
     for (job, row) in jobs.iter().zip(rows).filter(|(job, _)| folders[&job.spec.command].len() > 1) {
         row.asides.insert(0, Cell::new(format!("in {}", job.spec.folder.to_text())).ink(Ink::Dim));
+    }
+}
+
+/// Says under a follower what it waits for, or was skipped for. A sweep's jobs have one reason, which is given once.
+fn name_dependencies(jobs: &[&Record], rows: &mut [Row]) {
+    let mut last = None;
+    for (job, row) in jobs.iter().zip(rows) {
+        let is_held = job.is_following() || job.progress.state == JobState::Skipped;
+        let reason = job.progress.reason.as_ref().filter(|_| is_held);
+        if std::mem::replace(&mut last, reason) != reason {
+            row.warnings.extend(reason.map(|reason| Cell::new(reason).ink(Ink::Dim)));
+        }
     }
 }
 
@@ -171,13 +184,16 @@ pub fn details(jobs: &[Record], zone: &TimeZone) -> String {
 
 fn details_of(Record { spec, progress, .. }: &Record, zone: &TimeZone) -> String {
     let time = |time: Timestamp| zone.to_datetime(time).strftime("%Y-%m-%d %H:%M:%S").to_string();
+    let options: Vec<_> = spec.options.iter().filter(|it| !it.to_text().starts_with("--after")).cloned().collect();
     let fields = [
         ("id", Some(spec.id.to_string())),
         ("state", Some(progress.state.to_string())),
         ("reason", progress.reason.clone()),
         ("exit status", progress.exit_status.map(exit::describe)),
         ("command", Some(commands::as_shell_line(&spec.command))),
-        ("options", Some(commands::as_shell_line(&spec.options))),
+        ("options", Some(commands::as_shell_line(&options))),
+        ("after", Some(text::join(&spec.after, " "))),
+        ("after any", Some(text::join(&spec.after_any, " "))),
         ("note", spec.note.clone()),
         ("folder", Some(spec.folder.to_text())),
         ("umask", Some(format!("{:04o}", spec.umask))),

@@ -9,10 +9,12 @@ use super::snapshot::{self, GpuState};
 use crate::config::Config;
 use crate::gpu::{Gpu, Uuid};
 use crate::ledger::{self, JobKey, JobLabel, Ledger, Obstacle, QueueEntry, Reservation};
-use crate::plan::planner::{self, Verdict};
+use crate::plan::planner::{self, Verdict, World};
 use crate::plan::reason::{kept_for, reason};
 use crate::plan::{Observation, Plan};
 use crate::sys::{self, procfs};
+
+const MAX_ESTIMATED_PARKED: usize = 400;
 
 /// The host as `status` has just found it.
 pub struct Host<'a> {
@@ -42,10 +44,10 @@ impl Host<'_> {
             if parent_key.is_none() {
                 explain_kept_gpus(rows, &seen, &plan);
             }
-            let starts: BTreeMap<_, _> = plan.entries.iter().zip(planner::starts(&plan.world)).collect();
+            let starts = expected_starts(&seen, &plan);
             let clock = Timestamp::now();
             for at in display_order(&mut seen) {
-                let starts = starts.get(&at).copied().flatten();
+                let starts = starts.get(&at).copied();
                 let starts = starts.and_then(|start| clock.checked_add(start.saturating_sub(seen.now)).ok());
                 waiters.extend(waiter_row(
                     &seen.entries[at],
@@ -74,6 +76,20 @@ impl Host<'_> {
             seen.note_obstacle(&Obstacle::locked(gpu, *pid, Duration::ZERO), rule);
         }
     }
+}
+
+/// When the waiters should start, by their indices in `seen.entries`. Each step of an estimate is a whole plan, so it
+/// covers only the waiters that are served before the last of `MAX_ESTIMATED_PARKED`.
+fn expected_starts(seen: &Observation, plan: &Plan) -> BTreeMap<usize, Duration> {
+    let mut parked = 0;
+    let is_covered = |at: &usize| {
+        parked += usize::from(seen.entries[plan.entries[*at]].is_parked());
+        parked <= MAX_ESTIMATED_PARKED
+    };
+    let covered: Vec<_> = planner::serving_order(&plan.world).into_iter().take_while(is_covered).collect();
+    let waiters = covered.iter().map(|at| plan.world.waiters[*at].clone()).collect();
+    let starts = planner::starts(&World { waiters, ..plan.world.clone() });
+    covered.into_iter().zip(starts).filter_map(|(at, start)| Some((plan.entries[at], start?))).collect()
 }
 
 /// The entries' indices, in the order to show them.
@@ -126,10 +142,10 @@ fn waiter_row(
         preemptible: label.is_some_and(|label| label.priority_if_preemptible().is_some()),
         id: entry.place.id,
         user: sys::user_name(entry.owner),
-        pid: job.map(|job| job.pid),
+        pid: job.map(|job| job.pid).filter(|_| !entry.is_parked()),
         command: job.map(|job| job.command.clone()),
         note: job.and_then(|job| job.note.clone()),
-        count: label.map(|label| label.want.count),
+        count: label.map(|label| label.want.count).filter(|count| *count > 0),
         share: label.and_then(|label| label.share),
         priority: entry.priority(),
         since,

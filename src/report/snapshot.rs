@@ -8,7 +8,7 @@ use serde::Serialize;
 use crate::config::Config;
 use crate::gpu::Uuid;
 use crate::ledger::Id;
-use crate::record::{Record, Records};
+use crate::record::{Dependencies, Record, Records};
 
 /// The most characters of a command line that a snapshot keeps.
 const LONGEST_COMMAND_LINE: usize = 500;
@@ -43,8 +43,13 @@ impl Snapshot {
         self.queue.retain(|waiter| waiter.user == me);
         let shown: HashSet<_> =
             self.reservations.iter().map(|it| it.id).chain(self.queue.iter().map(|it| it.id)).collect();
-        let listing = Records::open(config).and_then(|records| records.unfinished()).unwrap_or_default();
-        let other_jobs = listing.records.into_iter().filter(|record| !shown.contains(&record.spec.id)).collect();
+        let unfinished = |records: Records| {
+            let mut jobs = records.unfinished()?.records;
+            Dependencies::explain(&records, &mut jobs);
+            Ok(jobs)
+        };
+        let mut other_jobs = Records::open(config).and_then(unfinished).unwrap_or_default();
+        other_jobs.retain(|record| !shown.contains(&record.spec.id));
         Snapshot { is_mine_only: true, other_jobs, ..self }
     }
 }
@@ -156,6 +161,7 @@ pub struct OutOfReach {
 pub struct WaiterStatus {
     pub id: Id,
     pub user: String,
+    /// None too for a parked job.
     pub pid: Option<i32>,
     pub command: Option<String>,
     pub note: Option<String>,

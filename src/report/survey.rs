@@ -58,7 +58,7 @@ impl Snapshot {
         let ledger = Ledger::open(config.lock_folder())?;
         // Read the tickets, then the claims, and then the driver. So a waiter that is served meanwhile is seen twice
         // rather than missed, and the GPU use of a job that has just ended is not mistaken for outside use.
-        let entries = ledger.queue_entries(&ledger.all_places()?)?;
+        let entries = ledger.all_waiters()?;
         let mut reservations = ledger.settled_reservations()?;
         let (Cards { gpus, mut usage }, driver_error) = match ask_driver() {
             Ok(cards) => (cards, None),

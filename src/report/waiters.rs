@@ -17,6 +17,7 @@ pub fn render(snapshot: &Snapshot, screen: Screen) -> String {
     for waiter in &snapshot.queue {
         *totals.entry(&waiter.user).or_default() += 1;
     }
+    let has_priorities = snapshot.queue.iter().any(|waiter| waiter.priority != 0);
     let mut rows = Vec::new();
     let mut seen = HashMap::new();
     let mut last_reason = None;
@@ -24,14 +25,15 @@ pub fn render(snapshot: &Snapshot, screen: Screen) -> String {
         let total = totals[&*waiter.user];
         // How many of this user's waiters come before this one.
         let ahead: usize = *seen.entry(&waiter.user).and_modify(|ahead| *ahead += 1).or_insert(0);
-        let mut row = row(snapshot, waiter, screen);
         if snapshot.is_mine_only || total <= MAX_UNFOLDED || ahead < SHOWN_BEFORE_FOLD {
+            let mut row = row(snapshot, waiter, screen, has_priorities);
             // A sweep's waiters all wait for the same reason, which is given once.
             if last_reason.replace(&waiter.reason) != Some(&waiter.reason) {
                 row.warnings.push(Cell::new(&waiter.reason).ink(if waiter.stopped { Ink::Yellow } else { Ink::Dim }));
             }
             rows.push(row);
         } else if ahead == SHOWN_BEFORE_FOLD {
+            let mut row = row(snapshot, waiter, screen, has_priorities);
             row.cells.truncate(3);
             row.cells[0] = Cell::new(format!("{}…", waiter.place));
             row.asides = vec![Cell::new(format!("{} more waiters", total - ahead)).ink(Ink::Dim)];
@@ -41,9 +43,8 @@ pub fn render(snapshot: &Snapshot, screen: Screen) -> String {
     grid::render(&HEADINGS, &rows, screen)
 }
 
-fn row(snapshot: &Snapshot, waiter: &WaiterStatus, screen: Screen) -> Row {
+fn row(snapshot: &Snapshot, waiter: &WaiterStatus, screen: Screen, has_priorities: bool) -> Row {
     let wide = screen.is_wide();
-    let has_priorities = snapshot.queue.iter().any(|other| other.priority != 0);
     let starts = waiter.starts.map(|starts| format!("in {}", span(snapshot.now, starts)));
     let mut row = Row::from(vec![
         Cell::new(waiter.place),
@@ -53,7 +54,8 @@ fn row(snapshot: &Snapshot, waiter: &WaiterStatus, screen: Screen) -> Row {
         } else {
             Cell::new(&waiter.user).at_most(if wide { 20 } else { 9 })
         },
-        Cell::known(waiter.pid),
+        // A parked job is known to have no pid.
+        if waiter.pid.is_none() && waiter.command.is_some() { Cell::new("-") } else { Cell::known(waiter.pid) },
         Cell::known(wants(snapshot, waiter)).at_most(if wide { 40 } else { 20 }),
         if has_priorities { Cell::new(waiter.priority) } else { Cell::default() },
         Cell::new(span(waiter.since, snapshot.now)),

@@ -31,7 +31,7 @@ pub use request::{Count, OutsideUse, Request, Requester, Submitted, TouchMode};
 
 use crate::config::Config;
 use crate::gpu::touch::{self, Touch, TouchResult};
-use crate::gpu::{Gpu, Uuid};
+use crate::gpu::{Gpu, Uuid, mask};
 use crate::ledger::{Claim, Holder, Id, Ledger};
 use crate::sys::channel::Channel;
 use crate::text;
@@ -58,6 +58,17 @@ pub struct Grant {
     pub to_supervisor: Option<Arc<Channel>>,
 }
 
+/// Fails if `reserve` would refuse the request at once. It takes no GPU and no place in the queue.
+pub fn check(config: &Config, request: &Request) -> Result<()> {
+    request.check(&config.rules)?;
+    let inventory = config.driver().inventory(&mut || Ok(()))?;
+    Scope::new(config.clone(), request, mask::inherited().as_deref(), &inventory)?;
+    if request.touch.is_some() && !config.source.is_simulated() {
+        touch::check_possible(config.driver_timeout)?;
+    }
+    Ok(())
+}
+
 /// Waits for GPUs that serve the request, and claims them.
 ///
 /// If a card turns out to be faulty, or the scope is outdated, the wait goes on in a new scope.
@@ -66,7 +77,7 @@ pub fn reserve(config: &Config, request: &Request, requester: &Requester) -> Res
     let waiter = Waiter::new(request, requester);
     let mut driver = config.driver();
     let mut inventory = driver.inventory(&mut || Ok(()))?;
-    let mut scope = Scope::new(config.clone(), request, requester, &inventory)?;
+    let mut scope = Scope::new(config.clone(), request, requester.mask.as_deref(), &inventory)?;
     let finder = ObstacleFinder::new(config, request, requester, driver, scope.pool.uuids())?;
     let mut wait = WaitLoop::new(waiter, finder, WaitNotice::new(config.flags.quiet));
     loop {
@@ -101,7 +112,7 @@ pub fn reserve(config: &Config, request: &Request, requester: &Requester) -> Res
         let settings = scope.changed_settings().unwrap_or_else(|| scope.settings.clone());
         // The old scope may be all that keeps our parent alive. So drop it before the new scope looks for a parent.
         drop(scope);
-        scope = Scope::new(settings, request, requester, &inventory)?;
+        scope = Scope::new(settings, request, requester.mask.as_deref(), &inventory)?;
         if !config.flags.quiet {
             for (gpu, why) in &faults {
                 text::say(&format!("passing over GPU {}: {why}", inventory.find(gpu).map(Gpu::id).unwrap_or_default()));

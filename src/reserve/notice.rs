@@ -56,6 +56,7 @@ impl WaitNotice {
         }
         let may_have_estimate = may_have_estimate(&blockage.seen);
         let is_worth_reading = queue_length <= if may_have_estimate { MAX_ESTIMATED } else { MAX_COUNTED };
+        let is_worth_reading = is_worth_reading && !has_parked_jobs(scope);
         let position = is_worth_reading.then(|| Position::read(scope, waiter, true)).transpose()?;
         let start = match position.and_then(|position| position.starts) {
             Some(starts) => format!("; {}", expected_start(starts)),
@@ -165,6 +166,12 @@ fn explain(scope: &Scope, blockage: &Blockage, position: Option<Position>, queue
         Some(Position { ahead: 0, .. }) => why,
         Some(Position { ahead, .. }) => format!("{why}; {ahead} ahead in the queue"),
         None if queue_length == 0 => why,
+        None if has_parked_jobs(scope) => format!("{why}; {queue_length} or more in the queue"),
         None => format!("{why}; {queue_length} in the queue"),
     }
+}
+
+/// Whether the queue is longer than its tickets show.
+fn has_parked_jobs(scope: &Scope) -> bool {
+    scope.ledger.backlog_owners().is_ok_and(|owners| !owners.is_empty())
 }

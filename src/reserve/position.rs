@@ -6,7 +6,7 @@ use anyhow::Result;
 
 use super::scope::Scope;
 use super::waiter::Waiter;
-use crate::ledger::{Obstacle, Reservation};
+use crate::ledger::{Obstacle, QueueEntry, Reservation};
 use crate::plan::{Observation, planner};
 use crate::sys;
 
@@ -30,10 +30,15 @@ impl Position {
         let mut places = scope.places()?;
         places.retain(|place| place.id != waiter.place.id);
         let mut entries = ledger.queue_entries(&places)?;
+        let is_rival = |entry: &QueueEntry| entry.place.parent == scope.parent_id() && entry.key() != waiter.key();
+        entries.extend(ledger.parked_entries()?.into_iter().filter(is_rival));
+        entries.sort_by(|a, b| a.place.cmp(&b.place));
+        entries.dedup_by_key(|entry| entry.key());
+        let others = entries.len();
         entries.insert(entries.partition_point(|entry| entry.place < waiter.place), waiter.published_entry());
         let mut seen = Observation::of(ledger, scope.parent.as_ref(), entries, ledger.reservations()?);
 
-        let estimates = wants_estimate && places.len() <= MAX_ESTIMATED && may_have_estimate(&seen);
+        let estimates = wants_estimate && others <= MAX_ESTIMATED && may_have_estimate(&seen);
         // A nested run's parent has the locks itself.
         if estimates && scope.parent.is_none() {
             note_plain_flocks(scope, waiter, &mut seen);

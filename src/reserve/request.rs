@@ -24,6 +24,8 @@ pub struct Request {
     /// The exit status for giving up.
     pub refusal_status: u8,
     pub priority: i32,
+    /// Go before this user's other waiters.
+    pub is_next: bool,
     pub is_preemptible: bool,
     pub time_limit: Option<Duration>,
     pub outside_use: OutsideUse,
@@ -68,6 +70,11 @@ impl Request {
         self.time_limit.map_or(Ok(()), |limit| rules.check_time_limit(limit))
     }
 
+    /// The priority in its ticket's name. A preemptible request has the lowest, so that it sorts last.
+    pub fn ticket_priority(&self) -> i32 {
+        if self.is_preemptible { i32::MIN } else { self.priority }
+    }
+
     pub fn wants_no_gpu(&self) -> bool {
         self.count == Count::Exactly(0)
     }
@@ -104,10 +111,16 @@ pub struct Submitted<'a> {
     pub id: Id,
     /// When the job joined the queue, as uptime. A try that was only delayed keeps its place by this.
     pub arrival: Duration,
+    /// See [`TicketLabel::class`](crate::ledger::TicketLabel::class).
+    pub class: Option<u64>,
+    /// The job has waited with no process so far, so its request has been checked.
+    pub was_parked: bool,
     /// Carries the waiter's and the keeper's [`JobEvent`](crate::ledger::JobEvent)s to the supervisor. That is the
     /// command's parent, and sends the command's exit status back.
     pub to_supervisor: &'a Arc<Channel>,
     pub is_cancelled: &'a dyn Fn() -> bool,
+    /// When `rerun --next` last moved the job, as uptime.
+    pub moved_at: &'a dyn Fn() -> Option<Duration>,
     /// Called when the job has its place in the queue, and has passed every check that could refuse it at once.
     pub once_queued: &'a dyn Fn(),
     /// Called with the ids of the job's GPUs, just before the command starts. Fails if the command must not start.

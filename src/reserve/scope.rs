@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Result, anyhow, bail, ensure};
 
 use super::pool::Pool;
-use super::{Request, Requester, environment};
+use super::{Request, environment};
 use crate::config::Config;
 use crate::gpu::{Gpu, Inventory, mask};
 use crate::job::windows;
@@ -35,11 +35,10 @@ pub struct Scope {
 }
 
 impl Scope {
-    pub fn new(settings: Config, request: &Request, requester: &Requester, inventory: &Inventory) -> Result<Scope> {
+    pub fn new(settings: Config, request: &Request, mask: Option<&str>, inventory: &Inventory) -> Result<Scope> {
         let ledger = Ledger::create(settings.lock_folder())?;
         ledger.make_lockfiles(&inventory.uuids());
         let ids = environment::inherited_ids();
-        let mask = requester.mask.as_deref();
         let mut found = None;
         let mut closed_jobs = Vec::new();
         let mut mask_hint = String::new();

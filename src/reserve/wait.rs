@@ -184,6 +184,9 @@ impl<'a> WaitLoop<'a> {
         if scope.parent.is_none() && !self.waiter.request.is_preemptible {
             scope.ledger.note_served();
         }
+        if scope.parent.is_none() && self.waiter.label.next_since().is_some() {
+            scope.ledger.note_borrowed_turn(&self.waiter.place, places);
+        }
         self.waiter.leave();
         // The first waiter must learn of the new holder. If we were first, our leaving wakes the next waiter.
         if !is_first {

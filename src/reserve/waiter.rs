@@ -37,14 +37,15 @@ pub struct Waiter<'a> {
 impl<'a> Waiter<'a> {
     /// The label asks for no GPU until `describe` is called.
     pub fn new(request: &'a Request, requester: &'a Requester) -> Waiter<'a> {
-        let priority = if request.is_preemptible { i32::MIN } else { request.priority };
-        let arrival = requester.submitted.map_or_else(sys::uptime, |submitted| submitted.arrival).as_nanos() as u64;
+        let now = sys::uptime();
+        let arrival = requester.submitted.map_or(now, |submitted| submitted.arrival);
+        let waited = now.saturating_sub(arrival);
         Waiter {
             request,
             requester,
             place: Place {
-                priority: Reverse(priority),
-                arrival,
+                priority: Reverse(request.ticket_priority()),
+                arrival: arrival.as_nanos() as u64,
                 id: requester.id,
                 parent: None,
                 shape: 0,
@@ -55,9 +56,10 @@ impl<'a> Waiter<'a> {
                 want: Want::default(),
                 share: None,
                 terms: None,
+                class: requester.submitted.and_then(|submitted| submitted.class),
                 state: WaitState::default(),
             },
-            deadline: request.timeout.map(|timeout| Instant::now() + timeout),
+            deadline: request.timeout.map(|timeout| Instant::now() + timeout.saturating_sub(waited)),
             queued: None,
             label_retried: Instant::now(),
         }
@@ -78,6 +80,8 @@ impl<'a> Waiter<'a> {
             short_job: scope.settings.rules.short_job,
             max_parts: scope.max_parts,
             priority_if_preemptible: self.request.is_preemptible.then_some(self.request.priority),
+            next_since: self.next_since(),
+            knows_next: true,
         };
         self.place.parent = scope.parent_id();
         self.place.shape = Place::shape_of(&(sys::uid(), &want, &terms));
@@ -88,6 +92,11 @@ impl<'a> Waiter<'a> {
             ticket.renew(&scope.ledger, &self.place, &self.label)?;
         }
         Ok(())
+    }
+
+    fn next_since(&self) -> Option<Duration> {
+        let moved_at = self.requester.submitted.and_then(|submitted| (submitted.moved_at)());
+        moved_at.max(self.request.is_next.then_some(Duration::from_nanos(self.place.arrival)))
     }
 
     pub fn key(&self) -> JobKey {
@@ -116,9 +125,10 @@ impl<'a> Waiter<'a> {
         self.deadline.is_some_and(|deadline| Instant::now() >= deadline)
     }
 
-    /// False if someone has deleted or damaged our ticket or its label.
+    /// False if someone has deleted or damaged our ticket or its label, or has moved our job since we described it.
     pub fn is_intact(&self) -> bool {
         self.queued.as_ref().is_none_or(|(ticket, _)| ticket.is_intact())
+            && self.label.next_since() == self.next_since()
     }
 
     pub fn was_rung(&mut self) -> bool {

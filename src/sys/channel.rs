@@ -58,6 +58,12 @@ impl Channel {
     }
 }
 
+impl From<UnixStream> for Channel {
+    fn from(socket: UnixStream) -> Channel {
+        Channel(socket)
+    }
+}
+
 impl AsFd for Channel {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()

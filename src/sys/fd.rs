@@ -13,6 +13,11 @@ use nix::sys::resource::{Resource, getrlimit};
 ///
 /// Unlike ppoll, poll counts time spent stopped, so a process that is continued acts at once.
 pub fn wait(fds: &[BorrowedFd], deadline: Option<Instant>) -> bool {
+    !wait_for_which(fds, deadline).is_empty()
+}
+
+/// Like `wait`, but it returns the indices of the descriptors that are ready.
+pub fn wait_for_which(fds: &[BorrowedFd], deadline: Option<Instant>) -> Vec<usize> {
     let mut polled: Vec<_> = fds.iter().map(|fd| PollFd::new(*fd, PollFlags::POLLIN)).collect();
     loop {
         let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
@@ -20,10 +25,10 @@ pub fn wait(fds: &[BorrowedFd], deadline: Option<Instant>) -> bool {
             PollTimeout::try_from(left.as_nanos().div_ceil(1_000_000)).unwrap_or(PollTimeout::MAX)
         });
         if poll(&mut polled, timeout).is_ok_and(|ready| ready > 0) {
-            return true;
+            return (0..polled.len()).filter(|at| polled[*at].any() != Some(false)).collect();
         }
         if deadline.is_some_and(|deadline| Instant::now() >= deadline) {
-            return false;
+            return Vec::new();
         }
     }
 }
@@ -74,6 +79,11 @@ pub(super) unsafe fn keep_only(keep: &[RawFd]) {
             }
         }
     }
+    silence_standard_streams();
+}
+
+/// Points the standard streams at /dev/null.
+pub fn silence_standard_streams() {
     if let Ok(null) = File::options().read(true).write(true).open("/dev/null").or_else(|_| File::open("/")) {
         let _ = nix::unistd::dup2_stdin(&null);
         let _ = nix::unistd::dup2_stdout(&null);

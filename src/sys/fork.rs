@@ -89,9 +89,7 @@ pub fn detach(name: &CStr, keep: KeptFds, work: impl FnOnce()) -> Result<i32> {
         // The caller waits for this first child. So these steps are done before the caller goes on, however late the
         // second child is scheduled.
         let _ = nix::unistd::setsid();
-        let _ = nix::unistd::chdir("/");
-        let _ = prctl::set_name(name);
-        start::set_command_line(name.to_bytes());
+        take_name(name);
         let mut with_reply = [&keep.0[..], &[reply.as_raw_fd()]].concat();
         with_reply.sort_unstable();
         // SAFETY: neither this process nor its child returns to the owners of the other descriptors.
@@ -110,6 +108,13 @@ pub fn detach(name: &CStr, keep: KeptFds, work: impl FnOnce()) -> Result<i32> {
         prctl::set_child_subreaper(true)?;
     }
     pid?.parse().map_err(|_| Errno::EAGAIN).context(CANNOT_FORK)
+}
+
+/// Gives this process the name and the folder of a detached one.
+pub fn take_name(name: &CStr) {
+    let _ = nix::unistd::chdir("/");
+    let _ = prctl::set_name(name);
+    start::set_command_line(name.to_bytes());
 }
 
 /// A detached process for work that may hang. It ends when the last copy of this handle closes.

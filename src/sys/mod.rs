@@ -11,6 +11,7 @@ pub mod process;
 pub mod procfs;
 pub mod signals;
 pub mod start;
+pub mod surroundings;
 pub mod systemd;
 pub mod terminal;
 

@@ -5,6 +5,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use nix::libc;
 use nix::sys::signal::{self, SigHandler, SigSet, SigmaskHow, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
+use serde::{Deserialize, Serialize};
 
 /// What a user or a scheduler sends to cancel.
 pub const CANCELLING: [Signal; 3] = [Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP];
@@ -76,5 +77,24 @@ impl SignalCatcher {
 impl AsFd for SignalCatcher {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.fd.as_fd()
+    }
+}
+
+/// What a job inherits of signals, and a supervisor must change for itself.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct InheritedSignals {
+    blocked: Vec<i32>,
+    ignores_sigchld: bool,
+}
+
+impl InheritedSignals {
+    pub fn present() -> nix::Result<InheritedSignals> {
+        let blocked = SigSet::thread_get_mask()?.iter().map(|signal| signal as i32).collect();
+        Ok(InheritedSignals { blocked, ignores_sigchld: is_ignored(Signal::SIGCHLD) })
+    }
+
+    pub fn restore(&self) -> nix::Result<()> {
+        set_ignored(Signal::SIGCHLD, self.ignores_sigchld);
+        self.blocked.iter().filter_map(|number| Signal::try_from(*number).ok()).collect::<SigSet>().thread_set_mask()
     }
 }

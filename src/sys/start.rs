@@ -3,7 +3,7 @@
 //! Rust's own start-up would forget whether SIGPIPE was ignored, and reopen closed standard streams for good.
 
 use std::collections::BTreeMap;
-use std::ffi::{CString, OsString};
+use std::ffi::{CString, OsStr, OsString};
 use std::os::fd::{AsRawFd, IntoRawFd};
 use std::os::unix::ffi::OsStringExt;
 use std::sync::OnceLock;
@@ -18,7 +18,7 @@ use nix::sys::stat::Mode;
 use super::procfs::{self, FileId};
 use super::signals;
 
-static SIGPIPE_WAS_IGNORED: AtomicBool = AtomicBool::new(false);
+pub(super) static SIGPIPE_WAS_IGNORED: AtomicBool = AtomicBool::new(false);
 /// The file that our stderr referred to at the start.
 pub(super) static ORIGINAL_STDERR: OnceLock<FileId> = OnceLock::new();
 static COMMAND_LINE: AtomicPtr<c_char> = AtomicPtr::new(std::ptr::null_mut());
@@ -66,16 +66,25 @@ pub fn set_command_line(text: &[u8]) {
 
 /// Becomes the command, with some variables set or removed. Returns only on failure.
 pub fn exec(command: &[OsString], changes: &BTreeMap<String, Option<String>>) -> Errno {
-    let c_string = |text: OsString| CString::new(text.into_vec()).ok();
     let kept = std::env::vars_os().filter(|(name, _)| !name.to_str().is_some_and(|name| changes.contains_key(name)));
     let set = changes.iter().filter_map(|(name, value)| Some((name.into(), value.as_ref()?.into())));
-    let pairs = kept.chain(set).map(|(name, value)| [name, value].join("=".as_ref()));
+    command.first().map_or(Errno::ENOENT, |program| exec_with(program, command, kept.chain(set)))
+}
+
+/// Becomes the program, with only these variables. `command` begins with its name. Returns only on failure.
+pub fn exec_with(
+    program: &OsStr,
+    command: &[OsString],
+    variables: impl Iterator<Item = (OsString, OsString)>,
+) -> Errno {
+    let c_string = |text: OsString| CString::new(text.into_vec()).ok();
+    let pairs = variables.map(|(name, value)| [name, value].join("=".as_ref()));
     let environment: Vec<_> = pairs.filter_map(c_string).collect();
     let arguments: Vec<_> = command.iter().cloned().filter_map(c_string).collect();
-    let Some(program) = arguments.first() else { return Errno::ENOENT };
+    let Some(program) = c_string(program.to_owned()) else { return Errno::ENOENT };
 
     signals::set_ignored(Signal::SIGPIPE, SIGPIPE_WAS_IGNORED.load(Ordering::Relaxed));
-    let Err(errno) = nix::unistd::execvpe(program, &arguments, &environment);
+    let Err(errno) = nix::unistd::execvpe(&program, &arguments, &environment);
     signals::set_ignored(Signal::SIGPIPE, true);
     errno
 }

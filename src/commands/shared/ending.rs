@@ -1,7 +1,8 @@
 //! Ending jobs that have GPUs, for `cancel` and `release`, and waiting until they have gone.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::HashMap;
 use std::os::fd::AsFd;
+use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow, bail};
@@ -11,7 +12,7 @@ use crate::config::Config;
 use crate::job::{JobProcesses, ProcessTable};
 use crate::keeper::{self, GRACE, StandIn};
 use crate::ledger::{JobKey, Ledger, Order, Reservation};
-use crate::record::Records;
+use crate::record::{RecordFolder, Records};
 use crate::sys::{self, fd, procfs};
 use crate::text;
 
@@ -22,19 +23,34 @@ const OUT_OF_REACH_TIMEOUT: Duration = Duration::from_secs(2);
 /// How often to look again. Only a keeper's label shows the processes that it cannot end, and a label sends no event.
 const POLL: Duration = Duration::from_millis(500);
 
+/// Users' folders of records, each user's opened only once.
+pub struct RecordFolders<'a> {
+    config: &'a Config,
+    opened: HashMap<u32, Vec<Rc<RecordFolder>>>,
+}
+
+impl<'a> RecordFolders<'a> {
+    pub fn new(config: &'a Config) -> RecordFolders<'a> {
+        RecordFolders { config, opened: HashMap::new() }
+    }
+
+    /// None if they cannot be opened. Without its records, a job can still be ended through the lock folder.
+    pub fn of(&mut self, owner: u32) -> &[Rc<RecordFolder>] {
+        let open = || Records::of_user(self.config, owner).map(|records| records.folders).unwrap_or_default();
+        self.opened.entry(owner).or_insert_with(open)
+    }
+}
+
 /// Marks the submitted jobs among these as cancelled, so that no retry and no `resume` starts them again.
-pub fn mark_cancelled(config: &Config, ledger: &Ledger, jobs: &[JobKey]) -> Result<()> {
-    for owner in jobs.iter().map(|job| job.owner).collect::<BTreeSet<_>>() {
-        // Without its records, a job can still be ended through the lock folder.
-        let folders = Records::of_user(config, owner).map(|records| records.folders).unwrap_or_default();
-        for job in jobs.iter().filter(|job| job.owner == owner) {
-            let mut is_marked = false;
-            for folder in &folders {
-                is_marked |= folder.mark_cancelled(job.id);
-            }
-            if !is_marked && let Some(supervisor) = ledger.supervisor_of(*job)? {
-                supervisor.cancel()?;
-            }
+pub fn mark_cancelled(folders: &mut RecordFolders, ledger: &Ledger, jobs: &[JobKey]) -> Result<()> {
+    // From the back, so that no job is woken or skipped for the end of an earlier one.
+    for job in jobs.iter().rev() {
+        let mut is_marked = false;
+        for folder in folders.of(job.owner) {
+            is_marked |= folder.mark_cancelled(job.id);
+        }
+        if !is_marked && let Some(supervisor) = ledger.supervisor_of(*job)? {
+            supervisor.cancel(false)?;
         }
     }
     Ok(())

@@ -86,7 +86,7 @@ pub fn find_records(records: &Records, prefixes: &[IdPrefix]) -> Result<Vec<Reco
     let mut seen = std::collections::HashSet::new();
     let mut found = Vec::new();
     for prefix in prefixes {
-        let id = prefix.whole().or(prefix.find(all.iter().copied())?);
+        let id = prefix.whole().map_or_else(|| prefix.find(all.iter().copied()), |id| Ok(Some(id)))?;
         let record = id.map(|id| records.get(id)).transpose()?.flatten().ok_or_else(|| {
             records.explain_missing(anyhow!(
                 "you have no record of a job {prefix}\n\

@@ -18,8 +18,8 @@ pub enum LiveState {
     Running,
     /// Its record says that it runs, but it has no claim.
     RunningWithoutGpus,
-    /// Any other submitted job with neither a ticket nor a claim. It is between two tries, or can be resumed. If we
-    /// have no record of it, it may also use no GPU.
+    /// Any other submitted job with neither a ticket nor a claim. It is parked, is between two tries, or can be resumed.
+    /// If we have no record of it, it may also use no GPU.
     Submitted,
 }
 
@@ -34,7 +34,8 @@ pub struct LiveJob {
 /// The jobs that the lock folder shows, and those of `unfinished`, which are our own records.
 pub fn list(ledger: &Ledger, unfinished: &[Record]) -> Result<Vec<LiveJob>> {
     let bare = LiveJob::bare;
-    // Tickets are read before claims, so that a waiter that is served meanwhile is not missed.
+    // Each is read before the next step of a job, so that one that moves on meanwhile is not missed.
+    let parked = ledger.parked_entries()?;
     let mut waiting = Vec::new();
     for entry in ledger.queue_entries(&ledger.all_places()?)? {
         let key = entry.key();
@@ -49,8 +50,10 @@ pub fn list(ledger: &Ledger, unfinished: &[Record]) -> Result<Vec<LiveJob>> {
         let runs = record.progress.state == JobState::Running;
         bare(record.key(), if runs { LiveState::RunningWithoutGpus } else { LiveState::Submitted })
     });
+    let parked = parked.iter().map(|entry| bare(entry.key(), LiveState::Submitted));
     let mut seen = HashSet::new();
-    let mut jobs: Vec<_> = running.chain(waiting).chain(recorded).filter(|job| seen.insert(job.key)).collect();
+    let mut jobs: Vec<_> =
+        running.chain(waiting).chain(recorded).chain(parked).filter(|job| seen.insert(job.key)).collect();
     for submission in ledger.submissions()? {
         if !seen.contains(&submission.job) && ledger.is_supervised(&submission)? && seen.insert(submission.job) {
             jobs.push(bare(submission.job, LiveState::Submitted));

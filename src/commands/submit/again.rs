@@ -1,18 +1,18 @@
 //! The `submit` that `rerun` and `resume` start. It has the job's variables, and its caller holds the folder's lock.
 
 use std::path::Path;
-use std::rc::Rc;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, bail};
 use nix::sys::stat::{Mode, umask};
 
-use super::{present_environment, recorded_options, start};
+use super::after::{self, After};
+use super::{on_end_line, present_environment, read_record, recorded_options, start};
 use crate::batch::again::{self, Again};
 use crate::cli::SubmitArgs;
 use crate::commands::run;
 use crate::config::{Config, Flags};
-use crate::ledger::Ledger;
-use crate::record::{self, JobSpec, JobState, OwnRecord, PoolPlace, Record, RecordFolder};
+use crate::ledger::{Id, Ledger};
+use crate::record::{self, JobProgress, JobSpec, JobState, OwnRecord, PoolPlace, Record, Records};
 use crate::reserve::Request;
 use crate::{exit, sys, text};
 
@@ -40,13 +40,6 @@ pub(super) fn submit_again(flags: Flags, args: &SubmitArgs, path: &Path, how: Ag
     Ok(())
 }
 
-fn read_record(path: &Path) -> Result<Record> {
-    let (folder, name) = path.parent().zip(path.file_name()).context("that is not a record")?;
-    let folder = Rc::new(RecordFolder::open(folder.to_owned(), sys::uid())?);
-    let record = folder.read(name.to_string_lossy().parse()?).map_err(|problem| anyhow!(problem.message))?;
-    record.context("that record has been deleted")
-}
-
 fn start_again(flags: Flags, args: &SubmitArgs, record: &Record, how: Again) -> Result<()> {
     let mut spec = record.spec.clone();
     if let Some(log) = &args.log {
@@ -62,21 +55,50 @@ fn start_again(flags: Flags, args: &SubmitArgs, record: &Record, how: Again) -> 
         ledger.note_place_of_records(place);
     }
     let request = Request::from(&args.run.request);
+    let mut records = Records::in_folder(&config, record.folder.clone());
+    let mut after = After::recorded(&args.pipeline);
+    if !after.ids().is_empty() {
+        records.add_new_folders(&config);
+    }
+    if how == Again::Rerun {
+        drop_deleted_jobs(&mut after, &records, record)?;
+    }
     let spec = JobSpec {
-        options: recorded_options(&config.flags, args),
+        options: recorded_options(&config.flags, args, &after),
+        after: after.success.unwrap_or_default(),
+        after_any: after.any_end.unwrap_or_default(),
+        on_end: on_end_line(args),
         note: request.note,
         preemptible: request.is_preemptible,
         pool: PoolPlace::of(&config),
         ..spec
     };
     let progress = how.progress(&record.progress, args.retries, &spec);
+    let follows = progress.follows && after::must_follow(&config, &records, &spec);
+    let progress = JobProgress { follows, ..progress };
     if record.is_inferred {
         // The draft replaces the lifeline, and with it the mark of a cancel.
         record.change(|_| ())?;
     }
-    start(&config, args, &spec, Some(&record.progress), || {
-        OwnRecord::draft(record.folder.clone(), &spec, &present_environment(), progress).map_err(|error| {
+    start(&config, args, spec, Some(&record.progress), follows, |spec| {
+        OwnRecord::draft(record.folder.clone(), spec, &present_environment(), progress).map_err(|error| {
             if sys::is_shortage(&error) { anyhow!("{error:#}\nFree some space there.") } else { error }
         })
     })
+}
+
+/// Leaves out the jobs to follow whose records have been deleted. Fails if one of those may not have succeeded.
+fn drop_deleted_jobs(after: &mut After, records: &Records, job: &Record) -> Result<()> {
+    let is_deleted = |id: &Id| matches!(records.get(*id), Ok(None));
+    // A job that has been let into the queue has seen them succeed.
+    if let Some(id) = after.success.iter().flatten().find(|id| job.progress.follows && is_deleted(id)) {
+        bail!(
+            "it follows job {id}, whose record has been deleted\nTo run it anyway: gpulock rerun {} --after none",
+            job.spec.id
+        );
+    }
+    for ids in after.success.iter_mut().chain(&mut after.any_end) {
+        ids.retain(|id| !is_deleted(id));
+    }
+    Ok(())
 }

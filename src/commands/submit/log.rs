@@ -2,17 +2,14 @@
 
 use std::ffi::OsString;
 use std::fs::File;
-use std::io;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
-use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow};
-use nix::fcntl::{FcntlArg, OFlag, fcntl};
 
 use crate::cli::SubmitArgs;
 use crate::ledger::Id;
-use crate::record::JobSpec;
+use crate::record::OpenLog;
 use crate::text;
 
 /// The log of a new job. The path may be relative.
@@ -43,33 +40,12 @@ pub fn with_id(path: &Path, id: Id) -> PathBuf {
     }
 }
 
-pub(super) struct OpenLog {
-    pub file: File,
-    /// Its path, if the file is new.
-    pub made: Option<PathBuf>,
-}
-
 /// Opens a new job's log.
 pub(super) fn open(path: &Path) -> Result<OpenLog> {
     let made = path.symlink_metadata().is_err().then(|| path.to_owned());
-    let file = File::options().append(true).create(true).open(path);
-    Ok(OpenLog { file: file.map_err(|error| cannot_open(path, &error, "--log"))?, made })
-}
-
-/// Opens the log of a job that runs again, unless that has passed into other hands.
-pub(super) fn open_again(spec: &JobSpec) -> Result<OpenLog> {
-    let made = spec.check_log()?;
-    let path = spec.log.as_path();
-    let mut options = File::options();
-    // A FIFO does not open until it has a reader. `resume` must not wait for that, as it would hold up the other jobs.
-    options.append(true).create_new(made.is_some()).custom_flags(OFlag::O_NONBLOCK.bits());
-    let file = options.open(made.as_deref().unwrap_or(path));
-    let file = file.map_err(|error| cannot_open(path, &error, "`gpulock rerun --log`"))?;
-    fcntl(&file, FcntlArg::F_SETFL(OFlag::O_APPEND))?;
+    let file = File::options().append(true).create(true).open(path).map_err(|error| {
+        let path = text::show_path(path);
+        anyhow!("cannot open the log {path}: {error}\nName another with --log, or /dev/null for none.")
+    })?;
     Ok(OpenLog { file, made })
-}
-
-fn cannot_open(path: &Path, error: &io::Error, option: &str) -> anyhow::Error {
-    let path = text::show_path(path);
-    anyhow!("cannot open the log {path}: {error}\nName another with {option}, or /dev/null for none.")
 }

@@ -5,6 +5,7 @@ mod cap;
 mod choose;
 mod estimate;
 mod gpu;
+mod next;
 mod order;
 mod plan;
 mod preempt;
@@ -14,6 +15,7 @@ mod world;
 
 pub use cap::takes_cap_from;
 pub use estimate::{start_of, starts};
+pub use next::{TurnHolder, trade_turns};
 pub use order::serving_order;
 pub use plan::{Verdict, WaitVerdict, plan};
 pub use world::{Choice, ObstacleState, StartedAt, World, WorldHolder, WorldWaiter};

@@ -81,8 +81,11 @@ impl Turns<'_> {
             }
         }
         while let Some(at) = self.later.pop_if(|at| full_priority(&waiters[*at]) == full_priority(first)) {
-            self.lines.entry(waiters[at].owner).or_default().push_back(at);
-            if let Some(since) = waiters[at].kept_since {
+            let line = self.lines.entry(waiters[at].owner).or_default();
+            // Others must not give way to every `--next` job that its user puts before a protected request.
+            let is_passed = line.front().is_some_and(|first| waiters[*first].is_next);
+            line.push_back(at);
+            if let Some(since) = waiters[at].kept_since.filter(|_| !is_passed) {
                 self.protected.push((since, at));
             }
         }

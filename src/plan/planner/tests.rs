@@ -84,6 +84,7 @@ impl Day {
                     owner: task.user,
                     priority: task.priority,
                     arrival: self.world.now,
+                    is_next: false,
                     choices: task.pool.iter().map(choice).collect(),
                     count: task.count,
                     is_in_order: false,

@@ -64,7 +64,9 @@ pub struct WorldWaiter {
     pub id: Id,
     pub owner: u32,
     pub priority: i32,
+    /// Its turn. That is when it arrived, unless `--next` has traded the turns of its user's waiters.
     pub arrival: Duration,
+    pub is_next: bool,
     /// The GPUs that it could use, the preferred ones first.
     pub choices: Vec<Choice>,
     /// How many of the choices it needs. At least 1.

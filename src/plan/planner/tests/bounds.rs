@@ -33,6 +33,7 @@ fn waiter(owner: u32, count: usize, parts: u64) -> WorldWaiter {
         owner,
         priority: 0,
         arrival: Duration::ZERO,
+        is_next: false,
         choices: (0..GPUS).map(|gpu| Choice::plain(gpu, parts)).collect(),
         count,
         is_in_order: false,

@@ -1,0 +1,59 @@
+//! Starts the supervisor of a parked job. That is a new `gpulock submit` with the job's own variables, as for `rerun`.
+//!
+//! Its standard output is the job's lifeline, so that the job never looks lost. Its standard input is a socket. It
+//! brings an order, and is closed once the job has its place.
+
+use std::ffi::OsString;
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use nix::unistd;
+use serde::{Deserialize, Serialize};
+
+use crate::ledger::SupervisorInbox;
+use crate::record::Record;
+use crate::sys::channel::Channel;
+use crate::sys::signals::InheritedSignals;
+use crate::sys::{fork, start};
+
+#[derive(Serialize, Deserialize)]
+pub struct WakingOrder {
+    pub arrival: Duration,
+    pub signals: InheritedSignals,
+}
+
+/// The woken process's side.
+pub struct Waking {
+    pub order: WakingOrder,
+    pub to_backlog: Channel,
+}
+
+impl Waking {
+    pub fn receive() -> Result<Waking> {
+        let to_backlog = Channel::from(UnixStream::from(std::io::stdin().as_fd().try_clone_to_owned()?));
+        let order = to_backlog.receive().context("only gpulock itself can use --wake")?;
+        Ok(Waking { order, to_backlog })
+    }
+}
+
+/// Returns our end of the socket. After an error the job has not been started, and never will be by this call.
+pub(super) fn wake(record: &Record, lifeline: &SupervisorInbox, order: &WakingOrder) -> Result<Channel> {
+    let path = record.folder.path.join(record.spec.id.to_string());
+    let mut command: Vec<OsString> = vec!["gpulock".into(), "submit".into(), "--wake".into(), path.into()];
+    command.extend(record.spec.options.iter().map(|option| option.0.clone()));
+    command.push("--".into());
+    command.extend(record.spec.command.iter().map(|word| word.0.clone()));
+    let variables = record.environment()?.into_iter().map(|(name, value)| (name.0, value.0));
+
+    let (ours, theirs) = Channel::pair()?;
+    fork::detach(crate::batch::NAME, fork::KeptFds::of([theirs.as_fd(), lifeline.as_fd()]), || {
+        if unistd::dup2_stdin(&theirs).and_then(|()| unistd::dup2_stdout(lifeline)).is_ok() {
+            // This is the same program even if its file has been replaced since.
+            start::exec_with("/proc/self/exe".as_ref(), &command, variables);
+        }
+    })?;
+    ours.send(order);
+    Ok(ours)
+}
