@@ -65,6 +65,7 @@ complete -c gpulock -n "__fish_gpulock_using_subcommand run; and not __fish_gpul
 complete -c gpulock -n "__fish_gpulock_using_subcommand run; and not __fish_gpulock_command >/dev/null" -l simulate -d 'Use N simulated GPUs and no driver [env: GPULOCK_SIMULATE]' -r -f
 complete -c gpulock -n "__fish_gpulock_using_subcommand run; and not __fish_gpulock_command >/dev/null" -l confine -d 'Close the other GPUs\' device nodes to COMMAND'
 complete -c gpulock -n "__fish_gpulock_using_subcommand run; and not __fish_gpulock_command >/dev/null" -l nonblock -d 'Exit 75 rather than wait'
+complete -c gpulock -n "__fish_gpulock_using_subcommand run; and not __fish_gpulock_command >/dev/null" -l next -d 'Go before your other waiting jobs of this priority; it costs other users no turn'
 complete -c gpulock -n "__fish_gpulock_using_subcommand run; and not __fish_gpulock_command >/dev/null" -l preemptible -d 'Go last, use any idle GPU, and be ended as soon as that lets another job start'
 complete -c gpulock -n "__fish_gpulock_using_subcommand run; and not __fish_gpulock_command >/dev/null" -l ignore-busy -d 'Take a GPU despite use outside gpulock, the emptiest first'
 complete -c gpulock -n "__fish_gpulock_using_subcommand run; and not __fish_gpulock_command >/dev/null" -l uuid -d 'Put UUIDs in CUDA_VISIBLE_DEVICES'
@@ -101,6 +102,9 @@ complete -c gpulock -n "__fish_gpulock_using_subcommand wait" -l mine -d 'All yo
 complete -c gpulock -n "__fish_gpulock_using_subcommand wait" -s q -l quiet -d 'Say nothing about waiting'
 complete -c gpulock -n "__fish_gpulock_using_subcommand wait" -s h -l help -d 'Print help (see more with \'--help\')'
 complete -c gpulock -n "__fish_gpulock_using_subcommand rerun" -l log -d 'Append the output to this file from now on; %j is the id, and %% is %' -r -F
+complete -c gpulock -n "__fish_gpulock_using_subcommand rerun" -l after -d 'Start once these jobs of yours have succeeded; if one does not, this one is skipped' -r -f
+complete -c gpulock -n "__fish_gpulock_using_subcommand rerun" -l after-any -d 'Start once these jobs of yours have ended, in any way' -r -f
+complete -c gpulock -n "__fish_gpulock_using_subcommand rerun" -l on-end -d 'A line for sh, run when the job has ended [env: GPULOCK_ON_END]' -r -f
 complete -c gpulock -n "__fish_gpulock_using_subcommand rerun" -l retries -d 'Queue a command that fails again, up to this many times' -r -f
 complete -c gpulock -n "__fish_gpulock_using_subcommand rerun" -s g -l gpus -d 'How many GPUs: a number, or all [default: 1]' -r -f
 complete -c gpulock -n "__fish_gpulock_using_subcommand rerun" -s d -l devices -d 'These GPUs (0,2 or 0-3 or UUIDs); with --gpus, that many of them' -r -f
@@ -119,6 +123,7 @@ complete -c gpulock -n "__fish_gpulock_using_subcommand rerun" -l dir -d 'The lo
 complete -c gpulock -n "__fish_gpulock_using_subcommand rerun" -l simulate -d 'Use N simulated GPUs and no driver [env: GPULOCK_SIMULATE]' -r -f
 complete -c gpulock -n "__fish_gpulock_using_subcommand rerun" -l failed -d 'All your jobs that jobs --failed lists'
 complete -c gpulock -n "__fish_gpulock_using_subcommand rerun" -l nonblock -d 'Exit 75 rather than wait'
+complete -c gpulock -n "__fish_gpulock_using_subcommand rerun" -l next -d 'Go before your other waiting jobs of this priority; it costs other users no turn'
 complete -c gpulock -n "__fish_gpulock_using_subcommand rerun" -l preemptible -d 'Go last, use any idle GPU, and be ended as soon as that lets another job start'
 complete -c gpulock -n "__fish_gpulock_using_subcommand rerun" -l ignore-busy -d 'Take a GPU despite use outside gpulock, the emptiest first'
 complete -c gpulock -n "__fish_gpulock_using_subcommand rerun" -l uuid -d 'Put UUIDs in CUDA_VISIBLE_DEVICES'
@@ -174,6 +179,7 @@ complete -c gpulock -n "__fish_gpulock_using_subcommand hold" -l note -d 'A few 
 complete -c gpulock -n "__fish_gpulock_using_subcommand hold" -l dir -d 'The lock folder, which everyone must share [env: GPULOCK_DIR] [default: /run/lock/gpulock]' -r -f -a "(__fish_complete_directories)"
 complete -c gpulock -n "__fish_gpulock_using_subcommand hold" -l simulate -d 'Use N simulated GPUs and no driver [env: GPULOCK_SIMULATE]' -r -f
 complete -c gpulock -n "__fish_gpulock_using_subcommand hold" -l nonblock -d 'Exit 75 rather than wait'
+complete -c gpulock -n "__fish_gpulock_using_subcommand hold" -l next -d 'Go before your other waiting jobs of this priority; it costs other users no turn'
 complete -c gpulock -n "__fish_gpulock_using_subcommand hold" -l preemptible -d 'Go last, use any idle GPU, and be ended as soon as that lets another job start'
 complete -c gpulock -n "__fish_gpulock_using_subcommand hold" -l ignore-busy -d 'Take a GPU despite use outside gpulock, the emptiest first'
 complete -c gpulock -n "__fish_gpulock_using_subcommand hold" -l uuid -d 'Put UUIDs in CUDA_VISIBLE_DEVICES'
@@ -213,6 +219,9 @@ complete -c gpulock -n "__fish_gpulock_using_subcommand completions" -s q -l qui
 complete -c gpulock -n "__fish_gpulock_using_subcommand completions" -s h -l help -d 'Print help (see more with \'--help\')'
 complete -c gpulock -n "__fish_gpulock_using_subcommand submit; and not __fish_gpulock_command >/dev/null" -l log -d 'Append the job\'s output to this file; %j is the id, and %% is % [default: gpulock-%j.log]' -r -F
 complete -c gpulock -n "__fish_gpulock_using_subcommand submit; and not __fish_gpulock_command >/dev/null" -l retries -d 'Queue a command that fails again, up to this many times' -r -f
+complete -c gpulock -n "__fish_gpulock_using_subcommand submit; and not __fish_gpulock_command >/dev/null" -l after -d 'Start once these jobs of yours have succeeded; if one does not, this one is skipped' -r -f
+complete -c gpulock -n "__fish_gpulock_using_subcommand submit; and not __fish_gpulock_command >/dev/null" -l after-any -d 'Start once these jobs of yours have ended, in any way' -r -f
+complete -c gpulock -n "__fish_gpulock_using_subcommand submit; and not __fish_gpulock_command >/dev/null" -l on-end -d 'A line for sh, run when the job has ended [env: GPULOCK_ON_END]' -r -f
 complete -c gpulock -n "__fish_gpulock_using_subcommand submit; and not __fish_gpulock_command >/dev/null" -l linger -d 'Free the GPUs once what COMMAND left running has been off them this long' -r -f
 complete -c gpulock -n "__fish_gpulock_using_subcommand submit; and not __fish_gpulock_command >/dev/null" -s g -l gpus -d 'How many GPUs: a number, or all [default: 1]' -r -f
 complete -c gpulock -n "__fish_gpulock_using_subcommand submit; and not __fish_gpulock_command >/dev/null" -s d -l devices -d 'These GPUs (0,2 or 0-3 or UUIDs); with --gpus, that many of them' -r -f
@@ -231,6 +240,7 @@ complete -c gpulock -n "__fish_gpulock_using_subcommand submit; and not __fish_g
 complete -c gpulock -n "__fish_gpulock_using_subcommand submit; and not __fish_gpulock_command >/dev/null" -l simulate -d 'Use N simulated GPUs and no driver [env: GPULOCK_SIMULATE]' -r -f
 complete -c gpulock -n "__fish_gpulock_using_subcommand submit; and not __fish_gpulock_command >/dev/null" -l confine -d 'Close the other GPUs\' device nodes to COMMAND'
 complete -c gpulock -n "__fish_gpulock_using_subcommand submit; and not __fish_gpulock_command >/dev/null" -l nonblock -d 'Exit 75 rather than wait'
+complete -c gpulock -n "__fish_gpulock_using_subcommand submit; and not __fish_gpulock_command >/dev/null" -l next -d 'Go before your other waiting jobs of this priority; it costs other users no turn'
 complete -c gpulock -n "__fish_gpulock_using_subcommand submit; and not __fish_gpulock_command >/dev/null" -l preemptible -d 'Go last, use any idle GPU, and be ended as soon as that lets another job start'
 complete -c gpulock -n "__fish_gpulock_using_subcommand submit; and not __fish_gpulock_command >/dev/null" -l ignore-busy -d 'Take a GPU despite use outside gpulock, the emptiest first'
 complete -c gpulock -n "__fish_gpulock_using_subcommand submit; and not __fish_gpulock_command >/dev/null" -l uuid -d 'Put UUIDs in CUDA_VISIBLE_DEVICES'
@@ -257,7 +267,7 @@ complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_see
 
 # Prints the command of `gpulock run` up to the cursor, and fails if the cursor is not in it.
 function __fish_gpulock_command
-    set -l takes_value '^(-[qh]*[gdswE]|--(log|retries|linger|gpus|devices|model|min-memory|share|free-memory|timeout|conflict-exit-code|priority|time-limit|note|dir|simulate))$'
+    set -l takes_value '^(-[qh]*[gdswE]|--(log|retries|after|after-any|on-end|linger|gpus|devices|model|min-memory|share|free-memory|timeout|conflict-exit-code|priority|time-limit|note|dir|simulate))$'
     set -l current (commandline -ct | string collect)
     set -l words (commandline -opc | string escape --no-quoted) "$current"
     set -l in_run false
