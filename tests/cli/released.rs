@@ -162,3 +162,24 @@ fn a_planner_of_version_0_2_leaves_no_gpu_idle_for_a_request_that_the_cap_holds_
     ending.finish();
     bobs.starts();
 }
+
+#[test]
+#[ignore = "needs builds of the released versions"]
+fn next_and_parked_jobs_strand_no_older_waiter_and_are_stranded_by_none() {
+    for old in [V0_1, V0_2] {
+        let host = host(1);
+        let mut holder = host.run("").start();
+        let mut first = run(&host, old, "true").spawn();
+        first.says("waiting");
+        host.sweep(102, "true");
+        let mut last = run(&host, old, "true").spawn();
+        last.says("waiting");
+        host.submit("--next true").ok();
+        assert_eq!(host.parked_ids().len(), 3);
+        host.call(old).arg("status").ok();
+        holder.finish();
+        host.gpulock("wait --mine").ok();
+        first.exits(0);
+        last.exits(0);
+    }
+}

@@ -4,6 +4,8 @@
 //! STRESS_JOBS and STRESS_SEED ask for a longer or another run. The seed fixes the jobs and the sequence of faults.
 //! What each fault hits depends on the scheduler.
 
+mod pipelines;
+
 use std::collections::{BTreeMap, HashMap};
 use std::fs::{self, File, Permissions};
 use std::os::unix::fs::PermissionsExt;
@@ -44,30 +46,30 @@ const COVERED: [&str; 12] = [
 
 #[test]
 fn each_job_has_one_true_state() {
-    assert_true_states(&[None]);
+    assert_true_states(&[None], &COVERED, |round| round.run());
 }
 
 #[test]
 #[ignore = "needs root"]
 fn each_job_of_three_users_has_one_true_state() {
-    assert_true_states(&[Some(61001), Some(61002), Some(61003)]);
+    assert_true_states(&[Some(61001), Some(61002), Some(61003)], &COVERED, |round| round.run());
 }
 
 type Counts = BTreeMap<String, usize>;
 
-fn assert_true_states(users: &[Option<u32>]) {
+fn assert_true_states(users: &[Option<u32>], covered: &[&str], run: fn(&mut Round)) {
     let _alone = alone();
     // Supervisors and keepers then become our children, so we can find them, and signal nothing that is not ours.
     nix::sys::prctl::set_child_subreaper(true).unwrap();
     let mut rng = Rng::with_seed(setting("STRESS_SEED", 1));
     let rounds = setting("STRESS_JOBS", JOBS_PER_ROUND).div_ceil(JOBS_PER_ROUND);
     let mut counts = Counts::new();
-    let missed = |counts: &Counts| COVERED.into_iter().find(|name| counts.get(*name).is_none_or(|count| *count == 0));
+    let missed = |counts: &Counts| covered.iter().find(|name| counts.get(**name).is_none_or(|count| *count == 0));
     // A short run can miss an event by chance, so it goes on for a while until it has seen each.
     for number in 0..rounds + 3 {
         if number < rounds || missed(&counts).is_some() {
             let mut round = Round::new(users, rng.fork(), &mut counts);
-            round.run();
+            run(&mut round);
             round.resume_until_done();
             round.assert_records_are_true();
             round.assert_nothing_is_left();
@@ -82,6 +84,8 @@ struct Job {
     allowance: Allowance,
     /// A `cancel` or a `rerun` may be under way. With only one at a time, the evidence has them in their true order.
     is_being_changed: bool,
+    /// The job that it follows, if any.
+    follows: Option<pipelines::Link>,
 }
 
 /// A command in flight whose status matters, with the number of its job.
@@ -134,11 +138,17 @@ impl<'a> Round<'a> {
 
     fn submit(&mut self) {
         let rng = &mut self.rng;
-        let number = self.jobs.len();
         let user = self.users[rng.usize(..self.users.len())];
         let amount = ["", "", "", "-g 0", "-g 0", "-g 2", "-g 3", "-s 1/2"][rng.usize(..8)];
-        let retries = [0, 0, 1, 2][rng.usize(..4)];
         let is_preemptible = rng.u8(..3) == 0 && amount != "-g 0";
+        self.submit_as(user, amount, is_preemptible, "");
+    }
+
+    /// `wrapper` goes before the job's command.
+    fn submit_as(&mut self, user: Option<u32>, request: &str, is_preemptible: bool, wrapper: &str) {
+        let rng = &mut self.rng;
+        let number = self.jobs.len();
+        let retries = [0, 0, 1, 2][rng.usize(..4)];
         let preemptible = if is_preemptible { "--preemptible" } else { "" };
         // Some exit with 0 on SIGTERM, as a program does that saves a checkpoint.
         let on_sigterm = [0, 143][rng.usize(..2)];
@@ -148,13 +158,19 @@ impl<'a> Round<'a> {
         let micros = rng.u32(..longest);
 
         File::create(self.file_of(number)).unwrap().set_permissions(Permissions::from_mode(0o666)).unwrap();
-        let options = format!("--log jobs/{number} {amount} --retries {retries} {preemptible}");
-        let line = format!("submit -q {options} judge testify jobs/{number} {on_sigterm} {statuses}");
+        let options = format!("--log jobs/{number} {request} --retries {retries} {preemptible}");
+        let line = format!("submit -q {options} {wrapper} judge testify jobs/{number} {on_sigterm} {statuses}");
         let mut command = self.gpulock(&line, user);
         command.env(JOB_MARK, number.to_string()).env("WORK_MICROS", micros.to_string());
+        command.env("GPULOCK_ON_END", "echo; echo told of $GPULOCK_STATE");
         let pid = spawn(command.stdout(File::create(self.file_of(number).with_extension("id")).unwrap()));
         faults::wait_for_mark(pid);
-        self.jobs.push(Job { user, allowance: Allowance { retries, is_preemptible }, is_being_changed: false });
+        self.jobs.push(Job {
+            user,
+            allowance: Allowance { retries, is_preemptible },
+            is_being_changed: false,
+            follows: None,
+        });
     }
 
     /// Starts a command for one of the newest jobs.
@@ -297,9 +313,9 @@ impl<'a> Round<'a> {
         let mut untrue = Vec::new();
         for number in 0..self.jobs.len() {
             let evidence = Evidence::read(&self.file_of(number));
-            let file = format!("jobs/{number}");
-            let own: Vec<_> = records.iter().filter(|record| record.command.contains(&file)).collect();
-            if let Err(error) = self.check_job(number, &own, &evidence) {
+            let own: Vec<_> = records.iter().filter(|record| record.is_of(number)).collect();
+            if let Err(error) = self.check_job(number, &own, &evidence).and_then(|()| self.check_link(number, &records))
+            {
                 untrue.push(format!("job {number}: {error}\n{own:?}{}", evidence.text));
             }
             for record in own {

@@ -22,6 +22,14 @@ pub struct Record {
     pub command: Vec<String>,
     pub tries: usize,
     pub exit_status: Option<u8>,
+    pub started: Option<jiff::Timestamp>,
+}
+
+impl Record {
+    /// Whether it is the record of the job with this number.
+    pub fn is_of(&self, number: usize) -> bool {
+        self.command.windows(2).any(|words| words[0] == "testify" && words[1] == format!("jobs/{number}"))
+    }
 }
 
 /// The options that say how often a job may start.
@@ -152,6 +160,9 @@ impl Evidence {
         ensure!(tries <= most, "it had {tries} tries, and at most {most} are allowed");
         let successes = self.count(Event::Finished(0));
         ensure!(successes <= runs + upsets, "it ran again after a success, with no cause");
+        // A kill may end the line of `--on-end`, but nothing may repeat it or make it lie.
+        let told = self.text.lines().filter(|line| *line == "told of ok").count();
+        ensure!(told <= successes.min(runs), "its success was announced {told} times");
         Ok(())
     }
 
@@ -183,6 +194,10 @@ impl Evidence {
                 ensure!(record.tries > 0, "it was never let start");
                 ensure!(!allowance.is_preemptible && record.tries > allowance.retries, "`resume` has left it out");
                 Ok(failure.unwrap_or(UNKNOWN))
+            }
+            "skipped" => {
+                ensure!(record.tries == 0, "it had started");
+                Ok(UNKNOWN)
             }
             state => bail!("it is {state}"),
         }

@@ -42,6 +42,14 @@ pub fn kill_all_at_once() -> HitJobs {
     hit
 }
 
+/// Whether the process has a backlog's lifeline open. It has the same name as a supervisor.
+pub fn is_backlog(pid: Pid) -> bool {
+    let name = fs::read_to_string(format!("/proc/{pid}/comm")).unwrap_or_default();
+    let mut open =
+        fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten().flat_map(|fd| fd.path().read_link());
+    name.trim() == "gpulock-submit" && open.any(|path| path.to_string_lossy().contains("/live/backlog."))
+}
+
 fn is_gpulock(name: &str) -> bool {
     name.starts_with("gpulock")
 }

@@ -25,15 +25,22 @@ impl Host {
         fs::copy(env!("CARGO_BIN_EXE_gpulock"), host.path("gpulock")).unwrap();
         host.compile("stress/judge.c", "judge", &[]);
         host.compile("standin/driver.c", "libnvidia-ml.so.1", &["-shared", "-fPIC", "-ldl"]);
-        let gpus = (0..GPUS)
-            .map(|gpu| format!("gpu GPU-{gpu:08}-0000-0000-0000-000000000000 {gpu} 81559 0 0 0 0 0 -1 Stand-in\n"));
-        fs::write(host.path("host"), format!("driver 0 0 0\n{}", gpus.collect::<String>())).unwrap();
+        host.set_busy(false);
         for name in ["marks", "judged", "waited", "overlaps", "calls", "errors"] {
             File::create(host.path(name)).unwrap();
         }
         fs::read_dir(host.path("")).unwrap().for_each(|entry| open_to_all(entry.unwrap().path(), 0o777));
         open_to_all(host.path(""), 0o1777);
         host
+    }
+
+    /// Makes every GPU look in use outside gpulock, or free.
+    pub fn set_busy(&self, is_busy: bool) {
+        let mib = if is_busy { 40_000 } else { 0 };
+        let gpus = (0..GPUS)
+            .map(|gpu| format!("gpu GPU-{gpu:08}-0000-0000-0000-000000000000 {gpu} 81559 {mib} 0 0 0 0 -1 Stand-in\n"));
+        fs::write(self.path("next"), format!("driver 0 0 0\n{}", gpus.collect::<String>())).unwrap();
+        fs::rename(self.path("next"), self.path("host")).unwrap();
     }
 
     fn compile(&self, source: &str, name: &str, flags: &[&str]) {

@@ -38,6 +38,10 @@ impl Call {
         words.split_whitespace().fold(self, Call::arg)
     }
 
+    pub fn args(self, args: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Call {
+        args.into_iter().fold(self, Call::arg)
+    }
+
     pub fn env(mut self, name: &str, value: impl AsRef<OsStr>) -> Call {
         self.command.env(name, value);
         self

@@ -75,6 +75,39 @@ impl Host {
         std::fs::remove_dir_all(self.path("locks")).unwrap();
     }
 
+    /// Submits so many jobs from a shell loop, and returns their ids. Each has its number in `I`, from 1.
+    #[track_caller]
+    pub fn sweep(&self, count: usize, args: &str) -> Vec<String> {
+        self.sweep_call(count, args).ok().lines().map(str::to_owned).collect()
+    }
+
+    pub fn sweep_call(&self, count: usize, args: &str) -> Call {
+        self.sh(&format!("for i in $(seq {count}); do I=$i gpulock submit --log /dev/null {args} || exit; done"))
+    }
+
+    /// The ids of the waiters that have no process, in serving order.
+    #[track_caller]
+    pub fn parked_ids(&self) -> Vec<String> {
+        let status = self.status();
+        let parked = status["queue"].as_array().unwrap().iter().filter(|row| row["pid"].is_null());
+        parked.map(|row| row["id"].as_str().unwrap().to_owned()).collect()
+    }
+
+    /// The processes that look after parked jobs.
+    pub fn backlogs(&self) -> Vec<i32> {
+        let has_lifeline = |pid: &i32| {
+            let open = names_in(format!("/proc/{pid}/fd")).into_iter();
+            let mut paths = open.filter_map(|fd| std::fs::read_link(format!("/proc/{pid}/fd/{fd}")).ok());
+            paths.any(|path| path.to_string_lossy().contains("/live/backlog."))
+        };
+        self.processes_named("gpulock-submit").into_iter().filter(has_lifeline).collect()
+    }
+
+    /// The words in a file that jobs append to.
+    pub fn words_in(&self, name: &str) -> Vec<String> {
+        std::fs::read_to_string(self.path(name)).unwrap_or_default().split_whitespace().map(str::to_owned).collect()
+    }
+
     /// The waiters' ids, in serving order.
     #[track_caller]
     pub fn queued_ids(&self) -> Vec<String> {

@@ -1,0 +1,110 @@
+//! `--on-end` and GPULOCK_ON_END.
+
+use crate::support::*;
+
+const TELL: &str = r#"echo "$GPULOCK_JOB:$GPULOCK_STATE:$GPULOCK_EXIT_STATUS" >>told"#;
+
+fn submit(host: &Host, options: &str) -> Call {
+    host.submit(options).env("GPULOCK_ON_END", format!("{TELL}\r\n"))
+}
+
+#[track_caller]
+fn assert_told(host: &Host, mut expected: Vec<String>) {
+    host.falls_quiet();
+    let mut told = host.words_in("told");
+    told.sort();
+    expected.sort();
+    assert_eq!(told, expected);
+}
+
+#[test]
+fn each_end_is_told_once_with_the_status_that_wait_gives() {
+    let host = Host::new(1);
+    let running = host.accept(submit(&host, ""));
+    let queued = submit(&host, "true").ok();
+    let failed = submit(&host, "--retries 2 sh -c").arg("exit 3").ok();
+    let late = submit(&host, "--time-limit 1 sh -c").arg("trap 'exit 0' TERM; sleep 600 & wait").ok();
+    let ok = submit(&host, "-g 0 true").ok();
+    let [follower, skipped] = [(); 2].map(|()| submit(&host, "--after").arg(&failed).arg("true").ok());
+    submit(&host, "--on-end= true").ok();
+    submit(&host, "no-such-program").fails(127);
+    host.gpulock("cancel").args([&follower, &queued, &running.id]).ok();
+    let ends = [
+        (running.id, "cancelled:143"),
+        (queued, "cancelled:143"),
+        (follower, "cancelled:143"),
+        (failed, "failed:3"),
+        (late, "time-limit:143"),
+        (ok, "ok:0"),
+        (skipped, "skipped:125"),
+    ];
+    assert_told(&host, ends.map(|(id, end)| format!("{id}:{end}")).into());
+}
+
+#[test]
+fn a_pause_is_no_end_but_a_cancel_of_the_paused_job_is_and_so_is_a_shutdown() {
+    let host = Host::new(1);
+    let running = host.accept(submit(&host, "--retries 1"));
+    let queued = submit(&host, "true").ok();
+    running.starts_try(1);
+    let command = host.status()["reservations"][0]["pid"].as_i64().unwrap() as i32;
+    for pid in [host.processes_named("gpulock-submit"), vec![command]].concat() {
+        signal(pid, SIGTERM);
+    }
+    let interrupted = format!("{}:interrupted:143", running.id);
+    assert_told(&host, vec![interrupted.clone()]);
+    host.gpulock("cancel --mine").ok();
+    assert_told(&host, vec![interrupted, format!("{queued}:cancelled:143")]);
+}
+
+#[test]
+fn it_holds_no_gpu_delays_nothing_and_changes_no_status() {
+    let host = Host::new(1);
+    let gate = lifeline(host.path("gate"));
+    let line = r#"echo "<$CUDA_VISIBLE_DEVICES$GPULOCK_ID>"; read line <gate; exit 9"#;
+    let id = host.submit("--log log --on-end").arg(line).arg("true").ok();
+    let follower = host.submit("--after").arg(&id).arg("true").ok();
+    host.gpulock("wait").args([&id, &follower]).ok();
+    eventually("the line runs", || host.read("log").contains("<>"));
+    assert_eq!(host.run("").gets(), "0");
+    std::io::Write::write_all(&mut &gate, b"\n").unwrap();
+    host.falls_quiet();
+    assert_mentions(&host.read("log"), &["--on-end: it failed with status 9"]);
+    host.gpulock("wait").arg(&id).ok();
+}
+
+#[test]
+fn a_jobs_text_reaches_it_only_as_variables() {
+    let host = Host::new(1);
+    let odd = "$(touch run); `touch run` ' \" x";
+    let line = r#"printf '%s|%s\n' "$GPULOCK_LOG" "$ODD" >>told"#;
+    let submit = |rest: &str| host.submit(rest).args(["--log", odd, "--note", odd, "--on-end", line]).env("ODD", odd);
+    let failed = submit("").args(["false", odd]).ok();
+    submit(&format!("--after {failed}")).args(["true", odd]).ok();
+    host.falls_quiet();
+    assert_eq!(host.read("told"), format!("{}|{odd}\n", host.path(odd).display()).repeat(2));
+    assert!(!host.path("run").exists());
+}
+
+#[test]
+fn a_rerun_keeps_the_line_or_replaces_it_and_a_job_that_it_submits_does_not_get_it() {
+    let host = Host::new(1);
+    let id = host.submit("true").env("GPULOCK_ON_END", "echo old >>told; gpulock submit true").ok();
+    for options in [&[][..], &["--on-end", "echo new >>told"], &[]] {
+        host.falls_quiet();
+        host.gpulock("rerun").arg(&id).args(options).ok();
+    }
+    host.falls_quiet();
+    assert_eq!((host.words_in("told").join(" "), host.job_states()), ("old old new new".into(), "ok ok ok".into()));
+}
+
+#[test]
+#[ignore = "takes a minute"]
+fn it_is_ended_after_a_minute_with_all_that_it_started() {
+    let host = Host::new(1);
+    host.submit("--log log --on-end").arg("trap '' TERM; sleep 600 & sleep 600").arg("true").ok();
+    // One wait has less patience than the line has time.
+    let has_ended = || poll(|| host.read("log").contains("ended after a minute").then_some(())).is_some();
+    assert!(has_ended() || has_ended());
+    host.falls_quiet();
+}
