@@ -3,7 +3,8 @@
 
     cargo build --release && tests/bench/bench.py [--binary PATH] [--tmp DIR] [WORK ...]
 
-reslock, gpurun (see requirements.txt) and GNU parallel's sem are measured too, where they are on PATH.
+reslock, gpurun (see requirements.txt) and GNU parallel's sem are measured too, where they are on PATH. So are
+task-spooler's tsp, and pueue.
 Exits 1 if a target is missed.
 """
 
@@ -24,6 +25,7 @@ import time
 from pathlib import Path
 
 from harness import ROOT, Bench, cost, end, proc_field
+from sweeps import chain, other_queues, sweep
 
 
 def launch(bench: Bench) -> None:
@@ -97,27 +99,6 @@ def waiters(bench: Bench) -> None:
     bench.judge("1,000 idle waiters' share of a core", idle * 100, 5, "%")
     bench.judge("each waiter's memory (PSS)", mib, 1, " MiB")
     bench.judge("cost of a job, 1,000 waiting against 100", long / short, 2, "x", f"{long * 1e3:.2f} ms a job")
-
-
-def submit(bench: Bench, jobs: int = 1000) -> None:
-    """A sweep from a shell loop, behind a job that has every GPU."""
-    holder = bench.holder(bench.simulated(8, "--gpus", "all"))
-    gpulock = [bench.gpulock, "--simulate", "8"]
-    try:
-        loop = f'for _ in $(seq {jobs}); do "$@" submit true || exit; done'
-        seconds = bench.seconds(["sh", "-c", loop, "sh", *gpulock])
-        waiting = [row["pid"] for row in bench.status(8)["queue"]]
-        assert len(waiting) == jobs
-        time.sleep(1)
-        # A job is its waiter and the process that stays with it. Pages that these two share count once.
-        processes = waiting + [proc_field(pid, "status", "PPid") for pid in waiting]
-        mib = sum(proc_field(pid, "smaps_rollup", "Pss_Anon") for pid in processes) / jobs / 1024
-    finally:
-        bench.end_holder()
-        holder.wait()
-        bench.seconds([*gpulock, "wait", "--mine"])
-    bench.judge(f"{jobs:,} submits from a shell loop", seconds, jobs / 100, " s")
-    bench.judge("each waiting job's private memory", mib, 1, " MiB")
 
 
 def records(bench: Bench) -> None:
@@ -273,7 +254,19 @@ def real_gpu(bench: Bench) -> None:
 
 
 def main() -> int:
-    in_order = (launch, hand_off, crowded_hand_off, batch, waiters, submit, records, unlike, lab_day)
+    in_order = (
+        launch,
+        hand_off,
+        crowded_hand_off,
+        batch,
+        waiters,
+        records,
+        sweep,
+        chain,
+        other_queues,
+        unlike,
+        lab_day,
+    )
     in_order += (keeper, shares, lingering, history, real_gpu)
     works = {work.__name__: work for work in in_order}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)

@@ -128,7 +128,8 @@ impl<'a> Round<'a> {
                 24..32 => self.call(Call::Wait, 6),
                 32..38 => self.resume(),
                 38..52 => {
-                    self.cause_fault();
+                    let choice = self.rng.u8(..10);
+                    self.cause_fault(choice);
                     self.resume();
                 }
                 _ => {}
@@ -201,8 +202,8 @@ impl<'a> Round<'a> {
         }
     }
 
-    fn cause_fault(&mut self) {
-        let name = match self.rng.u8(..10) {
+    fn cause_fault(&mut self, choice: u8) {
+        let name = match choice {
             0..3 => {
                 self.note_hits(faults::kill_gpulock());
                 self.count("outlived gpulock", descendants().iter().filter(|(_, name)| name == "judge").count());

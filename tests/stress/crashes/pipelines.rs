@@ -98,13 +98,16 @@ impl Round<'_> {
         let status: serde_json::Value = serde_json::from_slice(&status.stdout).unwrap();
         let parked = status["queue"].as_array().unwrap().iter().filter(|waiter| waiter["pid"].is_null()).count();
         self.count("parked at a fault", parked);
-        if self.rng.u8(..4) == 0 {
+        // Each kind comes in turn, so that a short run has them all.
+        self.count("faults", 1);
+        let choice = self.counts["faults"] % 7 + 1;
+        if choice == 1 || choice == 7 {
             let backlogs = descendants().into_iter().filter(|(pid, _)| faults::is_backlog(*pid));
             let killed =
                 backlogs.filter(|(pid, _)| nix::sys::signal::kill(*pid, nix::sys::signal::SIGKILL).is_ok()).count();
             self.count("fault: kill backlog", killed);
         } else {
-            self.cause_fault();
+            self.cause_fault(choice as u8);
         }
         self.resume();
     }
