@@ -17,6 +17,8 @@ use crate::{text, units};
 pub const HOST_FILE: &str = "/etc/gpulock.toml";
 /// More settings files for the host. An unknown key here is skipped, and is no error. So new keys go here.
 pub const HOST_FOLDER: &str = "/etc/gpulock.d";
+/// The variables that say which files are read.
+pub const FILE_VARIABLES: [&str; 3] = ["GPULOCK_CONFIG", "HOME", "XDG_CONFIG_HOME"];
 /// All the keys but the rules.
 const KEYS: [&str; 6] = ["dir", "history_dir", "exclude", "busy_memory", "ignore_processes", "driver_timeout"];
 const LARGEST_FILE: u64 = 64 * 1024;

@@ -24,8 +24,9 @@ struct ResultLine {
     recorded: bool,
 }
 
-/// Writes the result of a job that has a record. Without it, the `wait` of 0.2 would take a success for a loss.
-pub(super) fn write_result_for_0_2(history: &History, id: Id, progress: &JobProgress) {
+/// Writes the result of a job that has a record. The `wait` of 0.2 needs it, and so does ours if the record is deleted
+/// just after the end. Every end must be written, or an earlier run's success would stand for it.
+pub fn write_result(history: &History, id: Id, progress: &JobProgress) {
     // 0.2 goes by a job's first line, and these jobs may yet be resumed.
     if !matches!(progress.state, JobState::Paused | JobState::Interrupted) {
         write(history, &ResultLine { submitted: id, status: progress.status_for_wait(), recorded: true });

@@ -24,7 +24,7 @@ const GRACE: Duration = Duration::from_secs(1);
 type Variable = (OsString, OsString);
 
 fn line_to_run<'a>(spec: &'a JobSpec, progress: &JobProgress) -> Option<&'a str> {
-    spec.on_end.as_deref().filter(|_| progress.state.has_ended())
+    spec.on_end.as_deref().filter(|_| progress.state.has_ended() && !progress.is_resumable(spec.preemptible))
 }
 
 /// Runs the job's line, if it has one, and waits for it. We have the job's variables, and its log as our stderr.

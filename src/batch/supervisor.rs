@@ -116,8 +116,7 @@ impl Supervisor<'_> {
         if self.go_on_until_it_stops(first) == Departure::Parked {
             return;
         }
-        self.accept();
-        older::write_result_for_0_2(&History::new(self.config), self.record.id, &self.record.progress);
+        older::write_result(&History::new(self.config), self.record.id, &self.record.progress);
         self.withdraw_from_lock_folder();
         let (folder, progress) = (self.record.folder.clone(), self.record.progress.clone());
         self.record.close();
@@ -138,7 +137,12 @@ impl Supervisor<'_> {
         let mut holdup = None;
         loop {
             let retries_left = self.record.progress.retries_left;
-            let pause = match report.verdict(self.job.spec.preemptible, retries_left) {
+            let verdict = report.verdict(self.job.spec.preemptible, retries_left);
+            // Our backlog may wake its next job. It does not during a shortage, which that would make worse.
+            if !matches!(verdict, TryVerdict::Delay(_)) {
+                self.accept();
+            }
+            let pause = match verdict {
                 TryVerdict::Stop { state, status, reason } => {
                     self.save_stop(state, status, reason, report.is_cancelled_by_owner());
                     return Departure::Stopped;
@@ -160,11 +164,7 @@ impl Supervisor<'_> {
                     self.save_stop(JobState::Paused, None, Some(why), false);
                     return Departure::Stopped;
                 }
-                TryVerdict::Trouble(why) => {
-                    // The backlog may go on. It does not during a shortage, which more supervisors would make worse.
-                    self.accept();
-                    self.hold_up(&mut holdup, why, true)
-                }
+                TryVerdict::Trouble(why) => self.hold_up(&mut holdup, why, true),
             };
             self.events.retain(|event| *event == JobEvent::CancelledByRoot);
             if holdup.is_none() && self.park_if_deep(pause) {

@@ -7,11 +7,12 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail, ensure};
 
 use super::shared::ending::{self, KEEPER_TIMEOUT, RecordFolders};
-use super::shared::job_names::KnownJobs;
+use super::shared::job_names::{JobName, KnownJobs};
 use super::shared::live_jobs::{self, LiveJob, LiveState};
-use crate::batch::on_end;
-use crate::cli::{CancelArgs, TypedJob};
+use crate::batch::{older, on_end};
+use crate::cli::CancelArgs;
 use crate::config::Config;
+use crate::history::History;
 use crate::job::JobTracker;
 use crate::keeper::{self, GRACE};
 use crate::ledger::{Cause, Holder, Id, JobEvent, JobKey, Ledger, Order, SupervisorLine};
@@ -50,11 +51,12 @@ fn choose(config: &Config, ledger: &Ledger, args: &CancelArgs) -> Result<Vec<Liv
     let (unfinished, recorded) =
         read_records().inspect_err(|error| text::say(&format!("{error:#}"))).unwrap_or_default();
     let mut all = live_jobs::list_for(ledger, &unfinished, &args.jobs)?;
-    all.extend(recorded_jobs_of_others(config, &all, &args.jobs));
     let known = KnownJobs { live: &all, usable: &[], unusable: &recorded };
+    let names: Vec<_> = args.jobs.iter().map(|typed| known.resolve(*typed)).collect();
+    all.extend(recorded_jobs_of_others(config, &all, names.iter().flatten()));
     let mut named = BTreeSet::new();
-    for typed in &args.jobs {
-        match known.resolve(*typed).and_then(|name| live_jobs::find(&all, name)) {
+    for name in names {
+        match name.and_then(|name| live_jobs::find(&all, name)) {
             Ok(found) => named.extend(found.iter().map(|job| job.key)),
             Err(error) if args.jobs.len() > 1 => bail!("{error}\nNothing was cancelled."),
             Err(error) => return Err(error),
@@ -67,23 +69,25 @@ fn choose(config: &Config, ledger: &Ledger, args: &CancelArgs) -> Result<Vec<Liv
     Ok(all)
 }
 
-/// For root: the jobs with these whole ids that only their owners' records show.
+/// For root: the jobs with these ids that only their owners' records show. A `known` job of that id may be forged.
 ///
 /// The records themselves are left out. Root must not write them, nor signal the processes that they name.
-fn recorded_jobs_of_others(config: &Config, known: &[LiveJob], names: &[TypedJob]) -> Vec<LiveJob> {
+fn recorded_jobs_of_others<'a>(
+    config: &Config,
+    known: &[LiveJob],
+    names: impl Iterator<Item = &'a JobName>,
+) -> Vec<LiveJob> {
     let others = LazyCell::new(|| Records::of_others(config));
-    let ids = names.iter().filter_map(|name| name.whole_id()).filter(|id| known.iter().all(|job| job.key.id != *id));
+    let ids = names.filter_map(|name| if let JobName::Id(id) = name { Some(*id) } else { None });
     let records = ids.flat_map(|id| others.iter().filter_map(move |records| records.get(id).ok().flatten()));
-    records
-        .filter(|record| !record.is_finished())
-        .map(|record| LiveJob::bare(record.key(), LiveState::Submitted))
-        .collect()
+    let is_new = |record: &Record| !record.is_finished() && known.iter().all(|job| job.key != record.key());
+    records.filter(is_new).map(|record| LiveJob::bare(record.key(), LiveState::Submitted)).collect()
 }
 
 /// With `spare_running`, a job that has started since it was chosen runs on, but is not tried again.
 fn cancel_jobs(config: &Config, ledger: &Ledger, jobs: &[LiveJob], spare_running: bool) -> Result<()> {
     let cause = Cause::Cancelled { by: Some(sys::uid()) };
-    cancel_in_records(jobs, cause, Record::is_resumable)?;
+    cancel_in_records(config, jobs, cause, Record::is_resumable)?;
     // A job publishes each step, and then looks whether it is cancelled. We mark it cancelled, and then look for its
     // next step. So at least one side sees the other.
     let mut folders = RecordFolders::new(config);
@@ -111,7 +115,7 @@ fn cancel_jobs(config: &Config, ledger: &Ledger, jobs: &[LiveJob], spare_running
         );
     }
     // These had lost their supervisor, which would have recorded that.
-    cancel_in_records(jobs, cause, |record| {
+    cancel_in_records(config, jobs, cause, |record| {
         record.is_inferred || matches!(record.progress.state, JobState::Paused | JobState::Interrupted)
     })
 }
@@ -150,18 +154,17 @@ fn end_without_gpus(ledger: &Ledger, job: &LiveJob, cause: Cause) -> Result<()> 
 }
 
 /// Writes `cancelled` in the records of those jobs that pass the test, so that `resume` leaves them alone.
-fn cancel_in_records(jobs: &[LiveJob], cause: Cause, is_due: fn(&Record) -> bool) -> Result<()> {
+fn cancel_in_records(config: &Config, jobs: &[LiveJob], cause: Cause, is_due: fn(&Record) -> bool) -> Result<()> {
     let if_due = |record: &Record| record.read_again().ok().filter(is_due);
     for record in jobs.iter().filter_map(|job| if_due(job.record.as_ref()?)) {
         let _lock = record.folder.lock()?;
         if let Some(record) = if_due(&record) {
             let mut ended = JobProgress { reported: true, ..record.progress.clone() };
             ended.stop(JobState::Cancelled, Some(cause.to_string()));
+            older::write_result(&History::new(config), record.spec.id, &ended);
             record.change(|progress| *progress = ended.clone())?;
-            // A supervisor that recorded an interruption has run the line already.
-            if (record.is_inferred || record.progress.state == JobState::Paused)
-                && record.check_is_same_container().is_ok()
-            {
+            // A supervisor that recorded an end for good has run the line already.
+            if (record.is_inferred || record.is_resumable()) && record.check_is_same_container().is_ok() {
                 let _ = on_end::start_for(&record, &ended);
             }
         }

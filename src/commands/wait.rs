@@ -46,11 +46,15 @@ impl Awaited {
         matches!(self, Awaited::Recorded(record) if record.progress.state.is_active())
     }
 
-    fn progress(&self) -> Option<&JobProgress> {
+    fn record(&self) -> Option<&Record> {
         match self {
-            Awaited::Recorded(record) | Awaited::Stalled(record, _) => Some(&record.progress),
+            Awaited::Recorded(record) | Awaited::Stalled(record, _) => Some(record),
             Awaited::Older(_) => None,
         }
+    }
+
+    fn progress(&self) -> Option<&JobProgress> {
+        self.record().map(|record| &record.progress)
     }
 }
 
@@ -97,6 +101,13 @@ impl Waiting<'_> {
         // Look again each time, because a job may submit more.
         loop {
             let (mut jobs, problems) = find::mine(&self.ledger, &Records::open(self.config)?)?;
+            // One that we left paused or stalled may have been resumed, and have succeeded since.
+            let listed: HashSet<_> = jobs.iter().map(Awaited::key).collect();
+            let left = stopped
+                .iter()
+                .filter_map(Awaited::record)
+                .filter(|it| !it.is_finished() && !listed.contains(&it.key()));
+            jobs.extend(left.filter_map(|record| Some(Awaited::Recorded(Box::new(record.read_again().ok()?)))));
             let seen: HashMap<_, _> = stopped.iter().map(|job| (job.key(), job.progress())).collect();
             let has_changed = |job: &Awaited| seen.get(&job.key()) != Some(&job.progress());
             // A job that is active and unchanged was stalled. It can go on only if another job has changed.

@@ -8,7 +8,7 @@ use nix::sys::signal::Signal;
 
 use crate::config::Config;
 use crate::gpu::{Detail, Driver, Uuid};
-use crate::job::{JobProcesses, JobTracker, ProcessTable, windows};
+use crate::job::{self, JobProcesses, JobTracker, ProcessTable, windows};
 use crate::ledger::{Cause, JobEvent, JobKey, Ledger, Order, Reservation, SigtermTurn, Stage};
 use crate::sys::process::{Process, ProcessId, refuses_our_signals};
 use crate::sys::procfs;
@@ -117,8 +117,8 @@ impl Ending {
             |process: &ProcessId| !self.only_kills && !self.nested.iter().any(|job| job.includes(&table, process.pid));
         let due: Vec<_> = targets.iter().filter(|process| killing || needs_our_sigterm(process)).collect();
         let signal = if killing { Signal::SIGKILL } else { Signal::SIGTERM };
+        warn_supervisors(&tracker.job, &table, &due, self.signalled.is_none());
         if self.signalled.is_none() {
-            warn_supervisors(&tracker.job, &table, &due);
             self.command_had_finished = command.is_none_or(Process::is_exiting);
         }
         // Open one at a time, because a job can have more processes than we may have descriptors.
@@ -169,11 +169,14 @@ impl Ending {
 
 /// Warns the supervisors of the jobs that this job has submitted, where no keeper will.
 ///
-/// Such a job is between two tries, or its try is among the `due` processes because it still waits or uses no GPU.
-fn warn_supervisors(job: &JobProcesses, table: &ProcessTable, due: &[&ProcessId]) {
+/// Such a job is parked or between two tries, or its try is among the `due` processes because it still waits or uses no
+/// GPU. After the first step, only a job that has been woken or submitted since can be new, and that has a try.
+fn warn_supervisors(job: &JobProcesses, table: &ProcessTable, due: &[&ProcessId], is_first_step: bool) {
     let due: BTreeSet<_> = due.iter().map(|process| process.pid).collect();
-    let all: Vec<_> = procfs::pids().into_iter().filter_map(|pid| table.get(pid)).collect();
-    let others = all.iter().filter(|process| !process.stat.ended && !due.contains(&process.id.pid));
+    let parents = || due.iter().filter_map(|pid| Some(table.get(*pid)?.stat.parent)).collect();
+    let pids = if is_first_step { procfs::pids() } else { parents() };
+    let all: Vec<_> = pids.into_iter().filter_map(|pid| table.get(pid)).collect();
+    let others = all.iter().filter(|it| !it.stat.ended && !due.contains(&it.id.pid) && !job::is_helper(it));
     let parents_of_others: BTreeSet<_> = others.map(|process| process.stat.parent).collect();
     let supervisors = all.iter().filter(|it| job.has_submitted(it) && !parents_of_others.contains(&it.id.pid));
     for supervisor in supervisors.filter_map(|process| process.id.open()) {

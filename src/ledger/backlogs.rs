@@ -2,10 +2,11 @@
 //!
 //! A list only describes. No plan that hands out GPUs reads it. Each backlog has one, and a lifeline of the same name.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fs::File;
 use std::io::{Read, Write};
 use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -74,6 +75,8 @@ pub struct BacklogList {
 
 struct ListFiles {
     tag: Id,
+    /// The paths of the lifeline and of the list. Anyone can rename or remove the second.
+    paths: [PathBuf; 2],
     lifeline: File,
     list: File,
 }
@@ -119,9 +122,12 @@ impl BacklogList {
         if self.failed.is_some_and(|failed| failed.elapsed() < RETRY) {
             return false;
         }
-        let has_name = |file: &File| file.metadata().is_ok_and(|metadata| metadata.nlink() > 0);
+        let is_at = |(path, file): (&PathBuf, &File)| matches!((path.symlink_metadata(), file.metadata()), (Ok(named), Ok(ours)) if named.ino() == ours.ino());
         match &self.files {
-            Some(files) => !has_name(&files.lifeline) || !has_name(&files.list) || self.lines_left > self.jobs.len(),
+            Some(files) if self.lines_left <= self.jobs.len() => {
+                !files.paths.iter().zip([&files.lifeline, &files.list]).all(is_at)
+            }
+            Some(_) => true,
             None => !self.jobs.is_empty(),
         }
     }
@@ -151,7 +157,7 @@ impl BacklogList {
             Ok(list)
         };
         let list = write().inspect_err(|_| ledger.remove_backlog(&name, sys::uid()))?;
-        Ok(ListFiles { tag, lifeline, list })
+        Ok(ListFiles { tag, paths: [ledger.queue.path_of(&name), ledger.labels.path_of(&name)], lifeline, list })
     }
 }
 
@@ -204,27 +210,33 @@ impl Ledger {
 
     /// The parked jobs, in no order. One can be there twice.
     pub fn parked_entries(&self) -> Result<Vec<QueueEntry>> {
-        let mut by_user: BTreeMap<u32, Vec<u8>> = BTreeMap::new();
-        let mut seen = Vec::new();
+        let mut entries = Vec::new();
+        let mut read = HashSet::new();
+        // For each user, how many more bytes and jobs to read.
+        let mut allowances: BTreeMap<u32, (u64, usize)> = BTreeMap::new();
         // Twice, because a list that is written anew has another name.
         for _ in 0..2 {
             for (name, owner) in self.backlogs_among(&self.queue.names()?)? {
-                if let Some(file) = self.labels.owned_by(owner).open_file(name).filter(|_| !seen.contains(name)) {
-                    seen.push(name.clone());
-                    let bytes = by_user.entry(owner).or_default();
-                    let _ = file.take(MOST_BYTES_PER_USER.saturating_sub(bytes.len() as u64)).read_to_end(bytes);
-                    bytes.push(b'\n');
+                let Some(file) = self.labels.owned_by(owner).open_file(name) else { continue };
+                if read.insert(name.clone()) {
+                    let (bytes, jobs) = allowances.entry(owner).or_insert((MOST_BYTES_PER_USER, MOST_JOBS_PER_USER));
+                    let mut list = Vec::new();
+                    let _ = file.take(*bytes).read_to_end(&mut list);
+                    let found = entries_in(&list, owner, *jobs);
+                    *bytes -= list.len() as u64;
+                    *jobs -= found.len();
+                    entries.extend(found);
                 }
             }
         }
-        Ok(by_user.into_iter().flat_map(|(owner, bytes)| entries_in(&bytes, owner)).collect())
+        Ok(entries)
     }
 }
 
-fn entries_in(lists: &[u8], owner: u32) -> Vec<QueueEntry> {
+fn entries_in(list: &[u8], owner: u32, most: usize) -> Vec<QueueEntry> {
     let mut jobs = HashMap::new();
     let mut samples = HashMap::new();
-    for line in lists.split(|byte| *byte == b'\n').filter_map(|line| serde_json::from_slice(line).ok()) {
+    for line in list.split(|byte| *byte == b'\n').filter_map(|line| serde_json::from_slice(line).ok()) {
         match line {
             Line::Job(job) => drop(jobs.insert(job.id, job)),
             Line::Left(id) => drop(jobs.remove(&id)),
@@ -239,7 +251,7 @@ fn entries_in(lists: &[u8], owner: u32) -> Vec<QueueEntry> {
         let sample = samples.get(&Some(job.class)).map(|sample| &**sample);
         Some(entry_of(job, sample, owner, clock.checked_sub(waited).ok()?))
     };
-    jobs.into_values().take(MOST_JOBS_PER_USER).filter_map(entry).collect()
+    jobs.into_values().take(most).filter_map(entry).collect()
 }
 
 fn is_of_usual_size(label: &TicketLabel) -> bool {

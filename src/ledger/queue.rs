@@ -82,10 +82,9 @@ impl Ledger {
         Ok(places)
     }
 
-    /// The places of our own user's tickets in every queue, live or not, in order.
-    pub fn own_places(&self) -> Result<impl Iterator<Item = Place>> {
-        let ours = self.queue.owned_by(sys::uid());
-        Ok(self.all_places()?.into_iter().filter(move |place| ours.stat_lifeline(&place.text()).is_some()))
+    /// Whether the ticket at this place, live or not, is our own user's.
+    pub fn is_own_ticket(&self, place: &Place) -> bool {
+        self.queue.owned_by(sys::uid()).stat_lifeline(&place.text()).is_some()
     }
 
     /// The places in one queue: that of the runs nested in `parent`, or with None the host's queue.

@@ -39,8 +39,8 @@ impl Ledger {
     /// Notes that our `--next` job at this place has been served. `queue` are the places of its queue.
     pub fn note_borrowed_turn(&self, place: &Place, queue: &[Place]) {
         let (me, name) = (sys::uid(), names::turns(sys::uid()));
-        let is_ours = |other: &&Place| self.queue.owned_by(me).stat_lifeline(&other.text()).is_some();
-        let Some(first) = queue.iter().filter(is_ours).map(|other| other.turn().1).min() else { return };
+        let ours = queue.iter().filter(|other| self.is_own_ticket(other));
+        let Some(first) = ours.map(|other| other.turn().1).min() else { return };
         if first >= place.turn().1 {
             return;
         }

@@ -240,8 +240,9 @@ impl RecordFolder {
     /// Removes a job's dead lifeline, unless `resume` would take the job. Nobody else may be starting the job.
     pub(super) fn unlist_if_finished(self: &Rc<Self>, id: Id) {
         if self.read_stored(id).is_ok_and(|record| record.is_none_or(|record| record.is_finished())) {
-            self.live.remove(&id.to_string());
+            // In this order, because a `rerun` can begin once the lifeline has gone.
             self.unpark(id);
+            self.live.remove(&id.to_string());
         }
     }
 }
@@ -257,11 +258,7 @@ impl Record {
 
     /// Whether the job is one for `resume`.
     pub fn is_resumable(&self) -> bool {
-        match self.progress.state {
-            JobState::Paused => true,
-            JobState::Interrupted => self.spec.preemptible || self.progress.retries_left > 0,
-            _ => false,
-        }
+        self.progress.is_resumable(self.spec.preemptible)
     }
 
     /// Whether the job has ended, and `resume` would not take it.

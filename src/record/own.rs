@@ -85,7 +85,8 @@ impl OwnRecord {
             None => self.folder.files.remove(&self.id.to_string()),
             Some(_) if self.is_draft => {}
             Some(before) => {
-                self.progress = before.clone();
+                // The new spec stays, and may name jobs to follow.
+                self.progress = JobProgress { follows: before.follows || self.progress.follows, ..before.clone() };
                 let _ = self.save();
             }
         }

@@ -110,6 +110,15 @@ impl JobProgress {
         }
     }
 
+    /// Whether the job is one for `resume`.
+    pub fn is_resumable(&self, is_preemptible: bool) -> bool {
+        match self.state {
+            JobState::Paused => true,
+            JobState::Interrupted => is_preemptible || self.retries_left > 0,
+            _ => false,
+        }
+    }
+
     /// The job leaves its present state for one in which nothing of it runs.
     pub fn stop(&mut self, state: JobState, reason: Option<String>) {
         self.state = state;

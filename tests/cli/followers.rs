@@ -13,6 +13,16 @@ fn comes_to(host: &Host, states: &str) {
     assert_eq!(host.job_states(), states);
 }
 
+/// Returns once a `gpulock wait` has come to this job.
+#[track_caller]
+fn comes_to_wait_for(wait: i32, id: &str) {
+    let is_lifeline = |fd: &String| {
+        let path = std::fs::read_link(format!("/proc/{wait}/fd/{fd}"));
+        path.is_ok_and(|path| path.ends_with(format!("live/{id}")))
+    };
+    eventually("it waits", || names_in(format!("/proc/{wait}/fd")).iter().any(is_lifeline));
+}
+
 #[test]
 fn a_follower_has_no_place_and_keeps_no_gpu_until_all_have_succeeded() {
     let host = Host::new(3);
@@ -254,4 +264,87 @@ fn a_timeout_counts_from_when_the_follower_joins_the_queue() {
     host.wait_for(&in_time).ok();
     host.wait_for(&late).fails(75);
     holder.finish();
+}
+
+#[test]
+fn an_earlier_success_does_not_stand_for_a_skipped_rerun_whose_record_is_cleared() {
+    let host = Host::new(2);
+    let id = host.submit("true").ok();
+    host.gpulock("wait").arg(&id).ok();
+    let bad = host.accept(host.submit(""));
+    host.gpulock("rerun --after").args([&bad.id, &id]).ok();
+    let mut wait = host.gpulock("wait").arg(&id).spawn();
+    comes_to_wait_for(wait.pid, &id);
+    stop(wait.pid);
+    bad.exit_with(3);
+    eventually("the records are cleared", || {
+        host.gpulock("jobs --clear").ok().is_empty() && host.job_states().is_empty()
+    });
+    signal(wait.pid, SIGCONT);
+    wait.exits(125);
+}
+
+#[test]
+fn wait_mine_does_not_report_a_stall_that_resume_has_ended() {
+    let host = Host::new(1);
+    let mut holder = host.run("").start();
+    let first = host.submit("true").ok();
+    let second = host.submit("--after").args([&first, "true"]).ok();
+    let long = host.accept(host.submit("-g 0"));
+    kill(host.queue()[0]);
+    comes_to(&host, "paused waiting running");
+    let mut wait = host.gpulock("wait --mine").spawn();
+    comes_to_wait_for(wait.pid, &long.id);
+    holder.finish();
+    eventually("it is resumed", || host.gpulock("resume").ok() == first);
+    host.gpulock("wait").arg(second).ok();
+    long.exit_with(0);
+    wait.exits(0);
+}
+
+#[test]
+fn followers_end_with_the_try_that_submitted_them_even_while_they_are_being_woken() {
+    let host = Host::new(1);
+    let gate = host.accept(host.submit("-g 0"));
+    let follow = format!("gpulock submit --log /dev/null --after {} sleep 600", gate.id);
+    let script = format!(
+        "test -e tried || {{ touch tried; {follow}; exit 3; }}; for i in $(seq 30); do {follow}; done; sleep 600"
+    );
+    let outer = host.submit("--retries 1 sh -c").arg(script).ok();
+    eventually("all are submitted", || host.job_states().split(' ').count() == 33);
+    let of_first_try = host.gpulock("jobs --json").json()["jobs"][2]["id"].as_str().unwrap().to_owned();
+    gate.exit_with(0);
+    eventually("some are woken", || host.queued_ids().len() > 1);
+    host.gpulock("cancel").args([&of_first_try, &outer]).ok();
+    comes_to(&host, &format!("ok{}", " cancelled".repeat(32)));
+}
+
+#[test]
+fn one_followers_lost_settings_or_program_hold_up_no_other() {
+    let host = Host::new(1);
+    let gate = host.accept(host.submit(""));
+    let own = host.write("own.toml", host.read("config.toml"));
+    let follow = |rest: &str| host.submit("--after").arg(&gate.id).words(rest);
+    let first = follow("true").env("GPULOCK_CONFIG", &own).ok();
+    chmod(host.write("gone", "#!/bin/sh"), 0o755);
+    (0..9).for_each(|_| drop(follow("-g 0 --retries 20 ./gone").ok()));
+    let last = follow("true").ok();
+    host.gpulock("cancel").arg(first).ok();
+    host.sh("rm own.toml gone").ok();
+    gate.exit_with(0);
+    host.gpulock("wait").arg(last).ok();
+}
+
+#[test]
+#[ignore = "needs root"]
+fn invariant_12_a_forged_list_does_not_keep_root_from_cancelling_a_follower() {
+    let host = Host::for_many_users(1);
+    let first = host.accept(host.submit("").user(ALICE));
+    let second = host.submit("--after").args([&first.id, "true"]).user(ALICE).ok();
+    let line = json!({"job": {"id": second, "at": 1, "of": 1, "run": "x"}});
+    let mut forger = host.call("env").user(BOB).start();
+    forger
+        .ask(&format!("cd locks/v1; mkfifo queue/backlog.x; exec 7<>queue/backlog.x; echo '{line}' >labels/backlog.x"));
+    host.gpulock("cancel").arg(&second[..8]).ok();
+    host.gpulock("wait").arg(&second).user(ALICE).fails(143);
 }

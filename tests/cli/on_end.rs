@@ -42,19 +42,19 @@ fn each_end_is_told_once_with_the_status_that_wait_gives() {
 }
 
 #[test]
-fn a_pause_is_no_end_but_a_cancel_of_the_paused_job_is_and_so_is_a_shutdown() {
-    let host = Host::new(1);
-    let running = host.accept(submit(&host, "--retries 1"));
+fn a_stop_that_resume_would_undo_is_no_end_until_the_job_is_cancelled() {
+    let host = Host::new(2);
+    let [last_try, resumable] = ["", "--retries 1"].map(|options| host.accept(submit(&host, options)));
     let queued = submit(&host, "true").ok();
-    running.starts_try(1);
-    let command = host.status()["reservations"][0]["pid"].as_i64().unwrap() as i32;
-    for pid in [host.processes_named("gpulock-submit"), vec![command]].concat() {
+    [&last_try, &resumable].iter().for_each(|job| job.starts_try(1));
+    let commands: Vec<i32> = serde_json::from_value(column(&host.status()["reservations"], "pid")).unwrap();
+    for pid in [host.processes_named("gpulock-submit"), commands].concat() {
         signal(pid, SIGTERM);
     }
-    let interrupted = format!("{}:interrupted:143", running.id);
+    let interrupted = format!("{}:interrupted:143", last_try.id);
     assert_told(&host, vec![interrupted.clone()]);
     host.gpulock("cancel --mine").ok();
-    assert_told(&host, vec![interrupted, format!("{queued}:cancelled:143")]);
+    assert_told(&host, vec![interrupted, format!("{}:cancelled:143", resumable.id), format!("{queued}:cancelled:143")]);
 }
 
 #[test]

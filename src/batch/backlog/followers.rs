@@ -12,6 +12,7 @@ use crate::sys::fd;
 const POLL: Duration = Duration::from_secs(1);
 /// With thousands of those, the pause is this many times as long as a look at all of them takes.
 const POLL_FACTOR: u32 = 100;
+const POSTPONEMENT: Duration = Duration::from_millis(200);
 
 pub struct Followers {
     /// For each follower, at most how many jobs it still waits for.
@@ -23,6 +24,9 @@ pub struct Followers {
     to_look_at: HashSet<Id>,
     /// The followers that may be ready, or may have to be skipped.
     to_decide: VecDeque<Id>,
+    /// Those that could not be decided, and when to try again.
+    postponed: Vec<Id>,
+    next_try: Instant,
     next_poll: Instant,
 }
 
@@ -34,6 +38,8 @@ impl Followers {
             watched: Vec::new(),
             to_look_at: HashSet::new(),
             to_decide: VecDeque::new(),
+            postponed: Vec::new(),
+            next_try: Instant::now(),
             next_poll: Instant::now() + POLL,
         }
     }
@@ -77,7 +83,7 @@ impl Followers {
             let standing = Dependencies::new(records).standing(id);
             if standing.is_final() {
                 self.note_end(id, standing.is_success());
-            } else if let Some(supervisor) = supervisor.filter(|_| self.watched.len() < fd::limit() / 4) {
+            } else if let Some(supervisor) = supervisor.filter(|_| self.watched.len() < fd::limit() / 8) {
                 self.watched.push((id, supervisor));
             }
         }
@@ -91,24 +97,29 @@ impl Followers {
             let Some(open) = self.open.get_mut(&follower) else { continue };
             *open = open.saturating_sub(1);
             if *open == 0 || (needs_success && !is_success) {
-                self.decide_again(follower);
+                self.open.remove(&follower);
+                self.to_decide.push_back(follower);
             }
         }
     }
 
-    pub fn decide_again(&mut self, follower: Id) {
-        self.open.remove(&follower);
-        self.to_decide.push_back(follower);
+    pub fn postpone(&mut self, follower: Id) {
+        self.postponed.push(follower);
+        self.next_try = Instant::now() + POSTPONEMENT;
     }
 
     pub fn next_to_decide(&mut self) -> Option<Id> {
+        if self.to_decide.is_empty() && Instant::now() >= self.next_try {
+            self.to_decide.extend(self.postponed.drain(..));
+        }
         self.to_decide.pop_front()
     }
 
     /// When there is next something to do, unless a supervisor goes before that.
     pub fn next_step(&self) -> Option<Instant> {
         let is_busy = !self.to_decide.is_empty() || !self.to_look_at.is_empty();
-        if is_busy { Some(Instant::now()) } else { (!self.open.is_empty()).then_some(self.next_poll) }
+        let next_try = (!self.postponed.is_empty()).then_some(self.next_try);
+        fd::earliest([is_busy.then(Instant::now), next_try, (!self.open.is_empty()).then_some(self.next_poll)])
     }
 
     pub fn fds(&self) -> impl Iterator<Item = BorrowedFd<'_>> {

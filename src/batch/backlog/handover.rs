@@ -1,7 +1,7 @@
 //! Hands a job to the backlog of our surroundings, and starts one if there is none.
 //!
 //! The backlog greets, we name the job, and it answers. It wakes no job before it has answered. So if it dies without
-//! an answer, the job is still ours.
+//! an answer, the job has not started, and can be offered again.
 
 use std::fs;
 use std::io::ErrorKind;
@@ -17,8 +17,8 @@ use serde::{Deserialize, Serialize};
 use super::UNPARKED;
 use super::process::Backlog;
 use crate::config::Config;
-use crate::ledger::{Id, Ledger, fingerprint};
-use crate::record::{JobSpec, OwnRecord, RecordFolder};
+use crate::ledger::{Id, Ledger, Place, fingerprint};
+use crate::record::{JobSpec, OwnRecord, RecordFolder, Records};
 use crate::sys::channel::Channel;
 use crate::sys::signals::InheritedSignals;
 use crate::sys::{self, fork, surroundings};
@@ -44,7 +44,11 @@ pub(super) type Answer = Result<bool, String>;
 /// Whether a further job of ours could be parked: many wait before it, or some are parked already.
 pub fn is_queue_deep(config: &Config) -> bool {
     let Ok(ledger) = Ledger::open(config.lock_folder()) else { return false };
-    our_backlogs(&ledger) > 0 || ledger.own_places().is_ok_and(|mut places| places.nth(UNPARKED - 1).is_some())
+    let has_many = |places: Vec<Place>| {
+        places.len() >= UNPARKED
+            && places.iter().filter(|place| ledger.is_own_ticket(place)).nth(UNPARKED - 1).is_some()
+    };
+    our_backlogs(&ledger) > 0 || ledger.all_places().is_ok_and(has_many)
 }
 
 fn our_backlogs(ledger: &Ledger) -> usize {
@@ -61,7 +65,10 @@ pub struct Handover<'a> {
 impl<'a> Handover<'a> {
     /// For jobs of the same pool as this one, that were submitted within the same jobs. So is this process.
     pub fn new(config: &'a Config, spec: &JobSpec, signals: InheritedSignals) -> Handover<'a> {
-        let surroundings = fingerprint(&(surroundings::describe(), &signals, &spec.pool, &spec.within));
+        // A job's next try has the same id, but its end would spare a backlog that is older than that try.
+        let try_of = |id: &Id| Some((*id, Records::open(config).ok()?.get(*id).ok()??.progress.tries));
+        let within: Vec<_> = spec.within.iter().map(|id| try_of(id).unwrap_or((*id, 0))).collect();
+        let surroundings = fingerprint(&(surroundings::describe(), &signals, &spec.pool, within));
         Handover { config, signals, surroundings }
     }
 

@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use fnv::FnvHashMap;
 
+use crate::config;
 use crate::gpu::mask;
 use crate::ledger::{Id, fingerprint};
 use crate::record::{Bytes, JobSpec, Parking};
@@ -20,16 +21,8 @@ pub const UNPARKED: usize = 100;
 /// The options that do not change when a job is served, and the time limit, which is compared.
 const NOT_IN_CLASS: [&str; 9] =
     ["after", "after-any", "conflict-exit-code", "linger", "note", "on-end", "retries", "time-limit", "timeout"];
-/// The variables that choose the GPUs, the driver or the settings.
-const IN_CLASS: [&str; 7] = [
-    mask::NAME,
-    "CUDA_DEVICE_ORDER",
-    "GPULOCK_CONFIG",
-    "GPULOCK_SIMULATE",
-    "HOME",
-    "LD_LIBRARY_PATH",
-    "XDG_CONFIG_HOME",
-];
+/// The variables that choose the GPUs or the driver. Those that choose the settings count too.
+const IN_CLASS: [&str; 4] = [mask::NAME, "CUDA_DEVICE_ORDER", "GPULOCK_SIMULATE", "LD_LIBRARY_PATH"];
 
 /// How a job of this process could be parked in the queue. None for a request that never stands at its back.
 pub fn parking_of(spec: &JobSpec, request: &Request) -> Option<Parking> {
@@ -40,7 +33,8 @@ pub fn parking_of(spec: &JobSpec, request: &Request) -> Option<Parking> {
         !option.to_text().trim_start_matches('-').split('=').next().is_some_and(|name| NOT_IN_CLASS.contains(&name))
     };
     let options: Vec<_> = spec.options.iter().filter(is_in_class).collect();
-    let variables = IN_CLASS.map(|name| std::env::var_os(name).map(Bytes));
+    let names = IN_CLASS.into_iter().chain(config::FILE_VARIABLES);
+    let variables: Vec<_> = names.map(|name| std::env::var_os(name).map(Bytes)).collect();
     Some(Parking {
         class: fingerprint(&(options, request.time_limit.is_some(), variables, &spec.within)),
         priority: request.ticket_priority(),

@@ -5,10 +5,12 @@
 //! supervisor inherits the backlog's cgroup, limits and the like. So each set of surroundings has its own backlog.
 //!
 //! - `handover` is how a job gets there, and `process` is the backlog's loop.
-//! - `followers` watches the jobs that others follow.
+//! - `followers` watches the jobs that others follow, and `decisions` acts on their ends and on cancels.
 //! - `line` says which job needs a ticket, given those that `tickets` has read.
-//! - `waking` starts a supervisor.
+//! - `due` has that job woken, and `waking` starts its supervisor.
 
+mod decisions;
+mod due;
 mod followers;
 mod handover;
 mod line;

@@ -1,13 +1,14 @@
 //! The tickets of our own user, as a backlog last read them.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Instant;
 
 use anyhow::Result;
 
 use super::UNPARKED;
 use super::line::{Ahead, Likeness, Line};
-use crate::ledger::{BacklogList, Id, Ledger, Ticket, TicketLabel};
+use crate::ledger::{BacklogList, HEARTBEAT, Id, Ledger, Place, Ticket, TicketLabel};
 use crate::record::Parking;
 use crate::sys::fd;
 use crate::units::WHOLE;
@@ -16,8 +17,10 @@ use crate::units::WHOLE;
 pub struct OwnTickets {
     /// In order.
     pub awake: Vec<Ahead>,
-    /// Those whose leaving could make a parked job due.
+    /// Those whose leaving could make a parked job due. They stay open from one reading to the next.
     watched: Vec<Ticket>,
+    /// When all were last opened anew. Only that finds a waiter that has been stopped.
+    opened: Option<Instant>,
     /// What each job's label has said. It is read only once.
     known: HashMap<Id, Option<Likeness>>,
     /// The same for the jobs that we have woken, in case the lock folder has no room for their labels.
@@ -27,36 +30,48 @@ pub struct OwnTickets {
 impl OwnTickets {
     /// Also tells `list` what the classes in `line` want.
     pub fn read(&mut self, ledger: &Ledger, line: &Line, list: &mut BacklogList) -> Result<()> {
-        self.awake.clear();
-        self.watched.clear();
+        let mut open = self.take_live_tickets();
         let mut known = HashMap::new();
-        let mut counts: HashMap<u64, usize> = HashMap::new();
-        let spare_fds = fd::limit() / 2;
-        for place in ledger.own_places()? {
-            let Some(ticket) = ledger.ticket(&place)?.filter(|ticket| ticket.is_awake) else { continue };
+        let mut described = HashSet::new();
+        let spare_fds = fd::limit().saturating_sub(32) / 2;
+        self.awake.clear();
+        for place in ledger.all_places()? {
+            let ticket = match open.remove(&place) {
+                None if ledger.is_own_ticket(&place) => ledger.ticket(&place)?,
+                ticket => ticket,
+            };
+            let Some(ticket) = ticket.filter(|ticket| ticket.is_awake) else { continue };
             let label = || ledger.ticket_label(ticket.key());
             let from_label = self.known.get(&place.id).copied().or_else(|| Some(likeness(&label()?)));
             known.extend(from_label.map(|likeness| (place.id, likeness)));
             let likeness = from_label.unwrap_or_else(|| self.woken.get(&place.id).copied());
 
-            let mut matters = self.awake.len() < UNPARKED;
-            if let Some(likeness) = likeness.filter(|likeness| line.has_class(likeness.class)) {
-                let count = counts.entry(likeness.class).or_default();
-                *count += 1;
-                matters = true;
-                if let Some(label) = (*count == 1).then(label).flatten() {
-                    list.describe_class(&place, &label);
-                }
+            let parked_class = likeness.map(|likeness| likeness.class).filter(|class| line.has_class(*class));
+            if parked_class.is_some_and(|class| described.insert(class))
+                && let Some(label) = label()
+            {
+                list.describe_class(&place, &label);
             }
-            self.awake.push(Ahead { rank: (place.priority, place.turn().1, place.id), likeness });
-            if matters && self.watched.len() < spare_fds {
+            if (self.awake.len() < UNPARKED || parked_class.is_some()) && self.watched.len() < spare_fds {
                 self.watched.push(ticket);
             }
+            self.awake.push(Ahead { rank: (place.priority, place.turn().1, place.id), likeness });
         }
         self.known = known;
         let awake = &self.awake;
         self.woken.retain(|id, _| !self.known.contains_key(id) && awake.iter().any(|ticket| ticket.rank.2 == *id));
         Ok(())
+    }
+
+    /// The watched tickets that need not be opened again.
+    fn take_live_tickets(&mut self) -> BTreeMap<Place, Ticket> {
+        if self.opened.is_none_or(|opened| opened.elapsed() >= HEARTBEAT / 2) {
+            self.opened = Some(Instant::now());
+            self.watched.clear();
+        }
+        let gone = fd::wait_for_which(&self.fds().collect::<Vec<_>>(), Some(Instant::now()));
+        let live = self.watched.drain(..).enumerate().filter(|(at, _)| !gone.contains(at));
+        live.map(|(_, ticket)| (ticket.place.clone(), ticket)).collect()
     }
 
     /// Notes that this job, which we have woken, has its place.
@@ -65,7 +80,7 @@ impl OwnTickets {
         self.woken.insert(id, Likeness { class, time_limit, enough: UNPARKED });
     }
 
-    /// Descriptors that wake poll when one of those waiters goes.
+    /// Descriptors that wake poll when one of the watched waiters goes.
     pub fn fds(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
         self.watched.iter().map(AsFd::as_fd)
     }

@@ -1,7 +1,7 @@
 //! Starts the supervisor of a parked job. That is a new `gpulock submit` with the job's own variables, as for `rerun`.
 //!
-//! Its standard output is the job's lifeline, so that the job never looks lost. Its standard input is a socket. It
-//! brings an order, and is closed once the job has its place.
+//! Its standard output is the job's lifeline, so that the job never looks lost. Its standard input is a socket,
+//! which brings an order, and which it closes once the job has its place.
 
 use std::ffi::OsString;
 use std::os::fd::AsFd;
@@ -32,6 +32,8 @@ pub struct Waking {
 
 impl Waking {
     pub fn receive() -> Result<Waking> {
+        // Without this name, we would count as a part of the job that has submitted ours.
+        nix::sys::prctl::set_name(crate::batch::NAME)?;
         let to_backlog = Channel::from(UnixStream::from(std::io::stdin().as_fd().try_clone_to_owned()?));
         let order = to_backlog.receive().context("only gpulock itself can use --wake")?;
         Ok(Waking { order, to_backlog })

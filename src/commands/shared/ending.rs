@@ -34,7 +34,7 @@ impl<'a> RecordFolders<'a> {
         RecordFolders { config, opened: HashMap::new() }
     }
 
-    /// None if they cannot be opened. Without its records, a job can still be ended through the lock folder.
+    /// Empty if they cannot be opened. Without its records, a job can still be ended through the lock folder.
     pub fn of(&mut self, owner: u32) -> &[Rc<RecordFolder>] {
         let open = || Records::of_user(self.config, owner).map(|records| records.folders).unwrap_or_default();
         self.opened.entry(owner).or_insert_with(open)
