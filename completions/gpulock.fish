@@ -104,7 +104,7 @@ complete -c gpulock -n "__fish_gpulock_using_subcommand wait" -s h -l help -d 'P
 complete -c gpulock -n "__fish_gpulock_using_subcommand rerun" -l log -d 'Append the output to this file from now on; %j is the id, and %% is %' -r -F
 complete -c gpulock -n "__fish_gpulock_using_subcommand rerun" -l after -d 'Start once these jobs of yours have succeeded; if one does not, this one is skipped' -r -f
 complete -c gpulock -n "__fish_gpulock_using_subcommand rerun" -l after-any -d 'Start once these jobs of yours have ended, in any way' -r -f
-complete -c gpulock -n "__fish_gpulock_using_subcommand rerun" -l on-end -d 'A line for sh, run when the job has ended [env: GPULOCK_ON_END]' -r -f
+complete -c gpulock -n "__fish_gpulock_using_subcommand rerun" -l on-end -d 'A line for sh, run when the job has ended' -r -f
 complete -c gpulock -n "__fish_gpulock_using_subcommand rerun" -l retries -d 'Queue a command that fails again, up to this many times' -r -f
 complete -c gpulock -n "__fish_gpulock_using_subcommand rerun" -s g -l gpus -d 'How many GPUs: a number, or all [default: 1]' -r -f
 complete -c gpulock -n "__fish_gpulock_using_subcommand rerun" -s d -l devices -d 'These GPUs (0,2 or 0-3 or UUIDs); with --gpus, that many of them' -r -f
@@ -221,7 +221,7 @@ complete -c gpulock -n "__fish_gpulock_using_subcommand submit; and not __fish_g
 complete -c gpulock -n "__fish_gpulock_using_subcommand submit; and not __fish_gpulock_command >/dev/null" -l retries -d 'Queue a command that fails again, up to this many times' -r -f
 complete -c gpulock -n "__fish_gpulock_using_subcommand submit; and not __fish_gpulock_command >/dev/null" -l after -d 'Start once these jobs of yours have succeeded; if one does not, this one is skipped' -r -f
 complete -c gpulock -n "__fish_gpulock_using_subcommand submit; and not __fish_gpulock_command >/dev/null" -l after-any -d 'Start once these jobs of yours have ended, in any way' -r -f
-complete -c gpulock -n "__fish_gpulock_using_subcommand submit; and not __fish_gpulock_command >/dev/null" -l on-end -d 'A line for sh, run when the job has ended [env: GPULOCK_ON_END]' -r -f
+complete -c gpulock -n "__fish_gpulock_using_subcommand submit; and not __fish_gpulock_command >/dev/null" -l on-end -d 'A line for sh, run when the job has ended' -r -f
 complete -c gpulock -n "__fish_gpulock_using_subcommand submit; and not __fish_gpulock_command >/dev/null" -l linger -d 'Free the GPUs once what COMMAND left running has been off them this long' -r -f
 complete -c gpulock -n "__fish_gpulock_using_subcommand submit; and not __fish_gpulock_command >/dev/null" -s g -l gpus -d 'How many GPUs: a number, or all [default: 1]' -r -f
 complete -c gpulock -n "__fish_gpulock_using_subcommand submit; and not __fish_gpulock_command >/dev/null" -s d -l devices -d 'These GPUs (0,2 or 0-3 or UUIDs); with --gpus, that many of them' -r -f

@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::os::fd::AsFd;
+use std::time::Duration;
 
 use anyhow::{Result, bail};
 
@@ -51,7 +52,9 @@ pub fn start(config: &Config, job: BatchJob, mut record: OwnRecord) -> Result<()
 /// Returns whether a backlog has taken the job.
 fn park_if_it_can_wait(config: &Config, job: &BatchJob, record: &mut OwnRecord) -> Result<bool> {
     let follows = record.progress.follows;
-    if !follows && (job.spec.parking.is_none() || !backlog::is_queue_deep(config)) {
+    // A job that will not wait must be refused at once, and by its own try.
+    let can_wait = job.spec.parking.is_some_and(|it| !it.is_next && it.timeout != Some(Duration::ZERO));
+    if !follows && (!can_wait || !backlog::is_queue_deep(config)) {
         return Ok(false);
     }
     (job.check)()?;

@@ -45,7 +45,7 @@ pub struct SubmitArgs {
 pub struct PipelineArgs {
     /// Start once these jobs of yours have succeeded; if one does not, this one is skipped
     ///
-    /// Put commas or blanks between the ids, or repeat the option. none stands for no job. Until then, the job has no
+    /// Put commas between the ids, or repeat the option. none stands for no job. Until then, the job has no
     /// place in the queue.
     #[arg(long, value_name = "IDS", value_parser = IdList::parse)]
     pub after: Vec<IdList>,
@@ -54,10 +54,10 @@ pub struct PipelineArgs {
     #[arg(long, value_name = "IDS", value_parser = IdList::parse)]
     pub after_any: Vec<IdList>,
 
-    /// A line for sh, run when the job has ended [env: GPULOCK_ON_END]
+    /// A line for sh, run when the job has ended
     ///
-    /// It gets GPULOCK_JOB, GPULOCK_STATE, GPULOCK_EXIT_STATUS and GPULOCK_LOG. It has no GPU, writes to the job's log,
-    /// and is ended after a minute.
+    /// It gets GPULOCK_JOB, GPULOCK_STATE, GPULOCK_EXIT_STATUS and GPULOCK_LOG. It holds no GPU, writes to the job's
+    /// log, and is ended after a minute. Without this option, submit takes the line from GPULOCK_ON_END.
     #[arg(long, value_name = "COMMAND")]
     pub on_end: Option<String>,
 }

@@ -155,6 +155,7 @@ fn end_without_gpus(ledger: &Ledger, job: &LiveJob, cause: Cause) -> Result<()> 
 
 /// Writes `cancelled` in the records of those jobs that pass the test, so that `resume` leaves them alone.
 fn cancel_in_records(config: &Config, jobs: &[LiveJob], cause: Cause, is_due: fn(&Record) -> bool) -> Result<()> {
+    let mut lines = on_end::LineQueue::default();
     let if_due = |record: &Record| record.read_again().ok().filter(is_due);
     for record in jobs.iter().filter_map(|job| if_due(job.record.as_ref()?)) {
         let _lock = record.folder.lock()?;
@@ -165,9 +166,12 @@ fn cancel_in_records(config: &Config, jobs: &[LiveJob], cause: Cause, is_due: fn
             record.change(|progress| *progress = ended.clone())?;
             // A supervisor that recorded an end for good has run the line already.
             if (record.is_inferred || record.is_resumable()) && record.check_is_same_container().is_ok() {
-                let _ = on_end::start_for(&record, &ended);
+                lines.add(&record, &ended);
             }
         }
+    }
+    if let Err(error) = lines.finish_in_background() {
+        text::say(&format!("the jobs' --on-end lines do not run: {error:#}"));
     }
     Ok(())
 }

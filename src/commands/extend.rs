@@ -12,12 +12,16 @@ use crate::config::Config;
 use crate::ledger::{BRIEF_WAIT, JobKey, Ledger, Reservation, TimeLimit, compat};
 use crate::plan::Observation;
 use crate::plan::planner;
+use crate::record::{Record, Records};
 use crate::reserve::environment;
 use crate::{sys, text, units};
 
 pub fn extend(config: &Config, args: &ExtendArgs) -> Result<()> {
     let ledger = Ledger::open(config.lock_folder())?;
-    let all = live_jobs::list_for(&ledger, &[], args.job.or(args.more.as_job).as_slice())?;
+    // Only its record shows a job that follows others.
+    let named = args.job.and_then(|typed| Records::open(config).ok()?.get(typed.whole_id()?).ok()?);
+    let follower = named.filter(Record::is_following);
+    let all = live_jobs::list_for(&ledger, follower.as_slice(), args.job.or(args.more.as_job).as_slice())?;
     let name = match args.job {
         Some(typed) => {
             KnownJobs { live: &all, usable: &[], unusable: &job_names::recorded_if_short(config, typed.prefix) }

@@ -68,8 +68,16 @@ fn clear(config: &Config, records: &Records, named: &[IdPrefix]) -> Result<()> {
     let count = records.clear(&Ledger::open(config.lock_folder())?, &ids)?;
     if let Some(id) = records.ids()?.into_iter().find(|id| ids.contains(id)) {
         records.get(id)?;
+        let follows_it = |job: &Record| job.progress.follows && job.spec.dependencies().any(|other| other == id);
+        if let Some(follower) = records.unfinished()?.records.into_iter().find(follows_it).map(|job| job.spec.id) {
+            bail!(
+                "job {id} is kept, as job {follower} still follows it
+Wait for that, or first: gpulock cancel {follower}"
+            );
+        }
         bail!(
-            "job {id} is kept, as it waits, runs, can be resumed, or is followed by a job that waits\nFirst: gpulock cancel {id}, or that job"
+            "job {id} is kept, as it waits, runs or can be resumed
+First: gpulock cancel {id}"
         );
     }
     if !config.flags.quiet {

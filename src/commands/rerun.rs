@@ -31,7 +31,9 @@ pub fn rerun(config: &Config, args: &RerunArgs) -> Result<u8> {
     } else {
         let jobs = job_names::find_records(&records, &args.ids)?;
         for job in jobs.iter().filter(|job| !is_moved(job)) {
-            let checked = again::check_is_over(job).and_then(|()| job.check_can_run_here());
+            let checked = check_does_not_wait(job)
+                .and_then(|()| again::check_is_over(job))
+                .and_then(|()| job.check_can_run_here());
             checked.map_err(|error| if jobs.len() > 1 { anyhow!("{error}\nNothing was queued.") } else { error })?;
         }
         (jobs, 0)
@@ -55,6 +57,10 @@ pub fn rerun(config: &Config, args: &RerunArgs) -> Result<u8> {
         move_to_front(job)?;
         text::print(&format!("{}\n", job.spec.id))?;
     }
+    for job in jobs.iter().filter(|job| options == [NEXT] && job.progress.state == JobState::Ok && !config.flags.quiet)
+    {
+        text::say(&format!("job {} had already succeeded, and runs again", job.spec.id));
+    }
     let mut statuses = Vec::new();
     for job in record::in_order_of_dependency(jobs) {
         if named.contains(&job.spec.id) {
@@ -70,6 +76,16 @@ pub fn rerun(config: &Config, args: &RerunArgs) -> Result<u8> {
     }
     let status = conclude(config, &statuses, "rerun ...");
     Ok(if status == exit::OK && left_out > 0 { exit::FAILED } else { status })
+}
+
+fn check_does_not_wait(job: &Record) -> Result<()> {
+    let id = job.spec.id;
+    ensure!(
+        job.progress.state != JobState::Waiting,
+        "job {id} still waits or runs\n\
+         To change it, first: gpulock cancel {id}. To only move it forward: gpulock rerun --next {id}"
+    );
+    Ok(())
 }
 
 /// The jobs among `all` that were skipped and follow one of these, at any remove. They stay in their order.

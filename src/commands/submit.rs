@@ -46,7 +46,10 @@ fn submit_new(flags: Flags, args: &SubmitArgs) -> Result<()> {
     let records = Records::open(&config)?;
     records.check_room_for(1)?;
     text::check_can_print()?;
-    let spec = new_spec(&config, &ledger, args, After::find(&records, &args.pipeline)?)?;
+    let after = After::find(&records, &args.pipeline)?;
+    after::check_ids_are_one_word(args)?;
+    after.leave_followed_jobs()?;
+    let spec = new_spec(&config, &ledger, args, after)?;
     let id = spec.id;
     let progress =
         JobProgress { follows: after::must_follow(&config, &records, &spec), ..JobProgress::waiting(0, args.retries) };

@@ -187,7 +187,13 @@ fn failure_of(record: &Record) -> Option<Failure> {
         (JobState::TimeLimit, _) => "was ended at its time limit".to_owned(),
         (JobState::Paused, _) => format!("is paused{why}"),
         (JobState::Skipped, Some(reason)) => {
-            return Some(Failure { status, message: format!("job {} was skipped: {reason}", record.spec.id) });
+            return Some(Failure {
+                status,
+                message: format!(
+                    "job {} was skipped: {reason}\n`gpulock jobs --failed` shows what to rerun.",
+                    record.spec.id
+                ),
+            });
         }
         (JobState::Cancelled, Some(reason)) if reason.starts_with("cancelled") => format!("was {reason}"),
         (state, _) => format!("was {state}{why}"),

@@ -137,7 +137,7 @@ impl JobSpec {
         let entered = match route.gap.map(|gap| gap.error) {
             None => std::env::set_current_dir(folder),
             Some(error) if error.kind() == ErrorKind::NotFound => {
-                bail!("its folder {shown} has been deleted\nPut it back first.")
+                bail!("its folder {shown} has been deleted or moved\nPut it back first.")
             }
             Some(error) => Err(error),
         };

@@ -46,7 +46,7 @@ pub struct JobSpec {
     pub after_any: Vec<Id>,
     /// A line for `sh`, to run when the job has ended.
     pub on_end: Option<String>,
-    /// None if the job must have a process for as long as it is in the queue.
+    /// None if the job needs no GPU, or if only its own process can find its folder and its log.
     pub parking: Option<Parking>,
 }
 
@@ -57,6 +57,7 @@ pub struct Parking {
     pub class: u64,
     /// As in a ticket's name.
     pub priority: i32,
+    pub is_next: bool,
     pub time_limit: Option<Duration>,
     pub timeout: Option<Duration>,
 }

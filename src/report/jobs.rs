@@ -103,6 +103,8 @@ fn name_dependencies(jobs: &[&Record], rows: &mut [Row]) {
         let reason = job.progress.reason.as_ref().filter(|_| is_held);
         if std::mem::replace(&mut last, reason) != reason {
             row.warnings.extend(reason.map(|reason| Cell::new(reason).ink(Ink::Dim)));
+        } else if reason.is_some() {
+            row.asides.insert(0, Cell::new("(likewise)").ink(Ink::Dim));
         }
     }
 }

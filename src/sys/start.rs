@@ -18,6 +18,9 @@ use nix::sys::stat::Mode;
 use super::procfs::{self, FileId};
 use super::signals;
 
+/// This very program, even if its file has been replaced since it started.
+pub const THIS_PROGRAM: &str = "/proc/self/exe";
+
 pub(super) static SIGPIPE_WAS_IGNORED: AtomicBool = AtomicBool::new(false);
 /// The file that our stderr referred to at the start.
 pub(super) static ORIGINAL_STDERR: OnceLock<FileId> = OnceLock::new();

@@ -31,6 +31,7 @@ fn a_follower_has_no_place_and_keeps_no_gpu_until_all_have_succeeded() {
     assert_eq!((host.run("").gets(), host.queued_ids()), ("2".into(), vec![]));
     assert_eq!(host.job(&last.id)["after"], json!([a.id, b.id]));
     assert_mentions(&host.gpulock("jobs").ok(), &["waits for 2 jobs", &a.id]);
+    assert_mentions(&host.gpulock("extend").args([&last.id, "1h"]).fails(125), &["once it has started"]);
 
     a.exit_with(0);
     host.wait_for(&a).ok();
@@ -145,6 +146,7 @@ fn what_cannot_be_followed_or_could_never_run_is_refused_and_leaves_nothing() {
     let follow = |rest: &str| host.submit("--after").arg(&first.id).words(rest);
     assert_mentions(&follow("-g 3 true").fails(125), &["cannot ever reserve"]);
     assert_mentions(&follow("--log /dev/stderr true").fails(125), &["plain file"]);
+    assert_mentions(&follow(&format!("{} true", first.id)).fails(125), &["commas"]);
     follow("no-such-program").fails(127);
     assert_eq!(host.job_states(), "running");
     assert_eq!(names_in(host.record_folder().join("live")), [&*first.id]);
@@ -201,6 +203,7 @@ fn a_chain_is_resumed_after_a_power_cut_though_an_earlier_step_was_to_be_cleared
     done.exit_with(0);
     host.wait_for(&done).ok();
     host.gpulock("jobs --clear").ok();
+    assert_mentions(&host.gpulock("jobs --clear").arg(&done.id).fails(125), &[&last.id, "still follows"]);
     host.power_cut();
     assert_eq!(host.job_states(), "ok interrupted paused");
     host.gpulock("resume").ok();
@@ -244,12 +247,18 @@ fn a_skipped_job_is_not_rerun_on_the_strength_of_a_deleted_record() {
 }
 
 #[test]
-fn a_job_can_submit_its_own_follower_and_its_wait_leaves_that_out() {
-    let host = Host::new(1);
-    let line = r#"gpulock submit --after "$GPULOCK_ID" touch followed && gpulock wait --mine && ! test -e followed"#;
-    host.submit("sh -c").arg(line).ok();
-    host.gpulock("wait --mine").ok();
-    assert_eq!(host.job_states(), "ok ok");
+fn a_jobs_own_follower_outlives_its_forced_end_and_its_wait_leaves_that_out() {
+    for gpus in ["-g 1", "-g 0"] {
+        let host = Host::new(1);
+        let line = format!(
+            r#"gpulock submit {gpus} --after-any "$GPULOCK_ID" true && gpulock wait --mine && echo ready; sleep 600"#
+        );
+        let id = host.submit(gpus).args(["--log", "log", "sh", "-c", &line]).ok();
+        eventually("it has submitted", || host.read("log").contains("ready"));
+        assert_eq!(host.job_states(), "running waiting");
+        host.gpulock("cancel").arg(id).ok();
+        comes_to(&host, "cancelled ok");
+    }
 }
 
 #[test]

@@ -30,6 +30,19 @@ fn the_last_to_ask_goes_first_but_not_before_a_higher_priority() {
 }
 
 #[test]
+fn it_holds_among_followers_that_are_let_go_together() {
+    let host = Host::new(1);
+    let gate = host.accept(host.submit(""));
+    let follow = |name: &str, options: &str| add(&host, name, &format!("--after {} {options}", gate.id)).ok();
+    let ids = ["a", "b", "c"].map(|name| follow(name, ""));
+    follow("low", "--next --priority -1");
+    follow("next", "--next");
+    host.gpulock("rerun --next").arg(&ids[2]).ok();
+    gate.exit_with(0);
+    assert_eq!(order(&host, 5), "next c a b low");
+}
+
+#[test]
 fn rerun_moves_only_a_waiting_job_and_changes_nothing_else_of_it() {
     let host = Host::new(1);
     let (running, waiting) = (host.accept(host.submit("")), host.accept(host.submit("")));

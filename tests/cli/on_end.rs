@@ -99,6 +99,25 @@ fn a_rerun_keeps_the_line_or_replaces_it_and_a_job_that_it_submits_does_not_get_
 }
 
 #[test]
+fn the_lines_of_many_jobs_that_end_together_all_run_but_only_a_few_at_a_time() {
+    for is_paused in [false, true] {
+        let host = Host::new(1);
+        let gate = lifeline(host.path("gate"));
+        let first = host.accept(host.submit(""));
+        host.sweep(40, &format!("--after {} --on-end 'echo $I >>told; read line <gate' true", first.id));
+        if is_paused {
+            host.power_cut();
+        }
+        host.gpulock("cancel --mine").ok();
+        host.gpulock("jobs --clear").ok();
+        eventually("the first lines run", || host.words_in("told").len() >= 16);
+        assert_eq!(host.processes_named("sh").len(), 16);
+        std::io::Write::write_all(&mut &gate, &[b'\n'; 40]).unwrap();
+        assert_told(&host, (1..=40).map(|number| number.to_string()).collect());
+    }
+}
+
+#[test]
 #[ignore = "takes a minute"]
 fn it_is_ended_after_a_minute_with_all_that_it_started() {
     let host = Host::new(1);

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use jiff::Timestamp;
 
 use super::process::Backlog;
-use crate::batch::{older, on_end};
+use crate::batch::older;
 use crate::history::History;
 use crate::ledger::{Cause, Id};
 use crate::record::{Dependencies, JobState, Readiness, Record};
@@ -22,8 +22,8 @@ impl Backlog<'_> {
                 id,
                 Cause::Cancelled { by: Some(if marks.is_cancelled_by_root { 0 } else { sys::uid() }) },
             );
-        } else if marks.moved_at.is_some() {
-            self.line.hurry(id);
+        } else if let Some(moved_at) = marks.moved_at {
+            self.line.move_to_front(id, moved_at);
             self.next_review = Instant::now();
         }
     }
@@ -51,7 +51,7 @@ impl Backlog<'_> {
             self.list.remove(id);
             if own.save().is_ok() {
                 older::write_result(&History::new(self.config), id, &own.progress);
-                let _ = on_end::start_for(&record, &own.progress);
+                self.on_end.add(&record, &own.progress);
             }
             self.lifeline.unpark(id);
             own.close();

@@ -41,7 +41,11 @@ impl Backlog<'_> {
     }
 
     pub fn wake_a_job_if_due(&mut self) {
-        if self.line.is_empty() || self.next_waking().is_none_or(|at| Instant::now() < at) {
+        // Followers that are let go together must all be in the line first, as the last may be the one to go first.
+        if self.line.is_empty()
+            || self.followers.has_undecided()
+            || self.next_waking().is_none_or(|at| Instant::now() < at)
+        {
             return;
         }
         let pause = match self.review() {

@@ -115,6 +115,10 @@ impl Followers {
         self.to_decide.pop_front()
     }
 
+    pub fn has_undecided(&self) -> bool {
+        !self.to_decide.is_empty()
+    }
+
     /// When there is next something to do, unless a supervisor goes before that.
     pub fn next_step(&self) -> Option<Instant> {
         let is_busy = !self.to_decide.is_empty() || !self.to_look_at.is_empty();

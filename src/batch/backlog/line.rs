@@ -11,7 +11,7 @@ use fnv::FnvHashMap;
 
 use crate::config;
 use crate::gpu::mask;
-use crate::ledger::{Id, fingerprint};
+use crate::ledger::{Id, Place, fingerprint};
 use crate::record::{Bytes, JobSpec, Parking};
 use crate::reserve::Request;
 
@@ -24,9 +24,9 @@ const NOT_IN_CLASS: [&str; 9] =
 /// The variables that choose the GPUs or the driver. Those that choose the settings count too.
 const IN_CLASS: [&str; 4] = [mask::NAME, "CUDA_DEVICE_ORDER", "GPULOCK_SIMULATE", "LD_LIBRARY_PATH"];
 
-/// How a job of this process could be parked in the queue. None for a request that never stands at its back.
+/// How a job of this process could be parked in the queue. None if it needs no GPU.
 pub fn parking_of(spec: &JobSpec, request: &Request) -> Option<Parking> {
-    if request.wants_no_gpu() || request.is_next || request.timeout == Some(Duration::ZERO) {
+    if request.wants_no_gpu() {
         return None;
     }
     let is_in_class = |option: &&Bytes| {
@@ -38,13 +38,32 @@ pub fn parking_of(spec: &JobSpec, request: &Request) -> Option<Parking> {
     Some(Parking {
         class: fingerprint(&(options, request.time_limit.is_some(), variables, &spec.within)),
         priority: request.ticket_priority(),
+        is_next: request.is_next,
         time_limit: request.time_limit,
         timeout: request.timeout,
     })
 }
 
 /// A place in the queue. The lowest is first.
-pub type Rank = (Reverse<i32>, Duration, Id);
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Rank {
+    priority: Reverse<i32>,
+    next_since: Reverse<Option<Duration>>,
+    arrival: Duration,
+    pub id: Id,
+}
+
+impl Rank {
+    pub fn of(id: Id, arrival: Duration, parking: Option<Parking>) -> Rank {
+        let priority = Reverse(parking.map_or(0, |parking| parking.priority));
+        Rank { priority, next_since: Reverse(parking.is_some_and(|it| it.is_next).then_some(arrival)), arrival, id }
+    }
+
+    /// A ticket that asks for `--next` may be further ahead than this says. That only wakes a job early.
+    pub fn of_ticket(place: &Place) -> Rank {
+        Rank { priority: place.priority, next_since: Reverse(None), arrival: place.turn().1, id: place.id }
+    }
+}
 
 /// One of our user's waiters that has a ticket, and is awake.
 pub struct Ahead {
@@ -75,10 +94,6 @@ pub enum Due {
     Later(Option<Duration>),
 }
 
-pub fn rank(id: Id, arrival: Duration, parking: Option<Parking>) -> Rank {
-    (Reverse(parking.map_or(0, |parking| parking.priority)), arrival, id)
-}
-
 /// Whether a job at this place needs a ticket. `tickets` are in order.
 pub fn needs_ticket(rank: Rank, parking: &Parking, tickets: &[Ahead]) -> bool {
     let ahead = &tickets[..tickets.partition_point(|ticket| ticket.rank < rank)];
@@ -86,13 +101,13 @@ pub fn needs_ticket(rank: Rank, parking: &Parking, tickets: &[Ahead]) -> bool {
         other.class == parking.class && parking.time_limit.is_none_or(|limit| other.time_limit <= Some(limit))
     };
     let mut alike = ahead.iter().filter_map(|ticket| ticket.likeness).filter(goes_first).enumerate();
-    ahead.len() < UNPARKED || !alike.any(|(at, other)| at + 1 >= other.enough)
+    rank.next_since.0.is_some() || ahead.len() < UNPARKED || !alike.any(|(at, other)| at + 1 >= other.enough)
 }
 
 impl Line {
     pub fn add(&mut self, id: Id, arrival: Duration, parking: Option<Parking>) {
         self.remove(id);
-        let rank = rank(id, arrival, parking);
+        let rank = Rank::of(id, arrival, parking);
         self.ranks.insert(id, rank);
         self.jobs.insert(rank, parking);
         if let Some(parking) = parking {
@@ -100,24 +115,24 @@ impl Line {
         }
     }
 
-    /// Returns the job's arrival, if it was here.
-    pub fn remove(&mut self, id: Id) -> Option<Duration> {
-        let rank = self.ranks.remove(&id)?;
-        if let Some(parking) = self.jobs.remove(&rank).flatten() {
+    pub fn remove(&mut self, id: Id) {
+        if let Some(parking) = self.ranks.remove(&id).and_then(|rank| self.jobs.remove(&rank)).flatten() {
             self.classes.entry(parking.class).and_modify(|count| *count -= 1);
             self.classes.retain(|_, count| *count > 0);
         }
-        Some(rank.1)
     }
 
     pub fn arrival_of(&self, id: Id) -> Option<Duration> {
-        Some(self.ranks.get(&id)?.1)
+        Some(self.ranks.get(&id)?.arrival)
     }
 
-    /// Has the job woken at once, if it is here.
-    pub fn hurry(&mut self, id: Id) {
-        if let Some(arrival) = self.remove(id) {
-            self.add(id, arrival, None);
+    /// Notes that `rerun --next` has moved the job, if it is here.
+    pub fn move_to_front(&mut self, id: Id, moved_at: Duration) {
+        if let Some(rank) = self.ranks.get_mut(&id)
+            && let Some(parking) = self.jobs.remove(rank)
+        {
+            rank.next_since = Reverse(Some(moved_at).max(rank.next_since.0));
+            self.jobs.insert(*rank, parking);
         }
     }
 
@@ -133,7 +148,7 @@ impl Line {
         // For each class, the shortest limit of a job that can wait. Later jobs with no shorter limit can wait too.
         let mut shortest: FnvHashMap<u64, Option<Duration>> = FnvHashMap::default();
         let mut next = Duration::MAX;
-        for (rank @ (_, arrival, id), parking) in &self.jobs {
+        for (rank @ Rank { arrival, id, .. }, parking) in &self.jobs {
             if *arrival > now {
                 next = next.min(*arrival);
                 continue;
@@ -171,17 +186,18 @@ mod tests {
         ) {
             let seconds = Duration::from_secs;
             let id = |at: usize| Id::from_bits((at as u64) << 16);
-            let parking = |(class, limit): (u64, u64)| Parking { class, priority: 0, time_limit: Some(seconds(limit)), timeout: None };
+            let parking = |(class, limit): (u64, u64)| Parking { class, priority: 0, is_next: false, time_limit: Some(seconds(limit)), timeout: None };
             let mut line = Line::default();
             for (at, job) in jobs.iter().enumerate() {
                 line.add(id(at), seconds(at as u64), Some(parking(*job)));
             }
             let mut tickets: Vec<Ahead> = Vec::new();
             while let Due::Now(due) = line.first_due(&tickets, seconds(1000)) {
-                let arrival = line.remove(due).unwrap();
+                let arrival = line.arrival_of(due).unwrap();
+                line.remove(due);
                 let Parking { class, time_limit, .. } = parking(jobs[arrival.as_secs() as usize]);
                 let likeness = Some(Likeness { class, time_limit, enough: ENOUGH });
-                tickets.push(Ahead { rank: (Reverse(0), arrival, due), likeness });
+                tickets.push(Ahead { rank: Rank::of(due, arrival, None), likeness });
             }
             prop_assert!(tickets.is_sorted_by_key(|ticket| ticket.rank));
             for (at, (class, limit)) in jobs.iter().enumerate() {

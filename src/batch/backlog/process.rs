@@ -18,8 +18,9 @@ use nix::sys::signal::Signal;
 use super::due::Woken;
 use super::followers::Followers;
 use super::handover::{Answer, Offer};
-use super::line::{self, Due, Line};
+use super::line::{self, Due, Line, Rank};
 use super::tickets::OwnTickets;
+use crate::batch::on_end::LineQueue;
 use crate::config::Config;
 use crate::keeper::OUTER_JOB_ENDS;
 use crate::ledger::{BacklogList, Cause, Id, JobKey, Ledger, ParkedJob, SHORT_STEP};
@@ -52,6 +53,7 @@ pub(super) struct Backlog<'a> {
     pub tickets: OwnTickets,
     pub list: BacklogList,
     pub woken: Vec<Woken>,
+    pub on_end: LineQueue,
     /// The jobs that have been cancelled, and whose records do not say so yet.
     pub cancelled: HashMap<Id, Cause>,
     /// When to see whether a job in `line` is due.
@@ -85,6 +87,7 @@ impl<'a> Backlog<'a> {
             tickets: OwnTickets::default(),
             list: BacklogList::default(),
             woken: Vec::new(),
+            on_end: LineQueue::default(),
             cancelled: HashMap::new(),
             next_review: Instant::now(),
             parent: None,
@@ -101,7 +104,8 @@ impl<'a> Backlog<'a> {
             self.decide_followers();
             self.wake_a_job_if_due();
             self.publish_list();
-            if self.parked.is_empty() && self.woken.is_empty() {
+            self.on_end.start_some();
+            if self.parked.is_empty() && self.woken.is_empty() && self.on_end.is_empty() {
                 break;
             }
             self.sleep();
@@ -134,14 +138,16 @@ impl<'a> Backlog<'a> {
             self.parent = None;
             self.tickets.stop_watching();
         }
+        let (lines, next_line) = self.on_end.next_step();
         let until = earliest([
+            next_line,
             self.next_waking().filter(|_| !self.line.is_empty()),
             self.followers.next_step(),
             (!self.cancelled.is_empty()).then(Instant::now),
         ]);
         let own = [self.lifeline.as_fd(), self.listener.as_fd(), self.signals.as_fd()];
         let woken = self.woken.iter().map(|woken| woken.channel.as_fd());
-        let mut fds: Vec<_> = own.into_iter().chain(woken).chain(self.followers.fds()).collect();
+        let mut fds: Vec<_> = own.into_iter().chain(woken).chain(lines).chain(self.followers.fds()).collect();
         let first_ticket = fds.len();
         // While a job is being woken, no other could be.
         fds.extend(self.tickets.fds().filter(|_| self.woken.is_empty() && !self.line.is_empty()));
@@ -243,7 +249,7 @@ impl<'a> Backlog<'a> {
 
     /// Whether a job that has just joined the line may be due, by the tickets as we last read them.
     fn needs_ticket(&mut self, record: &Record, arrival: Duration) -> bool {
-        let rank = line::rank(record.spec.id, arrival, record.spec.parking);
+        let rank = Rank::of(record.spec.id, arrival, record.spec.parking);
         let is_due = record.spec.parking.is_none_or(|parking| line::needs_ticket(rank, &parking, &self.tickets.awake));
         if is_due {
             self.next_review = Instant::now();

@@ -7,7 +7,7 @@ use std::time::Instant;
 use anyhow::Result;
 
 use super::UNPARKED;
-use super::line::{Ahead, Likeness, Line};
+use super::line::{Ahead, Likeness, Line, Rank};
 use crate::ledger::{BacklogList, HEARTBEAT, Id, Ledger, Place, Ticket, TicketLabel};
 use crate::record::Parking;
 use crate::sys::fd;
@@ -55,11 +55,11 @@ impl OwnTickets {
             if (self.awake.len() < UNPARKED || parked_class.is_some()) && self.watched.len() < spare_fds {
                 self.watched.push(ticket);
             }
-            self.awake.push(Ahead { rank: (place.priority, place.turn().1, place.id), likeness });
+            self.awake.push(Ahead { rank: Rank::of_ticket(&place), likeness });
         }
         self.known = known;
         let awake = &self.awake;
-        self.woken.retain(|id, _| !self.known.contains_key(id) && awake.iter().any(|ticket| ticket.rank.2 == *id));
+        self.woken.retain(|id, _| !self.known.contains_key(id) && awake.iter().any(|ticket| ticket.rank.id == *id));
         Ok(())
     }
 

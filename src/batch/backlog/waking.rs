@@ -52,8 +52,7 @@ pub(super) fn wake(record: &Record, lifeline: &SupervisorInbox, order: &WakingOr
     let (ours, theirs) = Channel::pair()?;
     fork::detach(crate::batch::NAME, fork::KeptFds::of([theirs.as_fd(), lifeline.as_fd()]), || {
         if unistd::dup2_stdin(&theirs).and_then(|()| unistd::dup2_stdout(lifeline)).is_ok() {
-            // This is the same program even if its file has been replaced since.
-            start::exec_with("/proc/self/exe".as_ref(), &command, variables);
+            start::exec_with(start::THIS_PROGRAM.as_ref(), &command, variables);
         }
     })?;
     ours.send(order);

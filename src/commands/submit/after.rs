@@ -2,14 +2,16 @@
 
 use std::ffi::OsString;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Context, Result, anyhow, bail};
 
-use crate::cli::{IdList, PipelineArgs};
+use crate::cli::{IdList, PipelineArgs, SubmitArgs};
 use crate::commands::shared::job_names;
 use crate::config::Config;
 use crate::ledger::Id;
 use crate::record::{Dependencies, JobSpec, Readiness, Records};
-use crate::text;
+use crate::reserve::environment;
+use crate::sys::start;
+use crate::{job, text};
 
 /// Linux allows one argument 128 KiB.
 const IDS_PER_OPTION: usize = 1000;
@@ -44,6 +46,24 @@ impl After {
         self.success.iter().chain(&self.any_end).flatten().copied().collect()
     }
 
+    /// A job cannot be part of one that it follows, or it would end with that. So if this process is in such a job, it
+    /// starts anew without that job's id. A process's first variables are what make it part of a job.
+    pub fn leave_followed_jobs(&self) -> Result<()> {
+        let (within, followed) = (environment::inherited_ids(), self.ids());
+        let Some(outermost) = within.iter().rposition(|id| followed.contains(id)) else { return Ok(()) };
+        let mut variables: Vec<_> =
+            std::env::vars_os().filter(|(name, _)| name != job::ID && name != job::PARENTS).collect();
+        if let [id, parents @ ..] = &within[outermost + 1..] {
+            variables.push((job::ID.into(), id.to_string().into()));
+            variables.extend(
+                (!parents.is_empty()).then(|| (job::PARENTS.into(), text::join(parents.iter().rev(), ",").into())),
+            );
+        }
+        let command: Vec<_> = std::env::args_os().collect();
+        Err(start::exec_with(start::THIS_PROGRAM.as_ref(), &command, variables.into_iter()))
+            .context("cannot start gpulock")
+    }
+
     /// The same as options, for a record.
     pub fn options(&self) -> Vec<OsString> {
         let mut options = Vec::new();
@@ -54,6 +74,18 @@ impl After {
         }
         options
     }
+}
+
+/// Fails if the command is an id, as after `--after $a $b`.
+pub(super) fn check_ids_are_one_word(args: &SubmitArgs) -> Result<()> {
+    let has_ids = !args.pipeline.after.is_empty() || !args.pipeline.after_any.is_empty();
+    if let Some(id) = args.run.command.first().and_then(|program| Id::from_name(program.to_str()?)).filter(|_| has_ids)
+    {
+        bail!(
+            "{id} is an id, and stands where the command should\nPut commas between the ids to follow, or quotes around them."
+        );
+    }
+    Ok(())
 }
 
 /// Whether the job cannot join the queue yet. It warns if the job never will.
