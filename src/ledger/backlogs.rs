@@ -99,15 +99,30 @@ impl BacklogList {
     }
 
     /// Notes what the jobs of this waiter's class want, unless that is known.
-    pub fn describe_class(&mut self, place: &Place, label: &TicketLabel) {
+    pub fn describe_class(&mut self, place: &Place, label: &TicketLabel, has_own_limits: bool) {
         let Some(class) = label.class else { return };
-        if self.samples.get(&class).is_none_or(|known| known.label.want.gpus != label.want.gpus) {
-            let mut label = TicketLabel { state: WaitState::default(), ..label.clone() };
-            label.want.busy.clear();
+        let mut label = TicketLabel { state: WaitState::default(), ..label.clone() };
+        label.want.busy.clear();
+        let known = self.samples.get(&class).map(|known| &known.label);
+        if let Some(terms) = &mut label.terms {
+            terms.next_since = None;
+            // A job's own limit is in its own line. Only a limit that the host has given matters here.
+            if has_own_limits {
+                terms.time_limit = None;
+            }
+        }
+        if known.is_none_or(|known| known.shape() != label.shape()) {
             let sample = Sample { priority: place.priority.0, parent: place.parent, label };
             self.append(&Line::Class(Box::new(sample.clone())));
             self.samples.insert(class, sample);
         }
+    }
+
+    /// The place and the label that a job of ours will have. None until its class has been described.
+    pub fn ticket_of(&self, id: Id) -> Option<(Place, TicketLabel)> {
+        let job = self.jobs.get(&id)?;
+        let entry = entry_of(job.clone(), Some(self.samples.get(&job.class)?), sys::uid(), Timestamp::now());
+        Some((entry.place, entry.label?))
     }
 
     /// If a line finds no room, the list is given up. `publish` then tries again.
@@ -265,7 +280,6 @@ fn entry_of(job: ParkedJob, sample: Option<&Sample>, owner: u32, queued: Timesta
     let mut terms = like.and_then(|label| label.terms.clone());
     if let Some(terms) = &mut terms {
         terms.time_limit = time_limit.or(terms.time_limit);
-        terms.next_since = None;
     }
     let label = TicketLabel {
         job: JobLabel {

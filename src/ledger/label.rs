@@ -11,7 +11,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::obstacle::Obstacle;
-use super::{Id, JobKey};
+use super::{Id, JobKey, Place};
 use crate::gpu::Uuid;
 use crate::rules::QueueOrder;
 use crate::sys::process::ProcessId;
@@ -227,6 +227,12 @@ pub struct TicketLabel {
 impl TicketLabel {
     pub fn priority_if_preemptible(&self) -> Option<i32> {
         self.terms.as_ref()?.priority_if_preemptible
+    }
+
+    /// The shape in the name of our own ticket with this label.
+    pub fn shape(&self) -> u64 {
+        let want = Want { busy: Vec::new(), ..self.want.clone() };
+        Place::shape_of(&(sys::uid(), want, &self.terms))
     }
 
     pub fn next_since(&self) -> Option<Duration> {

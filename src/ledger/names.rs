@@ -22,6 +22,8 @@ pub const DRAFT_LIFELINE: &str = "new.";
 pub const JOB: &str = ".job";
 /// Follows the name of a ticket that has no label, for lack of room.
 pub const BARE: &str = ".bare";
+/// Follows the name of a ticket that stands for parked jobs.
+pub const PLACEHOLDER: &str = ".parked";
 /// The start of the names of a backlog's files.
 pub const BACKLOG: &str = "backlog.";
 
@@ -244,6 +246,11 @@ impl Place {
     /// Whether the waiter cannot write its label. Others then cannot plan for it, so it has to plan for itself.
     pub fn is_bare(&self) -> bool {
         self.rest.starts_with(BARE)
+    }
+
+    /// Whether the ticket is a backlog's, and stands for its jobs of one class.
+    pub fn is_placeholder(&self) -> bool {
+        self.rest.starts_with(PLACEHOLDER)
     }
 
     pub(super) fn text(&self) -> String {

@@ -61,7 +61,7 @@ fn fresh_until(place: &Place, lifeline: &Metadata) -> Option<Instant> {
 impl Place {
     /// Whether this waiter puts a lost label back once it is rung.
     pub fn restores_its_label(&self) -> bool {
-        !self.is_bare() && !compat::is_0_1(self)
+        !self.is_bare() && !self.is_placeholder() && !compat::is_0_1(self)
     }
 }
 
@@ -140,9 +140,13 @@ impl Ledger {
         Ok(Some(QueueEntry { place: ticket.place, owner: ticket.owner, is_awake: ticket.is_awake, label }))
     }
 
-    /// The live waiters at these places, in the same order.
+    /// The live waiters at these places, in the same order. Placeholders are left out.
     pub fn queue_entries(&self, places: &[Place]) -> Result<Vec<QueueEntry>> {
-        places.iter().filter_map(|place| self.queue_entry(place).transpose()).collect()
+        places
+            .iter()
+            .filter(|place| !place.is_placeholder())
+            .filter_map(|place| self.queue_entry(place).transpose())
+            .collect()
     }
 
     /// Makes the waiter at this place look at the folder again. Does nothing if it has gone.
@@ -155,7 +159,7 @@ impl Ledger {
 
     /// The first ticket at these places whose waiter is awake and can plan.
     pub fn first_awake_ticket<'a>(&self, places: impl Iterator<Item = &'a Place>) -> Result<Option<Ticket>> {
-        for place in places.filter(|place| !compat::is_0_1(place)) {
+        for place in places.filter(|place| !compat::is_0_1(place) && !place.is_placeholder()) {
             if let Some(ticket) = self.ticket(place)?.filter(|ticket| ticket.is_awake) {
                 return Ok(Some(ticket));
             }

@@ -14,6 +14,11 @@ use crate::ledger::{
 use crate::sys;
 use crate::units::WHOLE;
 
+/// The most waiters that one placeholder counts as.
+const MAX_FOR_PLACEHOLDER: usize = 32;
+/// The most times that one reading lists the queue again.
+const MAX_LISTINGS: usize = 4;
+
 /// One queue as it was at one moment.
 pub struct Observation {
     /// The host's uptime.
@@ -56,7 +61,15 @@ impl Observation {
         me: Option<&QueueEntry>,
     ) -> Result<Observation> {
         let mut reservations = ledger.reservations()?;
-        let queue = QueueReading::read(ledger, parent, places, me, &reservations)?;
+        let mut queue = QueueReading::read(ledger, parent, places, me, &reservations)?;
+        // A placeholder that has gone may have a successor, which is newer than our list of places.
+        for _ in 0..MAX_LISTINGS {
+            if queue.has_lost_placeholder {
+                let places = ledger.places(parent.map(Holder::key))?;
+                let again = QueueReading::read(ledger, parent, &places, me, &reservations)?;
+                queue = QueueReading { has_any_gone: true, ..again };
+            }
+        }
         // A waiter that has gone may be a holder by now.
         if queue.has_any_gone {
             reservations = ledger.reservations()?;
@@ -194,6 +207,7 @@ struct QueueReading {
     unread: Vec<(u32, Turn)>,
     /// Some waiter has left since the places were listed.
     has_any_gone: bool,
+    has_lost_placeholder: bool,
     others_read_our_label: bool,
 }
 
@@ -225,13 +239,19 @@ impl QueueReading {
                     continue;
                 }
             };
+            queue.has_lost_placeholder |= place.is_placeholder() && entry.as_ref().is_none_or(|it| it.label.is_none());
             let Some(entry) = entry else {
                 queue.has_any_gone = true;
                 continue;
             };
             if entry.is_awake && is_needed {
                 if let Some(label) = &entry.label {
-                    *quotas.entry(group).or_insert_with(|| how_many_could_start(label, parent, reservations) + 1) -= 1;
+                    let quota =
+                        quotas.entry(group).or_insert_with(|| how_many_could_start(label, parent, reservations) + 1);
+                    // A placeholder stands for many waiters.
+                    let count = if place.is_placeholder() { (*quota).min(MAX_FOR_PLACEHOLDER) } else { 1 };
+                    *quota -= count;
+                    queue.entries.extend(std::iter::repeat_n(&entry, count - 1).cloned());
                 } else if entry.place.is_bare() {
                     // Of the waiters that have no room for a label, only the first of each group is ever rung.
                     quotas.insert(group, 0);

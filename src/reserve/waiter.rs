@@ -84,10 +84,10 @@ impl<'a> Waiter<'a> {
             knows_next: true,
         };
         self.place.parent = scope.parent_id();
-        self.place.shape = Place::shape_of(&(sys::uid(), &want, &terms));
         self.label.want = want;
         self.label.terms = Some(terms);
         self.label.share = pool.share();
+        self.place.shape = self.label.shape();
         if let Some((ticket, _)) = &mut self.queued {
             ticket.renew(&scope.ledger, &self.place, &self.label)?;
         }

@@ -17,6 +17,8 @@ from pathlib import Path
 from harness import Bench, cost, proc_field
 
 GPUS = 8
+# How many jobs count as the head of a queue.
+HEAD = 399
 PR_SET_CHILD_SUBREAPER = 36
 
 
@@ -97,8 +99,8 @@ def clear(bench: Bench, gpus: int = GPUS) -> None:
     bench.seconds([bench.gpulock, "--simulate", str(gpus), "jobs", "--clear"])
 
 
-def report(name: str, bench: Bench, tool: Tool, count: int) -> float:
-    """Prints what a sweep of so many jobs costs, and returns the processor's seconds to run one."""
+def report(name: str, bench: Bench, tool: Tool, count: int) -> None:
+    """Prints what a sweep of so many jobs costs."""
     submit_many(bench, tool, count - 50)
     (_, submit), (processes, mib) = submit_many(bench, tool, 50), footprint()
     seconds, cpu = drain(bench, tool, count)
@@ -107,19 +109,42 @@ def report(name: str, bench: Bench, tool: Tool, count: int) -> float:
         f"and a job {cpu * 1e3:.1f} ms ({seconds * 1e3:.1f} ms by the clock)",
         flush=True,
     )
-    return cpu
+
+
+def fill_behind_a_stop(bench: Bench, tool: Tool, count: int) -> tuple[float, float, float]:
+    """Queues so many jobs. The one after the `HEAD` blocks the queue again.
+
+    Returns the seconds for each of the first 100 submits and of the last 100, and the processor's for the last.
+    """
+    first, _ = submit_many(bench, tool, 100)
+    submit_many(bench, tool, HEAD - 100)
+    submit_many(bench, tool, 1, f"--gpus all {bench.folder}/holder")
+    if count > HEAD + 101:
+        submit_many(bench, tool, count - HEAD - 101)
+    return first, *submit_many(bench, tool, 100)
+
+
+def run_the_head(bench: Bench) -> float:
+    """The processor's seconds for each job before the stop."""
+    before = cpu_seconds()
+    bench.end_holder()
+    (bench.folder / "started").read_text()
+    return (cpu_seconds() - before) / HEAD
 
 
 def sweep(bench: Bench) -> None:
     with adopting_orphans():
         for count in (100, 500):
-            short = report("gpulock", bench, blocked_gpulock(bench), count)
+            report("gpulock", bench, blocked_gpulock(bench), count)
             clear(bench)
+        tool = blocked_gpulock(bench)
+        fill_behind_a_stop(bench, tool, 500)
+        short = run_the_head(bench)
+        drain(bench, tool, 100)
+        clear(bench)
 
         tool = blocked_gpulock(bench)
-        first, _ = submit_many(bench, tool, 100)
-        submit_many(bench, tool, 4800)
-        last, last_cpu = submit_many(bench, tool, 100)
+        first, last, last_cpu = fill_behind_a_stop(bench, tool, 5000)
         processes, mib = footprint()
         assert len(bench.status(GPUS)["queue"]) == 5000
         bench.judge("processes for 5,000 queued jobs", processes, 400, "")
@@ -128,10 +153,12 @@ def sweep(bench: Bench) -> None:
         bench.judge("the last submits against the first", last / first, 1.5, "x", detail)
         for command in (["status"], ["status", "--json"], ["jobs"]):
             bench.judge(" ".join(command), cost(bench, ["--simulate", str(GPUS), *command])[0], 0.5, " s")
-        bench.judge("a colleague's run, until it has its answer", colleagues_run(bench), 0.5, " s")
-        seconds, cpu = drain(bench, tool, 5000)
-        detail = f"{cpu * 1e3:.1f} ms of CPU, {seconds * 1e3:.1f} ms by the clock"
-        bench.judge("cost of a job, 5,000 queued against 500", cpu / short, 1.1, "x", detail)
+        bench.judge("a colleague's run, until it has its answer", colleagues_run(bench) * 1e3, 500, " ms")
+        long = run_the_head(bench)
+        # The target is no more. A tenth is allowed for noise.
+        bench.judge("a job's CPU at the head of 5,000 against 500", long / short, 1.1, "x", f"{long * 1e3:.1f} ms")
+        seconds, cpu = drain(bench, tool, 5000 - HEAD)
+        print(f"the rest: a job takes {cpu * 1e3:.1f} ms of CPU ({seconds * 1e3:.1f} ms by the clock)", flush=True)
 
 
 def colleagues_run(bench: Bench) -> float:

@@ -49,6 +49,31 @@ fn they_are_listed_cancelled_moved_and_served_in_order_like_any_other() {
 }
 
 #[test]
+fn no_later_request_passes_them_if_they_are_woken_more_slowly_than_they_run() {
+    let host = Host::new(4);
+    let mut holder = host.run("-g all").start();
+    host.sweep(UNPARKED + 150, NOTE_TURN);
+    let mut later = host.enqueue(host.run("-g all"));
+    holder.finish();
+    later.starts();
+    assert_eq!(host.words_in("order").len(), UNPARKED + 150);
+}
+
+#[test]
+fn a_stopped_backlog_is_passed_like_a_stopped_waiter() {
+    let (host, mut holder, _) = deep_queue(1);
+    let deep = host.sweep(2, "-d 0 true");
+    let mut later = host.enqueue(host.run(""));
+    let backlog = host.backlogs()[0];
+    stop(backlog);
+    holder.finish();
+    later.starts();
+    later.finish();
+    signal(backlog, SIGCONT);
+    host.gpulock("wait").args(&deep).ok();
+}
+
+#[test]
 fn one_that_could_start_or_must_give_up_does_so_on_time() {
     let (host, _holder, _) = deep_queue(2);
     host.sweep(2, "-d 0 true");
@@ -176,6 +201,8 @@ fn broken_settings_pause_none_of_them() {
     host.configure("no such = key");
     holder.finish();
     eventually("the first hundred run", || host.words_in("order").len() == first.len());
+    let own = host.write("own.toml", "");
+    assert_eq!(host.run("true").env("GPULOCK_CONFIG", own).ok(), "");
     host.configure("");
     host.gpulock("wait").args(&deep).ok();
 }

@@ -106,6 +106,7 @@ as alice "gpulock jobs --quiet --clear && $(submit polite saves --devices 0 --re
     $scope $(submit scoped saves --gpus 0)"
 as bob "gpulock jobs --quiet --clear && $(submit plain stays --devices 1) && $(submit bob-1 ends --gpus all)"
 as alice "$(submit alice-1 ends --gpus all) && $scope $(submit alice-2 ends --gpus all)"
+as alice "$(submit follower ends --after "$(field alice polite id),$(field alice alice-2 id)")"
 # These get no signal until the very end, so they have to find out for themselves.
 like_cron bob "$(submit bob-2 ends --gpus all) && $(submit spared stays --gpus 0) &&
     $(submit no-bus fails --gpus 0 --retries 3) && $(submit no-logins fails --gpus 0 --retries 3)"

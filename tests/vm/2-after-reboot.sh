@@ -9,13 +9,13 @@ check_setup
 same "$(gpulock status --json | jq --compact-output '[.gpus[].state, .reservations, .queue]')" '["free","free",[],[]]'
 are_recorded before
 history_has '.note == "polite" and .running == false and .outcome == null' >/dev/null
-same "$(states alice)" "polite:interrupted:1 scoped:interrupted:1 alice-1:paused:0 alice-2:paused:0"
+same "$(states alice)" "polite:interrupted:1 scoped:interrupted:1 alice-1:paused:0 alice-2:paused:0 follower:paused:0"
 same "$(states bob)" \
     "plain:interrupted:1 bob-1:paused:0 bob-2:paused:0 spared:interrupted:1 no-bus:interrupted:1 no-logins:interrupted:1"
 same "$(sort $STARTS | xargs)" "no-bus no-logins plain polite scoped spared"
 same "$(field alice polite exit_status)" 0
 mentions "$(directly alice 'gpulock wait --mine 2>&1; echo "status $?"')" \
-    "was interrupted" "is paused" '`gpulock resume` would queue again: 2 paused, 1 interrupted' "status 125"
+    "was interrupted" "is paused" '`gpulock resume` would queue again: 3 paused, 1 interrupted' "status 125"
 
 step "Two users take turns"
 take_turns after
@@ -25,8 +25,8 @@ step "Resume by hand"
 touch /srv/hurry
 : >$STARTS
 as alice 'gpulock resume && gpulock wait --mine' >/dev/null
-same "$(xargs <$STARTS)" "polite alice-1 alice-2"
-same "$(states alice)" "polite:ok:2 scoped:interrupted:1 alice-1:ok:1 alice-2:ok:1"
+same "$(xargs <$STARTS)" "polite alice-1 alice-2 follower"
+same "$(states alice)" "polite:ok:2 scoped:interrupted:1 alice-1:ok:1 alice-2:ok:1 follower:ok:1"
 as bob 'gpulock wait $(gpulock resume)'
 same "$(states bob)" "plain:interrupted:1 bob-1:ok:1 bob-2:ok:1 spared:interrupted:1 no-bus:ok:2 no-logins:ok:2"
 rm /srv/hurry

@@ -44,6 +44,7 @@ step "Leave more work"
 systemctl --quiet unmask "gpulock-resume@$(id --user bob).service"
 directly bob 'gpulock jobs --quiet --clear'
 like_cron bob "$(submit bob-3 ends --devices 0)"
+like_cron bob "$(submit bob-4 ends --gpus 0 --after "$(field bob bob-3 id)")"
 
 step "Resumed jobs outlive a logout, even with KillUserProcesses"
 printf '[Login]\nKillUserProcesses=yes\n' >/etc/systemd/logind.conf.d/lab.conf

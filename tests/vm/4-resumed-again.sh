@@ -14,8 +14,8 @@ eventually grep --line-regexp long $STARTS
 same "$(field alice long tries)" 3
 directly alice "gpulock cancel --quiet $(field alice long id) && gpulock wait $(field alice behind id)"
 directly bob 'gpulock wait --mine'
-same "$(states bob)" "bob-3:ok:1"
-same "$(sort $STARTS | xargs)" "behind bob-3 long"
+same "$(states bob)" "bob-3:ok:1 bob-4:ok:1"
+same "$(sort $STARTS | xargs)" "behind bob-3 bob-4 long"
 same "$(grep --invert-match bob $STARTS | xargs)" "long behind"
 
 step "Remove the package"

@@ -31,6 +31,7 @@ impl Backlog<'_> {
     pub fn note_cancel(&mut self, id: Id, cause: Cause) {
         self.line.remove(id);
         self.followers.remove(id);
+        self.next_review = Instant::now();
         self.cancelled.entry(id).or_insert(cause);
     }
 

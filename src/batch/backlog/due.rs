@@ -8,7 +8,7 @@ use super::line::Due;
 use super::process::Backlog;
 use super::waking::{self, WakingOrder};
 use crate::config::{self, Config};
-use crate::ledger::{HEARTBEAT, Id, Ledger};
+use crate::ledger::{HEARTBEAT, Id, Placeholder};
 use crate::record::{Parking, Record};
 use crate::sys::channel::Channel;
 use crate::sys::{self, fd};
@@ -16,6 +16,7 @@ use crate::sys::{self, fd};
 /// Jobs are woken one at a time, to keep their order. One that takes this long to find its place is passed.
 const WAKING_PATIENCE: Duration = Duration::from_secs(10);
 const MAX_WAKINGS: usize = 8;
+const MAX_PLACEHOLDERS: usize = 64;
 /// The pause before a job that could not be woken is tried again.
 const RETRY: Duration = Duration::from_secs(1);
 
@@ -30,7 +31,8 @@ pub(super) struct Woken {
 impl Backlog<'_> {
     /// Reads our user's tickets, and finds the first job that is due.
     pub fn review(&mut self) -> Result<Due> {
-        self.tickets.read(&Ledger::create(self.config.lock_folder())?, &self.line, &mut self.list)?;
+        let ledger = self.ledger()?;
+        self.tickets.read(&ledger, &self.line, &mut self.list)?;
         Ok(self.line.first_due(&self.tickets.awake, sys::uptime()))
     }
 
@@ -48,16 +50,35 @@ impl Backlog<'_> {
         {
             return;
         }
-        let pause = match self.review() {
+        let due = self.review();
+        self.move_placeholders();
+        let pause = match due {
             Ok(Due::Now(id)) if self.wake(id).is_ok() => Duration::ZERO,
             // No event comes when a waiter is stopped.
             Ok(Due::Later(at)) => at.map_or(HEARTBEAT, |at| at.saturating_sub(sys::uptime()).min(HEARTBEAT)),
             Ok(Due::Now(_)) | Err(_) => {
+                // Our jobs must hold nobody up while they cannot start.
+                self.placeholders.clear();
                 self.tickets.stop_watching();
                 RETRY
             }
         };
         self.next_review = Instant::now() + pause;
+    }
+
+    /// Puts a placeholder just behind the place of each class's first job. So that job goes first once it is woken.
+    fn move_placeholders(&mut self) {
+        // The old ones go last, so that there is no gap.
+        let mut old = std::mem::take(&mut self.placeholders);
+        let Ok(ledger) = self.ledger() else { return };
+        for (class, id) in self.line.fronts(sys::uptime()).take(MAX_PLACEHOLDERS.min(fd::limit() / 8)) {
+            let Some((mut place, label)) = self.list.ticket_of(id) else { continue };
+            place.arrival += 1;
+            let is_in_place = old.get(&class).is_some_and(|it| it.stands_for(&place, &label));
+            let placeholder =
+                if is_in_place { old.remove(&class) } else { Placeholder::new(&ledger, place, label).ok() };
+            self.placeholders.extend(placeholder.inspect(Placeholder::beat).map(|it| (class, it)));
+        }
     }
 
     /// After an error, the job is still parked.

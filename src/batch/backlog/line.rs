@@ -7,7 +7,7 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use fnv::FnvHashMap;
+use fnv::{FnvHashMap, FnvHashSet};
 
 use crate::config;
 use crate::gpu::mask;
@@ -84,8 +84,8 @@ pub struct Likeness {
 pub struct Line {
     jobs: BTreeMap<Rank, Option<Parking>>,
     ranks: FnvHashMap<Id, Rank>,
-    /// How many jobs each class has.
-    classes: FnvHashMap<u64, usize>,
+    /// How many jobs each class has, and whether they have time limits of their own. All have, or none.
+    classes: FnvHashMap<u64, (usize, bool)>,
 }
 
 pub enum Due {
@@ -111,14 +111,14 @@ impl Line {
         self.ranks.insert(id, rank);
         self.jobs.insert(rank, parking);
         if let Some(parking) = parking {
-            *self.classes.entry(parking.class).or_default() += 1;
+            self.classes.entry(parking.class).or_insert((0, parking.time_limit.is_some())).0 += 1;
         }
     }
 
     pub fn remove(&mut self, id: Id) {
         if let Some(parking) = self.ranks.remove(&id).and_then(|rank| self.jobs.remove(&rank)).flatten() {
-            self.classes.entry(parking.class).and_modify(|count| *count -= 1);
-            self.classes.retain(|_, count| *count > 0);
+            self.classes.entry(parking.class).and_modify(|(count, _)| *count -= 1);
+            self.classes.retain(|_, (count, _)| *count > 0);
         }
     }
 
@@ -142,6 +142,18 @@ impl Line {
 
     pub fn has_class(&self, class: u64) -> bool {
         self.classes.contains_key(&class)
+    }
+
+    pub fn has_own_limits(&self, class: u64) -> bool {
+        self.classes.get(&class).is_some_and(|(_, has_limits)| *has_limits)
+    }
+
+    /// Each class with its first job that has arrived, in order.
+    pub fn fronts(&self, now: Duration) -> impl Iterator<Item = (u64, Id)> {
+        let mut seen = FnvHashSet::default();
+        let arrived = self.jobs.iter().filter(move |(rank, _)| rank.arrival <= now);
+        let all = arrived.filter_map(|(rank, parking)| Some((parking.as_ref()?.class, rank.id)));
+        all.filter(move |(class, _)| seen.insert(*class)).take(self.classes.len())
     }
 
     pub fn first_due(&self, tickets: &[Ahead], now: Duration) -> Due {

@@ -10,6 +10,7 @@ use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixListener;
 use std::path::Path;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -23,7 +24,7 @@ use super::tickets::OwnTickets;
 use crate::batch::on_end::LineQueue;
 use crate::config::Config;
 use crate::keeper::OUTER_JOB_ENDS;
-use crate::ledger::{BacklogList, Cause, Id, JobKey, Ledger, ParkedJob, SHORT_STEP};
+use crate::ledger::{BacklogList, Cause, Id, JobKey, Ledger, ParkedJob, Placeholder, SHORT_STEP};
 use crate::record::{BacklogLifeline, Dependencies, JobState, OwnRecord, Parking, Record, RecordFolder, Records};
 use crate::sys::channel::Channel;
 use crate::sys::fd::{self, earliest};
@@ -52,6 +53,9 @@ pub(super) struct Backlog<'a> {
     pub line: Line,
     pub tickets: OwnTickets,
     pub list: BacklogList,
+    /// By class.
+    pub placeholders: HashMap<u64, Placeholder>,
+    ledger: Option<Arc<Ledger>>,
     pub woken: Vec<Woken>,
     pub on_end: LineQueue,
     /// The jobs that have been cancelled, and whose records do not say so yet.
@@ -86,6 +90,8 @@ impl<'a> Backlog<'a> {
             line: Line::default(),
             tickets: OwnTickets::default(),
             list: BacklogList::default(),
+            placeholders: HashMap::new(),
+            ledger: None,
             woken: Vec::new(),
             on_end: LineQueue::default(),
             cancelled: HashMap::new(),
@@ -136,6 +142,7 @@ impl<'a> Backlog<'a> {
     fn sleep(&mut self) {
         if self.line.is_empty() && self.woken.is_empty() {
             self.parent = None;
+            self.placeholders.clear();
             self.tickets.stop_watching();
         }
         let (lines, next_line) = self.on_end.next_step();
@@ -261,9 +268,18 @@ impl<'a> Backlog<'a> {
         self.woken.is_empty() && matches!(self.review(), Ok(Due::Now(first)) if first == id)
     }
 
+    /// The lock folder, made anew if a cleaner has removed it.
+    pub fn ledger(&mut self) -> Result<Arc<Ledger>> {
+        let ledger = match self.ledger.take().filter(|ledger| ledger.is_intact()) {
+            Some(ledger) => ledger,
+            None => Arc::new(Ledger::create(self.config.lock_folder())?),
+        };
+        Ok(self.ledger.insert(ledger).clone())
+    }
+
     fn publish_list(&mut self) {
         if self.list.is_outdated()
-            && let Ok(ledger) = Ledger::create(self.config.lock_folder())
+            && let Ok(ledger) = self.ledger()
         {
             self.list.publish(&ledger);
         }

@@ -35,7 +35,7 @@ impl OwnTickets {
         let mut described = HashSet::new();
         let spare_fds = fd::limit().saturating_sub(32) / 2;
         self.awake.clear();
-        for place in ledger.all_places()? {
+        for place in ledger.all_places()?.into_iter().filter(|place| !place.is_placeholder()) {
             let ticket = match open.remove(&place) {
                 None if ledger.is_own_ticket(&place) => ledger.ticket(&place)?,
                 ticket => ticket,
@@ -47,10 +47,10 @@ impl OwnTickets {
             let likeness = from_label.unwrap_or_else(|| self.woken.get(&place.id).copied());
 
             let parked_class = likeness.map(|likeness| likeness.class).filter(|class| line.has_class(*class));
-            if parked_class.is_some_and(|class| described.insert(class))
+            if let Some(class) = parked_class.filter(|class| described.insert(*class))
                 && let Some(label) = label()
             {
-                list.describe_class(&place, &label);
+                list.describe_class(&place, &label, line.has_own_limits(class));
             }
             if (self.awake.len() < UNPARKED || parked_class.is_some()) && self.watched.len() < spare_fds {
                 self.watched.push(ticket);

@@ -213,10 +213,11 @@ impl Host {
         serde_json::from_value::<Vec<String>>(column(&self.status()["gpus"], "state")).unwrap().join(" ")
     }
 
-    /// The waiters' pids, in serving order.
+    /// The waiters' pids, in serving order. A parked job has none.
     #[track_caller]
     pub fn queue(&self) -> Vec<i32> {
-        serde_json::from_value(column(&self.status()["queue"], "pid")).unwrap()
+        let pids: Vec<Option<i32>> = serde_json::from_value(column(&self.status()["queue"], "pid")).unwrap();
+        pids.into_iter().flatten().collect()
     }
 
     /// The row in `status` for this process's reservation, or null.

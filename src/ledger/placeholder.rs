@@ -1,0 +1,53 @@
+//! A *placeholder* is a backlog's ticket for all its jobs of one class, at the place of the first.
+//!
+//! It matters only when jobs end faster than the backlog wakes them. It then keeps later waiters from passing them. It
+//! plans for nobody, and takes no GPU itself.
+
+use std::fs::File;
+use std::sync::Arc;
+
+use anyhow::Result;
+use nix::sys::stat::futimens;
+
+use super::{Id, JobKey, Ledger, Place, TicketLabel, compat, lifeline, names};
+use crate::sys;
+
+pub struct Placeholder {
+    ledger: Arc<Ledger>,
+    place: Place,
+    lifeline: File,
+}
+
+impl Placeholder {
+    /// The place's id, shape and further fields are filled in here.
+    pub fn new(ledger: &Arc<Ledger>, place: Place, mut label: TicketLabel) -> Result<Placeholder> {
+        let id = Id::new()?;
+        let place = Place { id, shape: label.shape(), rest: names::PLACEHOLDER.to_owned(), ..place };
+        label.job.id = Some(id);
+        let lifeline = ledger.queue.publish_lifeline(&place.text(), lifeline::MODE)?;
+        let placeholder = Placeholder { ledger: ledger.clone(), place, lifeline };
+        placeholder.beat();
+        ledger.replace_label(&names::ticket_label(id), id, &label)?;
+        Ok(placeholder)
+    }
+
+    /// Whether it has this arrival and this request, and both its files. If not, a new one must take its place.
+    ///
+    /// It is never renamed, because a waiter of 0.2 that sleeps on it would not wake.
+    pub fn stands_for(&self, place: &Place, label: &TicketLabel) -> bool {
+        (self.place.arrival, self.place.shape) == (place.arrival, label.shape())
+            && self.ledger.is_own_ticket(&self.place)
+            && self.ledger.ticket_label(JobKey::ours(self.place.id)).is_some()
+    }
+
+    pub fn beat(&self) {
+        let _ = futimens(&self.lifeline, &sys::uptime().into(), &compat::TICKET_MTIME);
+    }
+}
+
+impl Drop for Placeholder {
+    fn drop(&mut self) {
+        self.ledger.queue.remove(&self.place.text());
+        self.ledger.labels.remove(&names::ticket_label(self.place.id));
+    }
+}
