@@ -157,23 +157,24 @@ fn end_without_gpus(ledger: &Ledger, job: &LiveJob, cause: Cause) -> Result<()> 
 fn cancel_in_records(config: &Config, jobs: &[LiveJob], cause: Cause, is_due: fn(&Record) -> bool) -> Result<()> {
     let mut lines = on_end::LineQueue::default();
     let if_due = |record: &Record| record.read_again().ok().filter(is_due);
-    for record in jobs.iter().filter_map(|job| if_due(job.record.as_ref()?)) {
+    let cancelled = jobs.iter().filter_map(|job| if_due(job.record.as_ref()?)).try_for_each(|record| {
         let _lock = record.folder.lock()?;
-        if let Some(record) = if_due(&record) {
-            let mut ended = JobProgress { reported: true, ..record.progress.clone() };
-            ended.stop(JobState::Cancelled, Some(cause.to_string()));
-            older::write_result(&History::new(config), record.spec.id, &ended);
-            record.change(|progress| *progress = ended.clone())?;
-            // A supervisor that recorded an end for good has run the line already.
-            if (record.is_inferred || record.is_resumable()) && record.check_is_same_container().is_ok() {
-                lines.add(&record, &ended);
-            }
+        let Some(record) = if_due(&record) else { return Ok(()) };
+        let mut ended = JobProgress { reported: true, ..record.progress.clone() };
+        ended.stop(JobState::Cancelled, Some(cause.to_string()));
+        record.change(|progress| *progress = ended.clone())?;
+        older::write_result(&History::new(config), record.spec.id, &ended);
+        // A supervisor that recorded an end for good has run the line already.
+        if (record.is_inferred || record.is_resumable()) && record.check_is_same_container().is_ok() {
+            lines.add(&record, &ended);
         }
-    }
+        Ok(())
+    });
+    // Even after an error, the jobs before it have ended.
     if let Err(error) = lines.finish_in_background() {
         text::say(&format!("the jobs' --on-end lines do not run: {error:#}"));
     }
-    Ok(())
+    cancelled
 }
 
 fn cancel_tickets(ledger: &Ledger, jobs: &BTreeSet<JobKey>, cause: Cause) -> Result<()> {

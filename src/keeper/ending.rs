@@ -170,7 +170,7 @@ impl Ending {
 /// Warns the supervisors of the jobs that this job has submitted, where no keeper will.
 ///
 /// Such a job is parked or between two tries, or its try is among the `due` processes because it still waits or uses no
-/// GPU. After the first step, only a job that has been woken or submitted since can be new, and that has a try.
+/// GPU. After the first step, only the second kind is looked for, as when a job has been woken since.
 fn warn_supervisors(job: &JobProcesses, table: &ProcessTable, due: &[&ProcessId], is_first_step: bool) {
     let due: BTreeSet<_> = due.iter().map(|process| process.pid).collect();
     let parents = || due.iter().filter_map(|pid| Some(table.get(*pid)?.stat.parent)).collect();

@@ -255,8 +255,9 @@ fn entries_in(list: &[u8], owner: u32, most: usize) -> Vec<QueueEntry> {
         match line {
             Line::Job(job) => drop(jobs.insert(job.id, job)),
             Line::Left(id) => drop(jobs.remove(&id)),
-            // Each job gets a copy of the label, so a forged one must not be large.
-            Line::Class(sample) if is_of_usual_size(&sample.label) => drop(samples.insert(sample.label.class, sample)),
+            Line::Class(sample) if sample.label.is_small_enough_to_copy() => {
+                drop(samples.insert(sample.label.class, sample))
+            }
             Line::Class(_) => {}
         }
     }
@@ -269,8 +270,11 @@ fn entries_in(list: &[u8], owner: u32, most: usize) -> Vec<QueueEntry> {
     jobs.into_values().take(most).filter_map(entry).collect()
 }
 
-fn is_of_usual_size(label: &TicketLabel) -> bool {
-    serde_json::to_vec(label).is_ok_and(|json| json.len() <= LARGEST_SAMPLE)
+impl TicketLabel {
+    /// A label that stands for many jobs is copied for each, so a forged one must not be large.
+    pub fn is_small_enough_to_copy(&self) -> bool {
+        serde_json::to_vec(self).is_ok_and(|json| json.len() <= LARGEST_SAMPLE)
+    }
 }
 
 /// A parked job as if it had a ticket. With no sample, it wants no GPU.

@@ -22,8 +22,10 @@ pub const DRAFT_LIFELINE: &str = "new.";
 pub const JOB: &str = ".job";
 /// Follows the name of a ticket that has no label, for lack of room.
 pub const BARE: &str = ".bare";
-/// Follows the name of a ticket that stands for parked jobs.
-pub const PLACEHOLDER: &str = ".parked";
+/// Follows the name of a ticket that stands for parked jobs. Their number comes next.
+const PLACEHOLDER: &str = ".parked.";
+/// The most jobs that one placeholder stands for.
+const MAX_FOR_PLACEHOLDER: usize = 32;
 /// The start of the names of a backlog's files.
 pub const BACKLOG: &str = "backlog.";
 
@@ -251,6 +253,17 @@ impl Place {
     /// Whether the ticket is a backlog's, and stands for its jobs of one class.
     pub fn is_placeholder(&self) -> bool {
         self.rest.starts_with(PLACEHOLDER)
+    }
+
+    /// The same place, for a placeholder of so many jobs.
+    pub fn standing_for(self, jobs: usize) -> Place {
+        Place { rest: format!("{PLACEHOLDER}{}", jobs.min(MAX_FOR_PLACEHOLDER)), ..self }
+    }
+
+    /// How many waiters the ticket counts as.
+    pub fn waiters(&self) -> usize {
+        let count = self.rest.strip_prefix(PLACEHOLDER).and_then(|rest| rest.split('.').next()?.parse().ok());
+        count.unwrap_or(1).clamp(1, MAX_FOR_PLACEHOLDER)
     }
 
     pub(super) fn text(&self) -> String {

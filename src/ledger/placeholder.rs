@@ -19,10 +19,10 @@ pub struct Placeholder {
 }
 
 impl Placeholder {
-    /// The place's id, shape and further fields are filled in here.
+    /// `place` must come from `standing_for`. Its id and its shape are filled in here.
     pub fn new(ledger: &Arc<Ledger>, place: Place, mut label: TicketLabel) -> Result<Placeholder> {
         let id = Id::new()?;
-        let place = Place { id, shape: label.shape(), rest: names::PLACEHOLDER.to_owned(), ..place };
+        let place = Place { id, shape: label.shape(), ..place };
         label.job.id = Some(id);
         let lifeline = ledger.queue.publish_lifeline(&place.text(), lifeline::MODE)?;
         let placeholder = Placeholder { ledger: ledger.clone(), place, lifeline };
@@ -31,11 +31,11 @@ impl Placeholder {
         Ok(placeholder)
     }
 
-    /// Whether it has this arrival and this request, and both its files. If not, a new one must take its place.
+    /// Whether it has this arrival, count and request, and both its files. If not, a new one must take its place.
     ///
     /// It is never renamed, because a waiter of 0.2 that sleeps on it would not wake.
     pub fn stands_for(&self, place: &Place, label: &TicketLabel) -> bool {
-        (self.place.arrival, self.place.shape) == (place.arrival, label.shape())
+        (self.place.arrival, &self.place.rest, self.place.shape) == (place.arrival, &place.rest, label.shape())
             && self.ledger.is_own_ticket(&self.place)
             && self.ledger.ticket_label(JobKey::ours(self.place.id)).is_some()
     }

@@ -1,5 +1,6 @@
 //! Reads one queue from the lock folder: its waiters, its holders, and the obstacles that the waiters have found.
 
+use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::rc::Rc;
 use std::time::Duration;
@@ -14,8 +15,6 @@ use crate::ledger::{
 use crate::sys;
 use crate::units::WHOLE;
 
-/// The most waiters that one placeholder counts as.
-const MAX_FOR_PLACEHOLDER: usize = 32;
 /// The most times that one reading lists the queue again.
 const MAX_LISTINGS: usize = 4;
 
@@ -63,12 +62,13 @@ impl Observation {
         let mut reservations = ledger.reservations()?;
         let mut queue = QueueReading::read(ledger, parent, places, me, &reservations)?;
         // A placeholder that has gone may have a successor, which is newer than our list of places.
+        let mut listed = Cow::Borrowed(places);
         for _ in 0..MAX_LISTINGS {
-            if queue.has_lost_placeholder {
-                let places = ledger.places(parent.map(Holder::key))?;
-                let again = QueueReading::read(ledger, parent, &places, me, &reservations)?;
-                queue = QueueReading { has_any_gone: true, ..again };
-            }
+            let places = queue.has_lost_placeholder.then(|| ledger.places(parent.map(Holder::key))).transpose()?;
+            let Some(places) = places.filter(|places| *places != *listed) else { break };
+            queue =
+                QueueReading { has_any_gone: true, ..QueueReading::read(ledger, parent, &places, me, &reservations)? };
+            listed = Cow::Owned(places);
         }
         // A waiter that has gone may be a holder by now.
         if queue.has_any_gone {
@@ -248,8 +248,8 @@ impl QueueReading {
                 if let Some(label) = &entry.label {
                     let quota =
                         quotas.entry(group).or_insert_with(|| how_many_could_start(label, parent, reservations) + 1);
-                    // A placeholder stands for many waiters.
-                    let count = if place.is_placeholder() { (*quota).min(MAX_FOR_PLACEHOLDER) } else { 1 };
+                    let count = (*quota).min(place.waiters());
+                    let count = if count > 1 && label.is_small_enough_to_copy() { count } else { 1 };
                     *quota -= count;
                     queue.entries.extend(std::iter::repeat_n(&entry, count - 1).cloned());
                 } else if entry.place.is_bare() {

@@ -93,6 +93,19 @@ fn one_that_could_start_or_must_give_up_does_so_on_time() {
 }
 
 #[test]
+fn waiters_that_were_rerun_for_another_gpu_no_longer_count_as_ahead() {
+    let (host, mut holder, first) = deep_queue(2);
+    let other = host.accept(host.submit("-d 1"));
+    // This keeps the backlog alive.
+    host.submit("--after").args([&other.id, "true"]).ok();
+    let parked = host.sweep(1, &format!("-d 0 {NOTE_TURN}"));
+    host.gpulock("cancel").args(&parked).args(&first).ok();
+    host.gpulock("rerun -d 1").args(&first).ok();
+    holder.finish();
+    host.gpulock("wait").args(host.sweep(1, "-d 0 true")).ok();
+}
+
+#[test]
 fn a_shorter_limit_is_not_parked_behind_longer_ones_because_it_may_pass_them() {
     let host = Host::new(2);
     let _holder = host.run("--time-limit 1h").start();

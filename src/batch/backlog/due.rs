@@ -8,7 +8,7 @@ use super::line::Due;
 use super::process::Backlog;
 use super::waking::{self, WakingOrder};
 use crate::config::{self, Config};
-use crate::ledger::{HEARTBEAT, Id, Placeholder};
+use crate::ledger::{HEARTBEAT, Id, Place, Placeholder};
 use crate::record::{Parking, Record};
 use crate::sys::channel::Channel;
 use crate::sys::{self, fd};
@@ -72,8 +72,8 @@ impl Backlog<'_> {
         let mut old = std::mem::take(&mut self.placeholders);
         let Ok(ledger) = self.ledger() else { return };
         for (class, id) in self.line.fronts(sys::uptime()).take(MAX_PLACEHOLDERS.min(fd::limit() / 8)) {
-            let Some((mut place, label)) = self.list.ticket_of(id) else { continue };
-            place.arrival += 1;
+            let Some((first, label)) = self.list.ticket_of(id) else { continue };
+            let place = Place { arrival: first.arrival + 1, ..first }.standing_for(self.line.count_of(class));
             let is_in_place = old.get(&class).is_some_and(|it| it.stands_for(&place, &label));
             let placeholder =
                 if is_in_place { old.remove(&class) } else { Placeholder::new(&ledger, place, label).ok() };

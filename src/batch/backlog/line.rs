@@ -144,6 +144,10 @@ impl Line {
         self.classes.contains_key(&class)
     }
 
+    pub fn count_of(&self, class: u64) -> usize {
+        self.classes.get(&class).map_or(0, |(count, _)| *count)
+    }
+
     pub fn has_own_limits(&self, class: u64) -> bool {
         self.classes.get(&class).is_some_and(|(_, has_limits)| *has_limits)
     }

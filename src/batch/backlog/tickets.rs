@@ -21,8 +21,8 @@ pub struct OwnTickets {
     watched: Vec<Ticket>,
     /// When all were last opened anew. Only that finds a waiter that has been stopped.
     opened: Option<Instant>,
-    /// What each job's label has said. It is read only once.
-    known: HashMap<Id, Option<Likeness>>,
+    /// What each ticket's label has said. A job whose request changes gets another place.
+    known: BTreeMap<Place, Option<Likeness>>,
     /// The same for the jobs that we have woken, in case the lock folder has no room for their labels.
     woken: HashMap<Id, Likeness>,
 }
@@ -31,7 +31,8 @@ impl OwnTickets {
     /// Also tells `list` what the classes in `line` want.
     pub fn read(&mut self, ledger: &Ledger, line: &Line, list: &mut BacklogList) -> Result<()> {
         let mut open = self.take_live_tickets();
-        let mut known = HashMap::new();
+        let mut known = BTreeMap::new();
+        let mut without_labels = HashMap::new();
         let mut described = HashSet::new();
         let spare_fds = fd::limit().saturating_sub(32) / 2;
         self.awake.clear();
@@ -42,9 +43,11 @@ impl OwnTickets {
             };
             let Some(ticket) = ticket.filter(|ticket| ticket.is_awake) else { continue };
             let label = || ledger.ticket_label(ticket.key());
-            let from_label = self.known.get(&place.id).copied().or_else(|| Some(likeness(&label()?)));
-            known.extend(from_label.map(|likeness| (place.id, likeness)));
-            let likeness = from_label.unwrap_or_else(|| self.woken.get(&place.id).copied());
+            let from_label = self.known.get(&place).copied().or_else(|| Some(likeness(&label()?)));
+            known.extend(from_label.map(|likeness| (place.clone(), likeness)));
+            let as_woken = self.woken.get(&place.id).copied().filter(|_| from_label.is_none());
+            without_labels.extend(as_woken.map(|likeness| (place.id, likeness)));
+            let likeness = from_label.unwrap_or(as_woken);
 
             let parked_class = likeness.map(|likeness| likeness.class).filter(|class| line.has_class(*class));
             if let Some(class) = parked_class.filter(|class| described.insert(*class))
@@ -58,8 +61,7 @@ impl OwnTickets {
             self.awake.push(Ahead { rank: Rank::of_ticket(&place), likeness });
         }
         self.known = known;
-        let awake = &self.awake;
-        self.woken.retain(|id, _| !self.known.contains_key(id) && awake.iter().any(|ticket| ticket.rank.id == *id));
+        self.woken = without_labels;
         Ok(())
     }
 
@@ -76,7 +78,6 @@ impl OwnTickets {
 
     /// Notes that this job, which we have woken, has its place.
     pub fn note_woken(&mut self, id: Id, Parking { class, time_limit, .. }: Parking) {
-        self.known.remove(&id);
         self.woken.insert(id, Likeness { class, time_limit, enough: UNPARKED });
     }
 
@@ -85,8 +86,9 @@ impl OwnTickets {
         self.watched.iter().map(AsFd::as_fd)
     }
 
+    /// What we have read goes out of date from now on, so it is forgotten.
     pub fn stop_watching(&mut self) {
-        self.watched.clear();
+        *self = OwnTickets::default();
     }
 }
 
