@@ -8,7 +8,7 @@
 //! counted     its time is when the unfinished jobs were last found to be far from too many
 //! ```
 //!
-//! `parking` has the other names in `live`.
+//! `parking` has the other names.
 
 use std::fs::{DirBuilder, File, Metadata};
 use std::io::{self, ErrorKind};

@@ -8,6 +8,7 @@
 //!
 //! A job is handed over in both directions with no gap: the new lifeline is there before the old one goes.
 
+use std::ffi::CStr;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
@@ -17,10 +18,12 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use nix::fcntl::OFlag;
+use nix::unistd::symlinkat;
 
 use super::RecordFolder;
 use crate::ledger::{Id, Probe, SupervisorInbox, SupervisorLine};
 use crate::sys::fd::earliest;
+use crate::sys::start;
 
 const LIFELINE: &str = "backlog.";
 const PARKED: &str = ".parked";
@@ -83,6 +86,13 @@ impl RecordFolder {
     /// The path of a backlog's socket. It goes through our descriptor, because a socket's path must be short.
     pub fn socket_path(&self, surroundings: u64) -> Result<PathBuf> {
         self.short_path(&format!("{SOCKET}{surroundings:016x}"))
+    }
+
+    /// A path that starts this very program under this name. Linux names a process after its path's last part.
+    pub fn path_of_program_as(&self, name: &CStr) -> PathBuf {
+        // It is usually there already.
+        let _ = self.files.fd().and_then(|folder| symlinkat(start::THIS_PROGRAM, folder, name));
+        self.files.path_of(&name.to_string_lossy())
     }
 
     fn short_path(&self, name: &str) -> Result<PathBuf> {

@@ -10,7 +10,7 @@ fn after(host: &Host, option: &str, jobs: &[&Submitted]) -> Submitted {
 #[track_caller]
 fn comes_to(host: &Host, states: &str) {
     poll(|| (host.job_states() == states).then_some(()));
-    assert_eq!(host.job_states(), states);
+    assert_eq!(host.job_states(), states, "{}", column(&host.gpulock("jobs --json").json()["jobs"], "reason"));
 }
 
 /// Returns once a `gpulock wait` has come to this job.

@@ -10,6 +10,8 @@ fn submit(host: &Host, options: &str) -> Call {
 
 #[track_caller]
 fn assert_told(host: &Host, mut expected: Vec<String>) {
+    // A list of processes can miss one that is started as its parent exits.
+    poll(|| (host.words_in("told").len() >= expected.len()).then_some(()));
     host.falls_quiet();
     let mut told = host.words_in("told");
     told.sort();
@@ -68,8 +70,7 @@ fn it_holds_no_gpu_delays_nothing_and_changes_no_status() {
     eventually("the line runs", || host.read("log").contains("<>"));
     assert_eq!(host.run("").gets(), "0");
     std::io::Write::write_all(&mut &gate, b"\n").unwrap();
-    host.falls_quiet();
-    assert_mentions(&host.read("log"), &["--on-end: it failed with status 9"]);
+    eventually("its failure is logged", || host.read("log").contains("--on-end: it failed with status 9"));
     host.gpulock("wait").arg(&id).ok();
 }
 
@@ -81,7 +82,9 @@ fn a_jobs_text_reaches_it_only_as_variables() {
     let submit = |rest: &str| host.submit(rest).args(["--log", odd, "--note", odd, "--on-end", line]).env("ODD", odd);
     let failed = submit("").args(["false", odd]).ok();
     submit(&format!("--after {failed}")).args(["true", odd]).ok();
-    host.falls_quiet();
+    eventually("both are told", || {
+        std::fs::read_to_string(host.path("told")).is_ok_and(|told| told.lines().count() == 2)
+    });
     assert_eq!(host.read("told"), format!("{}|{odd}\n", host.path(odd).display()).repeat(2));
     assert!(!host.path("run").exists());
 }
@@ -90,12 +93,13 @@ fn a_jobs_text_reaches_it_only_as_variables() {
 fn a_rerun_keeps_the_line_or_replaces_it_and_a_job_that_it_submits_does_not_get_it() {
     let host = Host::new(1);
     let id = host.submit("true").env("GPULOCK_ON_END", "echo old >>told; gpulock submit true").ok();
-    for options in [&[][..], &["--on-end", "echo new >>told"], &[]] {
-        host.falls_quiet();
+    for (ends, options) in [(1, &[][..]), (2, &["--on-end", "echo new >>told"]), (3, &[])] {
+        eventually("its end is told", || host.words_in("told").len() == ends);
         host.gpulock("rerun").arg(&id).args(options).ok();
     }
+    eventually("all have run", || host.words_in("told").len() >= 4 && host.job_states() == "ok ok ok");
     host.falls_quiet();
-    assert_eq!((host.words_in("told").join(" "), host.job_states()), ("old old new new".into(), "ok ok ok".into()));
+    assert_eq!(host.words_in("told").join(" "), "old old new new");
 }
 
 #[test]

@@ -372,7 +372,9 @@ impl<'a> Round<'a> {
         let mut left = self.host.records();
         for folder in folders {
             left.extend(list(folder.join("live")));
-            left.extend(list(folder).filter(|path| !path.ends_with("live") && !path.ends_with("lock")));
+            left.extend(
+                list(folder).filter(|path| !["live", "lock", "gpulock-submit"].iter().any(|name| path.ends_with(name))),
+            );
         }
         assert_eq!(left, Vec::<PathBuf>::new());
     }

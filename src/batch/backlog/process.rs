@@ -75,6 +75,8 @@ impl<'a> Backlog<'a> {
         for_jobs: InheritedSignals,
     ) -> Result<Backlog<'a>> {
         listener.set_nonblocking(true)?;
+        // Make that link now, because the disk may be full when it is needed.
+        folder.path_of_program_as(crate::batch::NAME);
         Ok(Backlog {
             config,
             can_check_settings: Config::load(config.flags.clone()).is_ok(),

@@ -12,6 +12,7 @@ use anyhow::{Context, Result};
 use nix::unistd;
 use serde::{Deserialize, Serialize};
 
+use crate::batch::NAME;
 use crate::ledger::SupervisorInbox;
 use crate::record::Record;
 use crate::sys::channel::Channel;
@@ -32,8 +33,6 @@ pub struct Waking {
 
 impl Waking {
     pub fn receive() -> Result<Waking> {
-        // Without this name, we would count as a part of the job that has submitted ours.
-        nix::sys::prctl::set_name(crate::batch::NAME)?;
         let to_backlog = Channel::from(UnixStream::from(std::io::stdin().as_fd().try_clone_to_owned()?));
         let order = to_backlog.receive().context("only gpulock itself can use --wake")?;
         Ok(Waking { order, to_backlog })
@@ -49,10 +48,12 @@ pub(super) fn wake(record: &Record, lifeline: &SupervisorInbox, order: &WakingOr
     command.extend(record.spec.command.iter().map(|word| word.0.clone()));
     let variables = record.environment()?.into_iter().map(|(name, value)| (name.0, value.0));
 
+    // With any other name, even for a moment, it would count as a part of the job that has submitted this one.
+    let program = record.folder.path_of_program_as(NAME);
     let (ours, theirs) = Channel::pair()?;
-    fork::detach(crate::batch::NAME, fork::KeptFds::of([theirs.as_fd(), lifeline.as_fd()]), || {
+    fork::detach(NAME, fork::KeptFds::of([theirs.as_fd(), lifeline.as_fd()]), || {
         if unistd::dup2_stdin(&theirs).and_then(|()| unistd::dup2_stdout(lifeline)).is_ok() {
-            start::exec_with(start::THIS_PROGRAM.as_ref(), &command, variables);
+            start::exec_with(program.as_os_str(), &command, variables);
         }
     })?;
     ours.send(order);
