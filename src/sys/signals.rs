@@ -89,12 +89,24 @@ pub struct InheritedSignals {
 
 impl InheritedSignals {
     pub fn present() -> nix::Result<InheritedSignals> {
-        let blocked = SigSet::thread_get_mask()?.iter().map(|signal| signal as i32).collect();
+        let mask = SigSet::thread_get_mask()?;
+        // nix has no names for the real-time signals.
+        // SAFETY: the set is initialised, and the call only reads it.
+        let is_blocked = |number: &i32| unsafe { libc::sigismember(mask.as_ref(), *number) } == 1;
+        let blocked = (1..=libc::SIGRTMAX()).filter(is_blocked).collect();
         Ok(InheritedSignals { blocked, ignores_sigchld: is_ignored(Signal::SIGCHLD) })
     }
 
     pub fn restore(&self) -> nix::Result<()> {
         set_ignored(Signal::SIGCHLD, self.ignores_sigchld);
-        self.blocked.iter().filter_map(|number| Signal::try_from(*number).ok()).collect::<SigSet>().thread_set_mask()
+        let mut mask = *SigSet::empty().as_ref();
+        // SAFETY: the set is initialised, and a number that is no signal leaves it as it is.
+        let mask = unsafe {
+            for number in &self.blocked {
+                libc::sigaddset(&mut mask, *number);
+            }
+            SigSet::from_sigset_t_unchecked(mask)
+        };
+        mask.thread_set_mask()
     }
 }

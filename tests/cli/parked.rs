@@ -125,8 +125,15 @@ fn each_runs_in_the_surroundings_that_it_was_submitted_in() {
         "sub/show",
         "nice; ulimit -n; umask; pwd; ionice; echo $ODD; exec grep -E 'Cpus_allowed:|Sig(Ign|Blk)' /proc/self/status",
     );
-    let prefixes =
-        ["", "nice -n 5", "prlimit --nofile=333", "taskset 1", "ionice -c 3", "nohup", "env --block-signal=USR2 ODD=1"];
+    let prefixes = [
+        "",
+        "nice -n 5",
+        "prlimit --nofile=333",
+        "taskset 1",
+        "ionice -c 3",
+        "nohup",
+        "env --block-signal=USR2,RTMIN+2 ODD=1",
+    ];
     for (at, prefix) in prefixes.iter().enumerate() {
         let submit = format!("{prefix} gpulock submit -d 0 --log parked{at} sh show");
         host.sh(&format!("cd sub; umask 0{at}7; {prefix} sh show >direct{at}; {submit}")).ok();
