@@ -635,7 +635,7 @@ _gpulock() {
             return 0
             ;;
         gpulock__subcmd__hold)
-            opts="-g -d -s -w -E -q -h --pid --idle-limit --format --gpus --devices --model --min-memory --share --free-memory --nonblock --timeout --conflict-exit-code --priority --next --preemptible --time-limit --ignore-busy --touch --uuid --note --dir --simulate --quiet --help"
+            opts="-g -d -s -w -E -q -h --pid --idle-limit --format --gpus --devices --model --min-memory --share --free-memory --nonblock --timeout --conflict-exit-code --priority --next --preemptible --time-limit --reclaim-after --ignore-busy --touch --uuid --note --dir --simulate --quiet --help"
             if [[ ${cur} == -* || ${COMP_CWORD} -eq 2 ]] ; then
                 COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
                 return 0
@@ -761,6 +761,13 @@ _gpulock() {
                     return 0
                     ;;
                 --time-limit)
+                    COMPREPLY=("${cur}")
+                    if [[ "${BASH_VERSINFO[0]}" -ge 4 ]]; then
+                        compopt -o nospace
+                    fi
+                    return 0
+                    ;;
+                --reclaim-after)
                     COMPREPLY=("${cur}")
                     if [[ "${BASH_VERSINFO[0]}" -ge 4 ]]; then
                         compopt -o nospace
@@ -901,7 +908,7 @@ _gpulock() {
             return 0
             ;;
         gpulock__subcmd__rerun)
-            opts="-g -d -s -w -E -q -h --failed --log --after --after-any --on-end --retries --gpus --devices --model --min-memory --share --free-memory --nonblock --timeout --conflict-exit-code --priority --next --preemptible --time-limit --ignore-busy --touch --uuid --note --dir --simulate --quiet --help"
+            opts="-g -d -s -w -E -q -h --failed --log --after --after-any --on-end --retries --gpus --devices --model --min-memory --share --free-memory --nonblock --timeout --conflict-exit-code --priority --next --preemptible --time-limit --reclaim-after --ignore-busy --touch --uuid --note --dir --simulate --quiet --help"
             if [[ ${cur} == -* || ${COMP_CWORD} -eq 2 ]] ; then
                 COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
                 return 0
@@ -1055,6 +1062,13 @@ _gpulock() {
                     fi
                     return 0
                     ;;
+                --reclaim-after)
+                    COMPREPLY=("${cur}")
+                    if [[ "${BASH_VERSINFO[0]}" -ge 4 ]]; then
+                        compopt -o nospace
+                    fi
+                    return 0
+                    ;;
                 --touch)
                     COMPREPLY=($(compgen -W "keep once" -- "${cur}"))
                     if [[ "${BASH_VERSINFO[0]}" -ge 4 ]]; then
@@ -1119,7 +1133,7 @@ _gpulock() {
             return 0
             ;;
         gpulock__subcmd__run)
-            opts="-g -d -s -w -E -q -h --linger --confine --gpus --devices --model --min-memory --share --free-memory --nonblock --timeout --conflict-exit-code --priority --next --preemptible --time-limit --ignore-busy --touch --uuid --note --dir --simulate --quiet --help"
+            opts="-g -d -s -w -E -q -h --linger --confine --gpus --devices --model --min-memory --share --free-memory --nonblock --timeout --conflict-exit-code --priority --next --preemptible --time-limit --reclaim-after --ignore-busy --touch --uuid --note --dir --simulate --quiet --help"
             if [[ ${cur} == -* || ${COMP_CWORD} -eq 2 ]] ; then
                 COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
                 return 0
@@ -1231,6 +1245,13 @@ _gpulock() {
                     return 0
                     ;;
                 --time-limit)
+                    COMPREPLY=("${cur}")
+                    if [[ "${BASH_VERSINFO[0]}" -ge 4 ]]; then
+                        compopt -o nospace
+                    fi
+                    return 0
+                    ;;
+                --reclaim-after)
                     COMPREPLY=("${cur}")
                     if [[ "${BASH_VERSINFO[0]}" -ge 4 ]]; then
                         compopt -o nospace
@@ -1336,7 +1357,7 @@ _gpulock() {
             return 0
             ;;
         gpulock__subcmd__submit)
-            opts="-g -d -s -w -E -q -h --log --retries --after --after-any --on-end --linger --confine --gpus --devices --model --min-memory --share --free-memory --nonblock --timeout --conflict-exit-code --priority --next --preemptible --time-limit --ignore-busy --touch --uuid --note --dir --simulate --quiet --help"
+            opts="-g -d -s -w -E -q -h --log --retries --after --after-any --on-end --linger --confine --gpus --devices --model --min-memory --share --free-memory --nonblock --timeout --conflict-exit-code --priority --next --preemptible --time-limit --reclaim-after --ignore-busy --touch --uuid --note --dir --simulate --quiet --help"
             if [[ ${cur} == -* || ${COMP_CWORD} -eq 2 ]] ; then
                 COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
                 return 0
@@ -1497,6 +1518,13 @@ _gpulock() {
                     fi
                     return 0
                     ;;
+                --reclaim-after)
+                    COMPREPLY=("${cur}")
+                    if [[ "${BASH_VERSINFO[0]}" -ge 4 ]]; then
+                        compopt -o nospace
+                    fi
+                    return 0
+                    ;;
                 --touch)
                     COMPREPLY=($(compgen -W "keep once" -- "${cur}"))
                     if [[ "${BASH_VERSINFO[0]}" -ge 4 ]]; then
@@ -1585,7 +1613,7 @@ fi
 
 # Prints the index in COMP_WORDS at which the command of `gpulock run` starts, if the cursor is in it.
 _gpulock_command_start() {
-    local takes_value='^(-[qh]*[gdswE]|--(log|retries|after|after-any|on-end|linger|gpus|devices|model|min-memory|share|free-memory|timeout|conflict-exit-code|priority|time-limit|note|dir|simulate))$'
+    local takes_value='^(-[qh]*[gdswE]|--(log|retries|after|after-any|on-end|linger|gpus|devices|model|min-memory|share|free-memory|timeout|conflict-exit-code|priority|time-limit|reclaim-after|note|dir|simulate))$'
     local line=${COMP_LINE#*"${COMP_WORDS[0]}"} i word before in_run= is_value= dashes=
     for ((i = 1; i <= COMP_CWORD; i++)); do
         word=${COMP_WORDS[i]} before=${line:0:1}
@@ -1611,7 +1639,7 @@ _gpulock_command_start() {
 _gpulock_or_command() {
     local start previous=$3
     start=$(_gpulock_command_start)
-    local before=" ${COMP_WORDS[*]:1:COMP_CWORD-1} " takes_value='^(-[qh]*[gdswE]|--(log|retries|after|after-any|on-end|linger|gpus|devices|model|min-memory|share|free-memory|timeout|conflict-exit-code|priority|time-limit|note|dir|simulate))$|^(=|--format)$' which=
+    local before=" ${COMP_WORDS[*]:1:COMP_CWORD-1} " takes_value='^(-[qh]*[gdswE]|--(log|retries|after|after-any|on-end|linger|gpus|devices|model|min-memory|share|free-memory|timeout|conflict-exit-code|priority|time-limit|reclaim-after|note|dir|simulate))$|^(=|--format)$' which=
     [[ $before =~ \ (jobs|logs|rerun)\  ]] && which=--submitted
     if [[ ! $start && ($which || $before =~ \ (wait|cancel|extend|release)\ ) && $2 != -* &&
         ! $previous =~ $takes_value ]]; then

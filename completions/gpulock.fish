@@ -58,6 +58,7 @@ complete -c gpulock -n "__fish_gpulock_using_subcommand run; and not __fish_gpul
 complete -c gpulock -n "__fish_gpulock_using_subcommand run; and not __fish_gpulock_command >/dev/null" -s E -l conflict-exit-code -d 'Exit with this status in place of 75' -r -f
 complete -c gpulock -n "__fish_gpulock_using_subcommand run; and not __fish_gpulock_command >/dev/null" -l priority -d 'Higher is served first; may be negative' -r -f
 complete -c gpulock -n "__fish_gpulock_using_subcommand run; and not __fish_gpulock_command >/dev/null" -l time-limit -d 'End the job, or the hold, after this long; a short job may then start sooner' -r -f
+complete -c gpulock -n "__fish_gpulock_using_subcommand run; and not __fish_gpulock_command >/dev/null" -l reclaim-after -d 'Once its GPUs have done no work for this long, be ended as soon as that lets another job start' -r -f
 complete -c gpulock -n "__fish_gpulock_using_subcommand run; and not __fish_gpulock_command >/dev/null" -l touch -d 'Open a tiny CUDA context, so that nvidia-smi shows the GPU taken' -f -a "keep\t''
 once\t''"
 complete -c gpulock -n "__fish_gpulock_using_subcommand run; and not __fish_gpulock_command >/dev/null" -l note -d 'A few words for status and history' -r -f
@@ -116,6 +117,7 @@ complete -c gpulock -n "__fish_gpulock_using_subcommand rerun" -s w -l timeout -
 complete -c gpulock -n "__fish_gpulock_using_subcommand rerun" -s E -l conflict-exit-code -d 'Exit with this status in place of 75' -r -f
 complete -c gpulock -n "__fish_gpulock_using_subcommand rerun" -l priority -d 'Higher is served first; may be negative' -r -f
 complete -c gpulock -n "__fish_gpulock_using_subcommand rerun" -l time-limit -d 'End the job, or the hold, after this long; a short job may then start sooner' -r -f
+complete -c gpulock -n "__fish_gpulock_using_subcommand rerun" -l reclaim-after -d 'Once its GPUs have done no work for this long, be ended as soon as that lets another job start' -r -f
 complete -c gpulock -n "__fish_gpulock_using_subcommand rerun" -l touch -d 'Open a tiny CUDA context, so that nvidia-smi shows the GPU taken' -f -a "keep\t''
 once\t''"
 complete -c gpulock -n "__fish_gpulock_using_subcommand rerun" -l note -d 'A few words for status and history' -r -f
@@ -147,7 +149,7 @@ complete -c gpulock -n "__fish_gpulock_using_subcommand extend" -s h -l help -d 
 complete -c gpulock -n "__fish_gpulock_using_subcommand history" -l since -d 'Only from this long ago (2h, 7d), or from this date (2026-03-01)' -r -f
 complete -c gpulock -n "__fish_gpulock_using_subcommand history" -l until -d 'Only until this long ago, or until the start of this date' -r -f
 complete -c gpulock -n "__fish_gpulock_using_subcommand history" -l user -d 'Only this user\'s jobs' -r -f
-complete -c gpulock -n "__fish_gpulock_using_subcommand history" -l by -d 'Sum the GPU-hours' -r -f -a "user\t''
+complete -c gpulock -n "__fish_gpulock_using_subcommand history" -l by -d 'Sum the GPU-hours and the idle ones, and name the jobs that wasted most' -r -f -a "user\t''
 gpu\t''"
 complete -c gpulock -n "__fish_gpulock_using_subcommand history" -l format -d 'What to print' -r -f -a "table\t''
 json\t''
@@ -173,6 +175,7 @@ complete -c gpulock -n "__fish_gpulock_using_subcommand hold" -s w -l timeout -d
 complete -c gpulock -n "__fish_gpulock_using_subcommand hold" -s E -l conflict-exit-code -d 'Exit with this status in place of 75' -r -f
 complete -c gpulock -n "__fish_gpulock_using_subcommand hold" -l priority -d 'Higher is served first; may be negative' -r -f
 complete -c gpulock -n "__fish_gpulock_using_subcommand hold" -l time-limit -d 'End the job, or the hold, after this long; a short job may then start sooner' -r -f
+complete -c gpulock -n "__fish_gpulock_using_subcommand hold" -l reclaim-after -d 'Once its GPUs have done no work for this long, be ended as soon as that lets another job start' -r -f
 complete -c gpulock -n "__fish_gpulock_using_subcommand hold" -l touch -d 'Open a tiny CUDA context, so that nvidia-smi shows the GPU taken' -f -a "keep\t''
 once\t''"
 complete -c gpulock -n "__fish_gpulock_using_subcommand hold" -l note -d 'A few words for status and history' -r -f
@@ -190,7 +193,7 @@ csh\t''
 fish\t''"
 complete -c gpulock -n "__fish_gpulock_using_subcommand release" -l dir -d 'The lock folder, which everyone must share [env: GPULOCK_DIR] [default: /run/lock/gpulock]' -r -f -a "(__fish_complete_directories)"
 complete -c gpulock -n "__fish_gpulock_using_subcommand release" -l simulate -d 'Use N simulated GPUs and no driver [env: GPULOCK_SIMULATE]' -r -f
-complete -c gpulock -n "__fish_gpulock_using_subcommand release" -l force -d 'End a running command too: SIGTERM, then SIGKILL after 30 s'
+complete -c gpulock -n "__fish_gpulock_using_subcommand release" -l force -d 'End a running command too: SIGTERM, then SIGKILL after the host\'s grace (30 s)'
 complete -c gpulock -n "__fish_gpulock_using_subcommand release" -s q -l quiet -d 'Say nothing about waiting'
 complete -c gpulock -n "__fish_gpulock_using_subcommand release" -s h -l help -d 'Print help (see more with \'--help\')'
 complete -c gpulock -n "__fish_gpulock_using_subcommand doctor" -l dir -d 'The lock folder, which everyone must share [env: GPULOCK_DIR] [default: /run/lock/gpulock]' -r -f -a "(__fish_complete_directories)"
@@ -233,6 +236,7 @@ complete -c gpulock -n "__fish_gpulock_using_subcommand submit; and not __fish_g
 complete -c gpulock -n "__fish_gpulock_using_subcommand submit; and not __fish_gpulock_command >/dev/null" -s E -l conflict-exit-code -d 'Exit with this status in place of 75' -r -f
 complete -c gpulock -n "__fish_gpulock_using_subcommand submit; and not __fish_gpulock_command >/dev/null" -l priority -d 'Higher is served first; may be negative' -r -f
 complete -c gpulock -n "__fish_gpulock_using_subcommand submit; and not __fish_gpulock_command >/dev/null" -l time-limit -d 'End the job, or the hold, after this long; a short job may then start sooner' -r -f
+complete -c gpulock -n "__fish_gpulock_using_subcommand submit; and not __fish_gpulock_command >/dev/null" -l reclaim-after -d 'Once its GPUs have done no work for this long, be ended as soon as that lets another job start' -r -f
 complete -c gpulock -n "__fish_gpulock_using_subcommand submit; and not __fish_gpulock_command >/dev/null" -l touch -d 'Open a tiny CUDA context, so that nvidia-smi shows the GPU taken' -f -a "keep\t''
 once\t''"
 complete -c gpulock -n "__fish_gpulock_using_subcommand submit; and not __fish_gpulock_command >/dev/null" -l note -d 'A few words for status and history' -r -f
@@ -267,7 +271,7 @@ complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_see
 
 # Prints the command of `gpulock run` up to the cursor, and fails if the cursor is not in it.
 function __fish_gpulock_command
-    set -l takes_value '^(-[qh]*[gdswE]|--(log|retries|after|after-any|on-end|linger|gpus|devices|model|min-memory|share|free-memory|timeout|conflict-exit-code|priority|time-limit|note|dir|simulate))$'
+    set -l takes_value '^(-[qh]*[gdswE]|--(log|retries|after|after-any|on-end|linger|gpus|devices|model|min-memory|share|free-memory|timeout|conflict-exit-code|priority|time-limit|reclaim-after|note|dir|simulate))$'
     set -l current (commandline -ct | string collect)
     set -l words (commandline -opc | string escape --no-quoted) "$current"
     set -l in_run false

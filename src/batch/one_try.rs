@@ -17,7 +17,7 @@ use super::supervisor::Supervisor;
 use super::verdict::{TryError, TryErrorKind, TryReport};
 use crate::exit;
 use crate::job::JobTracker;
-use crate::keeper::{self, CommandEnd};
+use crate::keeper::{self, CommandEnd, KeeperNews};
 use crate::ledger::{Cause, JobEvent, JobKey, Kind, Ledger};
 use crate::record::JobProgress;
 use crate::reserve::Submitted;
@@ -99,7 +99,7 @@ impl Supervisor<'_> {
         self.follow(&mut this);
 
         let status = fork::reap(pid)?;
-        self.events.extend(to_keeper.receive_ready::<JobEvent>().unwrap_or_default());
+        self.read_news(&to_keeper);
         if [128 + Signal::SIGHUP as u8, exit::TERMINATED].contains(&status) && self.events.is_empty() {
             self.sleep(&[], Some(Instant::now() + SIGNAL_LAG));
         }
@@ -112,9 +112,18 @@ impl Supervisor<'_> {
             self.wait_for_release();
             // A shutdown may have ended the processes that the command left running.
             self.look_for_shutdown();
-            self.events.extend(to_keeper.receive_ready::<JobEvent>().unwrap_or_default());
+            self.read_news(&to_keeper);
         }
         Ok((this.before_start.map(|_| status), this.error))
+    }
+
+    fn read_news(&mut self, keeper: &Channel) {
+        for news in keeper.receive_ready().unwrap_or_default() {
+            match news {
+                KeeperNews::Event(event) => self.events.push(event),
+                KeeperNews::Figures(figures) => self.record.save_figures(figures),
+            }
+        }
     }
 
     /// Asks systemd too, because our own SIGTERM may come late in a shutdown.
@@ -143,7 +152,7 @@ impl Supervisor<'_> {
                 if this.child.is_exiting() {
                     self.events.push(JobEvent::HadFinished);
                 }
-                keeper::end_without_gpus(&mut this.tracker, Some(&this.child), cause);
+                keeper::end_without_gpus(&mut this.tracker, Some(&this.child), cause, self.config.rules.grace);
             }
             // Without a pidfd, nothing wakes us when the child ends.
             let next_look = this.child.fd().is_none().then(|| Instant::now() + Duration::from_millis(500));

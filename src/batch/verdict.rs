@@ -159,6 +159,7 @@ fn is_named(cause: &Cause) -> bool {
 fn state_for(cause: Cause) -> JobState {
     match cause {
         Cause::TimeLimit => JobState::TimeLimit,
+        Cause::Reclaimed { .. } => JobState::Reclaimed,
         // A job that is not preemptible is preempted only with the job around it.
         Cause::Cancelled { .. } | Cause::Preempted { .. } => JobState::Cancelled,
     }
@@ -191,6 +192,7 @@ mod tests {
             (0, &[PREEMPTED], "requeue"),
             (0, &[CANCELLED], "cancelled"),
             (0, &[TIME_LIMIT], "time-limit"),
+            (0, &[JobEvent::Ended(Cause::Reclaimed { by: 7 })], "reclaimed"),
             (0, &[PREEMPTED, CANCELLED], "cancelled"),
             (0, &[TIME_LIMIT, CANCELLED], "time-limit"),
             (0, &[PREEMPTED, JobEvent::HadFinished], "ok"),

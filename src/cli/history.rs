@@ -5,10 +5,9 @@ use clap::{Args, ValueEnum};
 use jiff::Timestamp;
 use jiff::civil::DateTime;
 use jiff::tz::TimeZone;
-use nix::unistd::User;
 
 use crate::report::history::Grouping;
-use crate::units;
+use crate::{sys, units};
 
 #[derive(Args)]
 pub struct HistoryArgs {
@@ -26,7 +25,7 @@ pub struct HistoryArgs {
     #[arg(long, value_name = "NAME|UID", value_parser = parse_uid)]
     pub user: Option<u32>,
 
-    /// Sum the GPU-hours
+    /// Sum the GPU-hours and the idle ones, and name the jobs that wasted most
     #[arg(long, ignore_case = true)]
     pub by: Option<Grouping>,
 
@@ -57,8 +56,6 @@ fn parse_time(text: &str) -> Result<Timestamp> {
 }
 
 fn parse_uid(text: &str) -> Result<u32> {
-    let text = text.trim();
-    let named = |name: &str| Some(User::from_name(name).ok()??.uid.as_raw());
-    let found = text.parse().ok().or_else(|| named(text)).or_else(|| named(&text.to_lowercase()));
-    found.context("this host has no such user; give a login name, or the uid of an account that is gone")
+    sys::uid_of(text.trim())
+        .context("this host has no such user; give a login name, or the uid of an account that is gone")
 }

@@ -118,7 +118,7 @@ pub enum Command {
     },
     /// Take jobs out of the queue, or end them
     ///
-    /// A running job gets SIGTERM, and SIGKILL 30 s later. Only its owner or root may cancel a job.
+    /// A running job gets SIGTERM, and SIGKILL after the host's grace (30 s). Only its owner or root may cancel a job.
     Cancel(CancelArgs),
     /// Add to a job's time limit
     ///
@@ -158,8 +158,9 @@ pub enum Command {
     Guard {
         /// End a process that was first seen at least this long ago
         ///
-        /// It gets SIGTERM, and SIGKILL 30 s later. In any doubt it is only reported: for example if it is older than
-        /// the reservation, is root's, is in a container, or is beside a job that accepted outside use.
+        /// It gets SIGTERM, and SIGKILL after the host's grace (30 s). In any doubt it is only reported: for example
+        /// if it is older than the reservation, is root's, is in a container, or is beside a job that accepted outside
+        /// use.
         #[arg(long, value_name = "DUR", value_parser = units::duration, allow_negative_numbers = true)]
         kill_after: Option<Duration>,
     },
@@ -227,7 +228,7 @@ pub struct ReleaseArgs {
     /// The reservation [default: GPULOCK_ID]
     pub id: Option<IdPrefix>,
 
-    /// End a running command too: SIGTERM, then SIGKILL after 30 s
+    /// End a running command too: SIGTERM, then SIGKILL after the host's grace (30 s)
     ///
     /// gpulock returns once the GPUs are free.
     #[arg(long)]

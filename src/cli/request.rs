@@ -72,9 +72,17 @@ pub struct RequestArgs {
 
     /// End the job, or the hold, after this long; a short job may then start sooner
     ///
-    /// The time counts from the grant. The job gets SIGTERM, and SIGKILL 30 s later. A hold's process is not ended.
+    /// The time counts from the grant. The job gets SIGTERM, and SIGKILL after the host's grace (30 s).
+    /// A hold's process is not ended.
     #[arg(long, value_name = "DUR", value_parser = units::limit, allow_negative_numbers = true)]
     time_limit: Option<Duration>,
+
+    /// Once its GPUs have done no work for this long, be ended as soon as that lets another job start
+    ///
+    /// The host's reclaim_after applies if it is shorter. A hold ends only while none of its processes is on the GPUs.
+    /// Shares, nested runs, MIG slices and simulated GPUs are not measured, and so are never reclaimed.
+    #[arg(long, value_name = "DUR", value_parser = units::limit, allow_negative_numbers = true)]
+    reclaim_after: Option<Duration>,
 
     /// Take a GPU despite use outside gpulock, the emptiest first
     #[arg(long)]
@@ -109,6 +117,7 @@ impl From<&RequestArgs> for Request {
             is_next: args.next,
             is_preemptible: args.preemptible,
             time_limit: args.time_limit,
+            reclaim_after: args.reclaim_after,
             outside_use: if args.free_memory.is_some() {
                 OutsideUse::Fitted
             } else if args.ignore_busy {

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
 
-use super::shared::ending::{self, KEEPER_TIMEOUT, RecordFolders};
+use super::shared::ending::{self, RecordFolders};
 use super::shared::job_names::{JobName, KnownJobs};
 use super::shared::live_jobs::{self, LiveJob, LiveState};
 use crate::batch::{older, on_end};
@@ -14,7 +14,7 @@ use crate::cli::CancelArgs;
 use crate::config::Config;
 use crate::history::History;
 use crate::job::JobTracker;
-use crate::keeper::{self, GRACE};
+use crate::keeper;
 use crate::ledger::{Cause, Holder, Id, JobEvent, JobKey, Ledger, Order, SupervisorLine};
 use crate::record::{JobProgress, JobState, Record, Records};
 use crate::{sys, text};
@@ -95,10 +95,10 @@ fn cancel_jobs(config: &Config, ledger: &Ledger, jobs: &[LiveJob], spare_running
     let keys: BTreeSet<_> = jobs.iter().map(|job| job.key).collect();
     cancel_tickets(ledger, &keys, cause)?;
     let running: Vec<_> = ledger.holders()?.iter().map(Holder::key).filter(|job| keys.contains(job)).collect();
-    let deadline = Instant::now() + GRACE + KEEPER_TIMEOUT;
+    let deadline = Instant::now() + ending::forced_end_timeout(config);
     if !spare_running {
         for job in jobs.iter().filter(|job| job.state != LiveState::Waiting && !running.contains(&job.key)) {
-            end_without_gpus(ledger, job, cause)?;
+            end_without_gpus(config, ledger, job, cause)?;
         }
         ending::end(config, ledger, &running, Order::Force(cause))?;
     }
@@ -144,11 +144,11 @@ fn supervisor_of(ledger: &Ledger, job: &LiveJob) -> Result<Option<SupervisorLine
 }
 
 /// Ends a job that has no claim, and so no keeper to tell. That is its supervisor's task, or else ours.
-fn end_without_gpus(ledger: &Ledger, job: &LiveJob, cause: Cause) -> Result<()> {
+fn end_without_gpus(config: &Config, ledger: &Ledger, job: &LiveJob, cause: Cause) -> Result<()> {
     if let Some(supervisor) = supervisor_of(ledger, job)? {
         supervisor.tell(JobEvent::Ended(cause));
     } else if let Some(processes) = job.record.as_ref().and_then(Record::processes) {
-        keeper::end_without_gpus(&mut JobTracker::of(processes), None, cause);
+        keeper::end_without_gpus(&mut JobTracker::of(processes), None, cause, config.rules.grace);
     }
     Ok(())
 }

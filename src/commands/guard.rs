@@ -9,7 +9,6 @@ use nix::sys::signal::Signal;
 use crate::config::Config;
 use crate::gpu::Driver;
 use crate::guard::{self, Intruder, Sightings};
-use crate::keeper::GRACE;
 use crate::sys::process::ProcessId;
 use crate::sys::{self, procfs, terminal};
 use crate::{text, units};
@@ -24,7 +23,7 @@ pub fn guard(config: &Config, kill_after: Option<Duration>) -> Result<()> {
     let due = report_and_warn(&guard::intruders(config, &mut driver)?, sightings, kill_after)?;
 
     let terminated = signal_intruders(config, &mut driver, &due, Signal::SIGTERM)?;
-    let deadline = Some(Instant::now() + GRACE);
+    let deadline = Some(Instant::now() + config.rules.grace);
     let survives = |process: &ProcessId| process.open().is_some_and(|process| !process.ends_by(deadline));
     let survivors: Vec<_> = terminated.into_iter().filter(survives).collect();
     signal_intruders(config, &mut driver, &survivors, Signal::SIGKILL)?;

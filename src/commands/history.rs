@@ -43,7 +43,7 @@ pub fn history(config: &Config, args: &cli::HistoryArgs) -> Result<()> {
     let shown = match (format, args.by) {
         (HistoryFormat::Json, _) => return report.write_json(text::print),
         (HistoryFormat::Csv, _) => report.csv()?,
-        (HistoryFormat::Table, Some(by)) => report.bars(by, Screen::of_stdout()),
+        (HistoryFormat::Table, Some(by)) => report.bars(by, &TimeZone::system(), Screen::of_stdout()),
         (HistoryFormat::Table, None) => report.list(&TimeZone::system(), Screen::of_stdout()),
     };
     text::print(&shown)?;

@@ -46,7 +46,7 @@ pub fn launch(flags: Flags, args: &RunArgs, submitted: Option<Submitted>) -> Res
         confine::check_allowed()?;
     }
     let (mut variables, minors) = if request.wants_no_gpu() {
-        (without_gpus(id, &request, &myself, submitted)?, Vec::new())
+        (without_gpus(flags, id, &request, &myself, submitted)?, Vec::new())
     } else {
         let config = Config::load(flags)?;
         let name = Path::new(program).file_name().unwrap_or(program).to_string_lossy();
@@ -115,9 +115,17 @@ fn minor_numbers(grant: &Grant) -> Result<Vec<u32>> {
 }
 
 /// For `--gpus 0`, which needs a keeper only for a time limit. Returns the command's variables.
-fn without_gpus(id: Id, request: &Request, myself: &Process, submitted: Option<Submitted>) -> Result<Variables> {
+fn without_gpus(
+    flags: Flags,
+    id: Id,
+    request: &Request,
+    myself: &Process,
+    submitted: Option<Submitted>,
+) -> Result<Variables> {
     if let Some(limit) = request.time_limit {
-        keeper::start_without_gpus(id, myself, limit, submitted.map(|submitted| &**submitted.to_supervisor))?;
+        // Such a job needs nothing else from the settings, so it runs even if they are broken.
+        let grace = Config::load(flags).map(|config| config.rules).unwrap_or_default().grace;
+        keeper::start_without_gpus(id, myself, limit, grace, submitted.map(|submitted| &**submitted.to_supervisor))?;
     }
     Ok(environment::of_run_without_gpus(id))
 }

@@ -6,6 +6,7 @@ pub mod cuda;
 mod driver;
 mod links;
 pub mod mask;
+mod measured;
 mod nvml;
 #[allow(unsafe_code)]
 mod nvml_calls;
@@ -13,6 +14,7 @@ mod selector;
 mod simulated;
 pub mod touch;
 mod vendors;
+mod work;
 
 use std::fmt;
 
@@ -22,6 +24,7 @@ use serde::{Deserialize, Serialize};
 pub use busy::BusyRule;
 pub use driver::{Driver, DriverError, WhileWaiting};
 pub use links::{Link, Links};
+pub use measured::MeasuredUse;
 pub use nvml::mps_daemon_listens;
 pub use selector::Selector;
 
@@ -166,6 +169,21 @@ pub struct Usage {
     pub utilization: Option<u32>,
     /// Whether persistence mode is on. Read only for [`Detail::Full`].
     pub persistent: Option<bool>,
+    /// Read only if the [`Detail`] asks for it.
+    pub work: Option<Work>,
+}
+
+/// What a GPU has done since the same helper last read it.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Work {
+    /// The mean in percent of the kernels, the encoder or the decoder, whichever was busiest.
+    pub utilization: Option<f64>,
+    /// It is certain that none of them worked.
+    pub was_idle: bool,
+    /// The driver gave the present rate and the samples of each.
+    pub is_complete: bool,
+    /// False for the helper's first reading, and after a suspend or a step of the clock.
+    pub follows_last: bool,
 }
 
 impl Usage {
@@ -190,7 +208,17 @@ pub struct GpuProcess {
 pub enum Detail {
     /// Enough to tell whether the GPU is busy.
     Busy,
+    /// Its work and its memory. The processes are left out where the memory figure will do.
+    Work,
+    BusyAndWork,
+    /// All that `status` shows.
     Full,
+}
+
+impl Detail {
+    fn has_work(self) -> bool {
+        matches!(self, Detail::Work | Detail::BusyAndWork)
+    }
 }
 
 /// The driver's answer about the use of some GPUs.
@@ -199,7 +227,7 @@ pub struct Reading {
     /// For each GPU asked about, in order: its usage, or why it does not answer.
     pub usage: Vec<Result<Usage, String>>,
     pub indices_are_stable: bool,
-    /// When the reading was taken, as uptime.
+    /// When the reading was taken, as uptime. For a reading of work, when it began.
     pub taken: std::time::Duration,
 }
 

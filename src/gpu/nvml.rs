@@ -15,7 +15,9 @@
 //! | Graphics processes | No process is excused as a desktop | The same, and the GPU is not idle |
 //! | NUMA node | The memory figure can be trusted | The same |
 //! | Compute mode | Default | The same |
-//! | Name, minor number, MIG instances, load, persistence mode, version | Unknown | The same |
+//! | Load of the kernels, and any samples | The GPU may have worked | The same |
+//! | Load of the encoder or the decoder | The card has none | The GPU may have worked |
+//! | Name, minor number, MIG instances, persistence mode, version | Unknown | The same |
 
 use std::collections::HashMap;
 use std::path::Path;
@@ -25,6 +27,7 @@ use nvml_wrapper::error::NvmlError;
 use nvml_wrapper::{Device, Nvml};
 
 use super::nvml_calls::{self as calls, MemoryInfo, ProcessList, optional};
+use super::work::WorkReader;
 use super::{Detail, Gpu, GpuProcess, Inventory, MAX_GPUS, PROHIBITED, Reading, Usage, Uuid, busy};
 use crate::sys;
 use crate::sys::procfs::{self, MemoryFiles};
@@ -51,6 +54,7 @@ struct OpenDevice<'nvml> {
     hides_processes: bool,
     /// A cache of what /proc said about each id that the driver listed last time.
     listed: HashMap<u32, ClientIdentity>,
+    work: WorkReader,
 }
 
 #[derive(Clone, Copy)]
@@ -152,12 +156,18 @@ impl<'nvml> Session<'nvml> {
         let is_jetson = !uuid.has_prefix() || name.as_ref().is_some_and(|name| name.contains("nvgpu"));
         let hides_processes = is_jetson || (gpu.minor.is_none() && Path::new("/dev/dxg").exists());
         self.inventory.gpus.push(Gpu { uuid: Some(uuid.clone()), name, memory, ..gpu });
-        self.devices.push(OpenDevice { uuid, device, is_numa_node, hides_processes, listed: HashMap::new() });
+        let (listed, work) = (HashMap::new(), WorkReader::default());
+        self.devices.push(OpenDevice { uuid, device, is_numa_node, hides_processes, listed, work });
         Ok(())
     }
 
     pub fn read(&mut self, gpus: &[Uuid], detail: Detail) -> Reading {
+        let began = sys::uptime();
         let usage: Vec<_> = gpus.iter().map(|uuid| self.usage_of(uuid, detail)).collect();
+        if detail.has_work() {
+            // A keeper has no use for the numbers, and so leaves other jobs' cards alone.
+            return Reading { usage, indices_are_stable: false, taken: began };
+        }
         let has_no_mps = |usage: &Usage| !usage.processes.iter().any(|client| client.is_mps_server);
         // A card that was lost during a long wait shifts the numbers of the others.
         let mut others = self.devices.iter().filter(|open| !gpus.contains(&open.uuid));
@@ -190,6 +200,13 @@ impl OpenDevice<'_> {
 
     fn usage(&mut self, detail: Detail) -> Result<Usage, NvmlError> {
         let device = &self.device;
+        let work = detail.has_work().then(|| self.work.read(device));
+        if detail == Detail::Work
+            && !self.is_numa_node
+            && let Some(memory) = optional(calls::memory(device))?
+        {
+            return Ok(Usage { memory: Some(memory.used), may_hide_processes: true, work, ..Usage::default() });
+        }
         let compute = optional(calls::processes(device, ProcessList::Compute))?;
         // The MPS and graphics lists only add detail, so the card is not lost if they fail.
         let mps_clients = calls::processes(device, ProcessList::MpsClients).ok();
@@ -226,6 +243,7 @@ impl OpenDevice<'_> {
             processes,
             utilization: if is_full { device.utilization_rates().ok().map(|rates| rates.gpu) } else { None },
             persistent: if is_full { device.is_in_persistent_mode().ok() } else { None },
+            work,
         })
     }
 }

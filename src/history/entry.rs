@@ -1,9 +1,10 @@
 //! One job's line in the history. docs/reference.md gives the format.
 
 use jiff::Timestamp;
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::gpu::Uuid;
+use crate::gpu::{MeasuredUse, Uuid};
 use crate::ledger::Id;
 
 /// The version of the history's format.
@@ -27,10 +28,12 @@ pub struct HistoryEntry {
     pub ended: Option<Timestamp>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub priority: Option<i32>,
-    #[serde(default, deserialize_with = "known_outcome", skip_serializing_if = "Option::is_none")]
+    #[serde(default, deserialize_with = "if_known", skip_serializing_if = "Option::is_none")]
     pub outcome: Option<Outcome>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub exit_status: Option<u8>,
+    #[serde(rename = "use", default, deserialize_with = "if_known", skip_serializing_if = "Option::is_none")]
+    pub used: Option<Vec<MeasuredUse>>,
     /// When the keeper last knew that the job ran. `History::begin` writes this field, so serde does not.
     #[serde(skip_serializing)]
     pub last_seen: Option<Timestamp>,
@@ -45,6 +48,7 @@ pub enum Outcome {
     TimeLimit,
     Cancelled,
     Preempted,
+    Reclaimed,
 }
 
 impl Outcome {
@@ -53,7 +57,7 @@ impl Outcome {
     }
 }
 
-/// Reads an unknown outcome as None. An outcome that a later version has added must not cost the whole entry.
-fn known_outcome<'de, D: serde::Deserializer<'de>>(input: D) -> Result<Option<Outcome>, D::Error> {
-    serde_json::Value::deserialize(input).map(|value| Outcome::deserialize(value).ok())
+/// Reads an unknown value as None. An outcome that a later version has added must not cost the whole entry.
+fn if_known<'de, D: serde::Deserializer<'de>, T: DeserializeOwned>(input: D) -> Result<Option<T>, D::Error> {
+    serde_json::Value::deserialize(input).map(|value| T::deserialize(value).ok())
 }

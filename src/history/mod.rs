@@ -3,6 +3,7 @@
 //! Each user appends to files of their own. So a file's owner shows whose entries they are, and no lock is needed.
 
 mod entry;
+mod figures;
 mod file;
 mod read;
 mod write;

@@ -8,6 +8,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use jiff::Timestamp;
 
+use super::figures::{self, FiguresLine};
 use super::file::HistoryFile;
 use super::{History, HistoryEntry, VERSION};
 use crate::text;
@@ -81,6 +82,13 @@ fn join_lines(files: &[&HistoryFile], mut each: impl FnMut(HistoryEntry) -> Resu
         } else if ended.insert(key) {
             begun.remove(&key);
             each(entry)?;
+        }
+    }
+    if !begun.is_empty() {
+        for line in files.iter().flat_map(|file| file.lines::<FiguresLine>(figures::PREFIX)) {
+            if let Some(entry) = begun.get_mut(&(line.use_of, line.started)) {
+                entry.used = Some(line.gpus);
+            }
         }
     }
     begun.into_values().try_for_each(each)

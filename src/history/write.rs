@@ -21,17 +21,31 @@ const MAX_FILE_SIZE: u64 = 8 * MIB;
 /// After such a renaming, a user's oldest files are deleted until the rest fit within this size.
 const MAX_TOTAL_SIZE: u64 = 64 * MIB;
 
+/// A part of a line that is overwritten. A new line for each update would crowd other jobs out of the history.
+pub struct InPlace {
+    file: File,
+    offset: u64,
+    length: usize,
+}
+
+impl InPlace {
+    /// Pads the text with spaces. Text that does not fit is left out.
+    pub(super) fn overwrite(&self, text: &str) {
+        let length = self.length;
+        if text.len() <= length {
+            let _ = self.file.write_all_at(format!("{text:length$}").as_bytes(), self.offset);
+        }
+    }
+}
+
 /// The line that was written when a job got its GPUs.
 pub struct FirstLine {
-    file: File,
-    /// Where in the file the value of `last_seen` is.
-    offset: u64,
+    last_seen: InPlace,
 }
 
 impl FirstLine {
-    /// Overwrites `last_seen` in place. A new line for each update would crowd other jobs out of the history.
     pub fn set_last_seen(&self, time: Timestamp) {
-        let _ = self.file.write_all_at(fixed_width(time).as_bytes(), self.offset);
+        self.last_seen.overwrite(&fixed_width(time));
     }
 }
 
@@ -45,11 +59,17 @@ impl History {
         let json = serde_json::to_string(entry).ok()?;
         let time = fixed_width(entry.started);
         // `last_seen` goes last, so that its offset can be counted from the end of the line.
-        let mut file = self.append(&format!(r#"{},"last_seen":"{time}"}}"#, json.strip_suffix('}')?))?;
-        let offset = file.stream_position().ok()?.checked_sub((time.len() + "\"}\n".len()) as u64)?;
+        let line = format!(r#"{},"last_seen":"{time}"}}"#, json.strip_suffix('}')?);
+        Some(FirstLine { last_seen: self.append_with_part(&line, time.len(), "\"}".len())? })
+    }
+
+    /// Appends a line, and returns the part of it that has `length` bytes, and ends `before_end` bytes before the line.
+    pub(super) fn append_with_part(&self, line: &str, length: usize, before_end: usize) -> Option<InPlace> {
+        let mut file = self.append(line)?;
+        let offset = file.stream_position().ok()?.checked_sub((length + before_end + "\n".len()) as u64)?;
         // Turn off O_APPEND. With it, Linux appends even a write that gives an offset.
         fcntl(&file, FcntlArg::F_SETFL(OFlag::empty())).ok()?;
-        Some(FirstLine { file, offset })
+        Some(InPlace { file, offset, length })
     }
 
     /// Writes a job's last line. A failure is ignored.

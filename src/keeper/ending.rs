@@ -9,13 +9,10 @@ use nix::sys::signal::Signal;
 use crate::config::Config;
 use crate::gpu::{Detail, Driver, Uuid};
 use crate::job::{self, JobProcesses, JobTracker, ProcessTable, windows};
-use crate::ledger::{Cause, JobEvent, JobKey, Ledger, Order, Reservation, SigtermTurn, Stage};
+use crate::ledger::{Cause, DRIVER_STEP, JobEvent, JobKey, Ledger, Order, Reservation, SigtermTurn, Stage};
 use crate::sys::process::{Process, ProcessId, refuses_our_signals};
 use crate::sys::procfs;
 use crate::{sys, text};
-
-/// The time from SIGTERM to SIGKILL.
-pub const GRACE: Duration = Duration::from_secs(30);
 
 /// Tells a supervisor that its job is about to be ended with the job that submitted it.
 pub const OUTER_JOB_ENDS: Signal = Signal::SIGUSR1;
@@ -50,10 +47,10 @@ pub struct Progress {
 }
 
 impl Ending {
-    pub fn new(cause: Cause, nested: Vec<JobProcesses>) -> Ending {
+    pub fn new(cause: Cause, nested: Vec<JobProcesses>, grace: Duration) -> Ending {
         Ending {
             cause,
-            kill_at: Instant::now() + GRACE,
+            kill_at: Instant::now() + grace,
             nested,
             stands_in_for: None,
             only_kills: false,
@@ -67,8 +64,8 @@ impl Ending {
     /// An ending that signals only the processes that `owner` could signal, even if we are root.
     ///
     /// The owner's files say which processes are in the job, and those files may lie.
-    pub fn for_owner(cause: Cause, nested: Vec<JobProcesses>, owner: u32) -> Ending {
-        Ending { stands_in_for: Some(owner), ..Ending::new(cause, nested) }
+    pub fn for_owner(cause: Cause, nested: Vec<JobProcesses>, grace: Duration, owner: u32) -> Ending {
+        Ending { stands_in_for: Some(owner), ..Ending::new(cause, nested, grace) }
     }
 
     /// Whether the job still has processes, and we may signal none of them.
@@ -245,7 +242,9 @@ pub fn report_end_to_supervisor(ledger: &Ledger, run: &Reservation, cause: Cause
 /// The pids that the driver lists on these GPUs. Empty if the driver does not answer in time.
 pub fn pids_on(config: &Config, gpus: &[Uuid]) -> Vec<i32> {
     let quiet = true;
-    let mut driver = Driver::new(config.source, config.driver_timeout.min(GRACE / 2), quiet);
+    // The wait comes out of the job's grace.
+    let timeout = config.driver_timeout.min((config.rules.grace / 2).max(DRIVER_STEP));
+    let mut driver = Driver::new(config.source, timeout, quiet);
     let usage = driver.read(gpus, Detail::Full, &mut || Ok(())).map(|reading| reading.usage).unwrap_or_default();
     usage.into_iter().flatten().flat_map(|usage| usage.processes).map(|client| client.pid).collect()
 }

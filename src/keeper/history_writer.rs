@@ -9,6 +9,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::config::Config;
+use crate::gpu::MeasuredUse;
 use crate::history::{History, HistoryEntry, Outcome};
 use crate::reserve::Grant;
 use crate::sys::channel::Channel;
@@ -24,8 +25,8 @@ pub struct CommandEnd {
 
 /// A message from the keeper to the thread that writes.
 enum HistoryUpdate {
-    Alive(Timestamp),
-    Ended { time: Timestamp, outcome: Option<Outcome>, status: Option<u8> },
+    Alive { time: Timestamp, used: Option<Vec<MeasuredUse>> },
+    Ended { time: Timestamp, outcome: Option<Outcome>, status: Option<u8>, used: Option<Vec<MeasuredUse>> },
 }
 
 pub struct HistoryWriter {
@@ -43,20 +44,24 @@ impl HistoryWriter {
         let (updates, inbox) = mpsc::channel();
         let write = move || {
             let line = history.begin(&entry);
+            let mut figures_line = None;
             for update in inbox {
                 match update {
-                    HistoryUpdate::Alive(time) => {
+                    HistoryUpdate::Alive { time, used } => {
+                        entry.used = used;
                         if let Some(line) = &line {
                             line.set_last_seen(time);
+                            history.note_figures(&entry, &mut figures_line);
                         }
                     }
-                    HistoryUpdate::Ended { time, outcome, status } => {
+                    HistoryUpdate::Ended { time, outcome, status, used } => {
                         let seen = parent.as_deref().and_then(read_end_from);
                         let status = status.or(seen.map(|seen| seen.status));
                         let is_interrupted = seen.is_some_and(|seen| seen.is_interrupted);
                         entry.ended = Some(time);
                         entry.outcome = outcome.or(status.filter(|_| !is_interrupted).map(Outcome::of_status));
                         entry.exit_status = status;
+                        entry.used = used;
                         return history.end(&entry);
                     }
                 }
@@ -65,14 +70,14 @@ impl HistoryWriter {
         HistoryWriter { updates, thread: std::thread::Builder::new().stack_size(256 * 1024).spawn(write).ok() }
     }
 
-    /// Records that the job still runs. Its hours then count even if its keeper is killed, which Slurm does.
-    pub fn note_alive(&self) {
-        let _ = self.updates.send(HistoryUpdate::Alive(Timestamp::now()));
+    /// Records that the job still runs. Its hours and figures then count even if its keeper is killed, as Slurm does.
+    pub fn note_alive(&self, used: Option<Vec<MeasuredUse>>) {
+        let _ = self.updates.send(HistoryUpdate::Alive { time: Timestamp::now(), used });
     }
 
     /// Records the job's end. If no outcome is given, the exit status decides the outcome.
-    pub fn note_end(&self, outcome: Option<Outcome>, status: Option<u8>) {
-        let _ = self.updates.send(HistoryUpdate::Ended { time: Timestamp::now(), outcome, status });
+    pub fn note_end(&self, outcome: Option<Outcome>, status: Option<u8>, used: Option<Vec<MeasuredUse>>) {
+        let _ = self.updates.send(HistoryUpdate::Ended { time: Timestamp::now(), outcome, status, used });
     }
 
     /// Returns once the end is written.
@@ -105,6 +110,7 @@ fn entry_of(grant: &Grant) -> HistoryEntry {
         priority: Some(grant.priority),
         outcome: None,
         exit_status: None,
+        used: None,
         last_seen: None,
     }
 }

@@ -4,20 +4,27 @@
 //! - Settling: finds the job's other processes, and gives them 1 s to end too. `--nonblock` and `status` wait for
 //!   this state to pass. Next is Closing, or Lingering.
 //! - Lingering: waits for the oldest of those processes, and checks whether the GPUs are in use. Next is Closing.
-//! - Ending: tells the job why it must end, and signals it. A time limit, a cancel or a preemption leads here from
-//!   any state. Next is Lingering, with an idle limit of zero. A hold is not signalled, and goes to Closing.
+//! - Ending: tells the job why it must end, and signals it. A time limit, a cancel, or giving way to a waiter leads
+//!   here from any state. Next is Lingering, with an idle limit of zero. A hold is not signalled, and goes to Closing.
 //! - Closing: waits for nested runs. Then the keeper writes the history and releases the GPUs.
+
+mod giving_way;
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use serde::{Deserialize, Serialize};
+
 use super::ending::{self, Ending};
 use super::helpers::Helpers;
 use super::history_writer::HistoryWriter;
 use super::idle::IdleWatch;
+use super::meter::Meter;
 use super::preemption::PreemptionWatch;
+use super::reclaim::Reclaim;
 use crate::config::Config;
+use crate::gpu::MeasuredUse;
 use crate::history::Outcome;
 use crate::job::JobTracker;
 use crate::ledger::{Cause, Claim, HEARTBEAT, JobEvent, JobKey, Kind, Ledger, Order};
@@ -30,6 +37,14 @@ use crate::sys::process::{Process, ProcessId};
 const SETTLING: Duration = Duration::from_secs(1);
 /// The most pids that one list in the label may have. Room in the label is limited.
 const MAX_LISTED_PIDS: usize = 100;
+
+/// What a keeper or a waiter sends to a submitted job's supervisor.
+#[derive(Serialize, Deserialize)]
+#[serde(untagged)]
+pub enum KeeperNews {
+    Event(JobEvent),
+    Figures(Vec<MeasuredUse>),
+}
 
 enum KeeperState {
     /// The command, or the process of a hold, is alive.
@@ -76,8 +91,13 @@ pub struct Keeper<'a> {
     had_finished: bool,
     started: Instant,
     next_beat: Instant,
-    /// Only for a preemptible job, and only until the job is told to end.
+    grace: Duration,
+    /// Only while the job would give way, and until it is told to end.
     preemption: Option<PreemptionWatch>,
+    /// Only for a job that is measured.
+    meter: Option<Meter>,
+    /// Only for such a job, if it has a `reclaim_after`. A preemptible job gives way in any case.
+    reclaim: Option<Reclaim>,
 }
 
 impl<'a> Keeper<'a> {
@@ -91,12 +111,17 @@ impl<'a> Keeper<'a> {
         deadline: Option<Instant>,
     ) -> Keeper<'a> {
         let history = HistoryWriter::begin(config, &grant);
+        let is_measured = grant.has_whole_cards() && !config.source.is_simulated();
+        let reclaim_after = grant.reclaim_after.filter(|_| is_measured && !grant.claim.label.is_preemptible);
         let ledger = grant.ledger;
         let mut claim = grant.claim.without_job_end();
         let started = Instant::now();
         claim.label.keeper_pid = Some(std::process::id() as i32);
         Keeper {
             preemption: claim.label.is_preemptible.then(PreemptionWatch::new),
+            meter: is_measured.then(|| Meter::new(config, &claim, reclaim_after)),
+            reclaim: reclaim_after.map(Reclaim::after),
+            grace: grant.grace,
             config,
             ledger,
             claim,
@@ -201,22 +226,23 @@ impl<'a> Keeper<'a> {
         self.cause.get_or_insert(cause);
         self.preemption = None;
         // This comes before any signal, so that the job does not count as a success if we are killed in between.
-        self.tell_supervisor(JobEvent::Ended(cause));
+        self.tell_supervisor(KeeperNews::Event(JobEvent::Ended(cause)));
         self.claim.relabel(|label| label.is_leaving = true);
         self.claim.close_to_nested_runs(&self.ledger);
         if self.is_hold() { self.end_hold(cause) } else { self.end_run(cause, is_first_end) }
     }
 
-    fn tell_supervisor(&self, event: JobEvent) {
+    fn tell_supervisor(&self, news: KeeperNews) {
         if let Some(supervisor) = &self.to_supervisor {
-            supervisor.send(&event);
+            supervisor.send(&news);
         }
     }
 
     /// Notes that the command had finished before the job was ended. `found` are the processes that the end found.
     fn note_command_had_finished(&mut self, found: &[ProcessId], had_nested_runs: bool) {
         self.had_finished = !had_nested_runs && found.iter().all(|process| process.pid == self.process.pid);
-        self.tell_supervisor(if self.had_finished { JobEvent::HadFinished } else { JobEvent::LeftoversEnded });
+        let event = if self.had_finished { JobEvent::HadFinished } else { JobEvent::LeftoversEnded };
+        self.tell_supervisor(KeeperNews::Event(event));
     }
 
     /// Ends a hold. Its process is told, but never signalled.
@@ -233,7 +259,7 @@ impl<'a> Keeper<'a> {
         let was_exiting = self.process.is_exiting();
         let nested = ending::end_nested(&self.ledger, self.key(), cause);
         let has_nested_runs = !nested.is_empty();
-        let mut ending = Ending::new(cause, nested);
+        let mut ending = Ending::new(cause, nested, self.grace);
         let mut ended = Vec::new();
         loop {
             let gpus = self.claim.gpus();
@@ -291,18 +317,23 @@ impl<'a> Keeper<'a> {
             Some(Cause::TimeLimit) => Some(Outcome::TimeLimit),
             Some(Cause::Cancelled { .. }) => Some(Outcome::Cancelled),
             Some(Cause::Preempted { .. }) => Some(Outcome::Preempted),
+            Some(Cause::Reclaimed { .. }) => Some(Outcome::Reclaimed),
             // A hold that was given back while its process lives.
             None if status.is_none() && !self.process.has_ended() => Some(Outcome::Ok),
             None => None,
         };
         // The history comes first, because Slurm may kill us while a touch is closing.
-        self.history.note_end(outcome, status);
+        let figures = self.figures();
+        self.history.note_end(outcome, status, figures.clone());
+        if let Some(figures) = figures {
+            self.tell_supervisor(KeeperNews::Figures(figures));
+        }
         self.helpers.stop();
         self.claim.release(&self.ledger);
         self.history.finish();
     }
 
-    /// Checks for an order, the time limit and a preemption. Returns the state to change to, if any.
+    /// Checks for an order, the time limit and a waiter to give way to. Returns the state to change to, if any.
     fn interruption(&mut self, on_release: OnRelease) -> Option<KeeperState> {
         // Read the clock before the extension, so that every extension that was made before the limit counts.
         let now = Instant::now();
@@ -316,13 +347,12 @@ impl<'a> Keeper<'a> {
             Some(Order::Force(cause)) => Some(KeeperState::Ending(cause)),
             _ if has_expired && self.cause.is_none() => Some(KeeperState::Ending(Cause::TimeLimit)),
             Some(Order::Release) if on_release == OnRelease::Close => Some(KeeperState::Closing),
-            _ => self.preempting_user().map(|by| KeeperState::Ending(Cause::Preempted { by })),
+            _ => self.cause_to_give_way().map(KeeperState::Ending),
         }
     }
 
-    fn preempting_user(&mut self) -> Option<u32> {
-        let job = self.key();
-        self.preemption.as_mut()?.preempting_user(&self.ledger, job)
+    fn figures(&self) -> Option<Vec<MeasuredUse>> {
+        self.meter.as_ref()?.figures()
     }
 
     /// The job's remaining processes, oldest first. None once the whole job has gone.
@@ -381,9 +411,12 @@ impl<'a> Keeper<'a> {
 
     /// Sleeps until something happens, and then does the routine work that every state needs.
     fn sleep(&mut self, on: &[BorrowedFd], until: Option<Instant>) {
-        let fds: Vec<_> = on.iter().copied().chain([self.claim.bell()]).chain(self.helpers.fds()).collect();
+        let own =
+            [self.claim.bell()].into_iter().chain(self.helpers.fds()).chain(self.meter.iter().flat_map(Meter::fd));
+        let fds: Vec<_> = on.iter().copied().chain(own).collect();
+        let next_reading = self.meter.as_ref().map(Meter::wake_at);
         let next_plan = self.preemption.as_ref().map(PreemptionWatch::wake_at);
-        fd::wait(&fds, earliest([until, next_plan, Some(self.next_beat), self.helpers.next_start()]));
+        fd::wait(&fds, earliest([until, next_plan, next_reading, Some(self.next_beat), self.helpers.next_start()]));
         if self.claim.was_rung() {
             if let Some(preemption) = &mut self.preemption {
                 preemption.note_ring();
@@ -391,9 +424,10 @@ impl<'a> Keeper<'a> {
             self.claim.repair(&self.ledger);
         }
         self.helpers.restart_dead(&self.ledger, &mut self.claim, self.process);
+        self.measure();
         if Instant::now() >= self.next_beat {
             self.next_beat = Instant::now() + beat_interval(self.started.elapsed());
-            self.history.note_alive();
+            self.history.note_alive(self.figures());
             self.claim.repair(&self.ledger);
             self.tracker.follow();
         }

@@ -8,16 +8,20 @@ mod helpers;
 mod history_writer;
 mod idle;
 mod life;
+mod meter;
 mod preemption;
+mod reclaim;
 mod stand_in;
+mod tally;
 
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 
-pub use ending::{GRACE, OUTER_JOB_ENDS, who_must_end};
+pub use ending::{OUTER_JOB_ENDS, who_must_end};
 pub use history_writer::CommandEnd;
+pub use life::KeeperNews;
 pub use stand_in::StandIn;
 
 use crate::config::Config;
@@ -73,7 +77,13 @@ pub fn start(config: &Config, mut grant: Grant, process: &Process, idle_limit: O
 /// Starts a keeper for a job that has no GPU. This keeper only enforces the time limit.
 ///
 /// A submitted job's next try has the same id. So it must not start until the keeper has closed `to_supervisor`.
-pub fn start_without_gpus(id: Id, process: &Process, limit: Duration, to_supervisor: Option<&Channel>) -> Result<()> {
+pub fn start_without_gpus(
+    id: Id,
+    process: &Process,
+    limit: Duration,
+    grace: Duration,
+    to_supervisor: Option<&Channel>,
+) -> Result<()> {
     let deadline = Instant::now() + limit;
     let mut tracker = JobTracker::new(id, Kind::Run, ProcessId::of(process.pid), None);
     let keep = fork::KeptFds::of(process.fd().into_iter().chain(to_supervisor.map(AsFd::as_fd)));
@@ -89,7 +99,7 @@ pub fn start_without_gpus(id: Id, process: &Process, limit: Duration, to_supervi
         } else if let Some(supervisor) = to_supervisor.filter(|_| !process.is_exiting()) {
             supervisor.send(&JobEvent::Ended(Cause::TimeLimit));
         }
-        end_without_gpus(&mut tracker, Some(process), Cause::TimeLimit);
+        end_without_gpus(&mut tracker, Some(process), Cause::TimeLimit, grace);
     })?;
     Ok(())
 }
@@ -105,6 +115,6 @@ fn leftovers_end_by(tracker: &mut JobTracker, deadline: Instant) -> bool {
 }
 
 /// Ends a job that has no GPU, and returns once the job has gone.
-pub fn end_without_gpus(tracker: &mut JobTracker, command: Option<&Process>, cause: Cause) {
-    ending::Ending::new(cause, Vec::new()).run_to_end(tracker, command, Vec::new);
+pub fn end_without_gpus(tracker: &mut JobTracker, command: Option<&Process>, cause: Cause, grace: Duration) {
+    ending::Ending::new(cause, Vec::new(), grace).run_to_end(tracker, command, Vec::new);
 }

@@ -82,7 +82,7 @@ fn end_hold(ledger: &Ledger, hold: &Reservation, order: Order, anchors: &[Proces
 fn end_run(config: &Config, ledger: &Ledger, run: &Reservation, cause: Cause, job: JobProcesses, turn: &SigtermTurn) {
     ending::report_end_to_supervisor(ledger, run, cause);
     let nested = ending::end_nested(ledger, run.holder.key(), cause);
-    let mut ending = Ending::for_owner(cause, nested, run.holder.owner);
+    let mut ending = Ending::for_owner(cause, nested, config.rules.grace, run.holder.owner);
     ending.only_kills = matches!(turn, SigtermTurn::Theirs);
     let gpus: Vec<_> = run.holder.claims.keys().cloned().collect();
     let command = run.label.as_ref().and_then(|label| label.job.process()).filter(|command| job.knows(*command));

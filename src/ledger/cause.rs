@@ -2,12 +2,13 @@
 
 use serde::{Deserialize, Serialize};
 
-/// Why a job is ended. `by` is the uid of the user who cancelled it, or whose job preempted it.
+/// Why a job is ended. `by` is the uid of the user who cancelled it, or for whose job it gives way.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub enum Cause {
     TimeLimit,
     Cancelled { by: Option<u32> },
     Preempted { by: u32 },
+    Reclaimed { by: u32 },
 }
 
 impl Cause {
@@ -30,6 +31,10 @@ impl std::fmt::Display for Cause {
             Cause::Cancelled { by: None } => f.write_str("cancelled by its owner or root"),
             Cause::Preempted { by: Cause::UNKNOWN_USER } => f.write_str("preempted for another job"),
             Cause::Preempted { by } => write!(f, "preempted for a job of {}", crate::sys::user_name(by)),
+            Cause::Reclaimed { by: Cause::UNKNOWN_USER } => f.write_str("it was idle, and another job needs its GPUs"),
+            Cause::Reclaimed { by } => {
+                write!(f, "it was idle, and a job of {} needs its GPUs", crate::sys::user_name(by))
+            }
         }
     }
 }

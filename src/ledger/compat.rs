@@ -29,9 +29,15 @@ use crate::sys::procfs;
 
 // Settings. 0.1 reads the host's file but not the host's folder, and refuses a key that it does not know.
 
-/// Returns a warning if 0.1 cannot run with this key in the host's file.
+/// The rules that 0.2 knows. It too refuses any other key in the host's file.
+const RULES_OF_0_2: [&str; 6] =
+    ["order", "short_job", "max_gpus_per_user", "max_priority", "default_time_limit", "max_time_limit"];
+
+/// Returns a warning if an older release cannot run with this key in the host's file.
 pub fn check_key_in_host_file(key: &str, file: &str, folder: &str) -> Option<String> {
-    rules::KEYS.contains(&key).then(|| format!("gpulock 0.1 cannot run while {key} is in {file}; move it to {folder}"))
+    let releases = if RULES_OF_0_2.contains(&key) { "0.1" } else { "0.1 and 0.2" };
+    let warning = || format!("gpulock {releases} cannot run while {key} is in {file}; move it to {folder}");
+    rules::is_key(key).then(warning)
 }
 
 /// Checks a key that is set in the host's folder. Fails or returns a warning if 0.1 would need to see that key.
@@ -61,7 +67,8 @@ pub fn needs_arrival_order(place: &Place) -> bool {
     is_0_1(place)
 }
 
-/// How often a preemptible job's keeper plans without being rung. A waiter of 0.1 never rings it.
+/// How often the keeper of a job that gives way plans without being rung. A waiter of 0.1 never rings it, and one of
+/// 0.2 does not if the job is only idle.
 pub const PLAN_UNRUNG_EVERY: Duration = HEARTBEAT;
 
 /// The modification time that a heartbeat gives a ticket. 0.1 needs a time of day there to see that a waiter is awake.

@@ -11,7 +11,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::obstacle::Obstacle;
-use super::{Id, JobKey, Place};
+use super::{Id, JobKey, Measurements, Place};
 use crate::gpu::Uuid;
 use crate::rules::QueueOrder;
 use crate::sys::process::ProcessId;
@@ -129,6 +129,8 @@ pub struct ReservationLabel {
     pub ahead_of_owners: Vec<u32>,
     /// The variables that a hold changed, with their earlier values.
     pub before: Variables,
+    /// None until the first reading, and for a job that is not measured.
+    pub measured: Option<Measurements>,
 }
 
 /// The start and the end of a time limit, as uptime.
@@ -190,7 +192,7 @@ pub struct WaitState {
     #[serde(rename = "minds_kept_gpus")]
     pub watches_kept_gpus: bool,
     pub has_driver_trouble: bool,
-    /// When the waiter last made sure that only preemptible jobs are in its way.
+    /// When the waiter last made sure that only jobs that give way are in its way.
     pub ready_to_preempt: Option<Duration>,
 }
 

@@ -23,6 +23,7 @@ const HOLD: u32 = 0o100;
 /// The mode's bits for why the enclosing reservation was ended. With neither bit, an order to end is a cancel.
 const TIME_LIMIT: u32 = 0o010;
 const PREEMPTED: u32 = 0o001;
+const RECLAIMED: u32 = TIME_LIMIT | PREEMPTED;
 
 /// What a marks file says. Times are uptime.
 #[derive(Clone, Copy)]
@@ -66,14 +67,18 @@ impl MarksFile {
         futimens(&self.0, &until, &since)
     }
 
-    /// Records why the job is about to be ordered to end. A cancel needs no record.
+    /// Records why the job is about to be ordered to end. A cancel needs no record, and the first cause stays.
     pub fn set_cause(&self, cause: Cause) {
-        let bit = match cause {
+        let bits = match cause {
             Cause::TimeLimit => TIME_LIMIT,
             Cause::Preempted { .. } => PREEMPTED,
+            Cause::Reclaimed { .. } => RECLAIMED,
             Cause::Cancelled { .. } => return,
         };
-        let _ = self.0.set_permissions(Permissions::from_mode(self.mode() | bit));
+        let mode = self.mode();
+        if mode & RECLAIMED == 0 {
+            let _ = self.0.set_permissions(Permissions::from_mode(mode | bits));
+        }
     }
 
     /// The true cause of an order to end. `stated` is the cause that came with the order, which anyone can write.
@@ -82,6 +87,8 @@ impl MarksFile {
             (TIME_LIMIT, _) => Cause::TimeLimit,
             (PREEMPTED, Some(cause @ Cause::Preempted { .. })) => cause,
             (PREEMPTED, _) => Cause::Preempted { by: Cause::UNKNOWN_USER },
+            (RECLAIMED, Some(cause @ Cause::Reclaimed { .. })) => cause,
+            (RECLAIMED, _) => Cause::Reclaimed { by: Cause::UNKNOWN_USER },
             _ => Cause::cancelled(stated),
         }
     }

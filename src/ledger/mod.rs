@@ -17,6 +17,7 @@ mod label_file;
 mod lifeline;
 mod lockfile;
 mod marks;
+mod measurements;
 pub mod names;
 mod obstacle;
 mod orders;
@@ -48,6 +49,7 @@ pub use label::{JobLabel, Kind, ReservationLabel, Terms, TicketLabel, TimeLimit,
 pub use lifeline::Probe;
 pub use lockfile::{LOCKFILE_MODE, LockMode};
 pub use marks::SigtermTurn;
+pub use measurements::{LONGEST_READING_PAUSE, Measurements};
 pub use names::{Place, fingerprint};
 pub use obstacle::{Excess, Obstacle, ObstacleKind, busy_rule_id};
 pub use orders::Order;

@@ -157,6 +157,14 @@ impl Ledger {
         Ok(())
     }
 
+    /// Rings the first waiter among these places, which plans for everyone.
+    pub fn ring_first_waiter(&self, places: &[Place]) -> Result<()> {
+        if let Some(ticket) = self.first_awake_ticket(places.iter())? {
+            ticket.ring();
+        }
+        Ok(())
+    }
+
     /// The first ticket at these places whose waiter is awake and can plan.
     pub fn first_awake_ticket<'a>(&self, places: impl Iterator<Item = &'a Place>) -> Result<Option<Ticket>> {
         for place in places.filter(|place| !compat::is_0_1(place) && !place.is_placeholder()) {

@@ -6,7 +6,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
-use super::{BRIEF_WAIT, DRIVER_STEP, Holder, JobKey, Kind, Ledger, ReservationLabel, SHORT_STEP, StepWait};
+use super::{
+    BRIEF_WAIT, DRIVER_STEP, Holder, JobKey, Kind, Ledger, Measurements, ReservationLabel, SHORT_STEP, StepWait,
+};
 use crate::sys;
 use crate::sys::process::{self, ProcessId};
 
@@ -46,6 +48,22 @@ impl Reservation {
     /// Whether the job can be preempted. Only its keeper can end it, so a job that has lost its keeper cannot be.
     pub fn is_preemptible(&self) -> bool {
         self.holder.has_keeper && self.label.as_ref().is_some_and(|label| label.is_preemptible)
+    }
+
+    /// What the job's keeper has measured.
+    pub fn measurements(&self) -> Option<&Measurements> {
+        self.label.as_ref()?.measured.as_ref()
+    }
+
+    /// Since when the job has been idle past its limit, as uptime. One that is being reclaimed counts until it has gone.
+    pub fn reclaimable_since(&self) -> Option<Duration> {
+        let label = self.label.as_ref().filter(|_| self.holder.has_keeper)?;
+        label.measured.as_ref().filter(|measured| label.is_leaving || measured.is_fresh())?.gives_way_since
+    }
+
+    /// Whether the job would be ended for a waiter.
+    pub fn gives_way(&self) -> bool {
+        self.is_preemptible() || self.reclaimable_since().is_some()
     }
 
     /// Whether the job takes GPUs despite outside use.

@@ -146,7 +146,7 @@ impl Observation {
     /// A GPU that has jobs counts as in use by them. The exception is a request that would preempt them all. It must
     /// know who else is on the GPU, or it would end them for nothing.
     pub fn can_be_busy(&self, gpu: &Uuid, parts: u64) -> bool {
-        self.holders_of(gpu).all(|r| r.is_preemptible() && r.holder.claims[gpu].parts + parts > WHOLE)
+        self.holders_of(gpu).all(|r| r.gives_way() && r.holder.claims[gpu].parts + parts > WHOLE)
     }
 
     /// The obstacle that keeps a waiter off a GPU, if any.
@@ -271,10 +271,9 @@ fn places_with_ours<'a>(places: &'a [Place], ours: Option<&'a Place>) -> impl It
     ahead.iter().filter(is_anothers).chain(ours).chain(behind.iter().filter(is_anothers))
 }
 
-/// At most how many waiters with this label could start, once the holders that are ending or preemptible have gone.
+/// At most how many waiters with this label could start, once the holders that are ending or give way have gone.
 fn how_many_could_start(label: &TicketLabel, parent: Option<&Holder>, reservations: &[Reservation]) -> usize {
-    let staying =
-        || reservations.iter().filter(|r| r.stage.patience().is_zero() && !r.is_preemptible()).map(|r| &r.holder);
+    let staying = || reservations.iter().filter(|r| r.stage.patience().is_zero() && !r.gives_way()).map(|r| &r.holder);
     let fitting = label.want.gpus.iter().enumerate().map(|(at, gpu)| {
         let room = WHOLE.saturating_sub(ledger::taken(staying(), parent.map(Holder::key), gpu));
         label.parts(at).map_or(1, |parts| room / parts).min(room)

@@ -189,6 +189,8 @@ fn describe_holder(reservation: &Reservation) -> String {
         format!("{user} ({command}, pid {pid}, told to end)")
     } else if reservation.is_preemptible() {
         format!("{user} ({command}, pid {pid}, preemptible)")
+    } else if reservation.gives_way() {
+        format!("{user} ({command}, pid {pid}, idle)")
     } else if reservation.stage == Stage::Lingering {
         format!("{user} (lingering after {command}, pid {pid}; id {})", reservation.holder.id)
     } else {
@@ -205,6 +207,7 @@ fn describe_holders(holders: &[&Reservation]) -> String {
     let mut remarks = Vec::new();
     for (count, word) in [
         (holders.iter().filter(|holder| holder.is_preemptible()).count(), "preemptible"),
+        (holders.iter().filter(|holder| holder.reclaimable_since().is_some()).count(), "idle"),
         (holders.iter().filter(|holder| holder.stage == Stage::Lingering).count(), "lingering"),
     ] {
         if count > 0 {

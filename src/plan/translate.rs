@@ -108,6 +108,7 @@ impl Observation {
             parts: holder.claims.iter().map(|(gpu, portion)| (gpus.index_of(gpu), portion.parts)).collect(),
             since: since.unwrap_or(StartedAt::LATEST),
             is_preemptible: reservation.is_preemptible(),
+            reclaimable_since: reservation.reclaimable_since(),
             is_leaving: reservation.stage == Stage::Ending || label.is_some_and(|label| label.is_leaving),
             until: if reservation.stage == Stage::Ending { Some(self.now) } else { until },
         }

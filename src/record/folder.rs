@@ -3,6 +3,7 @@
 //! ```text
 //! ID          a record
 //! ID.draft    a record whose job is not yet accepted
+//! ID.use      the figures of the job's last try
 //! live/ID     the supervisor's lifeline. It stays, dead, while the job is parked or `resume` would take it.
 //! lock        taken to change a record that has neither a supervisor nor a backlog
 //! counted     its time is when the unfinished jobs were last found to be far from too many

@@ -7,6 +7,7 @@
 //! - A crash writes nothing. Readers find the supervisor gone, and `state` says what that makes of the job.
 
 mod dependencies;
+mod figures;
 mod file;
 mod folder;
 mod origin;

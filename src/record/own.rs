@@ -12,7 +12,7 @@ use super::{JobEnvironment, JobProgress, JobSpec, Record, RecordFolder, file};
 use crate::ledger::{Id, SupervisorInbox};
 
 /// The mode of a record. The sticky bit stops systemd-tmpfiles from deleting it when it is old.
-const MODE: u32 = 0o1600;
+pub(super) const MODE: u32 = 0o1600;
 
 pub(super) const DRAFT: &str = ".draft";
 

@@ -9,6 +9,7 @@ use anyhow::Result;
 use fs4::FileExt;
 use jiff::{SignedDuration, Timestamp};
 
+use super::figures::{FIGURES, figures_name};
 use super::file::NewerFormat;
 use super::own::DRAFT;
 use super::{Record, RecordFolder, Records};
@@ -46,11 +47,15 @@ impl RecordFolder {
         Ok(())
     }
 
-    /// Removes the drafts and lifelines of jobs whose supervisor was killed before they were accepted.
+    /// Removes the drafts and lifelines of jobs whose supervisor was killed before they were accepted, and the figures
+    /// of records that have gone.
     fn remove_leftovers(self: &Rc<Self>, ledger: &Ledger) -> Result<()> {
         self.remove_dead_backlogs(&self.live.list_and_sweep()?)?;
-        let drafts = self.files.names()?.into_iter().filter_map(|name| Id::from_name(name.strip_suffix(DRAFT)?));
-        let mut ids: HashSet<_> = drafts.chain(self.unfinished_ids()?).collect();
+        let names = self.files.names()?;
+        let ids_with = |suffix| names.iter().filter_map(move |name| Id::from_name(name.strip_suffix(suffix)?));
+        let recorded: HashSet<_> = ids_with("").collect();
+        let unrecorded = ids_with(FIGURES).filter(|id| !recorded.contains(id));
+        let mut ids: HashSet<_> = ids_with(DRAFT).chain(unrecorded).chain(self.unfinished_ids()?).collect();
         ids.retain(|id| matches!(self.is_supervised(*id), Ok(false)));
         for id in &ids {
             self.clean_up_after(*id);
@@ -66,6 +71,7 @@ impl RecordFolder {
         ledger.forget_submissions(|id| ids.contains(&id))?;
         for id in &ids {
             self.files.clear_away(&id.to_string());
+            self.files.remove(&figures_name(*id));
             self.clean_up_after(*id);
         }
         Ok(ids.len())

@@ -130,7 +130,7 @@ pub fn render(headings: &[&str], rows: &[Row], screen: Screen) -> String {
 pub fn start_of_last_column(headings: &[&str], rows: &[Row]) -> usize {
     let width = |(column, heading): (usize, &&str)| {
         let widths = rows.iter().filter_map(|row| row.cells.get(column)).map(Cell::width);
-        widths.fold(heading.trim_start_matches('>').width(), usize::max) + GAP
+        widths.max().filter(|widest| *widest > 0).map_or(0, |it| it.max(heading.trim_start_matches('>').width()) + GAP)
     };
     headings.iter().enumerate().rev().skip(1).map(width).sum()
 }

@@ -2,8 +2,7 @@
 
 mod csv;
 mod json;
-
-use std::collections::BTreeMap;
+mod totals;
 
 use anyhow::Result;
 use clap::ValueEnum;
@@ -12,11 +11,13 @@ use jiff::tz::TimeZone;
 use serde::Serialize;
 
 use super::cells::{note, span};
+use super::figures;
 use super::grid::{self, Cell, Ink, Row, Screen};
-use crate::gpu::Uuid;
+use crate::gpu::{MeasuredUse, Uuid};
 use crate::history::{HistoryEntry, Outcome};
 use crate::ledger::Id;
-use crate::{sys, text, units};
+use crate::{sys, units};
+use totals::Totals;
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum Grouping {
@@ -48,9 +49,7 @@ pub struct HistoryReport {
     jobs: Vec<ReportedJob>,
     /// The jobs, if they are to be printed as JSON.
     spool: json::Spool,
-    totals: BTreeMap<String, Total>,
-    /// How many jobs the totals have no hours for, because their end is unknown.
-    unknown_ends: usize,
+    totals: Totals,
 }
 
 /// An entry as `history --json` gives it.
@@ -72,36 +71,15 @@ struct ReportedJob {
     exit_status: Option<u8>,
     /// When the job was last known to run. It is given only if the end is unknown.
     last_seen: Option<Timestamp>,
+    #[serde(rename = "use")]
+    used: Option<Vec<MeasuredUse>>,
     #[serde(skip)]
     gpu_ids: Vec<String>,
 }
 
-/// The sums for one user or one GPU.
-#[derive(Clone, Default, Serialize)]
-struct Total {
-    /// The user's name, or the GPU's UUID.
-    key: String,
-    jobs: usize,
-    gpu_hours: f64,
-    /// The GPU's id, as the latest job saw it.
-    #[serde(skip)]
-    gpu_id: String,
-    /// When that job started.
-    #[serde(skip)]
-    latest_start: Timestamp,
-}
-
 impl HistoryReport {
     pub fn new(query: Query, live: Vec<LiveReservation>, now: Timestamp) -> HistoryReport {
-        HistoryReport {
-            query,
-            live,
-            now,
-            jobs: Vec::new(),
-            spool: json::Spool::new(),
-            totals: BTreeMap::new(),
-            unknown_ends: 0,
-        }
+        HistoryReport { query, live, now, jobs: Vec::new(), spool: json::Spool::new(), totals: Totals::default() }
     }
 
     /// Counts the job if it had a GPU at any time in the period.
@@ -125,6 +103,7 @@ impl HistoryReport {
             outcome: entry.outcome,
             exit_status: entry.exit_status,
             last_seen: entry.last_seen.filter(|_| ended.is_none() && !running),
+            used: entry.used.filter(|used| used.iter().all(MeasuredUse::is_plausible)),
             gpu_ids: ids,
         };
         if self.end(&job).unwrap_or(started) < self.query.from || started >= self.query.until {
@@ -160,20 +139,33 @@ impl HistoryReport {
         Some(held.as_secs_f64().max(0.0) / 3600.0 * fraction)
     }
 
+    /// The hours within the period in which one of a job's GPUs, or all of them, did no work. None if not measured.
+    ///
+    /// The history does not say when a job was idle. So if the period cuts the job, they count in proportion.
+    fn idle_hours(&self, job: &ReportedJob, only: Option<&Uuid>) -> Option<f64> {
+        let held = self.end(job)?.duration_since(job.started).as_secs_f64().max(f64::MIN_POSITIVE);
+        let used = job.used.as_ref()?.iter().take(job.gpus.len()).filter(|it| only.is_none_or(|gpu| it.gpu == *gpu));
+        let idle_gpus = used.map(|gpu| (gpu.idle_seconds / held).min(1.0)).reduce(|a, b| a + b)?;
+        Some(self.hours(job)? * idle_gpus)
+    }
+
     /// The jobs as a table.
     pub fn list(&self, zone: &TimeZone, screen: Screen) -> String {
         let rows: Vec<_> = self.oldest_first().into_iter().map(|job| self.job_row(job, zone, screen)).collect();
-        render(&["STARTED", "USER", "GPUS", ">WAITED", ">HELD", "COMMAND"], &rows, screen)
+        render(&["STARTED", "USER", "GPUS", ">WAITED", ">HELD", ">USE", ">PEAK", "COMMAND"], &rows, screen)
     }
 
     fn job_row(&self, job: &ReportedJob, zone: &TimeZone, screen: Screen) -> Row {
         let share = job.share.map(|share| format!(" {}", units::show_share(share))).unwrap_or_default();
+        let [load, peak] = figures::cells(job.used.as_deref());
         let mut row = Row::from(vec![
-            Cell::new(zone.to_datetime(job.started).strftime("%Y-%m-%d %H:%M")),
+            start_cell(job.started, zone),
             Cell::new(&job.user).at_most(screen.columns / 7),
             Cell::new(format!("{}{share}", job.gpu_ids.join(","))).at_most(screen.columns / 5),
             Cell::new(span(job.queued, job.started)),
             Cell::known(self.end(job).map(|end| span(job.started, end))),
+            load,
+            peak.at_most(10),
             Cell::new(&job.command),
         ]);
         if job.running {
@@ -185,75 +177,14 @@ impl HistoryReport {
         if job.parent.is_some() {
             row.asides.push(Cell::new("(nested)").ink(Ink::Dim));
         }
+        row.asides.extend(figures::unused_remark(job.used.as_deref()));
         row.asides.extend(note(&job.note));
         row
     }
+}
 
-    fn add_to_totals(&mut self, job: &ReportedJob, by: Grouping) {
-        let hours = self.hours(job);
-        if hours.is_none() {
-            self.unknown_ends += 1;
-        }
-        let mut add = |key: String, id: &str, gpus: usize| {
-            let total = self.totals.entry(key).or_default();
-            if job.started >= total.latest_start {
-                id.clone_into(&mut total.gpu_id);
-                total.latest_start = job.started;
-            }
-            total.jobs += 1;
-            total.gpu_hours += hours.unwrap_or(0.0) * gpus as f64;
-        };
-        match by {
-            Grouping::User => add(job.user.clone(), "", job.gpus.len()),
-            Grouping::Gpu => {
-                for (gpu, id) in job.gpus.iter().zip(&job.gpu_ids) {
-                    add(gpu.to_string(), id, 1);
-                }
-            }
-        }
-    }
-
-    /// The totals in the order to show them: users by their hours, and GPUs by their ids.
-    fn totals(&self, by: Grouping) -> Vec<Total> {
-        let mut totals: Vec<_> =
-            self.totals.iter().map(|(key, total)| Total { key: key.clone(), ..total.clone() }).collect();
-        match by {
-            Grouping::User => totals.sort_by(|a, b| b.gpu_hours.total_cmp(&a.gpu_hours)),
-            Grouping::Gpu => totals.sort_by_cached_key(|total| {
-                total.gpu_id.split(':').map(|part| part.parse().ok()).collect::<Vec<Option<u32>>>()
-            }),
-        }
-        totals
-    }
-
-    /// The totals as a table, with a bar for each.
-    pub fn bars(&self, by: Grouping, screen: Screen) -> String {
-        let totals = self.totals(by);
-        let most = totals.iter().map(|total| total.gpu_hours).fold(f64::MIN_POSITIVE, f64::max);
-        let longest = screen.columns.saturating_sub(48).clamp(1, 60) as f64;
-        let row = |total: &Total| {
-            let key = if by == Grouping::Gpu {
-                Cell::new(format!("{:.12}", total.key))
-            } else {
-                Cell::new(&total.key).at_most(20)
-            };
-            let bar = Cell::new("█".repeat((total.gpu_hours / most * longest).ceil() as usize)).ink(Ink::Cyan);
-            Row::from(vec![
-                Cell::new(&total.gpu_id).at_most(6),
-                key,
-                Cell::new(total.jobs),
-                Cell::new(format!("{:.2}", total.gpu_hours)),
-                bar,
-            ])
-        };
-        let headings = ["GPU", if by == Grouping::Gpu { "UUID" } else { "USER" }, ">JOBS", ">GPU-HOURS", ""];
-        let mut out = render(&headings, &totals.iter().map(row).collect::<Vec<_>>(), screen);
-        if self.unknown_ends > 0 {
-            let remark = format!("The hours leave out {} whose end is unknown.", text::count(self.unknown_ends, "job"));
-            out += &screen.paragraph(0, &Cell::new(remark).ink(Ink::Dim));
-        }
-        out
-    }
+fn start_cell(started: Timestamp, zone: &TimeZone) -> Cell {
+    Cell::new(zone.to_datetime(started).strftime("%Y-%m-%d %H:%M"))
 }
 
 /// How a job ended, unless it ended well.
@@ -262,6 +193,7 @@ fn ending(job: &ReportedJob) -> Option<String> {
         (Some(Outcome::TimeLimit), _) => Some("time limit".to_owned()),
         (Some(Outcome::Cancelled), _) => Some("cancelled".to_owned()),
         (Some(Outcome::Preempted), _) => Some("preempted".to_owned()),
+        (Some(Outcome::Reclaimed), _) => Some("reclaimed".to_owned()),
         (Some(Outcome::Failed), Some(status)) => Some(format!("exit {status}")),
         (Some(Outcome::Failed), None) => Some("failed".to_owned()),
         (Some(Outcome::Ok), _) => None,

@@ -10,15 +10,20 @@ use jiff::tz::TimeZone;
 use serde::Serialize;
 
 use super::cells::{note, span};
+use super::figures;
 use super::grid::{self, Cell, Ink, Row, Screen};
+use crate::gpu::MeasuredUse;
 use crate::ledger::Id;
 use crate::record::{Bytes, JobState, Record};
 use crate::{exit, text};
 
-const HEADINGS: [&str; 5] = ["ID", "STATE", "GPUS", ">TIME", "COMMAND"];
+const HEADINGS: [&str; 7] = ["ID", "STATE", "GPUS", ">TIME", ">USE", ">PEAK", "COMMAND"];
 /// A longer list is folded. It then shows every running job, and a few of each other state.
 const MAX_UNFOLDED: usize = 40;
 const SHOWN_OF_EACH_STATE: usize = 8;
+
+/// Finds the figures of a job's last try.
+pub type FiguresOf<'a> = &'a dyn Fn(&Record) -> Option<Vec<MeasuredUse>>;
 
 #[derive(Serialize)]
 struct JobsJson<'a> {
@@ -43,10 +48,12 @@ struct JobJson<'a> {
     submitted: Timestamp,
     started: Option<Timestamp>,
     ended: Option<Timestamp>,
+    #[serde(rename = "use")]
+    used: Option<Vec<MeasuredUse>>,
 }
 
-pub fn json(jobs: &[Record]) -> Result<String> {
-    let jobs = jobs.iter().map(|Record { spec, progress, .. }| JobJson {
+pub fn json(jobs: &[Record], figures_of: FiguresOf) -> Result<String> {
+    let jobs = jobs.iter().map(|job @ Record { spec, progress, .. }| JobJson {
         id: spec.id,
         state: progress.state,
         reason: progress.reason.as_deref(),
@@ -61,14 +68,15 @@ pub fn json(jobs: &[Record]) -> Result<String> {
         submitted: spec.submitted,
         started: progress.started,
         ended: progress.ended,
+        used: figures_of(job),
     });
     text::json(&JobsJson { version: 1, jobs: jobs.collect() })
 }
 
 /// The jobs, a row each. If `may_fold`, a long list leaves some out, and says how many.
-pub fn table(jobs: &[Record], now: Timestamp, screen: Screen, may_fold: bool) -> String {
+pub fn table(jobs: &[Record], figures_of: FiguresOf, now: Timestamp, screen: Screen, may_fold: bool) -> String {
     let shown = if may_fold && jobs.len() > MAX_UNFOLDED { unfolded(jobs) } else { jobs.iter().collect() };
-    let mut rows: Vec<_> = shown.iter().map(|job| row_without_command(job, now)).collect();
+    let mut rows: Vec<_> = shown.iter().map(|job| row_without_command(job, figures_of(job).as_deref(), now)).collect();
     let room = screen.columns.saturating_sub(grid::start_of_last_column(&HEADINGS, &rows));
     let commands: Vec<_> = shown.iter().map(|job| &job.spec.command[..]).collect();
     for (row, command) in rows.iter_mut().zip(commands::fit_all(&commands, room)) {
@@ -132,7 +140,7 @@ fn by_state(jobs: &[Record]) -> BTreeMap<JobState, Vec<&Record>> {
     groups
 }
 
-fn row_without_command(job: &Record, now: Timestamp) -> Row {
+fn row_without_command(job: &Record, used: Option<&[MeasuredUse]>, now: Timestamp) -> Row {
     let progress = &job.progress;
     let (state, ink) = match (progress.state, progress.exit_status) {
         (JobState::Failed, Some(status)) => (format!("failed {status}"), Ink::Red),
@@ -151,6 +159,8 @@ fn row_without_command(job: &Record, now: Timestamp) -> Row {
     };
     let gpus = Cell::new(progress.gpus.as_deref().filter(|gpus| !gpus.is_empty()).unwrap_or("-")).at_most(15);
     let mut row = Row::from(vec![Cell::new(job.spec.id), Cell::new(state).ink(ink), gpus, time]);
+    row.cells.extend(figures::cells(used));
+    row.asides.extend(figures::unused_remark(used));
     row.asides.extend(note(&job.spec.note));
     row
 }
@@ -180,11 +190,11 @@ pub fn resume_hints<'a>(jobs: impl IntoIterator<Item = &'a Record>) -> Vec<Strin
 }
 
 /// All that the records have, but the variables.
-pub fn details(jobs: &[Record], zone: &TimeZone) -> String {
-    text::join(jobs.iter().map(|job| details_of(job, zone)), "\n")
+pub fn details(jobs: &[Record], figures_of: FiguresOf, zone: &TimeZone) -> String {
+    text::join(jobs.iter().map(|job| details_of(job, &figures_of(job).unwrap_or_default(), zone)), "\n")
 }
 
-fn details_of(Record { spec, progress, .. }: &Record, zone: &TimeZone) -> String {
+fn details_of(Record { spec, progress, .. }: &Record, used: &[MeasuredUse], zone: &TimeZone) -> String {
     let time = |time: Timestamp| zone.to_datetime(time).strftime("%Y-%m-%d %H:%M:%S").to_string();
     let options: Vec<_> = spec.options.iter().filter(|it| !it.to_text().starts_with("--after")).cloned().collect();
     let fields = [
@@ -209,6 +219,7 @@ fn details_of(Record { spec, progress, .. }: &Record, zone: &TimeZone) -> String
         ("started", progress.started.map(time)),
         ("ended", progress.ended.map(time)),
     ];
-    let known = fields.into_iter().filter_map(|(name, value)| Some((name, value.filter(|value| !value.is_empty())?)));
+    let fields = fields.into_iter().chain(used.iter().map(|gpu| ("use", Some(figures::describe(gpu)))));
+    let known = fields.filter_map(|(name, value)| Some((name, value.filter(|value| !value.is_empty())?)));
     known.map(|(name, value)| format!("{name:14}{}\n", text::escape(&value))).collect()
 }

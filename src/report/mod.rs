@@ -1,6 +1,7 @@
 //! What people and monitors see: the history, and a snapshot of the host as a table, as JSON or as metrics.
 
 mod cells;
+mod figures;
 mod grid;
 pub mod history;
 pub mod jobs;

@@ -28,6 +28,11 @@ pub fn render(snapshot: &Snapshot) -> String {
             "GPUs that a user has reserved; a share counts as its fraction.",
             gpus_by_user(snapshot),
         ),
+        gauge(
+            "idle_reserved_gpus",
+            "Whole GPUs that a user has reserved, and that do no work.",
+            idle_by_user(snapshot),
+        ),
         gauge("queue_length", "Requests that are waiting.", single(snapshot.queue.len() as f64)),
         gauge("queue_longest_wait_seconds", "How long the oldest request has waited.", single(longest_wait(snapshot))),
     ]
@@ -94,6 +99,15 @@ fn gpus_by_user(snapshot: &Snapshot) -> Vec<Sample> {
     for reservation in snapshot.reservations.iter().filter(|reservation| reservation.parent.is_none()) {
         *by_user.entry(label("user", &reservation.user)).or_default() +=
             reservation.gpus.len() as f64 * reservation.share.unwrap_or(1.0);
+    }
+    by_user.into_iter().collect()
+}
+
+/// A user none of whose reservations is measured has no sample.
+fn idle_by_user(snapshot: &Snapshot) -> Vec<Sample> {
+    let mut by_user = BTreeMap::new();
+    for reservation in snapshot.reservations.iter().filter(|reservation| reservation.used.is_some()) {
+        *by_user.entry(label("user", &reservation.user)).or_default() += reservation.idle_gpus.len() as f64;
     }
     by_user.into_iter().collect()
 }

@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use serde::Serialize;
 
 use crate::config::Config;
-use crate::gpu::Uuid;
+use crate::gpu::{MeasuredUse, Uuid};
 use crate::ledger::Id;
 use crate::record::{Dependencies, Record, Records};
 
@@ -136,6 +136,15 @@ pub struct ReservationStatus {
     pub preemptible: bool,
     /// The processes that are left of a job that was told to end. Their own user, or root, must end them.
     pub out_of_reach: Vec<OutOfReach>,
+    #[serde(rename = "use")]
+    pub used: Option<Vec<MeasuredUse>>,
+    /// Since when none of its GPUs has worked.
+    pub idle_since: Option<Timestamp>,
+    /// Each of its GPUs that does no work now, and since when.
+    #[serde(skip)]
+    pub idle_gpus: Vec<(Uuid, Timestamp)>,
+    #[serde(skip)]
+    pub is_reclaimable: bool,
     #[serde(skip)]
     pub is_hold: bool,
     #[serde(skip)]

@@ -44,7 +44,7 @@ pub fn render(snapshot: &Snapshot, screen: Screen) -> String {
     }
     if !active.is_empty() {
         out += "\n";
-        out += &jobs::table(&active, snapshot.now, screen, false);
+        out += &jobs::table(&active, &|_| None, snapshot.now, screen, false);
     }
     for hint in jobs::resume_hints(&snapshot.other_jobs) {
         out += &screen.paragraph(0, &Cell::new(format!("! {hint}")).ink(Ink::Yellow));
@@ -155,7 +155,7 @@ impl Table<'_> {
         row
     }
 
-    /// What is special about a reservation, in brackets: `(preemptible, not using it)`.
+    /// What is special about a reservation, in brackets: `(preemptible, idle 3h14m)`.
     fn remarks(&self, holder: &ReservationStatus, gpu: Option<&Uuid>) -> Option<Cell> {
         let is_unused = gpu
             .and_then(|gpu| self.find_gpu(gpu))
@@ -172,13 +172,19 @@ impl Table<'_> {
         if is_unused {
             remarks.push("not using it".to_owned());
         }
+        let idle_since = holder.idle_gpus.iter().find(|(idle, _)| Some(idle) == gpu).map(|(_, since)| *since);
+        remarks.extend(idle_since.map(|since| format!("idle {}", span(since, self.snapshot.now))));
+        if holder.is_reclaimable {
+            remarks.push("gives way".to_owned());
+        }
         if holder.lost_keeper {
             remarks.push("keeper gone".to_owned());
         }
         if remarks.is_empty() {
             return None;
         }
-        Some(Cell::new(format!("({})", remarks.join(", "))).ink(if is_unused { Ink::Yellow } else { Ink::Dim }))
+        let ink = if is_unused || idle_since.is_some() { Ink::Yellow } else { Ink::Dim };
+        Some(Cell::new(format!("({})", remarks.join(", "))).ink(ink))
     }
 
     fn outsider_row(&self, mut cells: Vec<Cell>, process: &ProcessStatus) -> Row {

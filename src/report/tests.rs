@@ -11,7 +11,7 @@ use super::snapshot::{
     GpuState, GpuStatus, Lingerer, ProcessStatus, ReservationState, ReservationStatus, WaiterStatus,
 };
 use super::{Screen, Snapshot, prometheus, table};
-use crate::gpu::Uuid;
+use crate::gpu::{MeasuredUse, Uuid};
 use crate::ledger::Id;
 
 fn minutes_ago(minutes: i64) -> Timestamp {
@@ -45,6 +45,10 @@ fn gpu(card: usize, state: GpuState, used: u64, processes: Vec<ProcessStatus>) -
     }
 }
 
+fn used(card: usize, percent: f64, peak_mib: u64, idle_seconds: f64) -> MeasuredUse {
+    MeasuredUse { gpu: uuid(card), utilization: Some(percent), peak_memory_mib: Some(peak_mib), idle_seconds }
+}
+
 fn outsider(pid: i32, user: &str) -> ProcessStatus {
     let user = Some(user.into());
     let command_line = Some("python eval.py".into());
@@ -68,6 +72,10 @@ fn reservation(pid: i32, user: &str, cards: &[usize], line: &str) -> Reservation
         kept_by: Vec::new(),
         preemptible: false,
         out_of_reach: Vec::new(),
+        used: None,
+        idle_since: None,
+        idle_gpus: Vec::new(),
+        is_reclaimable: false,
         is_hold: false,
         lost_keeper: false,
         command_line: Some(line.into()),
@@ -131,9 +139,18 @@ fn busy_host() -> Snapshot {
         ReservationStatus {
             note: Some("fold 3".into()),
             until: Some(minutes_ago(-45)),
+            used: Some(vec![used(0, 93.5, 62000, 0.0), used(1, 0.0, 40000, 7800.0)]),
+            idle_gpus: vec![(uuid(1), minutes_ago(130))],
             ..reservation(41210, "user1", &[0, 1], "python train.py")
         },
-        ReservationStatus { is_hold: true, ..reservation(42000, "user2", &[2], "bash") },
+        ReservationStatus {
+            is_hold: true,
+            used: Some(vec![used(2, 0.0, 0, 8040.0)]),
+            idle_since: Some(minutes_ago(134)),
+            idle_gpus: vec![(uuid(2), minutes_ago(134))],
+            is_reclaimable: true,
+            ..reservation(42000, "user2", &[2], "bash")
+        },
         ReservationStatus { share: Some(0.25), ..reservation(43000, "user2", &[3], "jupyter lab") },
         ReservationStatus {
             share: Some(0.5),
@@ -256,12 +273,13 @@ fn history(from: Timestamp, by: Option<Grouping>, as_json: bool) -> HistoryRepor
         entry.as_object_mut().unwrap().extend(extra.as_object().unwrap().clone());
         (uid, serde_json::from_value(entry).unwrap())
     };
+    let half_used = [used(0, 93.5, 62000, 0.0), used(1, 0.0, 500, 18000.0)];
     let entries = vec![
-        entry(1, 61001, &[0, 1], 600, Some(300), json!({"note": "fold \x1b[1m3"})),
+        entry(1, 61001, &[0, 1], 600, Some(300), json!({"note": "fold \x1b[1m3", "use": half_used})),
         entry(2, 61001, &[1], 500, Some(400), json!({"parent": id(1)})),
         entry(3, 61002, &[2], 240, Some(0), json!({"share": 0.25})),
         entry(4, 61002, &[0], 200, None, json!({})),
-        entry(5, 61002, &[1], 90, None, json!({})),
+        entry(5, 61002, &[1], 90, None, json!({"use": [used(1, 0.4, 700, 4500.0)]})),
     ];
     let live = vec![LiveReservation { owner: 61002, id: id(5), since: minutes_ago(90) }];
     let mut report = HistoryReport::new(Query { from, until: Timestamp::MAX, by, as_json }, live, minutes_ago(0));
@@ -275,10 +293,10 @@ fn history(from: Timestamp, by: Option<Grouping>, as_json: bool) -> HistoryRepor
 fn histories() {
     let by_user = history(Timestamp::MIN, Some(Grouping::User), false);
     assert_snapshot!("history_list", history(Timestamp::MIN, None, false).list(&TimeZone::UTC, plain(80)));
-    assert_snapshot!("history_by_user", by_user.bars(Grouping::User, plain(80)));
+    assert_snapshot!("history_by_user", by_user.bars(Grouping::User, &TimeZone::UTC, plain(80)));
     assert_snapshot!(
         "history_last_hour_by_gpu",
-        history(minutes_ago(60), Some(Grouping::Gpu), false).bars(Grouping::Gpu, plain(80))
+        history(minutes_ago(60), Some(Grouping::Gpu), false).bars(Grouping::Gpu, &TimeZone::UTC, plain(80))
     );
     let mut json = String::new();
     let print = |text: &str| {

@@ -281,6 +281,7 @@ fn reservation_label(waiter: &Waiter, ahead_of: Vec<JobKey>) -> ReservationLabel
         ahead_of: ahead_of.iter().map(|job| job.id).collect(),
         ahead_of_owners: ahead_of.iter().map(|job| job.owner).collect(),
         before: requester.before.clone(),
+        measured: None,
     };
     label.start_time_limit(waiter.label.terms.as_ref().and_then(|terms| terms.time_limit));
     label

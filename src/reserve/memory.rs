@@ -38,11 +38,11 @@ impl GpuUse<'_> {
         let untraced_bytes = self.usage.live_memory().or(self.usage.memory).unwrap_or(0).saturating_sub(traced.bytes);
         let untraced = if untraced_bytes > self.rule.memory { as_parts(untraced_bytes, total_bytes) } else { 0 };
         let maybe_by_shares = untraced.min(self.most_hidden_use_by_shares());
-        let are_all_preemptible = self.seen.holders_of(self.gpu).all(Reservation::is_preemptible);
+        let all_give_way = self.seen.holders_of(self.gpu).all(Reservation::gives_way);
         Excess {
             overuse: traced.overuse + maybe_by_shares,
             other: untraced - maybe_by_shares,
-            preemptible: traced.preemptible_overuse + if are_all_preemptible { maybe_by_shares } else { 0 },
+            preemptible: traced.preemptible_overuse + if all_give_way { maybe_by_shares } else { 0 },
         }
     }
 

@@ -50,12 +50,22 @@ pub struct Grant {
     pub ancestors: Vec<Id>,
     pub priority: i32,
     pub time_limit: Option<Duration>,
+    /// This and the next follow the host's rules as they were at the grant.
+    pub reclaim_after: Option<Duration>,
+    pub grace: Duration,
     /// Whether CUDA_VISIBLE_DEVICES can safely name the GPUs by number.
     pub indices_are_stable: bool,
     /// The CUDA contexts that stay open while the job runs.
     pub touches: Vec<Touch>,
     /// See [`Submitted::to_supervisor`]. Only a submitted job has this.
     pub to_supervisor: Option<Arc<Channel>>,
+}
+
+impl Grant {
+    /// Whether all that the cards do is this job's work. That is not so for a share, a nested run or a MIG slice.
+    pub fn has_whole_cards(&self) -> bool {
+        self.ancestors.is_empty() && self.claim.share().is_none() && self.gpus.iter().all(|gpu| gpu.slice.is_none())
+    }
 }
 
 /// Fails if `reserve` would refuse the request at once. It takes no GPU and no place in the queue.
@@ -90,6 +100,8 @@ pub fn reserve(config: &Config, request: &Request, requester: &Requester) -> Res
                     let ancestors = scope.parent.as_ref().map(Holder::lineage).unwrap_or_default();
                     return Ok(Grant {
                         time_limit: scope.time_limit(request),
+                        reclaim_after: scope.settings.rules.reclaim_after(request.reclaim_after),
+                        grace: scope.settings.rules.grace,
                         ledger: scope.ledger,
                         claim,
                         gpus,

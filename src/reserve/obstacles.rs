@@ -124,7 +124,7 @@ impl<'a> ObstacleFinder<'a> {
         let Some(candidate) = scope.pool.find(gpu) else { return false };
         if candidate.portion.shared {
             // A share must ask even about a full GPU. Otherwise it might keep the GPU, or have jobs ended, in vain.
-            seen.holders_of(gpu).all(|r| r.is_preemptible() || r.holder.claims[gpu].shared)
+            seen.holders_of(gpu).all(|r| r.gives_way() || r.holder.claims[gpu].shared)
         } else {
             seen.can_be_busy(gpu, WHOLE)
         }

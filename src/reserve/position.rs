@@ -58,7 +58,7 @@ impl Position {
 /// Whether any holder is known to end. If none is, there can be no estimate.
 pub fn may_have_estimate(seen: &Observation) -> bool {
     let has_limit = |holder: &Reservation| holder.label.as_ref().is_some_and(|label| label.until.is_some());
-    seen.reservations.iter().any(|holder| has_limit(holder) || holder.is_preemptible())
+    seen.reservations.iter().any(|holder| has_limit(holder) || holder.gives_way())
 }
 
 /// A new waiter has not yet tested the locks of idle GPUs, and must not promise a start on a locked one.

@@ -28,6 +28,8 @@ pub struct Request {
     pub is_next: bool,
     pub is_preemptible: bool,
     pub time_limit: Option<Duration>,
+    /// How long the job may be idle before it gives way.
+    pub reclaim_after: Option<Duration>,
     pub outside_use: OutsideUse,
     pub touch: Option<TouchMode>,
     /// Name the GPUs by UUID in CUDA_VISIBLE_DEVICES.

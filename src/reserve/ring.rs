@@ -4,17 +4,9 @@ use std::collections::HashSet;
 
 use anyhow::Result;
 
-use crate::ledger::{JobKey, Ledger, Place, QueueEntry, compat};
+use crate::ledger::{JobKey, Ledger, QueueEntry, compat};
 use crate::plan::planner::Verdict;
 use crate::plan::{Observation, Plan};
-
-/// Rings the first waiter among these places, which plans for everyone.
-pub fn first_waiter(ledger: &Ledger, places: &[Place]) -> Result<()> {
-    if let Some(ticket) = ledger.first_awake_ticket(places.iter())? {
-        ticket.ring();
-    }
-    Ok(())
-}
 
 /// Rings each waiter and keeper that has something to do, unless it is in `rung` already.
 ///

@@ -125,7 +125,7 @@ impl<'a> WaitLoop<'a> {
             let ahead = &places[..places.partition_point(|place| *place < self.waiter.place)];
             let previous = if self.waiter.is_queued() { ledger.first_awake_ticket(ahead.iter().rev())? } else { None };
             if std::mem::take(&mut has_news) {
-                ring::first_waiter(ledger, ahead)?;
+                ledger.ring_first_waiter(ahead)?;
             }
             if !must_try && let Some(previous) = &previous {
                 self.sleep_behind(scope, previous, places.len())?;
@@ -190,7 +190,7 @@ impl<'a> WaitLoop<'a> {
         self.waiter.leave();
         // The first waiter must learn of the new holder. If we were first, our leaving wakes the next waiter.
         if !is_first {
-            let _ = ring::first_waiter(&scope.ledger, places);
+            let _ = scope.ledger.ring_first_waiter(places);
         }
     }
 
@@ -212,6 +212,8 @@ impl<'a> WaitLoop<'a> {
         let has_new_lock = self.finder.has_new_lock();
         let state = self.state_to_publish(blockage);
         let has_obstacles_to_poll = !state.obstacles.is_empty();
+        // Nobody tells us if an idle job's keeper is stopped, so that it no longer gives way.
+        let counts_on_an_end = state.ready_to_preempt.is_some();
         let blocked = blockage.seen.lastingly_blocked(&self.waiter.label, &blockage.wait);
         let mut has_news = self.waiter.publish(state, blocked);
         if !self.waiter.is_queued() {
@@ -225,7 +227,7 @@ impl<'a> WaitLoop<'a> {
             Some(self.after_a_pause(STEP_POLL, SHORT_POLL))
         } else if has_obstacles_to_poll || !self.notice.has_announced() {
             Some(self.after_a_pause(SHORT_POLL, POLL))
-        } else if !blockage.wait.keeps.is_empty() {
+        } else if !blockage.wait.keeps.is_empty() || counts_on_an_end {
             Some(Instant::now() + HEARTBEAT)
         } else {
             None

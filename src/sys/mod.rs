@@ -54,6 +54,12 @@ pub fn user_name(uid: u32) -> String {
     }
 }
 
+/// The uid that a number or a login name stands for. A name that no account has is tried in lower case too.
+pub fn uid_of(user: &str) -> Option<u32> {
+    let named = |name: &str| Some(User::from_name(name).ok()??.uid.as_raw());
+    user.parse().ok().or_else(|| named(user)).or_else(|| named(&user.to_lowercase()))
+}
+
 /// This host's name, as a part of a file's name. It has only letters, digits and dashes.
 pub fn host_name() -> nix::Result<String> {
     Ok(nix::unistd::gethostname()?.to_string_lossy().replace(|c: char| !c.is_ascii_alphanumeric(), "-"))

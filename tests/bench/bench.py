@@ -35,14 +35,14 @@ def launch(bench: Bench) -> None:
     bench.compare("launch against flock", measure, bench.simulated(8), ["flock", "lock"], 1000, 2, bench.rivals(8))
 
 
-def hand_off(bench: Bench, crowd: int = 0) -> None:
+def hand_off(bench: Bench, crowd: int = 0, settling: float = 0.15) -> None:
     env = bench.stand_in_driver()
 
     def measure(prefix: list[str]) -> float:
         holder = bench.holder(prefix, env=env)
         waiter = bench.spawn([*prefix, "echo", "next"], env=env, stdout=subprocess.PIPE)
         # Time to settle into waiting. The rivals poll, so theirs varies, to catch them at any phase.
-        time.sleep(0.15 if prefix[0] in (bench.gpulock, "flock") else 1.5 + time.time() % 0.5)
+        time.sleep(settling if prefix[0] in (bench.gpulock, "flock") else 1.5 + time.time() % 0.5)
         assert waiter.poll() is None, f"{prefix} did not wait"
         start = time.perf_counter()
         bench.end_holder()
@@ -54,6 +54,7 @@ def hand_off(bench: Bench, crowd: int = 0) -> None:
         return gap
 
     what = f"hand-off against flock{f', beside {crowd} processes' if crowd else ''}"
+    what += ", from a measured job" if settling > 1 else ""
     bench.compare(what, measure, [bench.gpulock, "run"], ["flock", "lock"], 60, 2.5, {} if crowd else bench.rivals(1))
 
 
@@ -63,6 +64,25 @@ def crowded_hand_off(bench: Bench) -> None:
         hand_off(bench, len(crowd))
     finally:
         end(crowd)
+
+
+def measured_hand_off(bench: Bench) -> None:
+    """The job has had its first reading, so it has a helper and figures to write."""
+    hand_off(bench, settling=1.3)
+
+
+def measuring(bench: Bench) -> None:
+    """Eight jobs, in their first seconds and once they are read at the usual pace. Then all are idle past a limit."""
+    env = bench.stand_in_driver(8)
+    for what, limit, pauses in [("measuring eight jobs", "1h", [0, 15]), ("eight that would give way", "1m", [62])]:
+        argv = [bench.gpulock, "run", "--reclaim-after", limit, "sleep", "600"]
+        jobs = [bench.spawn(argv, env=env) for _ in range(8)]
+        try:
+            for pause in pauses:
+                time.sleep(pause)
+                bench.judge(f"{what}, after a pause of {pause} s", bench.idle_share_of_a_core() * 100, 1, "% of a core")
+        finally:
+            end(jobs)
 
 
 def batch(bench: Bench) -> None:
@@ -258,6 +278,7 @@ def main() -> int:
         launch,
         hand_off,
         crowded_hand_off,
+        measured_hand_off,
         batch,
         waiters,
         records,
@@ -267,7 +288,7 @@ def main() -> int:
         unlike,
         lab_day,
     )
-    in_order += (keeper, shares, lingering, history, real_gpu)
+    in_order += (keeper, measuring, shares, lingering, history, real_gpu)
     works = {work.__name__: work for work in in_order}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("works", nargs="*", metavar="WORK", help=f"default: {' '.join(works)}")

@@ -44,13 +44,14 @@ class Bench:
         argv = [self.gpulock, "status", "--json", "--simulate", str(gpus)]
         return json.loads(self.spawn(argv, stdout=subprocess.PIPE).communicate()[0])
 
-    def stand_in_driver(self) -> dict[str, str]:
-        """The environment for one GPU behind the stand-in driver, which starts as slowly as an H100's."""
+    def stand_in_driver(self, gpus: int = 1) -> dict[str, str]:
+        """The environment for GPUs behind the stand-in driver, which starts as slowly as an H100's."""
         source, library = ROOT / "tests/standin/driver.c", self.folder / "libnvidia-ml.so.1"
         subprocess.run(["cc", "-O1", "-shared", "-fPIC", source, "-o", library, "-ldl"], check=True)
         (self.folder / "contexts").mkdir()
         (self.folder / "calls").touch()
-        (self.folder / "host").write_text("driver 0 15 7\ngpu GPU-00000000 0 81559 0 0 0 0 0 -1 Stand-in\n")
+        cards = (f"gpu GPU-{row:08} {row} 81559 0 0 0 0 0 -1 Stand-in\n" for row in range(gpus))
+        (self.folder / "host").write_text("driver 0 15 7\n" + "".join(cards))
         return {**self.env, "LD_LIBRARY_PATH": str(self.folder)}
 
     def list_on_gpu(self, pids: list[int]) -> None:

@@ -54,12 +54,10 @@ fn a_request_that_was_never_served_leaves_no_entry() {
 fn a_job_whose_keeper_is_killed_counts_until_it_was_last_seen() {
     let host = Host::new(1);
     let mut job = host.run("").start();
-    let stored = || {
-        let file = names_in(host.path("history")).pop()?;
-        serde_json::from_str::<Value>(&host.read(&format!("history/{file}"))).ok()
-    };
     let seconds = |entry: &Value| time(&entry["last_seen"]).duration_since(time(&entry["started"])).as_secs_f64();
-    eventually("one line says that it has run for 2 s", || stored().is_some_and(|entry| seconds(&entry) >= 2.0));
+    eventually("one line says that it has run for 2 s", || {
+        host.first_history_line().is_some_and(|entry| seconds(&entry) >= 2.0)
+    });
     kill(host.keeper(job.pid));
     job.finish();
 

@@ -72,13 +72,14 @@ fn json_too_long_for_memory_is_whole_and_sorted() {
 #[test]
 fn csv_has_a_header_and_no_formula() {
     let host = Host::new(1);
-    assert_eq!(host.gpulock("history --format CSV --by gpu").ok().trim(), "gpu,jobs,gpu_hours");
+    assert_eq!(host.gpulock("history --format CSV --by gpu").ok().trim(), "gpu,jobs,gpu_hours,idle_gpu_hours");
     host.write("history/history-v1.0.a.jsonl", line(1, "01T01", Some("01T04"), "=1+1,\"a\"\nb"));
     let shown = host.gpulock("history --format csv").ok();
     let rows: Vec<std::collections::HashMap<String, String>> =
         csv::Reader::from_reader(shown.as_bytes()).deserialize().map(Result::unwrap).collect();
     assert_eq!((rows.len(), &*rows[0]["note"], &*rows[0]["gpu_hours"]), (1, r#"'=1+1,"a"\nb"#, "6.000000"));
-    assert_mentions(&host.gpulock("history --format csv --by gpu").ok(), &["GPU-2,1,3.000000"]);
+    assert_mentions(&host.gpulock("history --format csv --by gpu").ok(), &["GPU-2,1,3.000000,"]);
+    assert_eq!(rows[0]["idle_gpu_hours"], "");
 }
 
 #[test]

@@ -15,7 +15,7 @@ fn json_has_every_field_and_no_variable() {
     let expected = json!({"id": id, "state": "ok", "reason": null, "command": ["echo", "two words", "\u{fffd}"],
         "folder": host.path("").components().as_path(), "log": host.path("out"), "note": "fold", "after": [],
         "after_any": [], "tries": 1, "exit_status": 0, "submitted": job["submitted"], "started": job["started"],
-        "ended": job["ended"]});
+        "ended": job["ended"], "use": job["use"]});
     assert_eq!(listed, json!({"version": 1, "jobs": [expected]}));
     let details = host.gpulock("jobs").arg(&id).ok();
     assert_mentions(&details, &["echo 'two words'", "--note=fold", host.path("out").to_str().unwrap(), "umask"]);

@@ -64,10 +64,7 @@ fn invariant_04_a_worker_with_no_mark_is_kept_once_it_has_been_seen_with_its_par
     let mut job = launcher(&host, "");
     let worker = launch(&mut job, "( (env -u GPULOCK_ID WORKER; :) & )");
     // The keeper notes the time, and its job's new processes, in one beat.
-    let last_seen = || {
-        let file = names_in(host.path("history")).pop()?;
-        Some(serde_json::from_str::<Value>(&host.read(&format!("history/{file}"))).ok()?["last_seen"].clone())
-    };
+    let last_seen = || Some(host.first_history_line()?["last_seen"].take());
     for _ in 0..2 {
         let before = poll(last_seen);
         eventually("the keeper beats", || last_seen().is_some_and(|now| Some(now) != before));

@@ -140,7 +140,8 @@ fn one_users_dead_waiters_do_not_fill_the_folder_for_another() {
 fn invariant_09_of_many_unlike_waiters_few_keep_the_driver_open() {
     let host = Host::new(4);
     host.put_on_gpu(0, i32::MAX);
-    let _holder = host.run("--devices 1,2").start();
+    // A share is not measured, and so has no helper of its own.
+    let _holder = host.run("--devices 1,2 --share 1").start();
     let _large = host.enqueue(host.run("--devices 1-3"));
     let _others: Vec<_> = (1..=20).map(|hours| host.enqueue(host.run(&format!("--time-limit {hours}h")))).collect();
     // One for the kept GPU, and one for the busy one.
@@ -150,7 +151,7 @@ fn invariant_09_of_many_unlike_waiters_few_keep_the_driver_open() {
 #[test]
 fn gpus_that_are_freed_together_are_taken_side_by_side() {
     let host = Host::new(4);
-    let mut holder = host.run("--gpus all").start();
+    let mut holder = host.run("--gpus all --share 1").start();
     let mut waiters = [(); 4].map(|()| host.enqueue(host.run("")));
     eventually("only the planner has the driver open", || host.processes_named("gpulock-driver").len() == 1);
     host.change(|machine| machine.hang = Some("query"));

@@ -140,7 +140,8 @@ fn invariant_08_one_stopped_with_a_lock_in_hand_is_a_holder_and_stalls_nobody_el
 #[test]
 fn invariant_09_waiting_on_a_reservation_leaves_the_driver_alone() {
     let host = Host::new(1);
-    let _holder = host.run("").start();
+    // A share is not measured, so all calls are the waiters'.
+    let _holder = host.run("--share 1").start();
     let mut waiters: Vec<_> = (0..6).map(|_| host.enqueue(host.run(""))).collect();
     waiters.iter_mut().for_each(|waiter| waiter.says("waiting"));
 
@@ -163,7 +164,7 @@ fn invariant_09_waiting_on_a_reservation_leaves_the_driver_alone() {
 fn invariant_09_a_hand_off_costs_the_same_however_long_the_queue() {
     let calls_for_a_hand_off = |depth| {
         let host = Host::new(1);
-        let mut holder = host.run("").start();
+        let mut holder = host.run("--share 1").start();
         let mut waiters = Vec::new();
         for _ in 0..depth {
             waiters.push(host.run("").submit());

@@ -183,3 +183,29 @@ fn next_and_parked_jobs_strand_no_older_waiter_and_are_stranded_by_none() {
         last.exits(0);
     }
 }
+
+#[test]
+#[ignore = "needs builds of the released versions"]
+fn an_idle_job_gives_way_to_their_waiters_and_to_one_behind_them_and_theirs_never_do() {
+    for version in [V0_1, V0_2] {
+        let host = host(2);
+        let mut theirs = run(&host, version, "--devices 1").start();
+        let mut idle = host.idle_job("");
+        let id = idle.id();
+        run(&host, version, "true").ok();
+        idle.dies_of(SIGTERM);
+        assert_eq!(host.ended(&id)["outcome"], "reclaimed");
+        let entries = host.call(version).words("history --json").json()["entries"].take();
+        assert_eq!(
+            entries.as_array().unwrap().iter().filter(|it| it["id"] == id && it["ended"].is_string()).count(),
+            1
+        );
+
+        let mut idle = host.idle_job("");
+        let _first = host.enqueue(run(&host, version, "--devices 1"));
+        host.run("true").ok();
+        idle.dies_of(SIGTERM);
+        assert_eq!(host.reservation(theirs.pid)["use"], Value::Null);
+        theirs.finish();
+    }
+}

@@ -217,3 +217,82 @@ fn settings_that_some_users_or_versions_would_not_see_are_refused() {
     shell.ask("echo 'max_priority = 1' >/etc/gpulock.d/a.toml; chmod 600 /etc/gpulock.d/a.toml");
     assert_mentions(&shell.expect(1, "gpulock doctor"), &["chmod a+rX /etc/gpulock.d/a.toml"]);
 }
+
+fn own_uid_when_not_root() -> u32 {
+    Some(nix::unistd::geteuid().as_raw()).filter(|uid| *uid != 0).unwrap_or(ALICE)
+}
+
+#[test]
+fn a_users_table_replaces_or_lifts_only_the_bounds_that_it_names() {
+    let for_all = "max_gpus_per_user = 1\nmax_priority = 1\nmax_time_limit = '1h'\nreclaim_after = '2h'";
+    let own = "max_gpus_per_user = 2\nmax_time_limit = ' None'";
+    let host =
+        host(3, &format!("{for_all}\n[user.{}]\n{own}\n[user.{BOB}]\nmax_priority = 9", own_uid_when_not_root()));
+    assert_eq!(limit(&host, run(&host, "--gpus 2")), None);
+    assert_mentions(&run(&host, "--gpus 3").refused(), &["max_gpus_per_user is 2"]);
+    assert_mentions(&run(&host, "--priority 2").refused(), &["max_priority"]);
+    let report = host.gpulock("doctor").not_root().ok().split_whitespace().collect::<Vec<_>>().join(" ");
+    assert_mentions(&report, &["grace 30s, max_gpus_per_user 2, max_priority 1, reclaim_after 2h"]);
+}
+
+#[test]
+#[ignore = "needs root and mount namespaces"]
+fn a_users_table_goes_by_name_and_wins_over_a_later_file() {
+    let host = Host::for_many_users(2);
+    let mut shell = host.private_machine();
+    shell.ask("mkdir -p /etc/gpulock.d && gpulock setup >/dev/null");
+    shell.ask(
+        "printf '[user.Nobody]\\r\\nmax_gpus_per_user = 2\\r\\nlater = 1\\r\\n[user.nobdy]' >/etc/gpulock.d/10.toml",
+    );
+    shell.ask("echo 'max_gpus_per_user = 1' >/etc/gpulock.d/20.toml && chmod -R a+rX /etc/gpulock.d");
+    shell.ask("setpriv --reuid nobody gpulock run --gpus 2 true");
+    shell.expect(125, &format!("setpriv --reuid {ALICE} gpulock run --gpus 2 true"));
+    let phrases = ["\"nobdy\"", "\"user.Nobody.later\"", "Root has no limits", "max_gpus_per_user 1"];
+    assert_mentions(&shell.ask("gpulock doctor || true"), &phrases);
+}
+
+#[test]
+fn a_bad_rule_names_its_file_and_its_key_whoever_it_is_for() {
+    for (rules, phrases) in [
+        ("reclaim_after = 0", ["\"reclaim_after\"", "more than 0"]),
+        ("grace = 'none'", ["\"grace\"", "not a duration"]),
+        ("max_time_limit = 'none'", ["\"max_time_limit\"", "leave the key out"]),
+        ("user = 'alice'", ["\"user\"", "[user.NAME]"]),
+        ("[user]\nmax_priority = 1", ["\"user.max_priority\"", "[user.NAME]"]),
+        ("[user.61009]\nreclaim_after = 'soon'", ["\"user.61009.reclaim_after\"", "not a duration"]),
+        ("[user.61009]\ngrace = '1m'", ["\"user.61009.grace\"", "can set only"]),
+        ("[user.first.last]\nmax_priority = 1", ["\"user.first.last\"", "in quotes"]),
+    ] {
+        let message = host(1, rules).run("").refused();
+        assert_mentions(&message, &phrases);
+        assert_mentions(&message, &["config.toml"]);
+    }
+}
+
+#[test]
+fn the_grace_is_the_hosts_for_every_forced_end() {
+    let host = host(1, "grace = '0.2'");
+    let deaf = |request: &str| host.run(request).arg("env").arg("--ignore-signal=TERM").start();
+    for request in ["--time-limit 1", "--gpus 0 --time-limit 1"] {
+        // With the default grace, the job would outlast this wait and exit 0.
+        let mut job = deaf(request);
+        job.tell("sleep 20; exit 0");
+        job.dies_of(SIGKILL);
+    }
+    host.configure("grace = '1h'");
+    let mut patient =
+        host.run("--time-limit 1 sh -c").arg("trap 'echo saving >&2; read line' TERM; read line; exit 0").spawn();
+    patient.says("saving");
+    host.assert_stays_reserved();
+    patient.finish();
+}
+
+#[test]
+fn the_policy_in_the_manual_can_be_copied() {
+    let page = include_str!("../../docs/admin.md");
+    let policy = page.split("```toml\n").nth(1).unwrap().split("```").next().unwrap();
+    let host = host(1, policy);
+    assert_eq!(limit(&host, run(&host, "")), Some(24 * 60));
+    host.configure(&policy.replace("serving", &own_uid_when_not_root().to_string()));
+    assert_eq!(limit(&host, run(&host, "")), None);
+}

@@ -84,6 +84,16 @@ def test_a_limit_ends_a_blocks_reservation(host, limit):
     assert process.returncode == 0
 
 
+def test_an_idle_block_gives_way_to_a_waiter(host):
+    script = "with gpulock.reserve('all', reclaim_after=0.2): gpu_job.work()"
+    process = host.spawn(*python(script), stderr=subprocess.PIPE)
+    job = host.job()
+    with gpulock.reserve(timeout=PATIENCE):
+        job.finish()
+    assert "it was idle" in process.communicate(timeout=PATIENCE)[1]
+    assert process.returncode == 0
+
+
 def test_free_memory_takes_a_share_of_a_gpu_that_has_the_room(host):
     with (host.lib / "host").open("a") as driver:
         driver.writelines(f"proc {gpu} {os.getppid()} {mib} C\n" for gpu, mib in enumerate([75000, 30000, 70000]))

@@ -10,9 +10,13 @@
  *     proc ROW PID MIB KINDS      any of C (compute), G (graphics) and M (MPS client)
  *     numa ROW NODE               optional, 0 by default
  *     link ROW ROW LEVEL NVLINKS  optional: the PCIe level (10 to 50), and -1 for links to a switch
+ *     work ROW KERNELS ENCODER DECODER ERROR BURST_US
+ *                                 optional: three rates in percent, an error for all calls about work,
+ *                                 and the time of day of a burst that only the samples show. With
+ *                                 KERNELS -1, the rate is 90 while over 1 GiB is in use.
  *     persistence 0|1             optional, 1 by default
- *     hang query|mps|touch|links  optional: every process list, the MPS list alone, making a context
- *                                 or asking about links hangs for as long as this line is there
+ *     hang PLACE                  optional: this hangs for as long as the line is there: query (every
+ *                                 process list), mps (that list alone), touch, links or work
  *     quirk NAME                  optional, and any number of:
  *         numa_memory             the GPUs are NUMA nodes, as on GH200
  *         no_lists                no process list is supported
@@ -20,6 +24,10 @@
  *         slow_lists              each process list takes 1.1 s
  *         no_mps_list             the list of MPS clients fails
  *         failing_v2              the _v2 memory query and process lists fail
+ *         no_samples              the driver keeps no samples of utilisation
+ *         zero_samples            an idle card has samples of 0, and not NotFound
+ *         empty_samples           an idle card answers with success and no sample
+ *         no_encoder              the cards have no encoder
  *         no_fabric               CUDA fails to start with error 802
  *         no_uvm                  CUDA fails to start with error 999
  *         reversed                CUDA numbers the cards backwards, whatever it is told
@@ -45,6 +53,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/file.h>
+#include <time.h>
 #include <unistd.h>
 
 #ifdef BEFORE_R460
@@ -61,12 +70,14 @@ typedef unsigned long long u64;
 struct gpu { char uuid[96], name[96]; int minor, total, unowned, error, cuda_error, mode, mig, parent; };
 struct proc { int row, pid, mib; char kinds[8]; };
 struct link { int a, b, level, nvlinks; };
+struct work { int kernels, encoder, decoder, error; u64 burst_us; };
 static __thread struct {
     int error, init_ms, handle_ms, persistence, gpus, procs, links, numa[MAX];
     char hang[8], quirks[256];
     struct gpu gpu[MAX];
     struct proc proc[MAX];
     struct link link[MAX];
+    struct work work[MAX];
 } host;
 
 static const char *beside_library(const char *name) {
@@ -99,7 +110,11 @@ static void read_host(void) {
         struct gpu *g = &host.gpu[host.gpus];
         struct proc *p = &host.proc[host.procs];
         struct link *l = &host.link[host.links];
+        struct work w;
         int row, node;
+        if (!strncmp(line, "gpu ", 4)) host.work[host.gpus] = (struct work){.kernels = -1};
+        if (sscanf(line, "work %d %d %d %d %d %llu", &row, &w.kernels, &w.encoder, &w.decoder, &w.error, &w.burst_us) == 6)
+            host.work[row] = w;
         if (sscanf(line, "numa %d %d", &row, &node) == 2) host.numa[row] = node;
         host.links += sscanf(line, "link %d %d %d %d", &l->a, &l->b, &l->level, &l->nvlinks) == 4;
         sscanf(line, "driver %d %d %d", &host.error, &host.init_ms, &host.handle_ms);
@@ -264,9 +279,36 @@ int nvmlDeviceGetMemoryInfo_v2(long h, u64 out[5]) {
     return code;
 }
 #endif
-int nvmlDeviceGetUtilizationRates(long h, unsigned out[2]) {
+
+enum { KERNEL_SAMPLES = 1, ENCODER_SAMPLES = 3, DECODER_SAMPLES, UNSIGNED_INT = 1, PERIOD_US = 167000 };
+
+static int rate(long h, int kind, unsigned *out) {
     DEVICE(h);
-    return out[0] = out[1] = used_bytes(row) > MIB(1024) ? 90 : 0, g->mig || g->parent >= 0 ? NOT_SUPPORTED : OK;
+    hang_if_asked("work");
+    struct work *w = &host.work[row];
+    if (g->mig || g->parent >= 0 || (kind == ENCODER_SAMPLES && has_quirk("no_encoder"))) return NOT_SUPPORTED;
+    int kernels = w->kernels >= 0 ? w->kernels : used_bytes(row) > MIB(1024) ? 90 : 0;
+    return *out = kind == ENCODER_SAMPLES ? w->encoder : kind == DECODER_SAMPLES ? w->decoder : kernels, w->error;
+}
+int nvmlDeviceGetUtilizationRates(long h, unsigned out[2]) { return out[1] = 0, rate(h, KERNEL_SAMPLES, out); }
+int nvmlDeviceGetEncoderUtilization(long h, unsigned *out, unsigned *period) { return *period = PERIOD_US, rate(h, ENCODER_SAMPLES, out); }
+int nvmlDeviceGetDecoderUtilization(long h, unsigned *out, unsigned *period) { return *period = PERIOD_US, rate(h, DECODER_SAMPLES, out); }
+
+/* The newest comes first, as their order is not documented. The value is a union, and its other half is garbage. */
+struct sample { u64 us; unsigned value, garbage; };
+int nvmlDeviceGetSamples(long h, int kind, u64 last_seen, int *type, unsigned *count, struct sample *out) {
+    unsigned present, found = 0, room = out ? *count : 0;
+    int code = rate(h, kind, &present);
+    if (code || has_quirk("no_samples")) return code ? code : NOT_SUPPORTED;
+    if (out && !room) return INVALID;
+    struct timespec now;
+    clock_gettime(CLOCK_REALTIME, &now);
+    struct sample all[] = {{present || has_quirk("zero_samples") ? now.tv_sec * 1000000ULL + now.tv_nsec / 1000 : 0, present, ~0u},
+                           {kind == KERNEL_SAMPLES ? host.work[h - 1].burst_us : 0, 60, ~0u}};
+    for (struct sample *s = all; s < all + 2; s++)
+        if (s->us > last_seen && found++ < room) out[found - 1] = *s;
+    *type = UNSIGNED_INT, *count = out && found > room ? room : found;
+    return found || has_quirk("empty_samples") ? OK : NOT_FOUND;
 }
 
 #ifdef BEFORE_R460

@@ -19,8 +19,18 @@ use crate::reserve::Request;
 pub const UNPARKED: usize = 100;
 
 /// The options that do not change when a job is served, and the time limit, which is compared.
-const NOT_IN_CLASS: [&str; 9] =
-    ["after", "after-any", "conflict-exit-code", "linger", "note", "on-end", "retries", "time-limit", "timeout"];
+const NOT_IN_CLASS: [&str; 10] = [
+    "after",
+    "after-any",
+    "conflict-exit-code",
+    "linger",
+    "note",
+    "on-end",
+    "reclaim-after",
+    "retries",
+    "time-limit",
+    "timeout",
+];
 /// The variables that choose the GPUs or the driver. Those that choose the settings count too.
 const IN_CLASS: [&str; 4] = [mask::NAME, "CUDA_DEVICE_ORDER", "GPULOCK_SIMULATE", "LD_LIBRARY_PATH"];
 

@@ -6,7 +6,7 @@ use anyhow::Result;
 
 use super::Finding;
 use crate::config::{self, Config};
-use crate::gpu::{self, Gpu, Inventory, Usage, mask};
+use crate::gpu::{self, Detail, Driver, Gpu, Inventory, Usage, mask};
 use crate::text;
 
 fn ids<'a>(gpus: impl IntoIterator<Item = &'a Gpu>) -> String {
@@ -130,4 +130,24 @@ pub fn processes(usage: &[(&Gpu, Usage)]) -> Finding {
         "the driver may not list what runs on GPU {unlisted}, so --linger and --idle-limit cannot free it\n\
          Jobs started without gpulock may go unseen too. Start every job with gpulock, and give holds a --time-limit."
     ))
+}
+
+/// Checks that the driver can show a GPU to be idle.
+pub fn measuring(config: &Config, inventory: &Inventory, driver: &mut Driver) -> Result<Finding> {
+    let cards = inventory.gpus.iter().filter(|gpu| gpu.slice.is_none() && !config.source.is_simulated());
+    let (cards, uuids): (Vec<_>, Vec<_>) = cards.filter_map(|gpu| Some((gpu, gpu.usable()?.clone()))).unzip();
+    if cards.is_empty() {
+        return Ok(Finding::Ok("only real, whole GPUs are measured, and there are none".to_owned()));
+    }
+    let usage = driver.read(&uuids, Detail::Work, &mut || Ok(()))?.usage;
+    let is_complete = |usage: &Usage| usage.work.is_some_and(|work| work.is_complete);
+    let unclear = cards.into_iter().zip(usage).filter(|(_, usage)| !usage.as_ref().is_ok_and(is_complete));
+    let unclear = ids(unclear.map(|(gpu, _)| gpu));
+    if unclear.is_empty() {
+        return Ok(Finding::Ok("the driver shows how much each GPU works".to_owned()));
+    }
+    Ok(Finding::Warn(format!(
+        "the driver gives no samples of the work on GPU {unclear}, so no job there is idle or reclaimed\n\
+         Use time limits instead. `nvidia-smi -q -d UTILIZATION` shows what the driver has."
+    )))
 }

@@ -31,11 +31,15 @@ pub fn settings(config: &Config, inventory: &Inventory) -> Finding {
             "other users cannot read {path}, so gpulock fails for them\nRun: chmod a+rX {path}"
         ));
     }
+    let unknown_users = config.user_tables.iter().filter(|table| sys::uid_of(&table.name).is_none()).map(|table| {
+        format!("{} has limits for {}, who is no user here", text::show_path(&table.file), text::quote(&table.name))
+    });
+    let warnings: Vec<_> = config.warnings.iter().cloned().chain(unknown_users).collect();
     match unmatched {
         Some(selector) => {
             Finding::Warn(format!("exclude names {selector}, which is no GPU here\nCorrect it in {files}."))
         }
-        None if !config.warnings.is_empty() => Finding::Warn(config.warnings.join("\n")),
+        None if !warnings.is_empty() => Finding::Warn(warnings.join("\n")),
         None if files.is_empty() => Finding::Ok("no file, so the defaults".to_owned()),
         None => Finding::Ok(files),
     }

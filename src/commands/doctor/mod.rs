@@ -86,7 +86,11 @@ pub fn doctor(flags: Flags, test: bool) -> Result<u8> {
 fn examine(config: &Config, findings: &mut Findings) -> Result<Inventory> {
     let mut driver = config.driver();
     let inventory = match ask_driver(config, &mut driver) {
-        Ok((inventory, reading)) => examine_gpus(config, inventory, reading, findings)?,
+        Ok((inventory, reading)) => {
+            let inventory = examine_gpus(config, inventory, reading, findings)?;
+            findings.add("use", gpus::measuring(config, &inventory, &mut driver))?;
+            inventory
+        }
         Err(error) => {
             findings.add("driver", Err(error))?;
             Inventory::default()

@@ -10,9 +10,10 @@ use anyhow::{Result, anyhow, bail};
 use super::live_jobs;
 use crate::config::Config;
 use crate::job::{JobProcesses, ProcessTable};
-use crate::keeper::{self, GRACE, StandIn};
+use crate::keeper::{self, StandIn};
 use crate::ledger::{JobKey, Ledger, Order, Reservation};
 use crate::record::{RecordFolder, Records};
+use crate::rules::Rules;
 use crate::sys::{self, fd, procfs};
 use crate::text;
 
@@ -22,6 +23,11 @@ pub const KEEPER_TIMEOUT: Duration = Duration::from_secs(10);
 const OUT_OF_REACH_TIMEOUT: Duration = Duration::from_secs(2);
 /// How often to look again. Only a keeper's label shows the processes that it cannot end, and a label sends no event.
 const POLL: Duration = Duration::from_millis(500);
+
+/// How long a forced end may take. A job that began before `grace` was set, or under an older release, has the default.
+pub fn forced_end_timeout(config: &Config) -> Duration {
+    config.rules.grace.max(Rules::default().grace) + KEEPER_TIMEOUT
+}
 
 /// Users' folders of records, each user's opened only once.
 pub struct RecordFolders<'a> {
@@ -137,7 +143,7 @@ impl EndRequest<'_> {
             }
             // Of two jobs with one id, one is forged, and may have no keeper that would ever answer.
             let has_grace = self.order != Order::Release && !(shares_its_id && outermost.label.is_none());
-            let timeout = if has_grace { KEEPER_TIMEOUT + GRACE } else { KEEPER_TIMEOUT };
+            let timeout = if has_grace { forced_end_timeout(self.config) } else { KEEPER_TIMEOUT };
             if self.start.elapsed() >= timeout {
                 bail!(
                     "reservation {} of {} has not ended yet\n{}",

@@ -71,8 +71,8 @@ pub fn schedules_of(world: &World) -> Vec<GpuSchedule> {
     let further_requests: Vec<_> = world.waiters.iter().filter(|waiter| !waiter.asked_by.is_empty()).collect();
     for holder in &world.holders {
         let wants_further_gpu = further_requests.iter().any(|waiter| waiter.is_asked_by(holder));
-        // A preemptible job ends as soon as that helps a waiter.
-        let until = if holder.is_preemptible { world.now } else { holder.until.unwrap_or(NEVER) };
+        // A job that gives way ends as soon as that helps a waiter.
+        let until = if holder.gives_way() { world.now } else { holder.until.unwrap_or(NEVER) };
         for (gpu, parts) in holder.parts.iter().copied() {
             gpus[gpu].add(Occupancy { until, parts, wants_further_gpu });
         }

@@ -7,7 +7,7 @@ use super::cap::{self, KeptCaps};
 use super::choose::choose;
 use super::gpu::{GpuSchedule, NEVER, keep, schedules_of};
 use super::order::Turns;
-use super::{Choice, ObstacleState, World, WorldWaiter, preempt};
+use super::{Choice, ObstacleState, World, WorldHolder, WorldWaiter, preempt};
 
 /// What the plan says to one waiter.
 #[derive(Clone, Debug)]
@@ -25,7 +25,7 @@ pub struct WaitVerdict {
     pub kept_for: Vec<(usize, usize)>,
     /// The longest time limit with which it would start now.
     pub would_start_with: Option<Duration>,
-    /// The preemptible holders that are to end, so that it can start.
+    /// The holders that are to end, so that it can start.
     pub preempts: Vec<usize>,
     /// Serving it would take its user past max_gpus_per_user. It holds no other user up meanwhile.
     pub is_over_cap: bool,
@@ -35,13 +35,13 @@ pub struct WaitVerdict {
 
 /// A verdict for each of the world's waiters, in the same order.
 pub fn plan(world: &World) -> Vec<Verdict> {
-    let preemptible = (0..world.holders.len()).filter(|at| world.holders[*at].is_preemptible).collect();
+    let giving_way = (0..world.holders.len()).filter(|at| world.holders[*at].gives_way()).collect();
     let mut planner = Planner {
         world,
         gpus: schedules_of(world),
         turns: Turns::new(world),
         kept_caps: KeptCaps::default(),
-        preemptible,
+        giving_way,
         freed: vec![0; world.capacities.len()],
     };
     // This verdict stays for each waiter whose turn does not come.
@@ -62,15 +62,15 @@ struct Planner<'a> {
     gpus: Vec<GpuSchedule>,
     turns: Turns<'a>,
     kept_caps: KeptCaps,
-    /// The preemptible holders that this plan does not end so far.
-    preemptible: Vec<usize>,
+    /// The holders that give way, and that this plan does not end so far.
+    giving_way: Vec<usize>,
     /// How much of each GPU the holders that this plan ends will give back.
     freed: Vec<u64>,
 }
 
 impl Planner<'_> {
     fn has_something_to_give(&self) -> bool {
-        !self.preemptible.is_empty() || (0..self.gpus.len()).any(|gpu| self.room_soon(gpu) > 0)
+        !self.giving_way.is_empty() || (0..self.gpus.len()).any(|gpu| self.room_soon(gpu) > 0)
     }
 
     /// A GPU's room once the preempted holders have ended. Negative if the claims exceed the GPU.
@@ -147,23 +147,23 @@ impl Planner<'_> {
         Some(chosen)
     }
 
-    /// Sets GPUs aside that preemptible jobs have, if that lets the waiter start. Returns the holders to end for it.
+    /// Sets aside the GPUs of jobs that give way, if that lets the waiter start. Returns the holders to end for it.
     fn preempt_for(&mut self, waiter: &WorldWaiter, allowed: &[Choice]) -> Option<Vec<usize>> {
         let holders = &self.world.holders;
         let is_on_allowed_gpu =
             |at: &usize| holders[*at].parts.iter().any(|(gpu, _)| allowed.iter().any(|it| it.gpu == *gpu));
-        let candidates: Vec<_> = self
-            .preemptible
-            .iter()
-            .copied()
-            .filter(|at| is_on_allowed_gpu(at) && !waiter.is_asked_by(&holders[*at]))
-            .collect();
+        // The memory of a job that has just ended is freed late. No further job ends until we know if that is the cause.
+        let may_clear_soon = |it: &Choice| it.obstacle == ObstacleState::Recent && self.gpus[it.gpu].taken == 0;
+        let must_hold_off = waiter.choices.iter().any(may_clear_soon);
+        let may_end = |holder: &WorldHolder| !waiter.is_asked_by(holder) && (holder.is_leaving || !must_hold_off);
+        let candidates: Vec<_> =
+            self.giving_way.iter().copied().filter(|at| is_on_allowed_gpu(at) && may_end(&holders[*at])).collect();
         if candidates.is_empty() && allowed.iter().all(|choice| self.freed[choice.gpu] == 0) {
             return None;
         }
         let room = |gpu| self.room_soon(gpu) - allowed.iter().find(|it| it.gpu == gpu).map_or(0, |it| it.excess as i64);
         let (victims, open) = preempt::victims(holders, &candidates, allowed, waiter.count, room)?;
-        self.preemptible.retain(|at| !victims.contains(at));
+        self.giving_way.retain(|at| !victims.contains(at));
         for (gpu, parts) in victims.iter().flat_map(|at| &holders[*at].parts) {
             self.freed[*gpu] += parts;
         }

@@ -1,4 +1,4 @@
-//! Which preemptible jobs must end so that a waiter can start.
+//! Which jobs must end so that a waiter can start: preemptible ones, and idle ones only where those are not enough.
 
 use std::cmp::Reverse;
 
@@ -35,18 +35,18 @@ pub fn victims(
 fn freed_for(choice: &Choice, holders: &[WorldHolder], ended: &[usize]) -> u64 {
     let claims = ended.iter().flat_map(|at| &holders[*at].parts);
     let claimed: u64 = claims.filter(|(gpu, _)| *gpu == choice.gpu).map(|(_, parts)| parts).sum();
-    // We do not know which preemptible job uses the excess. So it counts only if all of them on this GPU end.
-    let is_preemptible_here =
-        |at: &usize| holders[*at].is_preemptible && holders[*at].parts.iter().any(|(gpu, _)| *gpu == choice.gpu);
+    // We do not know which job uses the excess. So it counts only if all on this GPU that give way end.
+    let gives_way_here =
+        |at: &usize| holders[*at].gives_way() && holders[*at].parts.iter().any(|(gpu, _)| *gpu == choice.gpu);
     let frees_excess =
-        choice.preemptible_excess > 0 && (0..holders.len()).filter(is_preemptible_here).all(|at| ended.contains(&at));
+        choice.preemptible_excess > 0 && (0..holders.len()).filter(gives_way_here).all(|at| ended.contains(&at));
     if frees_excess { claimed + choice.preemptible_excess } else { claimed }
 }
 
 /// Spares each candidate in turn if ending the rest is enough, and returns the rest. So no job ends that need not.
 ///
-/// Jobs that are not yet leaving are spared first, then by `rank_of_size`, and then the oldest, which has the most to
-/// lose.
+/// Jobs that are not yet leaving are spared first, then idle jobs before preemptible ones, and then by `rank_of_size`.
+/// Of idle jobs, the last to have passed its limit is spared. Of others, the oldest is, which has the most to lose.
 fn spare_in_turn(
     holders: &[WorldHolder],
     candidates: &[usize],
@@ -56,7 +56,8 @@ fn spare_in_turn(
     let mut ended = candidates.to_vec();
     ended.sort_by_key(|at| {
         let holder = &holders[*at];
-        (holder.is_leaving, rank_of_size(holder.amount()), holder.since, holder.id)
+        let size = rank_of_size(holder.amount());
+        (holder.is_leaving, holder.is_preemptible, size, Reverse(holder.reclaimable_since), holder.since, holder.id)
     });
     for spared in ended.clone() {
         let rest: Vec<_> = ended.iter().copied().filter(|at| *at != spared).collect();
@@ -67,10 +68,11 @@ fn spare_in_turn(
     ended
 }
 
-/// The cost of ending these holders: first how many jobs that is, and then how many parts.
+/// The cost of ending these holders: first how many idle jobs that is, then how many in all, and then how many parts.
 ///
 /// Jobs that are leaving already cost nothing. In a tie, the set with more of them wins.
 fn cost(holders: &[WorldHolder], ended: &[usize]) -> impl Ord + use<> {
     let newly_ended = ended.iter().map(|at| &holders[*at]).filter(|holder| !holder.is_leaving);
-    (newly_ended.clone().count(), newly_ended.map(WorldHolder::amount).sum::<u64>(), Reverse(ended.len()))
+    let idle = newly_ended.clone().filter(|holder| !holder.is_preemptible).count();
+    (idle, newly_ended.clone().count(), newly_ended.map(WorldHolder::amount).sum::<u64>(), Reverse(ended.len()))
 }

@@ -44,6 +44,8 @@ pub struct WorldHolder {
     pub until: Option<Duration>,
     pub since: StartedAt,
     pub is_preemptible: bool,
+    /// Since when it has been idle past its limit.
+    pub reclaimable_since: Option<Duration>,
     /// It has been told to end.
     pub is_leaving: bool,
 }
@@ -51,6 +53,11 @@ pub struct WorldHolder {
 impl WorldHolder {
     pub fn key(&self) -> JobKey {
         JobKey { id: self.id, owner: self.owner }
+    }
+
+    /// Whether it may be ended for a waiter.
+    pub fn gives_way(&self) -> bool {
+        self.is_preemptible || self.reclaimable_since.is_some()
     }
 
     /// The parts that it holds, over all its GPUs.
@@ -113,7 +120,7 @@ pub struct Choice {
     pub parts: u64,
     /// Memory that is in use beyond the reservations. It leaves less room for this waiter.
     pub excess: u64,
-    /// How much of `excess` ends with the GPU's preemptible jobs.
+    /// How much of `excess` ends with the GPU's jobs that give way.
     pub preemptible_excess: u64,
     pub obstacle: ObstacleState,
     /// The lowest cost wins.
@@ -163,6 +170,7 @@ impl World {
             until: waiter.time_limit.map(|limit| self.now.saturating_add(limit)),
             since: StartedAt::LATEST,
             is_preemptible: waiter.is_preemptible,
+            reclaimable_since: None,
             is_leaving: false,
         });
     }

@@ -49,6 +49,7 @@ def reserve(
     priority: int | None = None,
     time_limit: float | str | None = None,
     idle_limit: float | str | None = None,
+    reclaim_after: float | str | None = None,
     note: str | None = None,
     set_env: bool = True,
 ) -> Iterator[Reservation]:
@@ -71,6 +72,8 @@ def reserve(
         priority: Higher is served first.
         time_limit: End the reservation after this long. The code is not stopped, and then runs unreserved.
         idle_limit: End the reservation once the process has had no CUDA context on the GPUs for this long.
+        reclaim_after: Once the GPUs have done no work for this long, end the reservation as soon as that lets another
+            job start. It is never ended while the process has a CUDA context there.
         note: Shown by ``gpulock status`` and ``gpulock history``.
         set_env: False leaves ``os.environ`` alone, so that each thread can have a GPU of its own. The code must
             then use `Reservation.cuda_devices` or `Reservation.environment`. CUDA may have started already.
@@ -80,7 +83,18 @@ def reserve(
         Error: Anything else. Either way nothing is held and ``os.environ`` is as it was.
     """
     request = _request(
-        gpus, share, timeout, devices, model, min_memory, free_memory, priority, time_limit, idle_limit, note
+        gpus,
+        share,
+        timeout,
+        devices,
+        model,
+        min_memory,
+        free_memory,
+        priority,
+        time_limit,
+        idle_limit,
+        reclaim_after,
+        note,
     )
     process = _process.current
     with contextlib.ExitStack() as stack:
@@ -116,6 +130,7 @@ def claim(
     priority: int | None = None,
     time_limit: float | str | None = None,
     idle_limit: float | str | None = None,
+    reclaim_after: float | str | None = None,
     note: str | None = None,
 ) -> Reservation:
     """Hold GPUs until `release`, or until this process ends. For notebooks, and a process pool's ``initializer``.
@@ -133,7 +148,18 @@ def claim(
         if process.claimed and process.claimed.is_live():
             return process.claimed.reservation
         request = _request(
-            gpus, share, timeout, devices, model, min_memory, free_memory, priority, time_limit, idle_limit, note
+            gpus,
+            share,
+            timeout,
+            devices,
+            model,
+            min_memory,
+            free_memory,
+            priority,
+            time_limit,
+            idle_limit,
+            reclaim_after,
+            note,
         )
         with process.turn():
             if process.blocks:
@@ -202,6 +228,7 @@ def _request(
     priority: int | None,
     time_limit: float | str | None,
     idle_limit: float | str | None,
+    reclaim_after: float | str | None,
     note: str | None,
 ) -> dict[str, object]:
     return {
@@ -215,6 +242,7 @@ def _request(
         "priority": priority,
         "time-limit": time_limit,
         "idle-limit": idle_limit,
+        "reclaim-after": reclaim_after,
         "note": note,
     }
 

@@ -5,16 +5,22 @@ use anyhow::Result;
 use super::{Grouping, HistoryReport};
 use crate::text;
 
-const JOB_COLUMNS: &str =
-    "id,user,command,note,gpus,share,priority,queued,started,ended,running,outcome,exit_status,parent,gpu_hours";
+const JOB_COLUMNS: &str = "id,user,command,note,gpus,share,priority,queued,started,ended,running,outcome,exit_status,parent,\
+    gpu_hours,idle_gpu_hours";
 
 impl HistoryReport {
     pub fn csv(&self) -> Result<String> {
         let mut out = csv::Writer::from_writer(Vec::new());
         if let Some(by) = self.query.by {
-            out.write_record([if by == Grouping::User { "user" } else { "gpu" }, "jobs", "gpu_hours"])?;
+            out.write_record([
+                if by == Grouping::User { "user" } else { "gpu" },
+                "jobs",
+                "gpu_hours",
+                "idle_gpu_hours",
+            ])?;
             for total in self.totals(by) {
-                out.serialize((as_text(&total.key), total.jobs, format!("{:.6}", total.gpu_hours)))?;
+                let idle = total.idle_gpu_hours.map(show_hours);
+                out.serialize((as_text(&total.key), total.jobs, show_hours(total.gpu_hours), idle))?;
             }
         } else {
             out.write_record(JOB_COLUMNS.split(','))?;
@@ -34,12 +40,17 @@ impl HistoryReport {
                     job.outcome,
                     job.exit_status,
                     job.parent,
-                    self.hours(job).map(|hours| format!("{:.6}", hours * job.gpus.len() as f64)),
+                    self.hours(job).map(|hours| show_hours(hours * job.gpus.len() as f64)),
+                    self.idle_hours(job, None).map(show_hours),
                 ))?;
             }
         }
         Ok(String::from_utf8(out.into_inner()?)?)
     }
+}
+
+fn show_hours(hours: f64) -> String {
+    format!("{hours:.6}")
 }
 
 /// Puts a `'` before whatever a spreadsheet could take for a formula.

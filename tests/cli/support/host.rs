@@ -257,6 +257,12 @@ impl Host {
         poll(find).expect("the job never ended in the history")
     }
 
+    /// The first line of the only history file, as it is stored.
+    pub fn first_history_line(&self) -> Option<Value> {
+        let file = names_in(self.path("history")).pop()?;
+        serde_json::from_str(self.read(&format!("history/{file}")).trim_start().lines().next()?).ok()
+    }
+
     /// A command ends a moment before its keeper gives the GPUs back.
     #[track_caller]
     pub fn comes_to_reservations(&self, count: usize) {

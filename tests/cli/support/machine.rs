@@ -32,6 +32,19 @@ pub struct Card {
     pub mig: bool,
     /// For a MIG slice, its card's row.
     pub parent: Option<i32>,
+    pub work: Work,
+}
+
+/// Rates are in percent.
+#[derive(Clone, Copy, Default)]
+pub struct Work {
+    /// By default 90 while over 1 GiB is in use, and otherwise 0.
+    pub kernels: Option<i32>,
+    pub encoder: i32,
+    pub decoder: i32,
+    pub error: i32,
+    /// A burst that only the driver's samples show.
+    pub burst_at: Option<jiff::Timestamp>,
 }
 
 impl Default for Card {
@@ -48,6 +61,7 @@ impl Default for Card {
             numa: 0,
             mig: false,
             parent: None,
+            work: Work::default(),
         }
     }
 }
@@ -63,7 +77,7 @@ pub struct Machine {
     pub error: i32,
     pub init_ms: i32,
     pub persistence_off: bool,
-    /// "query", "mps", "touch" or "links".
+    /// "query", "mps", "touch", "links" or "work".
     pub hang: Option<&'static str>,
     pub quirks: Vec<&'static str>,
 }
@@ -89,6 +103,9 @@ impl Machine {
             let numbers = format!("{minor} {total} {unowned_mib} {error} {cuda_error} {mode} {mig} {parent}");
             file.extend([format!("gpu {uuid} {numbers} ").as_bytes(), card.name, b"\n"].concat());
             file.extend(format!("numa {row} {}\n", card.numa).bytes());
+            let Work { kernels, encoder, decoder, error, burst_at } = card.work;
+            let (kernels, burst) = (kernels.unwrap_or(-1), burst_at.map_or(0, |time| time.as_microsecond()));
+            file.extend(format!("work {row} {kernels} {encoder} {decoder} {error} {burst}\n").bytes());
         }
         for (a, b, level, nvlinks) in &self.links {
             file.extend(format!("link {a} {b} {level} {nvlinks}\n").bytes());

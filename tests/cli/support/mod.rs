@@ -2,6 +2,7 @@
 
 mod host;
 mod machine;
+mod measured;
 mod process;
 mod standin;
 mod submitted;

@@ -1,4 +1,4 @@
-//! Preemption and the cap on a user's GPUs, in single plans.
+//! Preemption, reclaiming and the cap on a user's GPUs, in single plans.
 
 use std::time::Duration;
 
@@ -19,12 +19,17 @@ fn holder(owner: u32, gpus: &[usize], parts: u64, is_preemptible: bool) -> World
         until: None,
         since: StartedAt::default(),
         is_preemptible,
+        reclaimable_since: None,
         is_leaving: false,
     }
 }
 
 fn preemptible(gpus: &[usize]) -> WorldHolder {
     holder(9, gpus, WHOLE, true)
+}
+
+fn idle(gpus: &[usize], since: u64) -> WorldHolder {
+    WorldHolder { reclaimable_since: Some(Duration::from_secs(since)), ..holder(9, gpus, WHOLE, false) }
 }
 
 fn waiter(owner: u32, count: usize, parts: u64) -> WorldWaiter {
@@ -85,12 +90,16 @@ fn any_parts() -> impl Strategy<Value = u64> {
 /// Those that would overbook a GPU are left out.
 fn any_holders() -> impl Strategy<Value = Vec<WorldHolder>> {
     let gpus = prop::sample::subsequence((0..GPUS).collect::<Vec<_>>(), 1..=2);
-    prop::collection::vec((0..3u32, gpus, any_parts(), prop::bool::weighted(0.7)), 0..14).prop_map(|wishes| {
+    let idle_since = prop::option::weighted(0.7, 0..3u64);
+    let wish = (0..3u32, gpus, any_parts(), prop::bool::weighted(0.55), idle_since);
+    prop::collection::vec(wish, 0..14).prop_map(|wishes| {
         let (mut taken, mut holders) = ([0; GPUS], Vec::new());
-        for (owner, gpus, parts, is_preemptible) in wishes {
+        for (owner, gpus, parts, is_preemptible, idle_since) in wishes {
             if gpus.iter().all(|gpu| taken[*gpu] + parts <= WHOLE) {
                 gpus.iter().for_each(|gpu| taken[*gpu] += parts);
-                holders.push(holder(owner, &gpus, parts, is_preemptible));
+                let reclaimable_since =
+                    idle_since.filter(|_| parts == WHOLE && !is_preemptible).map(Duration::from_secs);
+                holders.push(WorldHolder { reclaimable_since, ..holder(owner, &gpus, parts, is_preemptible) });
             }
         }
         holders
@@ -108,7 +117,9 @@ proptest! {
     fn jobs_end_exactly_when_that_helps_and_none_could_be_spared(holders in any_holders(), waiter in any_waiter()) {
         let world = world(holders, vec![waiter]);
         let (ended, all) = (ended(&world), 0..world.holders.len());
-        let may_end: Vec<_> = all.filter(|at| world.holders[*at].is_preemptible).collect();
+        let preemptible: Vec<_> = all.clone().filter(|at| world.holders[*at].is_preemptible).collect();
+        let may_end: Vec<_> = all.filter(|at| preemptible.contains(at) || world.holders[*at].reclaimable_since.is_some()).collect();
+        prop_assert!(!fits_without(&world, &preemptible) || ended.iter().all(|at| preemptible.contains(at)));
         prop_assert!(ended.iter().all(|at| may_end.contains(at)));
         prop_assert_eq!(fits_without(&world, &ended), fits_without(&world, &may_end));
         prop_assert!(ended.is_empty() || fits_without(&world, &ended));
@@ -166,6 +177,22 @@ fn the_youngest_end_first_and_each_waiter_has_its_own() {
     let holders: Vec<_> = (0..GPUS).map(|gpu| preemptible(&[gpu])).collect();
     assert_eq!(ended(&world(holders.clone(), vec![waiter(0, 1, WHOLE)])), [3]);
     assert_eq!(ended(&world(holders, vec![waiter(0, 1, WHOLE); 2])), [2, 3]);
+}
+
+#[test]
+fn idle_jobs_end_after_preemptible_ones_and_the_longest_idle_first() {
+    let holders = vec![idle(&[0], 20), idle(&[1], 10), preemptible(&[2, 3])];
+    assert_eq!(ended(&world(holders.clone(), vec![waiter(0, 1, WHOLE)])), [2]);
+    assert_eq!(ended(&world(holders, vec![waiter(0, 3, WHOLE)])), [1, 2]);
+}
+
+#[test]
+fn no_job_ends_while_the_memory_of_the_last_one_may_still_be_freed() {
+    let mut world = world(vec![idle(&[1], 10), idle(&[2], 20), preemptible(&[3])], vec![waiter(0, 2, WHOLE)]);
+    for (obstacle, count) in [(ObstacleState::Recent, 0), (ObstacleState::Lasting, 2)] {
+        world.waiters[0].choices[0].obstacle = obstacle;
+        assert_eq!(ended(&world).len(), count);
+    }
 }
 
 #[test]

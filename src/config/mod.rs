@@ -1,5 +1,7 @@
 //! Settings, weakest first: the host's file, the host's folder, the user's file, variables, flags.
 
+mod user_tables;
+
 use std::fs::File;
 use std::io::{self, ErrorKind, Read};
 use std::path::{Path, PathBuf};
@@ -13,6 +15,7 @@ use crate::gpu::{BusyRule, Driver, Selector, Source};
 use crate::ledger::{Location, compat};
 use crate::rules::{self, Rules};
 use crate::{text, units};
+use user_tables::UserTable;
 
 pub const HOST_FILE: &str = "/etc/gpulock.toml";
 /// More settings files for the host. An unknown key here is skipped, and is no error. So new keys go here.
@@ -42,6 +45,7 @@ pub struct Config {
     pub busy: BusyRule,
     pub driver_timeout: Duration,
     pub rules: Rules,
+    pub user_tables: Vec<UserTable>,
     /// The files that were read.
     pub files: Vec<PathBuf>,
     /// What `doctor` should say about those files.
@@ -86,10 +90,12 @@ impl Config {
             busy: BusyRule { memory: 2_000_000_000, ignore: Vec::new() },
             driver_timeout: Duration::from_secs(60),
             rules: Rules::default(),
+            user_tables: Vec::new(),
             files: Vec::new(),
             warnings: Vec::new(),
         };
         config.read_files(user)?;
+        config.apply_own_table()?;
         if config.source.is_simulated() {
             config.dir = None;
         }
@@ -151,13 +157,7 @@ impl Config {
     fn apply(&mut self, text: &str, path: &Path, origin: Origin) -> Result<()> {
         ensure!(text.len() as u64 <= LARGEST_FILE, "the file is over 64 KiB; shorten it");
         for (key, value) in parse_toml(text)? {
-            let is_rule = rules::KEYS.contains(&key.as_str());
-            if origin == Origin::HostFolder && !is_rule && !KEYS.contains(&key.as_str()) {
-                self.warnings.push(format!(
-                    "{} has the unknown key {}, which is skipped",
-                    text::show_path(path),
-                    text::quote(&key)
-                ));
+            if self.skips_unknown_key(&key, &text::quote(&key), path, origin) {
                 continue;
             }
             let context = || format!("key {}", text::quote(&key));
@@ -169,9 +169,22 @@ impl Config {
                 Origin::User | Origin::Named => None,
             };
             self.warnings.extend(warning);
-            self.set(&key, &value, origin).with_context(context)?;
+            if key == rules::USER_TABLES && origin != Origin::User {
+                self.read_user_tables(&value, path, origin)?;
+            } else {
+                self.set(&key, &value, origin).with_context(context)?;
+            }
         }
         Ok(())
+    }
+
+    /// Whether the key is skipped with a warning, as it may be a later release's. `shown` is its whole name, in quotes.
+    fn skips_unknown_key(&mut self, key: &str, shown: &str, path: &Path, origin: Origin) -> bool {
+        let is_skipped = origin == Origin::HostFolder && !rules::is_key(key) && !KEYS.contains(&key);
+        if is_skipped {
+            self.warnings.push(format!("{} has the unknown key {shown}, which is skipped", text::show_path(path)));
+        }
+        is_skipped
     }
 
     fn set(&mut self, key: &str, value: &Value, origin: Origin) -> Result<()> {
@@ -179,7 +192,7 @@ impl Config {
             "dir" if origin == Origin::User => {
                 bail!("a user's file cannot set it, as everyone must share one folder; move it to {HOST_FILE}")
             }
-            _ if origin == Origin::User && rules::KEYS.contains(&key) => {
+            _ if origin == Origin::User && rules::is_key(key) => {
                 bail!("a user's file cannot set it, as it is a rule of the host; move it to a file in {HOST_FOLDER}")
             }
             "dir" => self.dir = Some(folder(value)?),
@@ -192,21 +205,8 @@ impl Config {
             "busy_memory" => self.busy.memory = units::size(&scalar(value)?)?,
             "ignore_processes" => self.busy.ignore = list(value)?,
             "driver_timeout" => self.driver_timeout = units::limit(&scalar(value)?)?,
-            "order" => {
-                let order = Value::from(scalar(value)?.to_lowercase()).try_into().ok();
-                self.rules.order = order.context("write \"fair\" or \"arrival\"")?;
-            }
-            "short_job" => self.rules.short_job = units::duration(&scalar(value)?)?,
-            "max_gpus_per_user" => {
-                self.rules.max_gpus_per_user =
-                    Some(scalar(value)?.parse().ok().context("give a whole number, like 2")?);
-            }
-            "max_priority" => {
-                self.rules.max_priority = Some(scalar(value)?.parse().ok().context("give a whole number, like 5")?)
-            }
-            "default_time_limit" => self.rules.default_time_limit = Some(units::limit(&scalar(value)?)?),
-            "max_time_limit" => self.rules.max_time_limit = Some(units::limit(&scalar(value)?)?),
-            _ => bail!("unknown; the keys are {}, {}", KEYS.join(", "), rules::KEYS.join(", ")),
+            _ if rules::is_key(key) => self.rules.set(key, &scalar(value)?)?,
+            _ => bail!("unknown; the keys are {}", text::join(KEYS.into_iter().chain(rules::keys()), ", ")),
         }
         Ok(())
     }
