@@ -62,14 +62,22 @@ pub fn check_is_over(record: &Record) -> Result<()> {
 pub fn queue(record: &Record, how: Again, new_options: &[OsString], lock: &File) -> Result<u8> {
     let program = std::env::current_exe().context("cannot find this program; is /proc mounted?")?;
     let mut submit = Command::new(program);
-    submit.arg0("gpulock").arg("submit").arg(if how == Again::Rerun { "--rerun" } else { "--resume" });
-    submit.arg(record.folder.path.join(record.spec.id.to_string()));
-    submit.args(record.spec.options.iter().filter(|old| !is_replaced(old, new_options))).args(new_options);
-    submit.arg("--").args(&record.spec.command).env_clear().envs(record.environment()?);
+    let flag = if how == Again::Rerun { "--rerun" } else { "--resume" };
+    submit.arg0("gpulock").args(submit_args(record, flag, new_options)).env_clear().envs(record.environment()?);
     // It shares the lock, which so lasts even if we are killed.
     submit.stdin(lock.try_clone()?);
     let status = submit.status().with_context(|| format!("cannot start gpulock for job {}", record.spec.id))?;
     Ok(status.code().map_or(crate::exit::FAILED, |code| code as u8))
+}
+
+/// The arguments of the `gpulock submit` that takes up a recorded job. `flag` says why it does.
+pub(super) fn submit_args(record: &Record, flag: &str, new_options: &[OsString]) -> Vec<OsString> {
+    let path = record.folder.path.join(record.spec.id.to_string());
+    let mut args = vec!["submit".into(), flag.into(), path.into()];
+    args.extend(record.spec.options.iter().filter(|old| !is_replaced(old, new_options)).map(|old| old.0.clone()));
+    args.extend(new_options.iter().cloned().chain(["--".into()]));
+    args.extend(record.spec.command.iter().map(|word| word.0.clone()));
+    args
 }
 
 /// Resumes jobs straight into a backlog. That takes no process and no flush for each, but checks nothing until the
@@ -96,8 +104,10 @@ impl<'a> Parker<'a> {
         let Some(mut own) = record.is_resumable().then(|| OwnRecord::take_over(&record).ok()).flatten() else {
             return Ok(false);
         };
-        let signals = InheritedSignals::present()?;
-        let handover = self.handover.get_or_insert_with(|| Handover::new(self.config, spec, signals));
+        let handover = match &mut self.handover {
+            Some(handover) => handover,
+            none => none.insert(Handover::new(self.config, spec, InheritedSignals::present()?)),
+        };
         own.progress = Again::Resume.progress(&record.progress, 0, spec);
         if own.save_unflushed().and_then(|()| handover.park(&own, sys::uptime())).is_err() {
             own.take_back(Some(&record.progress));

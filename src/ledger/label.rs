@@ -43,7 +43,7 @@ pub struct JobLabel {
 
 impl JobLabel {
     pub fn new(id: Id, pid: i32, program: &str, note: Option<String>) -> JobLabel {
-        let command = program.chars().take(100).collect();
+        let command = JobLabel::short_command(program);
         let pid_started = ProcessId::of(pid).map(|process| process.started);
         JobLabel {
             id: Some(id),
@@ -55,6 +55,11 @@ impl JobLabel {
             queued: Timestamp::now(),
             words: None,
         }
+    }
+
+    /// As much of a program's name as a label has room for.
+    pub fn short_command(program: &str) -> String {
+        program.chars().take(100).collect()
     }
 
     /// False if the label names another job.

@@ -57,6 +57,16 @@ pub(super) fn read_messages<T: DeserializeOwned>(mut lifeline: &File) -> Option<
     Some(lines.filter_map(|line| serde_json::from_slice(line).ok()).collect())
 }
 
+/// The access time carries a heartbeat or an extension, so reading must not change it.
+pub(super) fn keep_access_time(lifeline: &File) {
+    let _ = fcntl(lifeline, FcntlArg::F_SETFL(OFlag::O_NONBLOCK | OFlag::O_NOATIME));
+}
+
+/// A pipe counts 16 pages against its user's quota, and 1,000 waiters would use that up.
+pub(super) fn shrink(lifeline: &File) {
+    let _ = fcntl(lifeline, FcntlArg::F_SETPIPE_SZ(1));
+}
+
 impl Folder {
     /// Makes a lifeline that is alive from the moment that it has its name.
     pub fn publish_lifeline(&self, name: &str, mode: u32) -> Result<File> {
@@ -74,8 +84,7 @@ impl Folder {
 
     fn try_to_publish(&self, draft: &str, name: &str, mode: u32) -> nix::Result<File> {
         let file = self.make_lifeline(draft, OFlag::O_RDWR, mode)?;
-        // The access time carries a heartbeat or an extension, so reading must not change it.
-        let _ = fcntl(&file, FcntlArg::F_SETFL(OFlag::O_NONBLOCK | OFlag::O_NOATIME));
+        keep_access_time(&file);
         self.rename(draft, name).map(|()| file).inspect_err(|_| self.remove(draft))
     }
 
@@ -83,8 +92,7 @@ impl Folder {
     pub fn make_lifeline(&self, name: &str, access: OFlag, mode: u32) -> nix::Result<File> {
         self.make_fifo(name, mode)?;
         let file = self.open(name, access)?;
-        // Shrink the pipe. It would count 16 pages against its user's quota, and 1,000 waiters would use that up.
-        let _ = fcntl(&file, FcntlArg::F_SETPIPE_SZ(1));
+        shrink(&file);
         Ok(file)
     }
 

@@ -90,12 +90,12 @@ impl OwnTicket {
             && file.metadata().is_ok_and(|now| state(&now) == state(written))
     }
 
-    /// Shows that the waiter is awake, by setting the ticket's access time to the uptime.
+    /// Shows that the waiter is awake.
     pub fn beat(&mut self) {
         let now = sys::uptime();
         // Round down to a half second, because waking many waiters together costs far less than waking each alone.
         self.next_beat = Instant::now() + HEARTBEAT - Duration::from_nanos(u64::from(now.subsec_nanos() % 500_000_000));
-        let _ = futimens(&self.lifeline, &now.into(), &compat::TICKET_MTIME);
+        set_heartbeat(&self.lifeline, now);
     }
 
     /// A descriptor that wakes poll when someone rings.
@@ -142,4 +142,9 @@ impl Drop for OwnTicket {
         self.ledger.labels.remove(&names::ticket_label(self.place.id));
         self.ledger.queue.remove(&self.place.text());
     }
+}
+
+/// A ticket's heartbeat is its access time, as uptime.
+pub(super) fn set_heartbeat(lifeline: &File, now: Duration) {
+    let _ = futimens(lifeline, &now.into(), &compat::TICKET_MTIME);
 }

@@ -7,9 +7,9 @@ use std::fs::File;
 use std::sync::Arc;
 
 use anyhow::Result;
-use nix::sys::stat::futimens;
 
-use super::{Id, JobKey, Ledger, Place, TicketLabel, compat, lifeline, names};
+use super::own_ticket::set_heartbeat;
+use super::{Id, JobKey, Ledger, Place, TicketLabel, lifeline, names};
 use crate::sys;
 
 pub struct Placeholder {
@@ -41,7 +41,7 @@ impl Placeholder {
     }
 
     pub fn beat(&self) {
-        let _ = futimens(&self.lifeline, &sys::uptime().into(), &compat::TICKET_MTIME);
+        set_heartbeat(&self.lifeline, sys::uptime());
     }
 }
 

@@ -9,7 +9,7 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use nix::fcntl::{FcntlArg, OFlag, fcntl};
+use nix::fcntl::OFlag;
 use nix::sys::stat::{FileStat, fstat, futimens};
 use nix::sys::time::TimeSpec;
 use serde::{Deserialize, Serialize};
@@ -184,8 +184,8 @@ impl SupervisorInbox {
     /// Brings a dead lifeline of ours back to life. It keeps its marks.
     pub fn revive(folder: &Folder, name: String) -> Option<SupervisorInbox> {
         let SupervisorLine(lifeline) = SupervisorLine::even_if_dead(folder, &name, sys::uid())?;
-        let _ = fcntl(&lifeline, FcntlArg::F_SETFL(OFlag::O_NONBLOCK | OFlag::O_NOATIME));
-        let _ = fcntl(&lifeline, FcntlArg::F_SETPIPE_SZ(1));
+        lifeline::keep_access_time(&lifeline);
+        lifeline::shrink(&lifeline);
         Some(SupervisorInbox { lifeline, name })
     }
 

@@ -30,8 +30,9 @@ impl Standing {
         matches!(self, Standing::Ended(_) | Standing::Deleted)
     }
 
-    pub fn is_success(self) -> bool {
-        self == Standing::Ended(JobState::Ok)
+    /// Whether the job has ended for good, without success.
+    pub fn has_gone_wrong(self) -> bool {
+        self.is_final() && self != Standing::Ended(JobState::Ok)
     }
 
     /// Names a job with this standing: "job 3f2a…, which is paused".
@@ -77,8 +78,7 @@ impl<'a> Dependencies<'a> {
     }
 
     pub fn readiness(&mut self, spec: &JobSpec) -> Readiness {
-        let has_gone_wrong = |standing: Standing| standing.is_final() && !standing.is_success();
-        if let Some(id) = spec.after.iter().find(|id| has_gone_wrong(self.standing(**id))) {
+        if let Some(id) = spec.after.iter().find(|id| self.standing(**id).has_gone_wrong()) {
             return Readiness::SkippedFor(*id);
         }
         let open: Vec<_> = spec.dependencies().filter(|id| !self.standing(*id).is_final()).collect();

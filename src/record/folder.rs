@@ -182,6 +182,14 @@ impl RecordFolder {
         }))
     }
 
+    /// Like `read`, but it fails if there is no record.
+    pub fn read_existing(self: &Rc<Self>, id: Id) -> Result<Record> {
+        let record = self.read(id).map_err(|problem| anyhow!(problem.message))?;
+        record.with_context(|| {
+            format!("the record of job {id} has been deleted\n`gpulock history` may say how it ended.")
+        })
+    }
+
     fn read_after_crash(self: &Rc<Self>, id: Id) -> Result<Option<Record>> {
         let mut stored = self.read_stored(id)?;
         while let Some(record) = stored.as_ref().filter(|record| record.progress.state.is_active())
@@ -274,11 +282,7 @@ impl Record {
 
     /// The record as it is by now. Fails if it can no longer be read.
     pub fn read_again(&self) -> Result<Record> {
-        let id = self.spec.id;
-        let record = self.folder.read(id).map_err(|problem| anyhow!(problem.message))?;
-        record.with_context(|| {
-            format!("the record of job {id} has been deleted\n`gpulock history` may say how it ended.")
-        })
+        self.folder.read_existing(self.spec.id)
     }
 
     pub fn environment(&self) -> Result<JobEnvironment> {

@@ -72,7 +72,7 @@ impl Backlog<'_> {
             if !self.parked.contains_key(&id) {
                 continue;
             }
-            match self.read(id) {
+            match self.folder.read_existing(id) {
                 Ok(record) if record.is_following() => self.act_on(&record, dependencies.readiness(&record.spec)),
                 Ok(_) => {}
                 Err(_) => self.forget(id),
@@ -100,8 +100,7 @@ impl Backlog<'_> {
         // Under the lock, a `rerun` of the other job either finds this one skipped, or has queued the other already.
         let Ok(Some(_lock)) = self.folder.try_lock() else { return false };
         let mut dependencies = Dependencies::new(&self.records);
-        let standing = dependencies.standing(other);
-        if !standing.is_final() || standing.is_success() {
+        if !dependencies.standing(other).has_gone_wrong() {
             return false;
         }
         let reason = dependencies.why_skipped(other);

@@ -82,7 +82,7 @@ impl Followers {
             let supervisor = records.folders.iter().find_map(|folder| folder.supervisor_of(id).ok().flatten());
             let standing = Dependencies::new(records).standing(id);
             if standing.is_final() {
-                self.note_end(id, standing.is_success());
+                self.note_end(id, standing.has_gone_wrong());
             } else if let Some(supervisor) = supervisor.filter(|_| self.watched.len() < fd::limit() / 8) {
                 self.watched.push((id, supervisor));
             }
@@ -92,11 +92,11 @@ impl Followers {
         }
     }
 
-    fn note_end(&mut self, id: Id, is_success: bool) {
+    fn note_end(&mut self, id: Id, has_gone_wrong: bool) {
         for (follower, needs_success) in self.awaited.remove(&id).unwrap_or_default() {
             let Some(open) = self.open.get_mut(&follower) else { continue };
             *open = open.saturating_sub(1);
-            if *open == 0 || (needs_success && !is_success) {
+            if *open == 0 || (needs_success && has_gone_wrong) {
                 self.open.remove(&follower);
                 self.to_decide.push_back(follower);
             }
@@ -130,7 +130,7 @@ impl Followers {
         self.watched.iter().map(|(_, supervisor)| supervisor.0.as_fd())
     }
 
-    /// Call this when one of `fds` is ready.
+    /// Marks the watched jobs whose supervisor has gone, so that they are read again.
     pub fn note_supervisors_gone(&mut self) {
         let gone = self.watched.extract_if(.., |(_, supervisor)| fd::is_ready(&supervisor.0));
         self.to_look_at.extend(gone.map(|(id, _)| id));

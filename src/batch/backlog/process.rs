@@ -13,7 +13,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, ensure};
 use nix::sys::signal::Signal;
 
 use super::due::Woken;
@@ -24,7 +24,7 @@ use super::tickets::OwnTickets;
 use crate::batch::on_end::LineQueue;
 use crate::config::Config;
 use crate::keeper::OUTER_JOB_ENDS;
-use crate::ledger::{BacklogList, Cause, Id, JobKey, Ledger, ParkedJob, Placeholder, SHORT_STEP};
+use crate::ledger::{BacklogList, Cause, Id, JobKey, JobLabel, Ledger, ParkedJob, Placeholder, SHORT_STEP};
 use crate::record::{BacklogLifeline, Dependencies, JobState, OwnRecord, Parking, Record, RecordFolder, Records};
 use crate::sys::channel::Channel;
 use crate::sys::fd::{self, earliest};
@@ -191,7 +191,7 @@ impl<'a> Backlog<'a> {
     /// Returns false if the job needs a ticket now, and its sender can give it one.
     fn take(&mut self, offer: &Offer) -> Result<bool> {
         let id = offer.id;
-        let record = self.read(id)?;
+        let record = self.folder.read_existing(id)?;
         // A backlog before us has skipped it, and died before it could answer.
         if record.is_finished() {
             return Ok(true);
@@ -221,13 +221,6 @@ impl<'a> Backlog<'a> {
         Ok(true)
     }
 
-    pub fn read(&self, id: Id) -> Result<Record> {
-        match self.folder.read(id) {
-            Ok(record) => record.with_context(|| format!("the record of job {id} has been deleted")),
-            Err(problem) => bail!(problem.message),
-        }
-    }
-
     fn park(&mut self, id: Id) -> Result<()> {
         if self.lifeline.is_removed() {
             let _ = fs::remove_file(self.socket.0);
@@ -246,7 +239,7 @@ impl<'a> Backlog<'a> {
         self.line.add(spec.id, arrival, spec.parking);
         if let Some(Parking { class, time_limit, .. }) = spec.parking {
             let program = spec.command.first().map(|word| word.to_text()).unwrap_or_default();
-            let command = procfs::file_name(&program).chars().take(100).collect();
+            let command = JobLabel::short_command(procfs::file_name(&program));
             let (id, arrival, note) = (spec.id, arrival.as_nanos() as u64, spec.note.clone());
             self.list.add(ParkedJob { id, arrival, class, command, note, time_limit });
         }
@@ -289,7 +282,7 @@ impl<'a> Backlog<'a> {
 
     /// Opens a parked job's record and its own lifeline. Fails if another process has taken the job from us.
     pub fn take_over(&self, id: Id) -> Result<(Record, OwnRecord)> {
-        let record = self.read(id)?;
+        let record = self.folder.read_existing(id)?;
         let own = OwnRecord::take_over(&record)?;
         let is_ours = self.lifeline.has(id) && self.parked.get(&id) == Some(&own.inbox.inode());
         ensure!(is_ours && record.progress.state == JobState::Waiting, "job {id} is no longer parked here");

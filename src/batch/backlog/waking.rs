@@ -3,7 +3,6 @@
 //! Its standard output is the job's lifeline, so that the job never looks lost. Its standard input is a socket,
 //! which brings an order, and which it closes once the job has its place.
 
-use std::ffi::OsString;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
@@ -12,7 +11,7 @@ use anyhow::{Context, Result};
 use nix::unistd;
 use serde::{Deserialize, Serialize};
 
-use crate::batch::NAME;
+use crate::batch::{NAME, again};
 use crate::ledger::SupervisorInbox;
 use crate::record::Record;
 use crate::sys::channel::Channel;
@@ -41,11 +40,7 @@ impl Waking {
 
 /// Returns our end of the socket. After an error the job has not been started, and never will be by this call.
 pub(super) fn wake(record: &Record, lifeline: &SupervisorInbox, order: &WakingOrder) -> Result<Channel> {
-    let path = record.folder.path.join(record.spec.id.to_string());
-    let mut command: Vec<OsString> = vec!["gpulock".into(), "submit".into(), "--wake".into(), path.into()];
-    command.extend(record.spec.options.iter().map(|option| option.0.clone()));
-    command.push("--".into());
-    command.extend(record.spec.command.iter().map(|word| word.0.clone()));
+    let command = [vec!["gpulock".into()], again::submit_args(record, "--wake", &[])].concat();
     let variables = record.environment()?.into_iter().map(|(name, value)| (name.0, value.0));
 
     // With any other name, even for a moment, it would count as a part of the job that has submitted this one.
