@@ -50,7 +50,7 @@ pub struct Bounds {
     max_priority: Option<i32>,
     default_time_limit: Option<Duration>,
     max_time_limit: Option<Duration>,
-    reclaim_after: Option<Duration>,
+    pub reclaim_after: Option<Duration>,
 }
 
 impl Default for Rules {

@@ -95,7 +95,7 @@ impl Config {
             warnings: Vec::new(),
         };
         config.read_files(user)?;
-        config.apply_own_table()?;
+        config.apply_own_tables()?;
         if config.source.is_simulated() {
             config.dir = None;
         }

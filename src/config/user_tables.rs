@@ -53,10 +53,15 @@ impl Config {
         Ok(())
     }
 
-    /// Puts the current user's own limits over everyone's, whichever file came first.
-    pub(super) fn apply_own_table(&mut self) -> Result<()> {
+    /// The tables for the current user. Root has no limits, and so has none.
+    pub fn own_tables(&self) -> Vec<UserTable> {
         let uid = sys::uid();
-        for (key, text) in self.user_tables.iter().filter(|it| uid != 0 && it.is_for(uid)).flat_map(|it| &it.bounds) {
+        self.user_tables.iter().filter(|table| uid != 0 && table.is_for(uid)).cloned().collect()
+    }
+
+    /// Puts the current user's own limits over everyone's, whichever file came first.
+    pub(super) fn apply_own_tables(&mut self) -> Result<()> {
+        for (key, text) in self.own_tables().iter().flat_map(|table| &table.bounds) {
             self.rules.bounds.set(key, text)?;
         }
         Ok(())

@@ -15,6 +15,8 @@ use crate::sys;
 
 /// The shortest and the longest time that one sample covers, in microseconds.
 const SAMPLE_PERIODS: (u64, u64) = (1_000_000 / 6, 1_000_000);
+/// The driver may work out a sample's time anew for each answer. Two that differ by so many microseconds are the same.
+const JITTER: u64 = 10_000;
 /// The time of day may drift from the uptime by this much between two readings.
 const CLOCK_SLACK: Duration = Duration::from_millis(200);
 
@@ -25,8 +27,30 @@ const ENGINES: [Sampling; 3] = [Sampling::GpuUtilization, Sampling::EncoderUtili
 pub struct WorkReader {
     /// When that was, as uptime and as a time of day.
     last: Option<(Duration, SystemTime)>,
-    /// The time of each engine's newest sample. It is on the driver's own clock, which need not be ours.
-    newest: [u64; ENGINES.len()],
+    engines: [EngineSamples; ENGINES.len()],
+}
+
+/// The driver's samples of one engine, at the last reading.
+///
+/// We always ask for all of them. Asking only for later ones would miss work after the driver's clock was set back.
+#[derive(Default)]
+struct EngineSamples {
+    known: Vec<Sample>,
+    /// The engine has worked, and there has been no sample since. So having none proves nothing.
+    are_missing: bool,
+}
+
+impl EngineSamples {
+    /// Returns those of the driver's samples that are new. `rate` is the engine's present one.
+    fn take_new(&mut self, all: Vec<Sample>, rate: f64) -> Vec<Sample> {
+        self.are_missing = all.is_empty() && (self.are_missing || rate > 0.0);
+        let is_known = |sample: &Sample| {
+            self.known.iter().any(|known| known.percent == sample.percent && known.time.abs_diff(sample.time) <= JITTER)
+        };
+        let new = all.iter().copied().filter(|sample| !is_known(sample)).collect();
+        self.known = all;
+        new
+    }
 }
 
 /// One of the driver's samples. The time is in microseconds.
@@ -40,12 +64,8 @@ impl WorkReader {
     pub fn read(&mut self, device: &Device) -> Work {
         let now = (sys::uptime(), SystemTime::now());
         let span = self.last.replace(now).and_then(|last| unbroken_span(last, now));
-        if span.is_none() {
-            // If the driver's clock was set back, every new sample would be older than these.
-            self.newest = Default::default();
-        }
         let mut work = Work { utilization: None, was_idle: true, is_complete: true, follows_last: span.is_some() };
-        for (engine, newest) in ENGINES.into_iter().zip(&mut self.newest) {
+        for (engine, seen) in ENGINES.into_iter().zip(&mut self.engines) {
             let rate = match present_rate(device, engine) {
                 Ok(rate) => f64::from(rate),
                 // Many cards have no encoder.
@@ -55,10 +75,9 @@ impl WorkReader {
                     continue;
                 }
             };
-            let samples = samples_after(device, engine, *newest);
-            work.is_complete &= samples.is_some();
+            let samples = all_samples(device, engine).map(|all| seen.take_new(all, rate));
+            work.is_complete &= samples.is_some() && !seen.are_missing;
             let samples = samples.unwrap_or_default();
-            *newest = samples.last().map_or(*newest, |sample| sample.time);
             work.was_idle &= rate == 0.0 && samples.iter().all(|sample| sample.percent == 0.0);
             // With no span, the samples may be those of an earlier job.
             let mean = span.map_or(rate, |span| mean_over(span, &samples, rate)).clamp(0.0, 100.0);
@@ -85,9 +104,9 @@ fn present_rate(device: &Device, engine: Sampling) -> Result<u32, NvmlError> {
     })
 }
 
-/// The samples that are newer than `time`, oldest first. None if the driver keeps none, or fails.
-fn samples_after(device: &Device, engine: Sampling, time: u64) -> Option<Vec<Sample>> {
-    let given = match device.samples(engine, time) {
+/// The samples that the driver has, oldest first. None if it keeps none, or fails.
+fn all_samples(device: &Device, engine: Sampling) -> Option<Vec<Sample>> {
+    let given = match device.samples(engine, None) {
         Err(NvmlError::NotFound) => Vec::new(),
         given => given.ok()?,
     };
@@ -136,6 +155,19 @@ mod tests {
     fn a_burst_counts_for_its_own_length_if_the_samples_run_dry() {
         assert_eq!(mean_over(SPAN, &five_a_second([100.0; 5]), 0.0), 20.0);
         assert_eq!(mean_over(SPAN, &[], 35.0), 35.0);
+    }
+
+    #[test]
+    fn a_sample_is_new_once_whichever_way_the_clock_has_gone() {
+        let sample = |time| Sample { time, percent: 60.0 };
+        let mut seen = EngineSamples::default();
+        let mut new_times = |times: &[u64]| {
+            let new = seen.take_new(times.iter().copied().map(sample).collect(), 0.0);
+            new.iter().map(|sample| sample.time).collect::<Vec<_>>()
+        };
+        assert_eq!(new_times(&[9_000_000]), [9_000_000]);
+        assert_eq!(new_times(&[1_000_000, 9_000_003]), [1_000_000]);
+        assert!(new_times(&[1_000_000, 9_000_000]).is_empty());
     }
 
     #[test]

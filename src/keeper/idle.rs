@@ -1,28 +1,23 @@
-//! Notices when a job has been off its GPUs for a time (guarantee 4). It never waits for the driver,
-//! so a driver that hangs cannot make the keeper miss the job's end.
+//! Notices when a job has been off its GPUs for a time (guarantee 4).
 //!
 //! The driver is asked every 2 s while the GPUs are unused and every 30 s while they are used, or every tenth of the
 //! limit if that is sooner.
 
 use std::collections::HashSet;
-use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
 
-use super::helpers::Backoff;
+use super::poller::{DriverPoller, Polled};
 use crate::config::Config;
-use crate::gpu::{BusyRule, Detail, Driver, Usage};
+use crate::gpu::{BusyRule, Detail, Usage};
 use crate::job::{self, JobProcesses, Membership, ProcessTable};
 use crate::ledger::{Claim, ReservationLabel};
 
 pub struct IdleWatch<'a> {
     rule: &'a BusyRule,
-    driver: Driver,
+    pub poller: DriverPoller,
     limit: Duration,
     /// Since when every check has found the GPUs unused.
     unused_since: Option<Instant>,
-    next_check: Instant,
-    /// The delay after the driver fails.
-    backoff: Backoff,
     /// Pids on the GPUs that were found to be outside the job. Without this cache, each job on a shared GPU would
     /// read /proc for the processes of all the other jobs at every check.
     outsiders: HashSet<i32>,
@@ -34,40 +29,25 @@ impl IdleWatch<'_> {
     pub fn new(config: &Config, limit: Duration, ended: Vec<i32>) -> IdleWatch<'_> {
         IdleWatch {
             rule: &config.busy,
-            driver: config.driver(),
+            poller: DriverPoller::new(config.driver(), Duration::ZERO),
             limit,
             unused_since: None,
-            next_check: Instant::now(),
-            backoff: Backoff::default(),
             outsiders: HashSet::new(),
             ended,
         }
     }
 
-    /// A descriptor that wakes poll when the driver answers. None if no answer is pending.
-    pub fn fd(&self) -> Option<BorrowedFd<'_>> {
-        self.driver.pending_answer().map(|(fd, _)| fd)
-    }
-
-    pub fn wake_at(&self) -> Instant {
-        self.driver.pending_answer().map_or(self.next_check, |(_, deadline)| deadline)
-    }
-
     /// Whether the GPUs have been unused for the whole limit. Asks the driver if that is due, or takes its answer.
     pub fn has_expired(&mut self, job: &JobProcesses, claim: &Claim) -> bool {
-        if self.driver.pending_answer().is_none() && Instant::now() < self.next_check {
-            return false;
-        }
-        let Some(reading) = self.driver.poll_reading(&claim.gpus(), Detail::Busy) else { return false };
-        let usage = reading.ok().and_then(|reading| reading.usage.into_iter().collect::<Result<Vec<_>, _>>().ok());
-        let Some(usage) = usage else {
-            // If the driver cannot tell, the GPUs count as used. A GPU is never freed on a guess.
-            self.driver.stop_helper();
-            self.unused_since = None;
-            self.next_check = self.backoff.next_try();
-            return false;
+        let usage = match self.poller.poll(&claim.gpus(), Detail::Busy) {
+            Polled::Nothing => return false,
+            Polled::Failed => {
+                // If the driver cannot tell, the GPUs count as used. A GPU is never freed on a guess.
+                self.unused_since = None;
+                return false;
+            }
+            Polled::Read(usage, _) => usage,
         };
-        self.backoff = Backoff::default();
 
         let is_due = self.unused_since.map_or(Duration::ZERO, |since| since.elapsed()) >= self.limit;
         // A check that can free the GPUs must not rely on the cache.
@@ -80,7 +60,7 @@ impl IdleWatch<'_> {
         }
         // While the GPUs are used, a late check only starts the count late. While unused, it could miss a short task.
         let longest = Duration::from_secs(if is_used { 30 } else { 2 });
-        self.next_check = Instant::now() + (self.limit / 10).clamp(Duration::from_millis(50), longest);
+        self.poller.ask_in((self.limit / 10).clamp(Duration::from_millis(50), longest));
         is_due && !is_used
     }
 

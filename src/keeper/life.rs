@@ -21,6 +21,7 @@ use super::helpers::Helpers;
 use super::history_writer::HistoryWriter;
 use super::idle::IdleWatch;
 use super::meter::Meter;
+use super::poller::DriverPoller;
 use super::preemption::PreemptionWatch;
 use super::reclaim::Reclaim;
 use crate::config::Config;
@@ -227,7 +228,10 @@ impl<'a> Keeper<'a> {
         self.preemption = None;
         // This comes before any signal, so that the job does not count as a success if we are killed in between.
         self.tell_supervisor(KeeperNews::Event(JobEvent::Ended(cause)));
-        self.claim.relabel(|label| label.is_leaving = true);
+        self.claim.relabel(|label| {
+            label.is_leaving = true;
+            label.killed_at.get_or_insert(crate::sys::uptime() + self.grace);
+        });
         self.claim.close_to_nested_runs(&self.ledger);
         if self.is_hold() { self.end_hold(cause) } else { self.end_run(cause, is_first_end) }
     }
@@ -403,18 +407,20 @@ impl<'a> Keeper<'a> {
 
     /// Sleeps on the process, or on the job's lifeline if there is no process. The time limit and `idle` also wake it.
     fn sleep_on(&mut self, process: Option<&Process>, idle: Option<&IdleWatch>, until: Option<Instant>) {
+        let poller = idle.map(|idle| &idle.poller);
         let lifeline = if process.is_none() { self.claim.job_watch().try_clone_to_owned().ok() } else { None };
-        let fds = [process.and_then(Process::fd), lifeline.as_ref().map(AsFd::as_fd), idle.and_then(IdleWatch::fd)];
-        let until = [until, self.deadline, process.and_then(Process::next_look), idle.map(IdleWatch::wake_at)];
+        let fds =
+            [process.and_then(Process::fd), lifeline.as_ref().map(AsFd::as_fd), poller.and_then(DriverPoller::fd)];
+        let until = [until, self.deadline, process.and_then(Process::next_look), poller.map(DriverPoller::wake_at)];
         self.sleep(&fds.into_iter().flatten().collect::<Vec<_>>(), earliest(until));
     }
 
     /// Sleeps until something happens, and then does the routine work that every state needs.
     fn sleep(&mut self, on: &[BorrowedFd], until: Option<Instant>) {
-        let own =
-            [self.claim.bell()].into_iter().chain(self.helpers.fds()).chain(self.meter.iter().flat_map(Meter::fd));
+        let poller = self.meter.as_ref().map(|meter| &meter.poller);
+        let own = [self.claim.bell()].into_iter().chain(self.helpers.fds()).chain(poller.and_then(DriverPoller::fd));
         let fds: Vec<_> = on.iter().copied().chain(own).collect();
-        let next_reading = self.meter.as_ref().map(Meter::wake_at);
+        let next_reading = poller.map(DriverPoller::wake_at);
         let next_plan = self.preemption.as_ref().map(PreemptionWatch::wake_at);
         fd::wait(&fds, earliest([until, next_plan, next_reading, Some(self.next_beat), self.helpers.next_start()]));
         if self.claim.was_rung() {

@@ -1,17 +1,16 @@
-//! Measures a reservation of whole GPUs while it lasts. It never waits for the driver.
+//! Measures a reservation of whole GPUs while it lasts.
 //!
 //! The first reading comes after a second, so a shorter job starts no helper and pays nothing.
 
-use std::os::fd::BorrowedFd;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use jiff::Timestamp;
 
-use super::helpers::Backoff;
+use super::poller::{DriverPoller, Polled};
 use super::tally::{Interval, ReadingTime, Tally};
 use crate::config::Config;
-use crate::gpu::{Detail, Driver, MeasuredUse, Reading, Usage, Uuid};
-use crate::ledger::{Claim, Kind, LONGEST_READING_PAUSE, Measurements};
+use crate::gpu::{Detail, MeasuredUse, Usage};
+use crate::ledger::{Claim, LONGEST_READING_PAUSE, Measurements};
 use crate::sys;
 
 const FIRST_READING: Duration = Duration::from_secs(1);
@@ -23,84 +22,57 @@ const SHORTEST_PAUSE_TO_RECLAIM: Duration = Duration::from_millis(200);
 const MAX_DELAY: Duration = Duration::from_secs(1);
 
 pub struct Meter {
-    driver: Driver,
-    gpus: Vec<Uuid>,
-    detail: Detail,
+    pub poller: DriverPoller,
+    /// Whether the next readings must list the GPUs' processes.
+    pub needs_processes: bool,
+    /// What the last reading found on each GPU. Empty if it failed.
+    pub usage: Vec<Usage>,
     tallies: Vec<Tally>,
     began: Duration,
     longest_pause: Duration,
     /// When the last reading was taken, or the GPUs were granted.
     last: ReadingTime,
     pause: Duration,
-    next_reading: Instant,
-    /// The delay after the driver fails.
-    backoff: Backoff,
-    /// What the last reading found on each GPU. Empty if it failed for any.
-    pub usage: Vec<Usage>,
 }
 
 impl Meter {
-    /// A short `reclaim_after` needs more readings. For a hold, any needs the GPUs' processes too.
+    /// A short `reclaim_after` needs more readings.
     pub fn new(config: &Config, claim: &Claim, reclaim_after: Option<Duration>) -> Meter {
-        let needs_processes = claim.label.kind == Kind::Hold && reclaim_after.is_some();
         let for_limit = |limit: Duration| (limit / 10).clamp(SHORTEST_PAUSE_TO_RECLAIM, LONGEST_READING_PAUSE);
         let began = sys::uptime();
         Meter {
-            driver: config.driver(),
+            poller: DriverPoller::new(config.driver(), FIRST_READING),
+            needs_processes: false,
+            usage: Vec::new(),
             tallies: claim.gpus().into_iter().map(Tally::new).collect(),
-            gpus: claim.gpus(),
-            detail: if needs_processes { Detail::BusyAndWork } else { Detail::Work },
             began,
             longest_pause: reclaim_after.map_or(LONGEST_READING_PAUSE, for_limit),
             last: ReadingTime { uptime: began, time_of_day: claim.label.since },
             pause: FIRST_READING,
-            next_reading: Instant::now() + FIRST_READING,
-            backoff: Backoff::default(),
-            usage: Vec::new(),
         }
-    }
-
-    /// A descriptor that wakes poll when the driver answers. None if no answer is pending.
-    pub fn fd(&self) -> Option<BorrowedFd<'_>> {
-        self.driver.pending_answer().map(|(fd, _)| fd)
-    }
-
-    pub fn wake_at(&self) -> Instant {
-        self.driver.pending_answer().map_or(self.next_reading, |(_, deadline)| deadline)
-    }
-
-    /// Makes the next reading due at once.
-    pub fn read_now(&mut self) {
-        self.next_reading = Instant::now();
     }
 
     /// Asks the driver if that is due, or takes its answer. Returns whether a reading has ended, or failed.
     pub fn update(&mut self) -> bool {
-        if self.driver.pending_answer().is_none() && Instant::now() < self.next_reading {
-            return false;
-        }
-        let Some(reading) = self.driver.poll_reading(&self.gpus, self.detail) else { return false };
-        let has_failed = reading.is_err();
-        self.add(reading.ok());
-        self.pause = ((self.last.uptime - self.began) / 4).max(SHORTEST_PAUSE).min(self.longest_pause);
-        self.next_reading = Instant::now() + self.pause;
-        if has_failed {
-            self.next_reading = self.next_reading.max(self.backoff.next_try());
-        } else {
-            self.backoff = Backoff::default();
+        let gpus: Vec<_> = self.tallies.iter().map(|tally| tally.gpu.clone()).collect();
+        match self.poller.poll(&gpus, if self.needs_processes { Detail::BusyAndWork } else { Detail::Work }) {
+            Polled::Nothing => return false,
+            Polled::Failed => self.add(Vec::new(), sys::uptime()),
+            Polled::Read(usage, taken) => {
+                self.add(usage, taken.max(self.last.uptime));
+                self.pause = ((self.last.uptime - self.began) / 4).max(SHORTEST_PAUSE).min(self.longest_pause);
+                self.poller.ask_in(self.pause);
+            }
         }
         true
     }
 
-    fn add(&mut self, reading: Option<Reading>) {
-        let now = sys::uptime();
-        let taken = reading.as_ref().map_or(now, |reading| reading.taken).clamp(self.last.uptime, now);
-        let length = taken - self.last.uptime;
-        let is_on_time = now <= self.last.uptime + self.pause + self.pause.max(MAX_DELAY);
+    fn add(&mut self, usage: Vec<Usage>, taken: Duration) {
+        let length = taken.saturating_sub(self.last.uptime);
+        let is_on_time = sys::uptime() <= self.last.uptime + self.pause + self.pause.max(MAX_DELAY);
         let is_first = self.last.uptime == self.began;
-        let usage = reading.map(|reading| reading.usage).unwrap_or_default();
         for (at, tally) in self.tallies.iter_mut().enumerate() {
-            let usage = usage.get(at).and_then(|usage| usage.as_ref().ok());
+            let usage = usage.get(at);
             // A reading that does not join up with the last one says nothing sure of the time between them.
             let work = usage.and_then(|usage| usage.work).filter(|work| is_first || (is_on_time && work.follows_last));
             let was_idle = is_on_time && work.is_some_and(|work| work.was_idle);
@@ -109,19 +81,19 @@ impl Meter {
                 tally.add_memory(usage);
             }
         }
-        self.usage = usage.into_iter().collect::<Result<_, _>>().unwrap_or_default();
+        self.usage = usage;
         self.last = ReadingTime { uptime: taken, time_of_day: Timestamp::now() };
     }
 
-    /// When the last reading was taken, as uptime.
+    /// When the last reading began, as uptime.
     pub fn read_at(&self) -> Duration {
         self.last.uptime
     }
 
-    /// Since when none of the GPUs has worked, as uptime.
-    pub fn idle_since(&self) -> Option<Duration> {
+    /// For how long none of the GPUs had worked at the last reading.
+    pub fn idle_for(&self) -> Option<Duration> {
         let each: Option<Vec<_>> = self.tallies.iter().map(|tally| Some(tally.idle_since?.uptime)).collect();
-        each?.into_iter().max()
+        Some(self.last.uptime.saturating_sub(each?.into_iter().max()?))
     }
 
     /// The figures so far. None until anything is known.

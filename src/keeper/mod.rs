@@ -9,6 +9,7 @@ mod history_writer;
 mod idle;
 mod life;
 mod meter;
+mod poller;
 mod preemption;
 mod reclaim;
 mod stand_in;

@@ -2,52 +2,68 @@
 //!
 //! 1. At half the limit, the job is warned.
 //! 2. At the limit, its label offers it to the planner, as a preemptible job's does.
-//! 3. When a plan wants it ended, the GPUs are read once more. The job ends only if a plan after that wants it too.
+//! 3. When a plan wants it ended, its GPUs are read once more. That is the *check*.
+//! 4. It ends if a plan after the check still wants that, and the other idle jobs in that plan have been read too.
 //!
 //! Any work, and any doubt, goes back to the start.
 
 use std::time::Duration;
 
 use super::meter::Meter;
+use super::preemption::Demand;
 use crate::sys;
+use crate::sys::process::ProcessId;
 use crate::units::{show_duration, show_exact_duration};
 
-/// The time from asking for the last check to the job's end. If that takes longer, the job is checked again.
+/// The longest time from a check's answer to the job's end. After that, the job is checked again.
 const CHECK_LASTS: Duration = Duration::from_secs(1);
 
 /// Times are uptime.
 #[derive(Clone, Copy)]
 pub struct Reclaim {
     limit: Duration,
-    warned_at: Option<Duration>,
-    offered_at: Option<Duration>,
-    /// When a plan last made us ask for a reading.
-    check_asked_at: Option<Duration>,
+    is_warned: bool,
+    /// Since when the job has been ready to give way, if it is.
+    pub offered_at: Option<Duration>,
+    check: Check,
+    /// A process of the job that has waited for GPUs. It would end with the job, so the job cannot make room for it.
+    pub own_waiter: Option<ProcessId>,
+}
+
+#[derive(Clone, Copy)]
+enum Check {
+    None,
+    Asked(Duration),
+    Passed { asked: Duration, answered: Duration },
 }
 
 impl Reclaim {
     pub fn after(limit: Duration) -> Reclaim {
-        Reclaim { limit, warned_at: None, offered_at: None, check_asked_at: None }
+        Reclaim { limit, is_warned: false, offered_at: None, check: Check::None, own_waiter: None }
     }
 
-    /// Since when the job has been ready to give way, if it is.
-    pub fn offered_at(&self) -> Option<Duration> {
-        self.offered_at
+    /// Whether the job is near its limit, or past it.
+    pub fn is_warned(&self) -> bool {
+        self.is_warned
     }
 
     /// Takes in a new reading. Returns a warning for the job, if that is due. `may_end` is asked only past the limit.
     pub fn update(&mut self, meter: &Meter, may_end: impl FnOnce() -> bool) -> Option<String> {
-        let now = meter.read_at();
-        let Some(idle) = meter.idle_since().map(|since| now - since) else {
+        let Some(idle) = meter.idle_for() else {
             *self = Reclaim::after(self.limit);
             return None;
         };
-        let is_due = idle >= self.limit && self.warned_at.is_some();
-        self.offered_at = (is_due && may_end()).then(|| self.offered_at.unwrap_or(now));
-        if idle < self.limit / 2 || self.warned_at.is_some() {
+        let waits_itself = || self.own_waiter.is_some_and(ProcessId::is_alive);
+        let is_offered = idle >= self.limit && self.is_warned && !waits_itself() && may_end();
+        self.offered_at = is_offered.then(|| self.offered_at.unwrap_or(meter.read_at()));
+        self.check = match self.check {
+            _ if !is_offered => Check::None,
+            Check::Asked(asked) if meter.read_at() > asked => Check::Passed { asked, answered: sys::uptime() },
+            check => check,
+        };
+        if idle < self.limit / 2 || std::mem::replace(&mut self.is_warned, true) {
             return None;
         }
-        self.warned_at = Some(now);
         Some(format!(
             "its GPUs have done no work for {}; from {} on, it gives way to a job that waits for them",
             show_duration(idle),
@@ -55,15 +71,17 @@ impl Reclaim {
         ))
     }
 
-    /// A plan wants the job ended. Returns whether a check has just found it still idle. If not, this asks for one.
-    pub fn is_confirmed(&mut self, meter: &mut Meter) -> bool {
+    /// A plan wants the job ended. Returns whether it may be. Otherwise this asks for a check, if that is needed.
+    pub fn is_confirmed(&mut self, demand: &Demand, meter: &mut Meter) -> bool {
         let now = sys::uptime();
-        let asked_at = self.check_asked_at.filter(|at| now - *at <= CHECK_LASTS).unwrap_or(now);
-        self.check_asked_at = Some(asked_at);
-        let is_checked = meter.read_at() > asked_at;
-        if !is_checked {
-            meter.read_now();
+        match self.check {
+            Check::Passed { asked, answered } if now - answered <= CHECK_LASTS => {
+                return demand.planned_at >= answered && demand.others_read_at.is_none_or(|read_at| read_at >= asked);
+            }
+            Check::Asked(_) => {}
+            Check::None | Check::Passed { .. } => self.check = Check::Asked(now),
         }
-        is_checked && self.offered_at.is_some()
+        meter.poller.ask_in(Duration::ZERO);
+        false
     }
 }

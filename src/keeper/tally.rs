@@ -24,7 +24,7 @@ pub struct Interval {
 }
 
 pub struct Tally {
-    gpu: Uuid,
+    pub gpu: Uuid,
     /// The time whose utilisation is known, and the sum of utilisation × seconds over it.
     measured: Duration,
     percent_seconds: f64,

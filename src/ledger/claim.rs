@@ -25,6 +25,8 @@ use crate::{sys, text};
 
 /// How deep reservations may nest. This keeps a claim's name within the 255 bytes of a file name.
 const MAX_DEPTH: usize = 12;
+/// The bytes past which a label that changes often gets a new file.
+const LONG_LABEL: u64 = 8 * 1024;
 
 /// What an attempt asks for on one GPU.
 #[derive(Clone)]
@@ -286,6 +288,18 @@ impl Claim {
     pub fn relabel(&mut self, change: impl FnOnce(&mut ReservationLabel)) {
         change(&mut self.label);
         self.write_label();
+    }
+
+    /// Replaces the label's file in one step if it has grown long. So `append` need not empty it under a reader.
+    pub fn shorten_label(&mut self, ledger: &Ledger) {
+        let name = names::reservation_label(self.id);
+        let is_long = |file: &File| file.metadata().is_ok_and(|metadata| metadata.len() > LONG_LABEL);
+        if self.label_file.as_ref().is_some_and(is_long)
+            && self.is_label_intact(ledger, &name)
+            && let Ok(file) = ledger.replace_label(&name, self.id, &self.label)
+        {
+            self.label_file = Some(file);
+        }
     }
 
     /// Puts back the marks and the label, if others have removed or swapped them or there was no room for them.

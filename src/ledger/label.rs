@@ -123,6 +123,8 @@ pub struct ReservationLabel {
     /// The job has been told to end.
     #[serde(default)]
     pub is_leaving: bool,
+    /// When such a job gets SIGKILL, as uptime.
+    pub killed_at: Option<Duration>,
     /// Some of the job's processes that the keeper may not signal. Set once the job has no other processes.
     #[serde(default)]
     pub out_of_reach: Vec<i32>,

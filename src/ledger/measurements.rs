@@ -30,9 +30,9 @@ impl Measurements {
         sys::uptime().abs_diff(self.read_at) <= FRESH_FOR
     }
 
-    /// The GPUs that do no work now, and since when.
-    pub fn idle_gpus(&self) -> Vec<(Uuid, Timestamp)> {
-        let each = self.gpus.iter().zip(&self.idle_since).filter(|_| self.is_fresh());
-        each.filter_map(|(used, since)| Some((used.gpu.clone(), (*since)?))).collect()
+    /// Since when this GPU has done no work, if it does none now.
+    pub fn idle_since(&self, gpu: &Uuid) -> Option<Timestamp> {
+        let at = self.gpus.iter().position(|used| used.gpu == *gpu).filter(|_| self.is_fresh())?;
+        *self.idle_since.get(at)?
     }
 }

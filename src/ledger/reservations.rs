@@ -9,6 +9,7 @@ use anyhow::Result;
 use super::{
     BRIEF_WAIT, DRIVER_STEP, Holder, JobKey, Kind, Ledger, Measurements, ReservationLabel, SHORT_STEP, StepWait,
 };
+use crate::gpu::MeasuredUse;
 use crate::sys;
 use crate::sys::process::{self, ProcessId};
 
@@ -52,13 +53,22 @@ impl Reservation {
 
     /// What the job's keeper has measured.
     pub fn measurements(&self) -> Option<&Measurements> {
-        self.label.as_ref()?.measured.as_ref()
+        self.label.as_ref()?.measured.as_ref().filter(|measured| measured.gpus.iter().all(MeasuredUse::is_plausible))
     }
 
-    /// Since when the job has been idle past its limit, as uptime. One that is being reclaimed counts until it has gone.
+    /// Since when the job has been idle past its limit, as uptime. One that is being reclaimed counts while it is on
+    /// its way out.
     pub fn reclaimable_since(&self) -> Option<Duration> {
-        let label = self.label.as_ref().filter(|_| self.holder.has_keeper)?;
-        label.measured.as_ref().filter(|measured| label.is_leaving || measured.is_fresh())?.gives_way_since
+        let (label, measured) = (self.label.as_ref()?, self.measurements()?);
+        let counts =
+            if label.is_leaving { self.is_going_soon() } else { self.holder.has_keeper && measured.is_fresh() };
+        measured.gives_way_since.filter(|_| counts)
+    }
+
+    /// Whether the job has been told to end, and has not outlasted its SIGKILL.
+    pub fn is_going_soon(&self) -> bool {
+        let killed_at = self.label.as_ref().and_then(|label| label.killed_at).filter(|_| self.holder.has_keeper);
+        killed_at.is_some_and(|killed_at| sys::uptime() < killed_at.saturating_add(DRIVER_STEP))
     }
 
     /// Whether the job would be ended for a waiter.

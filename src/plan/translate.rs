@@ -110,6 +110,7 @@ impl Observation {
             is_preemptible: reservation.is_preemptible(),
             reclaimable_since: reservation.reclaimable_since(),
             is_leaving: reservation.stage == Stage::Ending || label.is_some_and(|label| label.is_leaving),
+            is_going_soon: reservation.is_going_soon(),
             until: if reservation.stage == Stage::Ending { Some(self.now) } else { until },
         }
     }

@@ -29,11 +29,10 @@ pub fn unused_remark(used: Option<&[MeasuredUse]>) -> Option<Cell> {
 /// All the figures of one GPU, on a line.
 pub fn describe(gpu: &MeasuredUse) -> String {
     format!(
-        "{}%, peak {}, idle {} on {:.12}",
+        "{}%, peak {}, idle {}",
         gpu.utilization.map_or("?".to_owned(), show_percent),
         gpu.peak_memory_mib.map_or("?".to_owned(), show_memory),
         crate::units::show_duration(std::time::Duration::from_secs(gpu.idle_seconds as u64)),
-        gpu.gpu.to_string()
     )
 }
 

@@ -219,7 +219,10 @@ fn details_of(Record { spec, progress, .. }: &Record, used: &[MeasuredUse], zone
         ("started", progress.started.map(time)),
         ("ended", progress.ended.map(time)),
     ];
-    let fields = fields.into_iter().chain(used.iter().map(|gpu| ("use", Some(figures::describe(gpu)))));
+    // The figures are in the order of the GPUs' ids.
+    let ids = progress.gpus.as_deref().unwrap_or_default().split(',').chain(std::iter::repeat("?"));
+    let used = used.iter().zip(ids).map(|(gpu, id)| ("use", Some(format!("GPU {id}: {}", figures::describe(gpu)))));
+    let fields = fields.into_iter().chain(used);
     let known = fields.filter_map(|(name, value)| Some((name, value.filter(|value| !value.is_empty())?)));
     known.map(|(name, value)| format!("{name:14}{}\n", text::escape(&value))).collect()
 }

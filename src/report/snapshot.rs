@@ -146,6 +146,8 @@ pub struct ReservationStatus {
     #[serde(skip)]
     pub is_reclaimable: bool,
     #[serde(skip)]
+    pub is_leaving: bool,
+    #[serde(skip)]
     pub is_hold: bool,
     #[serde(skip)]
     pub lost_keeper: bool,

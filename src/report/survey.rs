@@ -11,7 +11,7 @@ use crate::config::Config;
 use crate::exit::Stop;
 use crate::gpu::{Detail, Driver, Gpu, GpuProcess, Usage, Uuid, WhileWaiting};
 use crate::job::{self, JobProcesses, Membership, ProcessTable};
-use crate::ledger::{Id, Kind, Ledger, Measurements, Portion, Reservation, Stage};
+use crate::ledger::{Id, Kind, Ledger, Portion, Reservation, Stage};
 use crate::sys::process::ProcessId;
 use crate::sys::{self, procfs};
 use crate::text;
@@ -207,9 +207,9 @@ fn reservation_row<'a>(
         .and_then(|label| label.job.local_pid())
         .filter(|pid| reservation.stage == Stage::Running && procfs::owner(*pid) == Some(holder.owner));
     let measured = reservation.measurements();
-    let mut idle_gpus = measured.filter(|_| holder.has_keeper).map(Measurements::idle_gpus).unwrap_or_default();
-    idle_gpus.retain(|(gpu, _)| held.contains(gpu));
-    let is_idle = held.iter().all(|gpu| idle_gpus.iter().any(|(idle, _)| idle == gpu));
+    let with_idle_since = |gpu: &Uuid| Some((gpu.clone(), measured.filter(|_| holder.has_keeper)?.idle_since(gpu)?));
+    let idle_gpus: Vec<_> = held.iter().filter_map(with_idle_since).collect();
+    let is_idle = idle_gpus.len() == held.len();
     snapshot::ReservationStatus {
         id: holder.id,
         state: if lingering { ReservationState::Lingering } else { ReservationState::Running },
@@ -235,6 +235,7 @@ fn reservation_row<'a>(
         idle_since: idle_gpus.iter().map(|(_, since)| *since).max().filter(|_| is_idle),
         idle_gpus,
         is_reclaimable: reservation.reclaimable_since().is_some(),
+        is_leaving: label.is_some_and(|label| label.is_leaving),
         is_hold: label.is_some_and(|label| label.kind == Kind::Hold),
         lost_keeper: !holder.has_keeper,
         command_line: running_pid.and_then(|pid| read_command_line(table, pid)),

@@ -174,7 +174,9 @@ impl Table<'_> {
         }
         let idle_since = holder.idle_gpus.iter().find(|(idle, _)| Some(idle) == gpu).map(|(_, since)| *since);
         remarks.extend(idle_since.map(|since| format!("idle {}", span(since, self.snapshot.now))));
-        if holder.is_reclaimable {
+        if holder.is_leaving {
+            remarks.push("being ended".to_owned());
+        } else if holder.is_reclaimable {
             remarks.push("gives way".to_owned());
         }
         if holder.lost_keeper {

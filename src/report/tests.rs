@@ -76,6 +76,7 @@ fn reservation(pid: i32, user: &str, cards: &[usize], line: &str) -> Reservation
         idle_since: None,
         idle_gpus: Vec::new(),
         is_reclaimable: false,
+        is_leaving: false,
         is_hold: false,
         lost_keeper: false,
         command_line: Some(line.into()),

@@ -277,6 +277,7 @@ fn reservation_label(waiter: &Waiter, ahead_of: Vec<JobKey>) -> ReservationLabel
         accepts_outsiders: Some(waiter.request.outside_use != OutsideUse::Avoided),
         is_preemptible: waiter.request.is_preemptible,
         is_leaving: false,
+        killed_at: None,
         out_of_reach: Vec::new(),
         ahead_of: ahead_of.iter().map(|job| job.id).collect(),
         ahead_of_owners: ahead_of.iter().map(|job| job.owner).collect(),

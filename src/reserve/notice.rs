@@ -98,7 +98,8 @@ impl WaitNotice {
             }
             None => format!(
                 "cannot get {wanted} now: {why}\n\
-                 A preemptible job ends only for a job that waits. Let it wait, as with --timeout 1m."
+                 A job gives way only to a job that waits. Let it wait, as with --timeout {}.",
+                units::show_exact_duration(scope.settings.rules.grace + Duration::from_secs(30))
             ),
         })
     }

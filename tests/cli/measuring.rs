@@ -124,6 +124,25 @@ fn a_reading_that_hangs_does_not_delay_the_release() {
 }
 
 #[test]
+fn measuring_goes_on_after_a_card_has_failed_at_the_first_reading() {
+    let host = Host::new(1);
+    let mut job = host.run("--reclaim-after 2").start();
+    host.change(|machine| machine.cards[0].error = UNKNOWN_ERROR);
+    let calls = host.driver_calls();
+    eventually("the keeper meets the error", || host.driver_calls() > calls + 2);
+    host.change(|machine| machine.cards[0].error = 0);
+    host.await_readings(&job.id(), 2);
+}
+
+#[test]
+fn a_label_stays_short_however_many_readings_there_are() {
+    let host = Host::new(8);
+    let mut job = host.run("--gpus 8 --reclaim-after 0.1").start();
+    host.await_readings(&job.id(), 12);
+    assert!(host.label(&mut job).metadata().unwrap().len() < 12 * 1024);
+}
+
+#[test]
 fn the_figures_outlast_a_killed_keeper() {
     let host = Host::new(2);
     let (job, _) = half_used(&host);
@@ -148,7 +167,7 @@ fn a_submitted_job_has_the_figures_of_its_last_try() {
     host.wait_for(&job).ok();
     assert_eq!(host.job(&job.id)["use"], host.ended(&job.id)["use"]);
     assert_mentions(&host.gpulock("jobs").ok(), &["USE", "PEAK", "40%"]);
-    assert_mentions(&host.gpulock("jobs").arg(&job.id).ok(), &["40%, peak 0MiB, idle 0s"]);
+    assert_mentions(&host.gpulock("jobs").arg(&job.id).ok(), &["GPU 0: 40%, peak 0MiB, idle 0s"]);
 
     // A share is not measured.
     job.exit_with(0);

@@ -84,6 +84,84 @@ fn a_failed_reading_or_a_driver_with_no_samples_counts_as_work() {
 }
 
 #[test]
+fn a_driver_that_has_no_samples_of_work_that_it_has_shown_is_not_trusted() {
+    let host = Host::new(1);
+    host.change(|machine| machine.quirks.push("lost_samples"));
+    host.set_kernels(0, 90);
+    let mut job = host.run("--reclaim-after 0.1").start();
+    host.await_readings(&job.id(), 1);
+    host.set_kernels(0, 0);
+    assert_is_kept(&host, &mut job);
+}
+
+#[test]
+fn a_job_is_kept_while_its_run_on_a_further_gpu_lasts() {
+    let host = Host::new(2);
+    let mut job = host.idle_job("");
+    job.ask("env -u CUDA_VISIBLE_DEVICES gpulock run sleep 600 & further=$!");
+    host.comes_to_reservations(2);
+    assert_is_kept(&host, &mut job);
+    job.ask("kill $further");
+    host.run("--devices 0 true").ok();
+}
+
+#[test]
+fn a_job_is_not_ended_for_its_own_request_even_if_that_has_lost_its_variables() {
+    let host = Host::new(1);
+    let mut job = host.idle_job("");
+    for unset in ["", "-u GPULOCK_ID -u GPULOCK_PARENTS"] {
+        job.expect(75, &format!("env -u CUDA_VISIBLE_DEVICES {unset} gpulock run --timeout 1.2 true"));
+    }
+    host.run("true").ok();
+}
+
+#[test]
+fn of_two_that_must_both_end_neither_does_until_both_have_been_read_again() {
+    let host = Host::new(2);
+    let (mut first, second) = (host.idle_job(""), host.idle_job(""));
+    let keeper = host.keeper(second.pid);
+    stop(keeper);
+    host.set_kernels(1, 90);
+    let _waiter = host.enqueue(host.run("--gpus 2"));
+    host.await_readings(&first.id(), 5);
+    signal(keeper, SIGCONT);
+    host.await_readings(&first.id(), 5);
+    assert!(is_alive(first.pid) && is_alive(second.pid));
+}
+
+#[test]
+fn a_waiter_takes_the_gpu_of_a_job_that_is_being_cancelled_and_spares_an_idle_one() {
+    let host = Host::new(2);
+    let (mut idle, mut cancelled) = (host.idle_job(""), host.run("").start());
+    cancelled.ask("trap 'echo saving >&2; read line; exit 0' TERM");
+    let mut cancel = host.gpulock("cancel").arg(cancelled.id()).spawn();
+    cancelled.says("saving");
+    assert_mentions(&host.gpulock("status").ok(), &["being ended"]);
+    let mut waiter = host.enqueue(host.run(""));
+    host.await_readings(&idle.id(), 5);
+    cancelled.finish();
+    cancel.exits(0);
+    assert_eq!(waiter.gpus(), "1");
+}
+
+#[test]
+fn a_job_that_outlasts_its_grace_is_no_longer_counted_on() {
+    let host = Host::new(2);
+    host.configure("grace = '3s'");
+    let mut stuck = host.idle_job("");
+    stuck.ask("trap 'echo saving >&2; read line' TERM");
+    host.set_kernels(1, 90);
+    let mut other = host.run("--reclaim-after 0.1").start();
+    let keeper = host.keeper(stuck.pid);
+    let mut waiter = host.run("").submit();
+    stuck.says("saving");
+    stop(keeper);
+    host.set_kernels(1, 0);
+    other.dies_of(SIGTERM);
+    waiter.starts();
+}
+
+#[test]
 fn a_hung_reading_keeps_a_job() {
     let host = Host::new(1);
     let mut job = host.idle_job("");

@@ -191,7 +191,11 @@ fn an_idle_job_gives_way_to_their_waiters_and_to_one_behind_them_and_theirs_neve
         let host = host(2);
         let mut theirs = run(&host, version, "--devices 1").start();
         let mut idle = host.idle_job("");
-        let id = idle.id();
+        let (id, outsider) = (idle.id(), host.shell());
+        host.put_on_gpu(0, outsider.pid);
+        run(&host, version, "--timeout 2.5 true").fails(75);
+        idle.ask("true");
+        host.clear_gpus();
         run(&host, version, "true").ok();
         idle.dies_of(SIGTERM);
         assert_eq!(host.ended(&id)["outcome"], "reclaimed");

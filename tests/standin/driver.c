@@ -25,6 +25,7 @@
  *         no_mps_list             the list of MPS clients fails
  *         failing_v2              the _v2 memory query and process lists fail
  *         no_samples              the driver keeps no samples of utilisation
+ *         lost_samples            the driver answers NotFound even while a card works
  *         zero_samples            an idle card has samples of 0, and not NotFound
  *         empty_samples           an idle card answers with success and no sample
  *         no_encoder              the cards have no encoder
@@ -300,6 +301,7 @@ int nvmlDeviceGetSamples(long h, int kind, u64 last_seen, int *type, unsigned *c
     unsigned present, found = 0, room = out ? *count : 0;
     int code = rate(h, kind, &present);
     if (code || has_quirk("no_samples")) return code ? code : NOT_SUPPORTED;
+    if (has_quirk("lost_samples")) return NOT_FOUND;
     if (out && !room) return INVALID;
     struct timespec now;
     clock_gettime(CLOCK_REALTIME, &now);

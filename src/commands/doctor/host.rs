@@ -45,6 +45,20 @@ pub fn settings(config: &Config, inventory: &Inventory) -> Finding {
     }
 }
 
+pub fn rules(config: &Config) -> Finding {
+    let mut rules = config.rules.describe();
+    for table in config.own_tables() {
+        rules += &format!("\nThis includes [user.{}] in {}.", text::escape(&table.name), text::show_path(&table.file));
+    }
+    // A number with no unit is seconds, though hours may be meant.
+    if config.rules.bounds.reclaim_after.is_some_and(|limit| limit < Duration::from_secs(60)) {
+        return Finding::Warn(format!(
+            "{rules}\nWith reclaim_after under a minute, jobs are ended while they start up. Write it like \"2h\"."
+        ));
+    }
+    Finding::Ok(rules)
+}
+
 fn nearest_existing(path: &Path) -> &Path {
     path.ancestors().find(|path| path.exists()).unwrap_or(path)
 }

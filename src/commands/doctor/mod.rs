@@ -132,7 +132,7 @@ fn examine_gpus(
 
 fn examine_host(config: &Config, inventory: &Inventory, findings: &mut Findings) -> Result<()> {
     findings.add("settings", host::settings(config, inventory))?;
-    findings.add("rules", Finding::Ok(config.rules.describe()))?;
+    findings.add("rules", host::rules(config))?;
     findings.add("folder", host::folder(config, inventory))?;
     findings.add("history", host::history(config))?;
     findings.add("outcomes", host::outcomes())?;

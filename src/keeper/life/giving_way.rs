@@ -1,12 +1,12 @@
 //! What a keeper does in every state about its job's use of the GPUs: it measures that, and gives way to a waiter.
 
 use super::Keeper;
-use crate::job::{self, ProcessTable};
+use crate::gpu::{GpuProcess, Usage};
+use crate::job::{self, Membership, ProcessTable};
 use crate::keeper::ending;
 use crate::keeper::meter::Meter;
 use crate::keeper::preemption::PreemptionWatch;
-use crate::keeper::reclaim::Reclaim;
-use crate::ledger::Cause;
+use crate::ledger::{Cause, Reservation};
 
 impl Keeper<'_> {
     /// Asks the driver if that is due. Once it has answered, puts the figures in the label.
@@ -14,14 +14,14 @@ impl Keeper<'_> {
         if !self.meter.as_mut().is_some_and(Meter::update) {
             return;
         }
-        let was_offered = self.reclaim.as_ref().and_then(Reclaim::offered_at).is_some();
-        // A job that is being ended stays on offer. Otherwise a second job would be ended for the same waiter.
+        let was_offered = self.reclaim.and_then(|reclaim| reclaim.offered_at).is_some();
         if self.cause.is_none() {
             self.update_reclaim();
         }
-        let offered_at = self.reclaim.as_ref().and_then(Reclaim::offered_at);
+        let offered_at = self.reclaim.and_then(|reclaim| reclaim.offered_at);
         let measured = self.meter.as_ref().and_then(|meter| meter.measurements(offered_at));
         self.claim.relabel(|label| label.measured = measured);
+        self.claim.shorten_label(&self.ledger);
         if was_offered != offered_at.is_some() {
             let _ = self.ledger.places(None).and_then(|places| self.ledger.ring_first_waiter(&places));
         }
@@ -29,9 +29,12 @@ impl Keeper<'_> {
 
     fn update_reclaim(&mut self) {
         let (Some(meter), Some(mut reclaim)) = (&self.meter, self.reclaim) else { return };
-        let warning = reclaim.update(meter, || !self.is_hold() || self.is_hold_unused(meter));
+        let warning = reclaim.update(meter, || self.may_be_reclaimed(&meter.usage));
         self.reclaim = Some(reclaim);
-        if reclaim.offered_at().is_some() {
+        if let Some(meter) = &mut self.meter {
+            meter.needs_processes = reclaim.is_warned();
+        }
+        if reclaim.offered_at.is_some() {
             self.preemption.get_or_insert_with(PreemptionWatch::new).note_ring();
         } else {
             self.preemption = None;
@@ -41,15 +44,35 @@ impl Keeper<'_> {
         }
     }
 
-    /// Whether no process of a hold is on its GPUs, and nothing is nested in it. Only then need nothing be signalled.
-    fn is_hold_unused(&self, meter: &Meter) -> bool {
-        let table = ProcessTable::default();
-        let membership = |pid| self.tracker.job.membership(&table, pid);
-        !meter
-            .usage
-            .iter()
-            .any(|usage| job::may_use(&self.config.busy, usage, &self.claim.label.touch_pids, membership))
-            && self.ledger.holders_within(self.key()).is_ok_and(|nested| nested.is_empty())
+    /// Whether ending the idle job would free its GPUs, and harm no other work.
+    fn may_be_reclaimed(&self, usage: &[Usage]) -> bool {
+        let Ok(reservations) = self.ledger.reservations() else { return false };
+        let (table, rule, job) = (ProcessTable::default(), &self.config.busy, &self.tracker.job);
+        let membership = |pid| job.membership(&table, pid);
+
+        // A waiter of an older release does not look for outside use before a job is ended for it.
+        let is_intruder = |client: &GpuProcess| {
+            let is_touch = || table.get(client.pid).is_some_and(|process| job::is_helper(&process));
+            let is_outside = || membership(client.pid) == Membership::Outside;
+            rule.is_busy_with(client) && !client.is_mps_server && is_outside() && !is_touch()
+        };
+        if usage.iter().flat_map(|usage| &usage.processes).any(is_intruder) {
+            return false;
+        }
+
+        let others = reservations.iter().filter(|it| it.holder.owner == self.key().owner && it.holder.id != job.id);
+        let (nested, apart): (Vec<_>, Vec<_>) = others.partition(|it| it.holder.ancestors.contains(&job.id));
+        if self.is_hold() {
+            // Nothing of a hold is signalled, so all of it must be off the GPUs already.
+            let is_on = |usage| job::may_use(rule, usage, &self.claim.label.touch_pids, membership);
+            return nested.is_empty() && !usage.iter().any(is_on);
+        }
+        // A run on further GPUs would end with the job that started it, however hard it works.
+        let is_ours = |other: &Reservation| {
+            let Some(label) = &other.label else { return true };
+            label.job.local_pid().iter().chain(&label.kept_by).any(|pid| job.includes(&table, *pid))
+        };
+        !apart.into_iter().any(is_ours)
     }
 
     /// Writes on the stderr of the command, or of the oldest process that it has left.
@@ -66,11 +89,16 @@ impl Keeper<'_> {
 
     /// Why the job must end now for a waiter, if it must.
     pub(super) fn cause_to_give_way(&mut self) -> Option<Cause> {
-        let job = self.key();
-        let by = self.preemption.as_mut()?.preempting_user(&self.ledger, job)?;
-        match (&mut self.reclaim, &mut self.meter) {
-            (Some(reclaim), Some(meter)) => reclaim.is_confirmed(meter).then_some(Cause::Reclaimed { by }),
-            _ => Some(Cause::Preempted { by }),
+        let (job, is_hold) = (self.key(), self.is_hold());
+        let demand = self.preemption.as_mut()?.demand(&self.ledger, job)?;
+        let (Some(reclaim), Some(meter)) = (&mut self.reclaim, &mut self.meter) else {
+            return Some(Cause::Preempted { by: demand.user });
+        };
+        let table = ProcessTable::default();
+        if let Some(waiter) = demand.waiter.filter(|waiter| !is_hold && self.tracker.job.includes(&table, waiter.pid)) {
+            reclaim.own_waiter = Some(waiter);
+            return None;
         }
+        reclaim.is_confirmed(&demand, meter).then_some(Cause::Reclaimed { by: demand.user })
     }
 }

@@ -35,13 +35,15 @@ pub struct WaitVerdict {
 
 /// A verdict for each of the world's waiters, in the same order.
 pub fn plan(world: &World) -> Vec<Verdict> {
-    let giving_way = (0..world.holders.len()).filter(|at| world.holders[*at].gives_way()).collect();
+    let holders_that =
+        |is: fn(&WorldHolder) -> bool| (0..world.holders.len()).filter(|at| is(&world.holders[*at])).collect();
     let mut planner = Planner {
         world,
         gpus: schedules_of(world),
         turns: Turns::new(world),
         kept_caps: KeptCaps::default(),
-        giving_way,
+        giving_way: holders_that(WorldHolder::gives_way),
+        going_anyway: holders_that(|holder| holder.is_going_soon && !holder.gives_way()),
         freed: vec![0; world.capacities.len()],
     };
     // This verdict stays for each waiter whose turn does not come.
@@ -64,6 +66,8 @@ struct Planner<'a> {
     kept_caps: KeptCaps,
     /// The holders that give way, and that this plan does not end so far.
     giving_way: Vec<usize>,
+    /// The other holders that are being ended, and that this plan does not count on so far.
+    going_anyway: Vec<usize>,
     /// How much of each GPU the holders that this plan ends will give back.
     freed: Vec<u64>,
 }
@@ -156,14 +160,22 @@ impl Planner<'_> {
         let may_clear_soon = |it: &Choice| it.obstacle == ObstacleState::Recent && self.gpus[it.gpu].taken == 0;
         let must_hold_off = waiter.choices.iter().any(may_clear_soon);
         let may_end = |holder: &WorldHolder| !waiter.is_asked_by(holder) && (holder.is_leaving || !must_hold_off);
-        let candidates: Vec<_> =
-            self.giving_way.iter().copied().filter(|at| is_on_allowed_gpu(at) && may_end(&holders[*at])).collect();
+        let usable = |list: &[usize]| -> Vec<usize> {
+            list.iter().copied().filter(|at| is_on_allowed_gpu(at) && may_end(&holders[*at])).collect()
+        };
+        let mut candidates = usable(&self.giving_way);
         if candidates.is_empty() && allowed.iter().all(|choice| self.freed[choice.gpu] == 0) {
             return None;
         }
         let room = |gpu| self.room_soon(gpu) - allowed.iter().find(|it| it.gpu == gpu).map_or(0, |it| it.excess as i64);
-        let (victims, open) = preempt::victims(holders, &candidates, allowed, waiter.count, room)?;
+        let (mut victims, mut open) = preempt::victims(holders, &candidates, allowed, waiter.count, room)?;
+        // An idle job does not queue again. Rather than end one, wait for a job that is being ended anyway.
+        if victims.iter().any(|at| !holders[*at].is_preemptible && !holders[*at].is_leaving) {
+            candidates.extend(usable(&self.going_anyway));
+            (victims, open) = preempt::victims(holders, &candidates, allowed, waiter.count, room)?;
+        }
         self.giving_way.retain(|at| !victims.contains(at));
+        self.going_anyway.retain(|at| !victims.contains(at));
         for (gpu, parts) in victims.iter().flat_map(|at| &holders[*at].parts) {
             self.freed[*gpu] += parts;
         }

@@ -48,6 +48,8 @@ pub struct WorldHolder {
     pub reclaimable_since: Option<Duration>,
     /// It has been told to end.
     pub is_leaving: bool,
+    /// It is leaving, and is not stuck.
+    pub is_going_soon: bool,
 }
 
 impl WorldHolder {
@@ -172,6 +174,7 @@ impl World {
             is_preemptible: waiter.is_preemptible,
             reclaimable_since: None,
             is_leaving: false,
+            is_going_soon: false,
         });
     }
 }

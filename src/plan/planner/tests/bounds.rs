@@ -21,6 +21,7 @@ fn holder(owner: u32, gpus: &[usize], parts: u64, is_preemptible: bool) -> World
         is_preemptible,
         reclaimable_since: None,
         is_leaving: false,
+        is_going_soon: false,
     }
 }
 
@@ -184,6 +185,16 @@ fn idle_jobs_end_after_preemptible_ones_and_the_longest_idle_first() {
     let holders = vec![idle(&[0], 20), idle(&[1], 10), preemptible(&[2, 3])];
     assert_eq!(ended(&world(holders.clone(), vec![waiter(0, 1, WHOLE)])), [2]);
     assert_eq!(ended(&world(holders, vec![waiter(0, 3, WHOLE)])), [1, 2]);
+}
+
+#[test]
+fn an_idle_job_is_spared_while_another_is_on_its_way_out() {
+    let cancelled = |is_going_soon| WorldHolder { is_leaving: true, is_going_soon, ..holder(9, &[1], WHOLE, false) };
+    let ended_for = |waiters, is_going_soon| {
+        let holders = vec![idle(&[0], 10), cancelled(is_going_soon), holder(9, &[2, 3], WHOLE, false)];
+        ended(&world(holders, vec![waiter(0, 1, WHOLE); waiters]))
+    };
+    assert_eq!([ended_for(1, true), ended_for(2, true), ended_for(1, false)], [vec![1], vec![0, 1], vec![0]]);
 }
 
 #[test]
