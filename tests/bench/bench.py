@@ -248,10 +248,13 @@ def history(bench: Bench) -> None:
     time.sleep(0.5)
     [file] = bench.folder.glob("simulated-v1.*")
     lines = [json.loads(line) for line in file.read_text().splitlines() if line]
-    # A million jobs of long ago, in files of the usual size, beside the one that has just run.
+    # A million measured jobs of long ago, in files of the usual size, beside the one that has just run.
     old = {key: "2020-01-01T00:00:00Z" for key in ("queued", "started", "ended", "last_seen")}
     lines = [{key: value and old.get(key, value) for key, value in line.items()} for line in lines]
-    job = "".join(json.dumps({**line, "id": "ID"}, separators=(",", ":")) + "\n" for line in lines)
+    used = [{"gpu": lines[0]["gpus"][0], "utilization": 87.5, "peak_memory_mib": 20000, "idle_seconds": 12.5}]
+    figures = {"use_of": "ID", "started": old["started"], "use": used}
+    lines = [{**lines[0], "id": "ID"}, figures, {**lines[1], "id": "ID", "use": used}]
+    job = "".join(json.dumps(line, separators=(",", ":")) + "\n" for line in lines)
     for part in range(100):
         aside = file.with_suffix(f".{part:012x}.jsonl")
         aside.write_text("".join(job.replace('"ID"', f'"{part << 20 | number:012x}"') for number in range(10_000)))
