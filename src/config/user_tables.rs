@@ -24,7 +24,7 @@ impl UserTable {
         if let Ok(number) = self.name.parse::<u32>() {
             return number == uid;
         }
-        // Only our own name is looked up as a rule, because each look-up can cross the network.
+        // The table's name is looked up last, because each look-up can cross the network.
         let own = sys::user_name(uid);
         own == self.name || (own.eq_ignore_ascii_case(&self.name) && sys::uid_of(&self.name) == Some(uid))
     }

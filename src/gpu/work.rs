@@ -36,20 +36,26 @@ pub struct WorkReader {
 #[derive(Default)]
 struct EngineSamples {
     known: Vec<Sample>,
-    /// The engine has worked, and there has been no sample since. So having none proves nothing.
-    are_missing: bool,
+    has_worked: bool,
+    has_had_any: bool,
 }
 
 impl EngineSamples {
     /// Returns those of the driver's samples that are new. `rate` is the engine's present one.
     fn take_new(&mut self, all: Vec<Sample>, rate: f64) -> Vec<Sample> {
-        self.are_missing = all.is_empty() && (self.are_missing || rate > 0.0);
+        self.has_worked |= rate > 0.0;
+        self.has_had_any |= !all.is_empty();
         let is_known = |sample: &Sample| {
             self.known.iter().any(|known| known.percent == sample.percent && known.time.abs_diff(sample.time) <= JITTER)
         };
         let new = all.iter().copied().filter(|sample| !is_known(sample)).collect();
         self.known = all;
         new
+    }
+
+    /// Whether the driver has never given a sample, though the engine has worked. Then having none proves nothing.
+    fn are_missing(&self) -> bool {
+        self.has_worked && !self.has_had_any
     }
 }
 
@@ -76,7 +82,7 @@ impl WorkReader {
                 }
             };
             let samples = all_samples(device, engine).map(|all| seen.take_new(all, rate));
-            work.is_complete &= samples.is_some() && !seen.are_missing;
+            work.is_complete &= samples.is_some() && !seen.are_missing();
             let samples = samples.unwrap_or_default();
             work.was_idle &= rate == 0.0 && samples.iter().all(|sample| sample.percent == 0.0);
             // With no span, the samples may be those of an earlier job.

@@ -50,7 +50,7 @@ impl PreemptionWatch {
         if self.answer.is_some() { Instant::now() } else { self.next_plan }
     }
 
-    /// The demand of a waiter that is ready, if there is one. Starts a plan if one is due, and waits for it only briefly.
+    /// The demand of a waiter that is ready, if any. Starts a plan if one is due, and waits for it only briefly.
     pub fn demand(&mut self, ledger: &Arc<Ledger>, job: JobKey) -> Option<Demand> {
         if self.answer.is_none() && Instant::now() >= self.next_plan {
             self.next_plan = Instant::now() + compat::PLAN_UNRUNG_EVERY;

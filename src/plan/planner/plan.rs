@@ -156,7 +156,7 @@ impl Planner<'_> {
         let holders = &self.world.holders;
         let is_on_allowed_gpu =
             |at: &usize| holders[*at].parts.iter().any(|(gpu, _)| allowed.iter().any(|it| it.gpu == *gpu));
-        // The memory of a job that has just ended is freed late. No further job ends until we know if that is the cause.
+        // A job's memory is freed late. No further job ends until we know if that is why a GPU is busy.
         let may_clear_soon = |it: &Choice| it.obstacle == ObstacleState::Recent && self.gpus[it.gpu].taken == 0;
         let must_hold_off = waiter.choices.iter().any(may_clear_soon);
         let may_end = |holder: &WorldHolder| !waiter.is_asked_by(holder) && (holder.is_leaving || !must_hold_off);

@@ -5,8 +5,8 @@ use anyhow::Result;
 use super::{Grouping, HistoryReport};
 use crate::text;
 
-const JOB_COLUMNS: &str = "id,user,command,note,gpus,share,priority,queued,started,ended,running,outcome,exit_status,parent,\
-    gpu_hours,idle_gpu_hours";
+const JOB_COLUMNS: &str = "id,user,command,note,gpus,share,priority,queued,started,ended,running,outcome,\
+    exit_status,parent,gpu_hours,idle_gpu_hours";
 
 impl HistoryReport {
     pub fn csv(&self) -> Result<String> {

@@ -119,7 +119,8 @@ proptest! {
         let world = world(holders, vec![waiter]);
         let (ended, all) = (ended(&world), 0..world.holders.len());
         let preemptible: Vec<_> = all.clone().filter(|at| world.holders[*at].is_preemptible).collect();
-        let may_end: Vec<_> = all.filter(|at| preemptible.contains(at) || world.holders[*at].reclaimable_since.is_some()).collect();
+        let is_idle = |at: &usize| world.holders[*at].reclaimable_since.is_some();
+        let may_end: Vec<_> = all.filter(|at| preemptible.contains(at) || is_idle(at)).collect();
         prop_assert!(!fits_without(&world, &preemptible) || ended.iter().all(|at| preemptible.contains(at)));
         prop_assert!(ended.iter().all(|at| may_end.contains(at)));
         prop_assert_eq!(fits_without(&world, &ended), fits_without(&world, &may_end));
