@@ -222,6 +222,19 @@ pub fn is_helper(process: &ProcessInfo) -> bool {
     HELPERS.contains(&role) || compat::HELPERS_OF_0_1.contains(&role)
 }
 
+/// Whether a process makes a GPU busy, and is surely outside all of that GPU's jobs. A touch never is.
+pub fn is_intruder<'a>(
+    rule: &BusyRule,
+    table: &ProcessTable,
+    mut jobs: impl Iterator<Item = &'a JobProcesses>,
+    client: &GpuProcess,
+) -> bool {
+    rule.is_busy_with(client)
+        && !client.is_mps_server
+        && jobs.all(|job| job.membership(table, client.pid) == Membership::Outside)
+        && !table.get(client.pid).is_some_and(|process| is_helper(&process))
+}
+
 /// Whether a job is, or may be, on a GPU. `touches` are the pids of its touch contexts, which do not count as use.
 pub fn may_use(rule: &BusyRule, usage: &Usage, touches: &[i32], membership: impl Fn(i32) -> Membership) -> bool {
     let is_touch = |client: &GpuProcess| touches.contains(&client.pid);

@@ -6,22 +6,13 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
-use serde::{Deserialize, Serialize};
 
+use super::messages::CommandEnd;
 use crate::config::Config;
 use crate::gpu::MeasuredUse;
 use crate::history::{History, HistoryEntry, Outcome};
 use crate::reserve::Grant;
 use crate::sys::channel::Channel;
-
-/// What a submitted job's supervisor tells the keeper when the command has ended.
-#[derive(Clone, Copy, Serialize, Deserialize)]
-pub struct CommandEnd {
-    /// Before Linux 6.15, only a command's parent can learn this from the kernel.
-    pub status: u8,
-    /// The host is shutting down, so the status is no success and no failure.
-    pub is_interrupted: bool,
-}
 
 /// A message from the keeper to the thread that writes.
 enum HistoryUpdate {

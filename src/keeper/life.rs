@@ -9,17 +9,17 @@
 //! - Closing: waits for nested runs. Then the keeper writes the history and releases the GPUs.
 
 mod giving_way;
+mod label_lists;
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use serde::{Deserialize, Serialize};
-
 use super::ending::{self, Ending};
 use super::helpers::Helpers;
 use super::history_writer::HistoryWriter;
 use super::idle::IdleWatch;
+use super::messages::KeeperNews;
 use super::meter::Meter;
 use super::poller::DriverPoller;
 use super::preemption::PreemptionWatch;
@@ -36,16 +36,6 @@ use crate::sys::process::{Process, ProcessId};
 
 /// How long the job's other processes get to end after the command. Then the reservation counts as lingering.
 const SETTLING: Duration = Duration::from_secs(1);
-/// The most pids that one list in the label may have. Room in the label is limited.
-const MAX_LISTED_PIDS: usize = 100;
-
-/// What a keeper or a waiter sends to a submitted job's supervisor.
-#[derive(Serialize, Deserialize)]
-#[serde(untagged)]
-pub enum KeeperNews {
-    Event(JobEvent),
-    Figures(Vec<MeasuredUse>),
-}
 
 enum KeeperState {
     /// The command, or the process of a hold, is alive.
@@ -370,32 +360,6 @@ impl<'a> Keeper<'a> {
         if left.is_empty() && self.claim.job_has_gone() { None } else { Some(left) }
     }
 
-    fn publish_lingering(&mut self, processes: &[ProcessId]) {
-        self.publish_kept_by(processes, true);
-    }
-
-    /// Writes in the label which processes keep the reservation, unless the label says so already.
-    fn publish_kept_by(&mut self, processes: &[ProcessId], lingering: bool) {
-        let pids = listed_pids(processes);
-        let label = &self.claim.label;
-        if label.lingering == lingering && label.waits_for_kept_by && label.kept_by == pids {
-            return;
-        }
-        self.claim.relabel(|label| {
-            label.lingering = lingering;
-            label.waits_for_kept_by = true;
-            label.kept_by = pids;
-            label.kept_by_ticks = processes.iter().take(MAX_LISTED_PIDS).map(|process| process.started).max();
-        });
-    }
-
-    fn publish_out_of_reach(&mut self, processes: &[ProcessId]) {
-        let pids = listed_pids(processes);
-        if self.claim.label.out_of_reach != pids {
-            self.claim.relabel(|label| label.out_of_reach = pids);
-        }
-    }
-
     /// Sleeps on the first process in `left`, or on the job's lifeline if `left` is empty.
     /// Returns at once if that process has ended.
     fn sleep_on_oldest(&mut self, left: &[ProcessId], idle: Option<&IdleWatch>, until: Option<Instant>) {
@@ -438,10 +402,6 @@ impl<'a> Keeper<'a> {
             self.tracker.follow();
         }
     }
-}
-
-fn listed_pids(processes: &[ProcessId]) -> Vec<i32> {
-    processes.iter().take(MAX_LISTED_PIDS).map(|process| process.pid).collect()
 }
 
 /// The time between two heartbeats of a keeper that has run for `elapsed`.

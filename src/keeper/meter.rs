@@ -23,8 +23,6 @@ const MAX_DELAY: Duration = Duration::from_secs(1);
 
 pub struct Meter {
     pub poller: DriverPoller,
-    /// Whether the next readings must list the GPUs' processes.
-    pub needs_processes: bool,
     /// What the last reading found on each GPU. Empty if it failed.
     pub usage: Vec<Usage>,
     tallies: Vec<Tally>,
@@ -42,7 +40,6 @@ impl Meter {
         let began = sys::uptime();
         Meter {
             poller: DriverPoller::new(config.driver(), FIRST_READING),
-            needs_processes: false,
             usage: Vec::new(),
             tallies: claim.gpus().into_iter().map(Tally::new).collect(),
             began,
@@ -53,9 +50,9 @@ impl Meter {
     }
 
     /// Asks the driver if that is due, or takes its answer. Returns whether a reading has ended, or failed.
-    pub fn update(&mut self) -> bool {
+    pub fn update(&mut self, detail: Detail) -> bool {
         let gpus: Vec<_> = self.tallies.iter().map(|tally| tally.gpu.clone()).collect();
-        match self.poller.poll(&gpus, if self.needs_processes { Detail::BusyAndWork } else { Detail::Work }) {
+        match self.poller.poll(&gpus, detail) {
             Polled::Nothing => return false,
             Polled::Failed => self.add(Vec::new(), sys::uptime()),
             Polled::Read(usage, taken) => {

@@ -8,6 +8,7 @@ mod helpers;
 mod history_writer;
 mod idle;
 mod life;
+mod messages;
 mod meter;
 mod poller;
 mod preemption;
@@ -21,8 +22,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 
 pub use ending::{OUTER_JOB_ENDS, who_must_end};
-pub use history_writer::CommandEnd;
-pub use life::KeeperNews;
+pub use messages::{CommandEnd, KeeperNews};
 pub use stand_in::StandIn;
 
 use crate::config::Config;

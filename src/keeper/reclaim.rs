@@ -61,9 +61,10 @@ impl Reclaim {
             Check::Asked(asked) if meter.read_at() > asked => Check::Passed { asked, answered: sys::uptime() },
             check => check,
         };
-        if idle < self.limit / 2 || std::mem::replace(&mut self.is_warned, true) {
+        if idle < self.limit / 2 || self.is_warned {
             return None;
         }
+        self.is_warned = true;
         Some(format!(
             "its GPUs have done no work for {}; from {} on, it gives way to a job that waits for them",
             show_duration(idle),

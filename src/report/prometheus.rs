@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::snapshot::{GpuState, GpuStatus, ReservationState, Snapshot};
+use super::snapshot::{GpuState, GpuStatus, ReservationState, ReservationStatus, Snapshot};
 use crate::text;
 use crate::units::MIB;
 
@@ -26,12 +26,12 @@ pub fn render(snapshot: &Snapshot) -> String {
         gauge(
             "reserved_gpus",
             "GPUs that a user has reserved; a share counts as its fraction.",
-            gpus_by_user(snapshot),
+            per_user(snapshot, reserved_gpus),
         ),
         gauge(
             "idle_reserved_gpus",
             "Whole GPUs that a user has reserved, and that do no work.",
-            idle_by_user(snapshot),
+            per_user(snapshot, idle_gpus),
         ),
         gauge("queue_length", "Requests that are waiting.", single(snapshot.queue.len() as f64)),
         gauge("queue_longest_wait_seconds", "How long the oldest request has waited.", single(longest_wait(snapshot))),
@@ -94,22 +94,23 @@ fn reservations_by_state(snapshot: &Snapshot) -> Vec<Sample> {
     ]
 }
 
-fn gpus_by_user(snapshot: &Snapshot) -> Vec<Sample> {
+/// A sum for each user, over the reservations that have a value.
+fn per_user(snapshot: &Snapshot, value: impl Fn(&ReservationStatus) -> Option<f64>) -> Vec<Sample> {
     let mut by_user = BTreeMap::new();
-    for reservation in snapshot.reservations.iter().filter(|reservation| reservation.parent.is_none()) {
-        *by_user.entry(label("user", &reservation.user)).or_default() +=
-            reservation.gpus.len() as f64 * reservation.share.unwrap_or(1.0);
+    for reservation in &snapshot.reservations {
+        if let Some(value) = value(reservation) {
+            *by_user.entry(label("user", &reservation.user)).or_default() += value;
+        }
     }
     by_user.into_iter().collect()
 }
 
-/// A user none of whose reservations is measured has no sample.
-fn idle_by_user(snapshot: &Snapshot) -> Vec<Sample> {
-    let mut by_user = BTreeMap::new();
-    for reservation in snapshot.reservations.iter().filter(|reservation| reservation.used.is_some()) {
-        *by_user.entry(label("user", &reservation.user)).or_default() += reservation.idle_gpus.len() as f64;
-    }
-    by_user.into_iter().collect()
+fn reserved_gpus(reservation: &ReservationStatus) -> Option<f64> {
+    reservation.parent.is_none().then(|| reservation.gpus.len() as f64 * reservation.share.unwrap_or(1.0))
+}
+
+fn idle_gpus(reservation: &ReservationStatus) -> Option<f64> {
+    reservation.used.is_some().then_some(reservation.idle_gpus.len() as f64)
 }
 
 fn longest_wait(snapshot: &Snapshot) -> f64 {

@@ -1,7 +1,7 @@
 //! Tells apart the use of a GPU by gpulock's own jobs, and by everything else.
 
 use crate::gpu::{BusyRule, GpuProcess, Usage, Uuid};
-use crate::job::{self, JobProcesses, Membership, ProcessTable};
+use crate::job::{self, JobProcesses, ProcessTable};
 use crate::ledger::{Excess, Ledger, Reservation};
 use crate::plan::Observation;
 use crate::units::WHOLE;
@@ -102,8 +102,7 @@ impl GpuUse<'_> {
         // The GPU was clear when these jobs took it, so use that cannot be traced is most likely theirs. Only a process
         // that is surely outside all of them counts.
         let is_intruder = |client: &GpuProcess| {
-            let is_outside = || jobs.iter().all(|(_, job)| job.membership(&table, client.pid) == Membership::Outside);
-            rule.is_busy_with(client) && !client.is_mps_server && !is_excused(client) && is_outside()
+            job::is_intruder(rule, &table, jobs.iter().map(|(_, job)| job), client) && !is_excused(client)
         };
         if !usage.processes.iter().any(is_intruder) {
             return None;

@@ -1,17 +1,19 @@
 //! What a keeper does in every state about its job's use of the GPUs: it measures that, and gives way to a waiter.
 
 use super::Keeper;
-use crate::gpu::{GpuProcess, Usage};
-use crate::job::{self, Membership, ProcessTable};
+use crate::gpu::{Detail, Usage};
+use crate::job::{self, ProcessTable};
 use crate::keeper::ending;
-use crate::keeper::meter::Meter;
 use crate::keeper::preemption::PreemptionWatch;
 use crate::ledger::{Cause, Reservation};
 
 impl Keeper<'_> {
     /// Asks the driver if that is due. Once it has answered, puts the figures in the label.
     pub(super) fn measure(&mut self) {
-        if !self.meter.as_mut().is_some_and(Meter::update) {
+        // The processes matter only to whether the job may be reclaimed.
+        let is_near_limit = self.reclaim.is_some_and(|reclaim| reclaim.is_warned());
+        let detail = if is_near_limit { Detail::BusyAndWork } else { Detail::Work };
+        if !self.meter.as_mut().is_some_and(|meter| meter.update(detail)) {
             return;
         }
         let was_offered = self.reclaim.and_then(|reclaim| reclaim.offered_at).is_some();
@@ -31,9 +33,6 @@ impl Keeper<'_> {
         let (Some(meter), Some(mut reclaim)) = (&self.meter, self.reclaim) else { return };
         let warning = reclaim.update(meter, || self.may_be_reclaimed(&meter.usage));
         self.reclaim = Some(reclaim);
-        if let Some(meter) = &mut self.meter {
-            meter.needs_processes = reclaim.is_warned();
-        }
         if reclaim.offered_at.is_some() {
             self.preemption.get_or_insert_with(PreemptionWatch::new).note_ring();
         } else {
@@ -46,25 +45,20 @@ impl Keeper<'_> {
 
     /// Whether ending the idle job would free its GPUs, and harm no other work.
     fn may_be_reclaimed(&self, usage: &[Usage]) -> bool {
-        let Ok(reservations) = self.ledger.reservations() else { return false };
         let (table, rule, job) = (ProcessTable::default(), &self.config.busy, &self.tracker.job);
-        let membership = |pid| job.membership(&table, pid);
-
         // A waiter of an older release does not look for outside use before a job is ended for it.
-        let is_intruder = |client: &GpuProcess| {
-            let is_touch = || table.get(client.pid).is_some_and(|process| job::is_helper(&process));
-            let is_outside = || membership(client.pid) == Membership::Outside;
-            rule.is_busy_with(client) && !client.is_mps_server && is_outside() && !is_touch()
-        };
-        if usage.iter().flat_map(|usage| &usage.processes).any(is_intruder) {
+        let mut clients = usage.iter().flat_map(|usage| &usage.processes);
+        if clients.any(|client| job::is_intruder(rule, &table, [job].into_iter(), client)) {
             return false;
         }
 
-        let others = reservations.iter().filter(|it| it.holder.owner == self.key().owner && it.holder.id != job.id);
-        let (nested, apart): (Vec<_>, Vec<_>) = others.partition(|it| it.holder.ancestors.contains(&job.id));
+        let Ok(holders) = self.ledger.holders() else { return false };
+        let others = holders.into_iter().filter(|it| it.owner == self.key().owner && it.id != job.id);
+        let (nested, apart): (Vec<_>, Vec<_>) = others.partition(|it| it.ancestors.contains(&job.id));
         if self.is_hold() {
             // Nothing of a hold is signalled, so all of it must be off the GPUs already.
-            let is_on = |usage| job::may_use(rule, usage, &self.claim.label.touch_pids, membership);
+            let is_on =
+                |usage| job::may_use(rule, usage, &self.claim.label.touch_pids, |pid| job.membership(&table, pid));
             return nested.is_empty() && !usage.iter().any(is_on);
         }
         // A run on further GPUs would end with the job that started it, however hard it works.
@@ -72,7 +66,7 @@ impl Keeper<'_> {
             let Some(label) = &other.label else { return true };
             label.job.local_pid().iter().chain(&label.kept_by).any(|pid| job.includes(&table, *pid))
         };
-        !apart.into_iter().any(is_ours)
+        self.ledger.with_labels(apart).is_ok_and(|apart| !apart.iter().any(is_ours))
     }
 
     /// Writes on the stderr of the command, or of the oldest process that it has left.
