@@ -16,6 +16,9 @@ _gpulock() {
             ",$1")
                 cmd="gpulock"
                 ;;
+            gpulock,book)
+                cmd="gpulock__subcmd__book"
+                ;;
             gpulock,cancel)
                 cmd="gpulock__subcmd__cancel"
                 ;;
@@ -24,6 +27,9 @@ _gpulock() {
                 ;;
             gpulock,doctor)
                 cmd="gpulock__subcmd__doctor"
+                ;;
+            gpulock,drain)
+                cmd="gpulock__subcmd__drain"
                 ;;
             gpulock,extend)
                 cmd="gpulock__subcmd__extend"
@@ -70,6 +76,9 @@ _gpulock() {
             gpulock,wait)
                 cmd="gpulock__subcmd__wait"
                 ;;
+            gpulock__subcmd__help,book)
+                cmd="gpulock__subcmd__help__subcmd__book"
+                ;;
             gpulock__subcmd__help,cancel)
                 cmd="gpulock__subcmd__help__subcmd__cancel"
                 ;;
@@ -78,6 +87,9 @@ _gpulock() {
                 ;;
             gpulock__subcmd__help,doctor)
                 cmd="gpulock__subcmd__help__subcmd__doctor"
+                ;;
+            gpulock__subcmd__help,drain)
+                cmd="gpulock__subcmd__help__subcmd__drain"
                 ;;
             gpulock__subcmd__help,extend)
                 cmd="gpulock__subcmd__help__subcmd__extend"
@@ -131,12 +143,96 @@ _gpulock() {
 
     case "${cmd}" in
         gpulock)
-            opts="-q -h -V --dir --simulate --quiet --help --version run status jobs logs wait rerun resume cancel extend history hold release doctor setup guard completions submit help"
+            opts="-q -h -V --dir --simulate --quiet --help --version run status jobs logs wait rerun resume cancel extend history hold release book drain doctor setup guard completions submit help"
             if [[ ${cur} == -* || ${COMP_CWORD} -eq 1 ]] ; then
                 COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
                 return 0
             fi
             case "${prev}" in
+                --dir)
+                    COMPREPLY=()
+                    if [[ "${BASH_VERSINFO[0]}" -ge 4 ]]; then
+                        compopt -o plusdirs
+                    fi
+                    return 0
+                    ;;
+                --simulate)
+                    COMPREPLY=("${cur}")
+                    if [[ "${BASH_VERSINFO[0]}" -ge 4 ]]; then
+                        compopt -o nospace
+                    fi
+                    return 0
+                    ;;
+                *)
+                    COMPREPLY=()
+                    ;;
+            esac
+            COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
+            return 0
+            ;;
+        gpulock__subcmd__book)
+            opts="-g -d -q -h --gpus --devices --model --for --from --note --dir --simulate --quiet --help"
+            if [[ ${cur} == -* || ${COMP_CWORD} -eq 2 ]] ; then
+                COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
+                return 0
+            fi
+            case "${prev}" in
+                --gpus)
+                    COMPREPLY=("${cur}")
+                    if [[ "${BASH_VERSINFO[0]}" -ge 4 ]]; then
+                        compopt -o nospace
+                    fi
+                    return 0
+                    ;;
+                -g)
+                    COMPREPLY=("${cur}")
+                    if [[ "${BASH_VERSINFO[0]}" -ge 4 ]]; then
+                        compopt -o nospace
+                    fi
+                    return 0
+                    ;;
+                --devices)
+                    COMPREPLY=("${cur}")
+                    if [[ "${BASH_VERSINFO[0]}" -ge 4 ]]; then
+                        compopt -o nospace
+                    fi
+                    return 0
+                    ;;
+                -d)
+                    COMPREPLY=("${cur}")
+                    if [[ "${BASH_VERSINFO[0]}" -ge 4 ]]; then
+                        compopt -o nospace
+                    fi
+                    return 0
+                    ;;
+                --model)
+                    COMPREPLY=("${cur}")
+                    if [[ "${BASH_VERSINFO[0]}" -ge 4 ]]; then
+                        compopt -o nospace
+                    fi
+                    return 0
+                    ;;
+                --for)
+                    COMPREPLY=("${cur}")
+                    if [[ "${BASH_VERSINFO[0]}" -ge 4 ]]; then
+                        compopt -o nospace
+                    fi
+                    return 0
+                    ;;
+                --from)
+                    COMPREPLY=("${cur}")
+                    if [[ "${BASH_VERSINFO[0]}" -ge 4 ]]; then
+                        compopt -o nospace
+                    fi
+                    return 0
+                    ;;
+                --note)
+                    COMPREPLY=("${cur}")
+                    if [[ "${BASH_VERSINFO[0]}" -ge 4 ]]; then
+                        compopt -o nospace
+                    fi
+                    return 0
+                    ;;
                 --dir)
                     COMPREPLY=()
                     if [[ "${BASH_VERSINFO[0]}" -ge 4 ]]; then
@@ -187,7 +283,7 @@ _gpulock() {
             return 0
             ;;
         gpulock__subcmd__completions)
-            opts="-q -h --jobs --submitted --dir --simulate --quiet --help bash zsh fish"
+            opts="-q -h --jobs --submitted --bookings --dir --simulate --quiet --help bash zsh fish"
             if [[ ${cur} == -* || ${COMP_CWORD} -eq 2 ]] ; then
                 COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
                 return 0
@@ -221,6 +317,69 @@ _gpulock() {
                 return 0
             fi
             case "${prev}" in
+                --dir)
+                    COMPREPLY=()
+                    if [[ "${BASH_VERSINFO[0]}" -ge 4 ]]; then
+                        compopt -o plusdirs
+                    fi
+                    return 0
+                    ;;
+                --simulate)
+                    COMPREPLY=("${cur}")
+                    if [[ "${BASH_VERSINFO[0]}" -ge 4 ]]; then
+                        compopt -o nospace
+                    fi
+                    return 0
+                    ;;
+                *)
+                    COMPREPLY=()
+                    ;;
+            esac
+            COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
+            return 0
+            ;;
+        gpulock__subcmd__drain)
+            opts="-d -q -h --devices --for --wait --from --note --dir --simulate --quiet --help"
+            if [[ ${cur} == -* || ${COMP_CWORD} -eq 2 ]] ; then
+                COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
+                return 0
+            fi
+            case "${prev}" in
+                --devices)
+                    COMPREPLY=("${cur}")
+                    if [[ "${BASH_VERSINFO[0]}" -ge 4 ]]; then
+                        compopt -o nospace
+                    fi
+                    return 0
+                    ;;
+                -d)
+                    COMPREPLY=("${cur}")
+                    if [[ "${BASH_VERSINFO[0]}" -ge 4 ]]; then
+                        compopt -o nospace
+                    fi
+                    return 0
+                    ;;
+                --for)
+                    COMPREPLY=("${cur}")
+                    if [[ "${BASH_VERSINFO[0]}" -ge 4 ]]; then
+                        compopt -o nospace
+                    fi
+                    return 0
+                    ;;
+                --from)
+                    COMPREPLY=("${cur}")
+                    if [[ "${BASH_VERSINFO[0]}" -ge 4 ]]; then
+                        compopt -o nospace
+                    fi
+                    return 0
+                    ;;
+                --note)
+                    COMPREPLY=("${cur}")
+                    if [[ "${BASH_VERSINFO[0]}" -ge 4 ]]; then
+                        compopt -o nospace
+                    fi
+                    return 0
+                    ;;
                 --dir)
                     COMPREPLY=()
                     if [[ "${BASH_VERSINFO[0]}" -ge 4 ]]; then
@@ -306,8 +465,22 @@ _gpulock() {
             return 0
             ;;
         gpulock__subcmd__help)
-            opts="run status jobs logs wait rerun resume cancel extend history hold release doctor setup guard completions submit help"
+            opts="run status jobs logs wait rerun resume cancel extend history hold release book drain doctor setup guard completions submit help"
             if [[ ${cur} == -* || ${COMP_CWORD} -eq 2 ]] ; then
+                COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
+                return 0
+            fi
+            case "${prev}" in
+                *)
+                    COMPREPLY=()
+                    ;;
+            esac
+            COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
+            return 0
+            ;;
+        gpulock__subcmd__help__subcmd__book)
+            opts=""
+            if [[ ${cur} == -* || ${COMP_CWORD} -eq 3 ]] ; then
                 COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
                 return 0
             fi
@@ -348,6 +521,20 @@ _gpulock() {
             return 0
             ;;
         gpulock__subcmd__help__subcmd__doctor)
+            opts=""
+            if [[ ${cur} == -* || ${COMP_CWORD} -eq 3 ]] ; then
+                COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
+                return 0
+            fi
+            case "${prev}" in
+                *)
+                    COMPREPLY=()
+                    ;;
+            esac
+            COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
+            return 0
+            ;;
+        gpulock__subcmd__help__subcmd__drain)
             opts=""
             if [[ ${cur} == -* || ${COMP_CWORD} -eq 3 ]] ; then
                 COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
@@ -1641,7 +1828,8 @@ _gpulock_or_command() {
     start=$(_gpulock_command_start)
     local before=" ${COMP_WORDS[*]:1:COMP_CWORD-1} " takes_value='^(-[qh]*[gdswE]|--(log|retries|after|after-any|on-end|linger|gpus|devices|model|min-memory|share|free-memory|timeout|conflict-exit-code|priority|time-limit|reclaim-after|note|dir|simulate))$|^(=|--format)$' which=
     [[ $before =~ \ (jobs|logs|rerun)\  ]] && which=--submitted
-    if [[ ! $start && ($which || $before =~ \ (wait|cancel|extend|release)\ ) && $2 != -* &&
+    [[ $before =~ \ cancel\  ]] && which=--bookings
+    if [[ ! $start && ($which || $before =~ \ (wait|extend|release)\ ) && $2 != -* &&
         ! $previous =~ $takes_value ]]; then
         mapfile -t COMPREPLY < <(compgen -W "$("$1" completions --jobs $which 2>/dev/null | cut -f 1)" -- "$2")
     elif [[ ! $start ]]; then

@@ -30,17 +30,19 @@ complete -c gpulock -n "__fish_gpulock_needs_command" -s q -l quiet -d 'Say noth
 complete -c gpulock -n "__fish_gpulock_needs_command" -s h -l help -d 'Print help'
 complete -c gpulock -n "__fish_gpulock_needs_command" -s V -l version -d 'Print version'
 complete -c gpulock -n "__fish_gpulock_needs_command" -f -a "run" -d 'Reserve GPUs, then become COMMAND'
-complete -c gpulock -n "__fish_gpulock_needs_command" -f -a "status" -d 'Show the GPUs, who has them, and the queue'
+complete -c gpulock -n "__fish_gpulock_needs_command" -f -a "status" -d 'Show the GPUs, who has them, the queue and the bookings'
 complete -c gpulock -n "__fish_gpulock_needs_command" -f -a "jobs" -d 'List your submitted jobs, and how they ended'
 complete -c gpulock -n "__fish_gpulock_needs_command" -f -a "logs" -d 'Print a submitted job\'s log'
 complete -c gpulock -n "__fish_gpulock_needs_command" -f -a "wait" -d 'Wait for submitted jobs, and tell whether they failed'
 complete -c gpulock -n "__fish_gpulock_needs_command" -f -a "rerun" -d 'Queue ended or paused jobs again, and print their ids'
 complete -c gpulock -n "__fish_gpulock_needs_command" -f -a "resume" -d 'Queue what a reboot or a kill has stopped, and print the ids'
-complete -c gpulock -n "__fish_gpulock_needs_command" -f -a "cancel" -d 'Take jobs out of the queue, or end them'
+complete -c gpulock -n "__fish_gpulock_needs_command" -f -a "cancel" -d 'End jobs, running or not, or a booking or a drain'
 complete -c gpulock -n "__fish_gpulock_needs_command" -f -a "extend" -d 'Add to a job\'s time limit'
 complete -c gpulock -n "__fish_gpulock_needs_command" -f -a "history" -d 'Show who had which GPU, and for how long'
 complete -c gpulock -n "__fish_gpulock_needs_command" -f -a "hold" -d 'Reserve GPUs for a process that already runs'
 complete -c gpulock -n "__fish_gpulock_needs_command" -f -a "release" -d 'End a hold or a lingering reservation'
+complete -c gpulock -n "__fish_gpulock_needs_command" -f -a "book" -d 'Keep GPUs for your jobs at a set time, and print the booking\'s id'
+complete -c gpulock -n "__fish_gpulock_needs_command" -f -a "drain" -d 'Empty GPUs for maintenance, and print the drain\'s id (as root)'
 complete -c gpulock -n "__fish_gpulock_needs_command" -f -a "doctor" -d 'Check this host, and say how to fix what is wrong'
 complete -c gpulock -n "__fish_gpulock_needs_command" -f -a "setup" -d 'Make the host\'s lock and history folders (as root)'
 complete -c gpulock -n "__fish_gpulock_needs_command" -f -a "guard" -d 'Report who is on a GPU that others have reserved (as root)'
@@ -78,7 +80,7 @@ prometheus\t''"
 complete -c gpulock -n "__fish_gpulock_using_subcommand status" -l dir -d 'The lock folder, which everyone must share [env: GPULOCK_DIR] [default: /run/lock/gpulock]' -r -f -a "(__fish_complete_directories)"
 complete -c gpulock -n "__fish_gpulock_using_subcommand status" -l simulate -d 'Use N simulated GPUs and no driver [env: GPULOCK_SIMULATE]' -r -f
 complete -c gpulock -n "__fish_gpulock_using_subcommand status" -l json -d 'The same as --format json'
-complete -c gpulock -n "__fish_gpulock_using_subcommand status" -l mine -d 'Only your own jobs, each with its id'
+complete -c gpulock -n "__fish_gpulock_using_subcommand status" -l mine -d 'Only your own jobs and bookings, each with its id, and the drains'
 complete -c gpulock -n "__fish_gpulock_using_subcommand status" -l watch -d 'Redraw every second; q or Ctrl-C ends it'
 complete -c gpulock -n "__fish_gpulock_using_subcommand status" -s q -l quiet -d 'Say nothing about waiting'
 complete -c gpulock -n "__fish_gpulock_using_subcommand status" -s h -l help -d 'Print help (see more with \'--help\')'
@@ -138,7 +140,7 @@ complete -c gpulock -n "__fish_gpulock_using_subcommand resume" -s q -l quiet -d
 complete -c gpulock -n "__fish_gpulock_using_subcommand resume" -s h -l help -d 'Print help (see more with \'--help\')'
 complete -c gpulock -n "__fish_gpulock_using_subcommand cancel" -l dir -d 'The lock folder, which everyone must share [env: GPULOCK_DIR] [default: /run/lock/gpulock]' -r -f -a "(__fish_complete_directories)"
 complete -c gpulock -n "__fish_gpulock_using_subcommand cancel" -l simulate -d 'Use N simulated GPUs and no driver [env: GPULOCK_SIMULATE]' -r -f
-complete -c gpulock -n "__fish_gpulock_using_subcommand cancel" -l mine -d 'All your jobs and holds'
+complete -c gpulock -n "__fish_gpulock_using_subcommand cancel" -l mine -d 'All your jobs and holds, but no booking or drain'
 complete -c gpulock -n "__fish_gpulock_using_subcommand cancel" -l waiting -d 'Only those that still wait, or are paused'
 complete -c gpulock -n "__fish_gpulock_using_subcommand cancel" -s q -l quiet -d 'Say nothing about waiting'
 complete -c gpulock -n "__fish_gpulock_using_subcommand cancel" -s h -l help -d 'Print help (see more with \'--help\')'
@@ -196,6 +198,25 @@ complete -c gpulock -n "__fish_gpulock_using_subcommand release" -l simulate -d 
 complete -c gpulock -n "__fish_gpulock_using_subcommand release" -l force -d 'End a running command too: SIGTERM, then SIGKILL after the host\'s grace (30 s)'
 complete -c gpulock -n "__fish_gpulock_using_subcommand release" -s q -l quiet -d 'Say nothing about waiting'
 complete -c gpulock -n "__fish_gpulock_using_subcommand release" -s h -l help -d 'Print help (see more with \'--help\')'
+complete -c gpulock -n "__fish_gpulock_using_subcommand book" -s g -l gpus -d 'How many GPUs: a number, or all [default: 1]' -r -f
+complete -c gpulock -n "__fish_gpulock_using_subcommand book" -s d -l devices -d 'These GPUs (0,2 or 0-3 or UUIDs); with --gpus, that many of them' -r -f
+complete -c gpulock -n "__fish_gpulock_using_subcommand book" -l model -d 'Only GPUs whose name contains TEXT, in any case' -r -f
+complete -c gpulock -n "__fish_gpulock_using_subcommand book" -l for -d 'How long the booking lasts (90m, 2h)' -r -f
+complete -c gpulock -n "__fish_gpulock_using_subcommand book" -l from -d 'When it begins: 2h from now, 14:00, or "2026-03-06 14:00" [default: now]' -r -f
+complete -c gpulock -n "__fish_gpulock_using_subcommand book" -l note -d 'A few words for status, and for those who must wait' -r -f
+complete -c gpulock -n "__fish_gpulock_using_subcommand book" -l dir -d 'The lock folder, which everyone must share [env: GPULOCK_DIR] [default: /run/lock/gpulock]' -r -f -a "(__fish_complete_directories)"
+complete -c gpulock -n "__fish_gpulock_using_subcommand book" -l simulate -d 'Use N simulated GPUs and no driver [env: GPULOCK_SIMULATE]' -r -f
+complete -c gpulock -n "__fish_gpulock_using_subcommand book" -s q -l quiet -d 'Say nothing about waiting'
+complete -c gpulock -n "__fish_gpulock_using_subcommand book" -s h -l help -d 'Print help (see more with \'--help\')'
+complete -c gpulock -n "__fish_gpulock_using_subcommand drain" -s d -l devices -d 'Only these GPUs (0,2 or 0-3 or UUIDs) [default: every GPU]' -r -f
+complete -c gpulock -n "__fish_gpulock_using_subcommand drain" -l for -d 'How long the drain lasts (90m, 2h) [default: until it is cancelled]' -r -f
+complete -c gpulock -n "__fish_gpulock_using_subcommand drain" -l from -d 'When it begins: 2h from now, 14:00, or "2026-03-06 14:00" [default: now]' -r -f
+complete -c gpulock -n "__fish_gpulock_using_subcommand drain" -l note -d 'A few words for status, and for those who must wait' -r -f
+complete -c gpulock -n "__fish_gpulock_using_subcommand drain" -l dir -d 'The lock folder, which everyone must share [env: GPULOCK_DIR] [default: /run/lock/gpulock]' -r -f -a "(__fish_complete_directories)"
+complete -c gpulock -n "__fish_gpulock_using_subcommand drain" -l simulate -d 'Use N simulated GPUs and no driver [env: GPULOCK_SIMULATE]' -r -f
+complete -c gpulock -n "__fish_gpulock_using_subcommand drain" -l wait -d 'Return only once the drain has begun and its GPUs are empty'
+complete -c gpulock -n "__fish_gpulock_using_subcommand drain" -s q -l quiet -d 'Say nothing about waiting'
+complete -c gpulock -n "__fish_gpulock_using_subcommand drain" -s h -l help -d 'Print help (see more with \'--help\')'
 complete -c gpulock -n "__fish_gpulock_using_subcommand doctor" -l dir -d 'The lock folder, which everyone must share [env: GPULOCK_DIR] [default: /run/lock/gpulock]' -r -f -a "(__fish_complete_directories)"
 complete -c gpulock -n "__fish_gpulock_using_subcommand doctor" -l simulate -d 'Use N simulated GPUs and no driver [env: GPULOCK_SIMULATE]' -r -f
 complete -c gpulock -n "__fish_gpulock_using_subcommand doctor" -l test -d 'Also reserve each free GPU in turn, and have CUDA confirm that it is the right one'
@@ -218,6 +239,7 @@ complete -c gpulock -n "__fish_gpulock_using_subcommand completions" -l dir -d '
 complete -c gpulock -n "__fish_gpulock_using_subcommand completions" -l simulate -d 'Use N simulated GPUs and no driver [env: GPULOCK_SIMULATE]' -r -f
 complete -c gpulock -n "__fish_gpulock_using_subcommand completions" -l jobs -d 'Print your jobs\' ids instead, as the completions offer them'
 complete -c gpulock -n "__fish_gpulock_using_subcommand completions" -l submitted -d 'With --jobs, print your submitted jobs, even those that have ended'
+complete -c gpulock -n "__fish_gpulock_using_subcommand completions" -l bookings -d 'With --jobs, print your bookings too'
 complete -c gpulock -n "__fish_gpulock_using_subcommand completions" -s q -l quiet -d 'Say nothing about waiting'
 complete -c gpulock -n "__fish_gpulock_using_subcommand completions" -s h -l help -d 'Print help (see more with \'--help\')'
 complete -c gpulock -n "__fish_gpulock_using_subcommand submit; and not __fish_gpulock_command >/dev/null" -l log -d 'Append the job\'s output to this file; %j is the id, and %% is % [default: gpulock-%j.log]' -r -F
@@ -250,24 +272,26 @@ complete -c gpulock -n "__fish_gpulock_using_subcommand submit; and not __fish_g
 complete -c gpulock -n "__fish_gpulock_using_subcommand submit; and not __fish_gpulock_command >/dev/null" -l uuid -d 'Put UUIDs in CUDA_VISIBLE_DEVICES'
 complete -c gpulock -n "__fish_gpulock_using_subcommand submit; and not __fish_gpulock_command >/dev/null" -s q -l quiet -d 'Say nothing about waiting'
 complete -c gpulock -n "__fish_gpulock_using_subcommand submit; and not __fish_gpulock_command >/dev/null" -s h -l help -d 'Print help (see more with \'--help\')'
-complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run status jobs logs wait rerun resume cancel extend history hold release doctor setup guard completions submit help" -f -a "run" -d 'Reserve GPUs, then become COMMAND'
-complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run status jobs logs wait rerun resume cancel extend history hold release doctor setup guard completions submit help" -f -a "status" -d 'Show the GPUs, who has them, and the queue'
-complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run status jobs logs wait rerun resume cancel extend history hold release doctor setup guard completions submit help" -f -a "jobs" -d 'List your submitted jobs, and how they ended'
-complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run status jobs logs wait rerun resume cancel extend history hold release doctor setup guard completions submit help" -f -a "logs" -d 'Print a submitted job\'s log'
-complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run status jobs logs wait rerun resume cancel extend history hold release doctor setup guard completions submit help" -f -a "wait" -d 'Wait for submitted jobs, and tell whether they failed'
-complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run status jobs logs wait rerun resume cancel extend history hold release doctor setup guard completions submit help" -f -a "rerun" -d 'Queue ended or paused jobs again, and print their ids'
-complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run status jobs logs wait rerun resume cancel extend history hold release doctor setup guard completions submit help" -f -a "resume" -d 'Queue what a reboot or a kill has stopped, and print the ids'
-complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run status jobs logs wait rerun resume cancel extend history hold release doctor setup guard completions submit help" -f -a "cancel" -d 'Take jobs out of the queue, or end them'
-complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run status jobs logs wait rerun resume cancel extend history hold release doctor setup guard completions submit help" -f -a "extend" -d 'Add to a job\'s time limit'
-complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run status jobs logs wait rerun resume cancel extend history hold release doctor setup guard completions submit help" -f -a "history" -d 'Show who had which GPU, and for how long'
-complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run status jobs logs wait rerun resume cancel extend history hold release doctor setup guard completions submit help" -f -a "hold" -d 'Reserve GPUs for a process that already runs'
-complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run status jobs logs wait rerun resume cancel extend history hold release doctor setup guard completions submit help" -f -a "release" -d 'End a hold or a lingering reservation'
-complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run status jobs logs wait rerun resume cancel extend history hold release doctor setup guard completions submit help" -f -a "doctor" -d 'Check this host, and say how to fix what is wrong'
-complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run status jobs logs wait rerun resume cancel extend history hold release doctor setup guard completions submit help" -f -a "setup" -d 'Make the host\'s lock and history folders (as root)'
-complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run status jobs logs wait rerun resume cancel extend history hold release doctor setup guard completions submit help" -f -a "guard" -d 'Report who is on a GPU that others have reserved (as root)'
-complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run status jobs logs wait rerun resume cancel extend history hold release doctor setup guard completions submit help" -f -a "completions" -d 'Print a shell\'s completions'
-complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run status jobs logs wait rerun resume cancel extend history hold release doctor setup guard completions submit help" -f -a "submit" -d 'Queue COMMAND in the background, and print its id'
-complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run status jobs logs wait rerun resume cancel extend history hold release doctor setup guard completions submit help" -f -a "help" -d 'Print this message or the help of the given subcommand(s)'
+complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run status jobs logs wait rerun resume cancel extend history hold release book drain doctor setup guard completions submit help" -f -a "run" -d 'Reserve GPUs, then become COMMAND'
+complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run status jobs logs wait rerun resume cancel extend history hold release book drain doctor setup guard completions submit help" -f -a "status" -d 'Show the GPUs, who has them, the queue and the bookings'
+complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run status jobs logs wait rerun resume cancel extend history hold release book drain doctor setup guard completions submit help" -f -a "jobs" -d 'List your submitted jobs, and how they ended'
+complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run status jobs logs wait rerun resume cancel extend history hold release book drain doctor setup guard completions submit help" -f -a "logs" -d 'Print a submitted job\'s log'
+complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run status jobs logs wait rerun resume cancel extend history hold release book drain doctor setup guard completions submit help" -f -a "wait" -d 'Wait for submitted jobs, and tell whether they failed'
+complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run status jobs logs wait rerun resume cancel extend history hold release book drain doctor setup guard completions submit help" -f -a "rerun" -d 'Queue ended or paused jobs again, and print their ids'
+complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run status jobs logs wait rerun resume cancel extend history hold release book drain doctor setup guard completions submit help" -f -a "resume" -d 'Queue what a reboot or a kill has stopped, and print the ids'
+complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run status jobs logs wait rerun resume cancel extend history hold release book drain doctor setup guard completions submit help" -f -a "cancel" -d 'End jobs, running or not, or a booking or a drain'
+complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run status jobs logs wait rerun resume cancel extend history hold release book drain doctor setup guard completions submit help" -f -a "extend" -d 'Add to a job\'s time limit'
+complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run status jobs logs wait rerun resume cancel extend history hold release book drain doctor setup guard completions submit help" -f -a "history" -d 'Show who had which GPU, and for how long'
+complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run status jobs logs wait rerun resume cancel extend history hold release book drain doctor setup guard completions submit help" -f -a "hold" -d 'Reserve GPUs for a process that already runs'
+complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run status jobs logs wait rerun resume cancel extend history hold release book drain doctor setup guard completions submit help" -f -a "release" -d 'End a hold or a lingering reservation'
+complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run status jobs logs wait rerun resume cancel extend history hold release book drain doctor setup guard completions submit help" -f -a "book" -d 'Keep GPUs for your jobs at a set time, and print the booking\'s id'
+complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run status jobs logs wait rerun resume cancel extend history hold release book drain doctor setup guard completions submit help" -f -a "drain" -d 'Empty GPUs for maintenance, and print the drain\'s id (as root)'
+complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run status jobs logs wait rerun resume cancel extend history hold release book drain doctor setup guard completions submit help" -f -a "doctor" -d 'Check this host, and say how to fix what is wrong'
+complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run status jobs logs wait rerun resume cancel extend history hold release book drain doctor setup guard completions submit help" -f -a "setup" -d 'Make the host\'s lock and history folders (as root)'
+complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run status jobs logs wait rerun resume cancel extend history hold release book drain doctor setup guard completions submit help" -f -a "guard" -d 'Report who is on a GPU that others have reserved (as root)'
+complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run status jobs logs wait rerun resume cancel extend history hold release book drain doctor setup guard completions submit help" -f -a "completions" -d 'Print a shell\'s completions'
+complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run status jobs logs wait rerun resume cancel extend history hold release book drain doctor setup guard completions submit help" -f -a "submit" -d 'Queue COMMAND in the background, and print its id'
+complete -c gpulock -n "__fish_gpulock_using_subcommand help; and not __fish_seen_subcommand_from run status jobs logs wait rerun resume cancel extend history hold release book drain doctor setup guard completions submit help" -f -a "help" -d 'Print this message or the help of the given subcommand(s)'
 
 # Prints the command of `gpulock run` up to the cursor, and fails if the cursor is not in it.
 function __fish_gpulock_command
@@ -295,6 +319,7 @@ end
 
 complete -c gpulock -n "__fish_gpulock_command >/dev/null" -f -k -a '(complete -C (__fish_gpulock_command))'
 complete -c gpulock -n "__fish_gpulock_using_subcommand completions" -a "bash zsh fish"
-complete -c gpulock -n "__fish_gpulock_using_subcommand wait cancel extend release" -a "(gpulock completions --jobs 2>/dev/null)"
+complete -c gpulock -n "__fish_gpulock_using_subcommand wait extend release" -a "(gpulock completions --jobs 2>/dev/null)"
+complete -c gpulock -n "__fish_gpulock_using_subcommand cancel" -a "(gpulock completions --jobs --bookings 2>/dev/null)"
 complete -c gpulock -n "__fish_gpulock_using_subcommand jobs logs rerun" -k -a "(gpulock completions --jobs --submitted 2>/dev/null)"
 complete -c gpulock -f

@@ -4,6 +4,7 @@
 #![cfg_attr(not(test), no_main)]
 
 mod batch;
+mod booking;
 mod cli;
 mod commands;
 mod config;

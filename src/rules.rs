@@ -9,7 +9,7 @@ use crate::units::{self, show_exact_duration};
 use crate::{sys, text};
 
 /// The rules that are the same for everyone.
-const FOR_ALL: [&str; 3] = ["order", "short_job", "grace"];
+const FOR_ALL: [&str; 4] = ["order", "short_job", "grace", "book_ahead"];
 /// The limits. A table under `USER_TABLES` can give one user others.
 pub const BOUNDS: [&str; 5] =
     ["max_gpus_per_user", "max_priority", "default_time_limit", "max_time_limit", "reclaim_after"];
@@ -39,6 +39,8 @@ pub struct Rules {
     pub short_job: Duration,
     /// The time from SIGTERM to SIGKILL.
     pub grace: Duration,
+    /// How far ahead a user's booking may end.
+    pub book_ahead: Duration,
     /// Those of the current user's own table, over those for everyone.
     pub bounds: Bounds,
 }
@@ -46,10 +48,10 @@ pub struct Rules {
 /// The limits on a user. None is no limit.
 #[derive(Clone, Copy, Default, PartialEq)]
 pub struct Bounds {
-    max_gpus_per_user: Option<u32>,
+    pub max_gpus_per_user: Option<u32>,
     max_priority: Option<i32>,
     default_time_limit: Option<Duration>,
-    max_time_limit: Option<Duration>,
+    pub max_time_limit: Option<Duration>,
     pub reclaim_after: Option<Duration>,
 }
 
@@ -59,6 +61,7 @@ impl Default for Rules {
             order: QueueOrder::Fair,
             short_job: Duration::from_secs(15 * 60),
             grace: Duration::from_secs(30),
+            book_ahead: Duration::from_secs(7 * 86400),
             bounds: Bounds::default(),
         }
     }
@@ -111,6 +114,7 @@ impl Rules {
             }
             "short_job" => self.short_job = units::duration(text)?,
             "grace" => self.grace = units::duration(text)?,
+            "book_ahead" => self.book_ahead = units::duration(text)?,
             _ => {
                 // gpulock 0.2 reads the other limits too, and would refuse to run.
                 ensure!(!is_none(text) || key == "reclaim_after", "for no limit, leave the key out");
@@ -168,7 +172,7 @@ impl Rules {
     /// The rules that bind the current user, with values as a settings file has them. Root also sees those of others.
     pub fn describe(&self) -> String {
         let order = format!("{:?}", self.order).to_lowercase();
-        let values = [order, show_exact_duration(self.short_job), show_exact_duration(self.grace)];
+        let values = [order].into_iter().chain([self.short_job, self.grace, self.book_ahead].map(show_exact_duration));
         let for_all = FOR_ALL.iter().zip(values).map(|(key, value)| format!("{key} {value}"));
         let line = text::join(for_all.chain(self.binding().describe()), ", ");
         if self.binding() == self.bounds {

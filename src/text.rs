@@ -8,6 +8,8 @@ use anyhow::{Context, Result};
 use serde::Serialize;
 use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
 
+/// The most bytes in a `--note`.
+pub const LONGEST_NOTE: usize = 500;
 /// The most characters of a bad value that an error repeats.
 const LONGEST_QUOTE: usize = 100;
 

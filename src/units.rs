@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use bytesize::ByteSize;
+use jiff::Timestamp;
 
 pub const MIB: u64 = 1 << 20;
 /// The number of parts in a whole GPU. Shares are whole numbers of parts, so that their sums are exact.
@@ -97,6 +98,11 @@ pub fn fraction(parts: u64) -> f64 {
 
 pub fn show_share(fraction: f64) -> String {
     format!("{}%", (fraction * 1000.0).round() / 10.0)
+}
+
+/// The time from one moment to another, or zero if it is negative.
+pub fn time_between(from: Timestamp, to: Timestamp) -> Duration {
+    to.duration_since(from).try_into().unwrap_or_default()
 }
 
 /// A duration rounded down, in two units at most: `45s`, `3m`, `2h14m`, `3d4h`.

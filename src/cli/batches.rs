@@ -170,11 +170,11 @@ pub struct WaitArgs {
 
 #[derive(Args)]
 pub struct CancelArgs {
-    /// An id, or a pid as status shows it
+    /// The id of a job, a booking or a drain, or a pid as status shows it
     #[arg(value_name = "JOB", required_unless_present = "mine", value_parser = TypedJob::parse)]
     pub jobs: Vec<TypedJob>,
 
-    /// All your jobs and holds
+    /// All your jobs and holds, but no booking or drain
     #[arg(long, conflicts_with = "jobs")]
     pub mine: bool,
 

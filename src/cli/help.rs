@@ -5,11 +5,12 @@ use clap::{Command, CommandFactory};
 use super::Cli;
 
 /// Each group's first command, and its heading. The commands come in the order of `cli::Command`.
-const GROUPS: [(&str, &str); 5] = [
+const GROUPS: [(&str, &str); 6] = [
     ("run", "Start here"),
     ("submit", "Jobs in the background"),
     ("cancel", "Any job"),
     ("hold", "A GPU for a shell or a notebook"),
+    ("book", "GPUs for a set time"),
     ("doctor", "The host"),
 ];
 

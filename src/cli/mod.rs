@@ -1,6 +1,7 @@
 //! The command line. The doc comments here are the help.
 
 mod batches;
+mod bookings;
 mod help;
 mod history;
 #[cfg(test)]
@@ -8,6 +9,7 @@ mod manual;
 mod parse;
 mod request;
 mod typed;
+mod when;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -25,6 +27,7 @@ pub use batches::{
     CancelArgs, ExtendArgs, IdList, JobsArgs, JobsFormat, LogsArgs, PipelineArgs, RerunArgs, SubmitArgs, TypedJob,
     WaitArgs,
 };
+pub use bookings::{BookArgs, DrainArgs};
 pub use history::{HistoryArgs, HistoryFormat};
 pub use parse::{Parsed, parse};
 use request::RequestArgs;
@@ -76,7 +79,7 @@ pub enum Command {
     /// reservation divides that reservation. As PID 1 of a container, gpulock stays, runs COMMAND as its child, and
     /// passes on signals and the exit status.
     Run(RunArgs),
-    /// Show the GPUs, who has them, and the queue
+    /// Show the GPUs, who has them, the queue and the bookings
     ///
     /// A GPU is free, reserved, shared, busy or unavailable. If the driver fails, the report says so and the exit
     /// status is still 0. In JSON, what is unknown is null.
@@ -116,13 +119,15 @@ pub enum Command {
         #[arg(long)]
         all_users: bool,
     },
-    /// Take jobs out of the queue, or end them
+    /// End jobs, running or not, or a booking or a drain
     ///
-    /// A running job gets SIGTERM, and SIGKILL after the host's grace (30 s). Only its owner or root may cancel a job.
+    /// A running job gets SIGTERM, and SIGKILL after the host's grace (30 s). Only its owner or root may cancel a job or
+    /// a booking.
     Cancel(CancelArgs),
     /// Add to a job's time limit
     ///
-    /// The sum may not pass the host's max_time_limit. Only its owner or root may extend a job.
+    /// The sum may not pass the host's max_time_limit, nor run into a booking or a drain. Only its owner or root may
+    /// extend a job.
     Extend(ExtendArgs),
     /// Show who had which GPU, and for how long
     History(HistoryArgs),
@@ -137,6 +142,18 @@ pub enum Command {
     /// After a hold, it prints shell lines that put the variables back as they were, even if the hold has expired or
     /// failed. Only the owner or root may release. A command that still runs needs --force.
     Release(ReleaseArgs),
+    /// Keep GPUs for your jobs at a set time, and print the booking's id
+    ///
+    /// It takes only GPUs that are sure to be free by then. Otherwise it exits 75, and says what is in the way. Until
+    /// the booking begins, others can use them for jobs that end in time, or are preemptible. While it lasts, your jobs
+    /// take those GPUs first. It survives a reboot, and cancel ends it.
+    Book(BookArgs),
+    /// Empty GPUs for maintenance, and print the drain's id (as root)
+    ///
+    /// It ends only preemptible jobs. Until it begins, a job starts there only if it ends in time, or is preemptible.
+    /// Requests wait, and keep their places. Root's own job can still start on a GPU that it names with --devices.
+    /// A drain survives a reboot, and cancel ends it. gpulock 0.1 and 0.2 know nothing of it.
+    Drain(DrainArgs),
     /// Check this host, and say how to fix what is wrong
     Doctor {
         /// Also reserve each free GPU in turn, and have CUDA confirm that it is the right one
@@ -179,6 +196,10 @@ pub enum Command {
         /// With --jobs, print your submitted jobs, even those that have ended
         #[arg(long, requires = "jobs")]
         submitted: bool,
+
+        /// With --jobs, print your bookings too
+        #[arg(long, requires = "jobs", conflicts_with = "submitted")]
+        bookings: bool,
     },
 }
 
@@ -249,7 +270,7 @@ pub struct StatusArgs {
     #[arg(long)]
     pub json: bool,
 
-    /// Only your own jobs, each with its id
+    /// Only your own jobs and bookings, each with its id, and the drains
     #[arg(long)]
     pub mine: bool,
 

@@ -10,9 +10,8 @@ use clap::{Args, ValueEnum};
 use crate::exit;
 use crate::gpu::{self, Selector};
 use crate::reserve::{Count, OutsideUse, Request, TouchMode};
+use crate::text::LONGEST_NOTE;
 use crate::units::{self, Share};
-
-const LONGEST_NOTE: usize = 500;
 
 #[derive(Args)]
 #[command(next_help_heading = "Request")]
@@ -26,7 +25,7 @@ pub struct RequestArgs {
     /// These GPUs (0,2 or 0-3 or UUIDs); with --gpus, that many of them
     ///
     /// The ids are those that status shows. They must be within CUDA_VISIBLE_DEVICES, if that is set.
-    #[arg(short, long, value_name = "LIST", value_parser = |text: &str| Selector::parse_list(text).map(Devices))]
+    #[arg(short, long, value_name = "LIST", value_parser = Devices::parse)]
     devices: Option<Devices>,
 
     /// Only GPUs whose name contains TEXT, in any case
@@ -106,8 +105,8 @@ pub struct RequestArgs {
 impl From<&RequestArgs> for Request {
     fn from(args: &RequestArgs) -> Request {
         Request {
-            count: args.gpus.unwrap_or(if args.devices.is_some() { Count::EachListed } else { Count::Exactly(1) }),
-            devices: args.devices.clone().map(|devices| devices.0).unwrap_or_default(),
+            count: Devices::count(args.devices.as_ref(), args.gpus),
+            devices: Devices::list(args.devices.as_ref()),
             model: args.model.clone(),
             min_memory: args.min_memory,
             share: args.share.or(args.free_memory),
@@ -138,13 +137,13 @@ fn parse_free_memory(text: &str) -> Result<Share> {
     Ok(Share::Bytes(bytes))
 }
 
-fn parse_note(text: OsString) -> Result<String> {
+pub(super) fn parse_note(text: OsString) -> Result<String> {
     let note = text.to_string_lossy().into_owned();
     ensure!(note.len() <= LONGEST_NOTE, "it is {} bytes long, and the most is {LONGEST_NOTE}; shorten it", note.len());
     Ok(note)
 }
 
-fn parse_count(text: &str) -> Result<Count> {
+pub(super) fn parse_count(text: &str) -> Result<Count> {
     if text.trim().eq_ignore_ascii_case("all") {
         return Ok(Count::All);
     }
@@ -155,7 +154,22 @@ fn parse_count(text: &str) -> Result<Count> {
 
 /// The value of `--devices`. clap would take a bare `Vec` for an option that is given several times.
 #[derive(Clone)]
-struct Devices(Vec<Selector>);
+pub(super) struct Devices(Vec<Selector>);
+
+impl Devices {
+    pub fn parse(text: &str) -> Result<Devices> {
+        Selector::parse_list(text).map(Devices)
+    }
+
+    pub fn list(devices: Option<&Devices>) -> Vec<Selector> {
+        devices.map(|devices| devices.0.clone()).unwrap_or_default()
+    }
+
+    /// How many GPUs `--devices` and `--gpus` ask for together.
+    pub fn count(devices: Option<&Devices>, gpus: Option<Count>) -> Count {
+        gpus.unwrap_or(if devices.is_some() { Count::EachListed } else { Count::default() })
+    }
+}
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum TouchArg {

@@ -1,4 +1,4 @@
-//! `gpulock cancel`: takes waiters out of the queue, and tells keepers to end running jobs.
+//! `gpulock cancel`: takes waiters out of the queue, tells keepers to end running jobs, and deletes bookings.
 
 use std::cell::LazyCell;
 use std::collections::BTreeSet;
@@ -10,12 +10,13 @@ use super::shared::ending::{self, RecordFolders};
 use super::shared::job_names::{JobName, KnownJobs};
 use super::shared::live_jobs::{self, LiveJob, LiveState};
 use crate::batch::{older, on_end};
-use crate::cli::CancelArgs;
+use crate::booking::{BookingFolder, Calendar};
+use crate::cli::{CancelArgs, TypedJob};
 use crate::config::Config;
 use crate::history::History;
 use crate::job::JobTracker;
 use crate::keeper;
-use crate::ledger::{Cause, Holder, Id, JobEvent, JobKey, Ledger, Order, SupervisorLine};
+use crate::ledger::{Cause, Holder, Id, IdPrefix, JobEvent, JobKey, Ledger, Order, SupervisorLine};
 use crate::record::{JobProgress, JobState, Record, Records};
 use crate::{sys, text};
 
@@ -27,7 +28,13 @@ pub fn cancel(config: &Config, args: &CancelArgs) -> Result<()> {
     // Ask this first, because cancelling frees some inodes.
     let may_miss_some = args.mine && ledger.is_out_of_inodes();
     let chosen = choose(config, &ledger, args)?;
-    cancel_jobs(config, &ledger, &chosen, args.waiting)?;
+    // The jobs go first, or one of them could start on the GPUs that a drain gives back.
+    let cancelled = cancel_jobs(config, &ledger, &chosen.jobs, args.waiting);
+    for id in &chosen.bookings {
+        BookingFolder::of(config).remove(*id)?;
+        ledger.ring_host_queue();
+    }
+    cancelled?;
     ensure!(
         !may_miss_some,
         "the lock folder had no inodes left, so a `gpulock run` that waits for one was not found\n\
@@ -44,20 +51,31 @@ pub fn cancel_own(config: &Config, id: Id) -> Result<()> {
     cancel_jobs(config, &ledger, &jobs, false)
 }
 
-/// The jobs that the arguments name. Every name is checked here, before anything is changed.
-fn choose(config: &Config, ledger: &Ledger, args: &CancelArgs) -> Result<Vec<LiveJob>> {
+struct Chosen {
+    jobs: Vec<LiveJob>,
+    bookings: Vec<Id>,
+}
+
+/// What the arguments name. Every name is checked here, before anything is changed.
+fn choose(config: &Config, ledger: &Ledger, args: &CancelArgs) -> Result<Chosen> {
     // Without its record, a job can still be ended through the lock folder.
     let read_records = || Records::open(config).and_then(|records| Ok((records.unfinished()?.records, records.ids()?)));
     let (unfinished, recorded) =
         read_records().inspect_err(|error| text::say(&format!("{error:#}"))).unwrap_or_default();
     let mut all = live_jobs::list_for(ledger, &unfinished, &args.jobs)?;
-    let known = KnownJobs { live: &all, usable: &[], unusable: &recorded };
+    let calendar = if args.jobs.is_empty() || args.waiting { Calendar::default() } else { Calendar::read(config)? };
+    let own_bookings: Vec<_> = calendar.keys().filter(|key| key.owner == sys::uid()).map(|key| key.id).collect();
+    let known = KnownJobs { live: &all, usable: &own_bookings, unusable: &recorded };
     let names: Vec<_> = args.jobs.iter().map(|typed| known.resolve(*typed)).collect();
     all.extend(recorded_jobs_of_others(config, &all, names.iter().flatten()));
     let mut named = BTreeSet::new();
-    for name in names {
-        match name.and_then(|name| live_jobs::find(&all, name)) {
-            Ok(found) => named.extend(found.iter().map(|job| job.key)),
+    let mut bookings = Vec::new();
+    for (typed, name) in args.jobs.iter().zip(names) {
+        match find_named(&all, &calendar, *typed, name) {
+            Ok((jobs, booking)) => {
+                named.extend(jobs);
+                bookings.extend(booking);
+            }
             Err(error) if args.jobs.len() > 1 => bail!("{error}\nNothing was cancelled."),
             Err(error) => return Err(error),
         }
@@ -66,7 +84,36 @@ fn choose(config: &Config, ledger: &Ledger, args: &CancelArgs) -> Result<Vec<Liv
     if args.waiting {
         all.retain(|job| !matches!(job.state, LiveState::Running | LiveState::RunningWithoutGpus));
     }
-    Ok(all)
+    Ok(Chosen { jobs: all, bookings })
+}
+
+/// The jobs and the booking that one argument names. `name` is what it is among the jobs and our own bookings.
+///
+/// A stranger can give a booking the id of a job, or the reverse. That hides neither from its owner or from root.
+fn find_named(
+    all: &[LiveJob],
+    calendar: &Calendar,
+    typed: TypedJob,
+    name: Result<JobName>,
+) -> Result<(Vec<JobKey>, Option<Id>)> {
+    let id = match &name {
+        Ok(JobName::Id(id)) => Some(*id),
+        _ => None,
+    };
+    let jobs = name.and_then(|name| live_jobs::find(all, name)).map(|jobs| jobs.iter().map(|job| job.key).collect());
+    // Another user's booking is found by a short id only if no job could be meant.
+    let fits_no_job = |prefix: &IdPrefix| jobs.is_err() && !all.iter().any(|job| prefix.matches(job.key.id));
+    let id = match typed.prefix.filter(fits_no_job) {
+        Some(prefix) if id.is_none() && sys::uid() == 0 => prefix.find(calendar.keys().map(|key| key.id))?,
+        _ => id,
+    };
+    match calendar.keys().find(|key| Some(key.id) == id) {
+        Some(booking) if [0, booking.owner].contains(&sys::uid()) => Ok((jobs.unwrap_or_default(), Some(booking.id))),
+        Some(JobKey { id, owner }) if jobs.is_err() => {
+            bail!("booking {id} belongs to {}\nOnly they, or root, can cancel it.", sys::user_name(owner))
+        }
+        _ => Ok((jobs?, None)),
+    }
 }
 
 /// For root: the jobs with these ids that only their owners' records show. A `known` job of that id may be forged.

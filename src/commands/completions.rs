@@ -6,6 +6,7 @@ use clap::{Arg, Command, CommandFactory, ValueHint};
 use clap_complete::Shell;
 
 use super::shared::live_jobs::{self, LiveState};
+use crate::booking::{Booking, Calendar};
 use crate::cli::{Cli, CompletionShell};
 use crate::config::{Config, Flags};
 use crate::ledger::{Id, Ledger};
@@ -13,10 +14,11 @@ use crate::record::{Bytes, Record, Records};
 use crate::{sys, text};
 
 /// Prints a shell's script. With no shell, as for `--jobs`, it prints the user's jobs.
-pub fn completions(flags: Flags, shell: Option<CompletionShell>, submitted: bool) -> Result<()> {
+pub fn completions(flags: Flags, shell: Option<CompletionShell>, submitted: bool, bookings: bool) -> Result<()> {
     let output = match shell {
         Some(shell) => script(shell),
         None if submitted => submitted_jobs(&Config::load(flags)?)?,
+        None if bookings => Config::load(flags).and_then(|config| Ok(jobs(&config)? + &own_bookings(&config)?))?,
         None => jobs(&Config::load(flags)?)?,
     };
     text::print(&output)?;
@@ -74,6 +76,14 @@ fn jobs(config: &Config) -> Result<String> {
         };
     }
     Ok(lines)
+}
+
+/// A line for each of the user's bookings. Root's include the drains.
+fn own_bookings(config: &Config) -> Result<String> {
+    let own = Calendar::read(config)?.bookings.into_iter().filter(|booking| booking.owner == sys::uid());
+    let line =
+        |it: Booking| job_line(it.id, if it.is_drain { "drain" } else { "booking" }, &it.note.unwrap_or_default());
+    Ok(own.map(line).collect())
 }
 
 /// A line for each of the user's submitted jobs, newest first.

@@ -3,10 +3,12 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
+use jiff::Timestamp;
 
 use super::shared::ending::{self, KEEPER_TIMEOUT};
 use super::shared::job_names::{self, JobName, KnownJobs};
 use super::shared::live_jobs::{self, LiveJob, LiveState};
+use crate::booking::Calendar;
 use crate::cli::ExtendArgs;
 use crate::config::Config;
 use crate::ledger::{BRIEF_WAIT, JobKey, Ledger, Reservation, TimeLimit, compat};
@@ -15,6 +17,9 @@ use crate::plan::planner;
 use crate::record::{Record, Records};
 use crate::reserve::environment;
 use crate::{sys, text, units};
+
+/// A job's limit begins up to this long after the plan that let it start.
+const LATE_START: Duration = Duration::from_secs(1);
 
 pub fn extend(config: &Config, args: &ExtendArgs) -> Result<()> {
     let ledger = Ledger::open(config.lock_folder())?;
@@ -88,7 +93,9 @@ fn extend_job(config: &Config, ledger: &Ledger, job: &LiveJob, more: Duration, t
     let until = limit.until.saturating_add(more);
     let total = whole_seconds(until.saturating_sub(limit.since));
     check_length(config, ledger, &reservation, until, total)?;
-    check_delays_nobody(config, ledger, &reservation, until, total)?;
+    let calendar = Calendar::read(config)?;
+    check_meets_no_booking(&calendar, &reservation, limit, until)?;
+    check_delays_nobody(config, ledger, calendar, &reservation, until, total)?;
 
     // If the keeper is sure to find the new end, we wait for its answer only so that `status` shows the new limit.
     // That wait is short, because the answer is a label, which may never come.
@@ -147,11 +154,36 @@ fn current_limit(ledger: &Ledger, job: JobKey) -> Result<(Reservation, TimeLimit
     Ok((reservation, limit))
 }
 
+/// Fails if the new limit would run into a drain, or into another user's booking.
+///
+/// `book` gives no booking that a job's present limit runs into. One that was written by hand must not stop an
+/// extension, so such a booking does not count.
+fn check_meets_no_booking(calendar: &Calendar, job: &Reservation, old: TimeLimit, until: Duration) -> Result<()> {
+    let (now, clock) = (sys::uptime(), Timestamp::now());
+    for booking in calendar.bookings.iter().filter(|it| it.covers_job(job) && it.owner != job.holder.owner) {
+        let begins = now + booking.begins_in(clock);
+        let counts = booking.is_drain || (begins > now && old.until <= begins + LATE_START);
+        if counts && until > begins && !job.is_preemptible() {
+            let advice = match begins.saturating_sub(old.until) {
+                most if most < Duration::from_secs(1) => "Save the work before its limit".to_owned(),
+                most => format!("Ask for {} or less", units::show_duration(most)),
+            };
+            bail!(
+                "job {} has a GPU that is {}, and would run into that\n{advice}.",
+                job.holder.id,
+                booking.describe(clock)
+            );
+        }
+    }
+    Ok(())
+}
+
 /// Fails if the new limit would delay a waiter that this job passed. The job was let in first only because its limit
 /// said that it would end in time.
 fn check_delays_nobody(
     config: &Config,
     ledger: &Ledger,
+    calendar: Calendar,
     job: &Reservation,
     until: Duration,
     total: Duration,
@@ -165,7 +197,7 @@ fn check_delays_nobody(
     let reservations = ledger.reservations()?;
     let parent =
         reservations.iter().map(|r| r.holder.clone()).find(|holder| Some(holder.key()) == job.holder.parent_key());
-    let mut world = Observation::of(ledger, parent.as_ref(), entries, reservations).plan().world;
+    let mut world = Observation::of(ledger, parent.as_ref(), entries, reservations, calendar.into()).plan().world;
     let before = planner::starts(&world);
     for holder in world.holders.iter_mut().filter(|holder| holder.key() == job.holder.key()) {
         holder.until = Some(until);

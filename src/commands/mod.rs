@@ -1,8 +1,10 @@
 //! One file for each subcommand.
 
+mod book;
 mod cancel;
 mod completions;
 mod doctor;
+mod drain;
 mod extend;
 mod guard;
 mod history;
@@ -49,11 +51,15 @@ pub fn dispatch(parsed: Parsed) -> Result<u8> {
         Command::Extend(args) => extend::extend(&Config::load(flags)?, &args)?,
         Command::Hold(args) => hold::hold(flags, &args).map_err(|error| hold::print_failure(args.format, error))?,
         Command::Release(args) => release::release(&Config::load(flags)?, &args)?,
+        Command::Book(args) => book::book(&Config::load(flags)?, &args)?,
+        Command::Drain(args) => drain::drain(&Config::load(flags)?, &args)?,
         Command::Status(args) => status::status(&Config::load(flags)?, &args)?,
         Command::History(args) => history::history(&Config::load(flags)?, &args)?,
         Command::Setup(args) => setup::setup(&Config::load_for_host(flags)?, &args)?,
         Command::Guard { kill_after } => guard::guard(&Config::load_for_host(flags)?, kill_after)?,
-        Command::Completions { shell, submitted, .. } => completions::completions(flags, shell, submitted)?,
+        Command::Completions { shell, submitted, bookings, .. } => {
+            completions::completions(flags, shell, submitted, bookings)?
+        }
     }
     Ok(exit::OK)
 }

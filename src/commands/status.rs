@@ -22,6 +22,9 @@ pub fn status(config: &Config, args: &StatusArgs) -> Result<()> {
         if args.mine {
             snapshot = snapshot.mine_only(config);
         }
+        if let Some(warning) = snapshot.warning.as_ref().filter(|_| !config.flags.quiet && !args.watch) {
+            text::say(warning);
+        }
         let has_reader = text::print(&(render(&snapshot, format)? + separator))?;
         if !has_reader || !args.watch {
             return Ok(());

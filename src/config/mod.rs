@@ -13,8 +13,8 @@ use toml::Value;
 
 use crate::gpu::{BusyRule, Driver, Selector, Source};
 use crate::ledger::{Location, compat};
-use crate::rules::{self, Rules};
-use crate::{text, units};
+use crate::rules::{self, Bounds, Rules};
+use crate::{sys, text, units};
 use user_tables::UserTable;
 
 pub const HOST_FILE: &str = "/etc/gpulock.toml";
@@ -41,10 +41,14 @@ pub struct Config {
     /// The lock folder. None for the default.
     pub dir: Option<PathBuf>,
     pub history_dir: Option<PathBuf>,
+    /// `history_dir` as the host has set it, whatever the user's own file says.
+    pub host_history_dir: Option<PathBuf>,
     pub exclude: Vec<Selector>,
     pub busy: BusyRule,
     pub driver_timeout: Duration,
     pub rules: Rules,
+    /// The limits on a user who has no table.
+    bounds_for_all: Bounds,
     pub user_tables: Vec<UserTable>,
     /// The files that were read.
     pub files: Vec<PathBuf>,
@@ -86,16 +90,19 @@ impl Config {
             flags,
             dir: None,
             history_dir: None,
+            host_history_dir: None,
             exclude: Vec::new(),
             busy: BusyRule { memory: 2_000_000_000, ignore: Vec::new() },
             driver_timeout: Duration::from_secs(60),
             rules: Rules::default(),
+            bounds_for_all: Bounds::default(),
             user_tables: Vec::new(),
             files: Vec::new(),
             warnings: Vec::new(),
         };
         config.read_files(user)?;
-        config.apply_own_tables()?;
+        config.bounds_for_all = config.rules.bounds;
+        config.rules.bounds = config.bounds_of(sys::uid());
         if config.source.is_simulated() {
             config.dir = None;
         }
@@ -111,6 +118,16 @@ impl Config {
                 Some(std::path::absolute(&dir).with_context(|| format!("cannot locate {}", text::quote(&dir)))?);
         }
         Ok(config)
+    }
+
+    /// These settings with `exclude` and the rules as they are now, if those have changed. A broken file changes nothing.
+    pub fn if_changed(&self) -> Option<Config> {
+        let Config { exclude, rules, bounds_for_all, user_tables, .. } = Config::load(self.flags.clone()).ok()?;
+        let is_same = exclude == self.exclude
+            && rules == self.rules
+            && bounds_for_all == self.bounds_for_all
+            && user_tables == self.user_tables;
+        (!is_same).then(|| Config { exclude, rules, bounds_for_all, user_tables, ..self.clone() })
     }
 
     pub fn lock_folder(&self) -> Location<'_> {
@@ -196,7 +213,12 @@ impl Config {
                 bail!("a user's file cannot set it, as it is a rule of the host; move it to a file in {HOST_FOLDER}")
             }
             "dir" => self.dir = Some(folder(value)?),
-            "history_dir" => self.history_dir = Some(folder(value)?),
+            "history_dir" => {
+                self.history_dir = Some(folder(value)?);
+                if origin != Origin::User {
+                    self.host_history_dir.clone_from(&self.history_dir);
+                }
+            }
             "exclude" => {
                 for entry in list(value)? {
                     self.exclude.extend(Selector::parse_list(&entry)?);

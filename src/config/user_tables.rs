@@ -9,7 +9,7 @@ use super::{Config, Origin, scalar};
 use crate::rules::Bounds;
 use crate::{sys, text};
 
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub struct UserTable {
     /// A login name or a uid.
     pub name: String,
@@ -53,17 +53,18 @@ impl Config {
         Ok(())
     }
 
-    /// The tables for the current user. Root has no limits, and so has none.
-    pub fn own_tables(&self) -> Vec<UserTable> {
-        let uid = sys::uid();
-        self.user_tables.iter().filter(|table| uid != 0 && table.is_for(uid)).cloned().collect()
+    /// The tables for a user. Root has no limits, and so has none.
+    pub fn tables_of(&self, uid: u32) -> impl Iterator<Item = &UserTable> {
+        self.user_tables.iter().filter(move |table| uid != 0 && table.is_for(uid))
     }
 
-    /// Puts the current user's own limits over everyone's, whichever file came first.
-    pub(super) fn apply_own_tables(&mut self) -> Result<()> {
-        for (key, text) in self.own_tables().iter().flat_map(|table| &table.bounds) {
-            self.rules.bounds.set(key, text)?;
+    /// A user's own limits over everyone's, whichever file came first.
+    pub fn bounds_of(&self, uid: u32) -> Bounds {
+        let mut bounds = self.bounds_for_all;
+        for (key, text) in self.tables_of(uid).flat_map(|table| &table.bounds) {
+            // Each value was checked when it was read.
+            let _ = bounds.set(key, text);
         }
-        Ok(())
+        bounds
     }
 }

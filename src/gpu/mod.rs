@@ -112,6 +112,11 @@ impl Gpu {
         self.slice.map_or_else(|| self.card.to_string(), |slice| format!("{}:{slice}", self.card))
     }
 
+    /// The UUID of each one's card.
+    pub fn cards(gpus: &[Gpu]) -> Vec<Uuid> {
+        gpus.iter().filter_map(|gpu| gpu.card_uuid.clone()).collect()
+    }
+
     pub fn is_prohibited(&self) -> bool {
         self.fault.as_deref() == Some(PROHIBITED)
     }

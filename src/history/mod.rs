@@ -15,7 +15,7 @@ pub use entry::{HistoryEntry, Outcome, VERSION};
 pub use file::is_history_file;
 
 /// The folder for the history of all users, which `setup` makes.
-pub const HOST_DIR: &str = "/var/lib/gpulock";
+const HOST_DIR: &str = "/var/lib/gpulock";
 
 pub struct History {
     /// Where the files are. A new entry goes to the first folder that takes it.
@@ -39,6 +39,11 @@ impl History {
     pub fn folders(&self) -> &[PathBuf] {
         &self.folders
     }
+}
+
+/// The history folder that all users share. It may not exist.
+pub fn host_folder(config: &Config) -> PathBuf {
+    config.host_history_dir.clone().unwrap_or_else(|| HOST_DIR.into())
 }
 
 /// The host's folder if `setup` has made it, and then the user's own folder.

@@ -1,4 +1,4 @@
-//! Decides when a job that gives way must end for a waiter.
+//! Decides when a job that gives way must end for a waiter, or for a drain.
 //!
 //! Anyone can ring the job's keeper, so the keeper does not trust a ring, and runs the planner itself. It does that on
 //! a thread, because a lock folder that is flooded with claims must not delay a time limit or an order.
@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
+use crate::config::Config;
 use crate::ledger::{JobKey, Ledger, Reservation, SHORT_STEP, compat};
 use crate::plan::Observation;
 use crate::plan::planner::Verdict;
@@ -17,6 +18,14 @@ use crate::sys::process::ProcessId;
 
 /// How soon to plan again while a waiter needs our GPUs. Nobody may ring us once it or another keeper has checked.
 const PLAN_AGAIN_IN: Duration = Duration::from_millis(250);
+
+/// Why a job is to give way.
+#[derive(Clone, Copy)]
+pub enum Need {
+    Waiter(Demand),
+    /// A drain has begun on one of its GPUs. That ends only a preemptible job.
+    Drain,
+}
 
 /// A waiter's need for our GPUs, as one plan found it. Times are uptime.
 #[derive(Clone, Copy)]
@@ -32,8 +41,8 @@ pub struct Demand {
 
 pub struct PreemptionWatch {
     next_plan: Instant,
-    /// Where the result of `find_demand` will arrive. None unless a plan is being made.
-    answer: Option<Receiver<Option<Demand>>>,
+    /// Where the result of `find_need` will arrive. None unless a plan is being made.
+    answer: Option<Receiver<Option<Need>>>,
 }
 
 impl PreemptionWatch {
@@ -50,27 +59,27 @@ impl PreemptionWatch {
         if self.answer.is_some() { Instant::now() } else { self.next_plan }
     }
 
-    /// The demand of a waiter that is ready, if any. Starts a plan if one is due, and waits for it only briefly.
-    pub fn demand(&mut self, ledger: &Arc<Ledger>, job: JobKey) -> Option<Demand> {
+    /// A drain, or a waiter that is ready, if any. Starts a plan if one is due, and waits for it only briefly.
+    pub fn need(&mut self, config: &Config, ledger: &Arc<Ledger>, job: JobKey) -> Option<Need> {
         if self.answer.is_none() && Instant::now() >= self.next_plan {
             self.next_plan = Instant::now() + compat::PLAN_UNRUNG_EVERY;
-            self.answer = Some(start_planning(ledger.clone(), job));
+            self.answer = Some(start_planning(config.clone(), ledger.clone(), job));
         }
         let answer = self.answer.as_ref()?.recv_timeout(SHORT_STEP);
         if !matches!(answer, Err(RecvTimeoutError::Timeout)) {
             self.answer = None;
         }
-        let demand = answer.ok()??;
+        let need = answer.ok()??;
         self.next_plan = self.next_plan.min(Instant::now() + PLAN_AGAIN_IN);
-        Some(demand).filter(|demand| demand.is_ready)
+        Some(need).filter(|need| !matches!(need, Need::Waiter(demand) if !demand.is_ready))
     }
 }
 
-/// Runs `find_demand` on a thread. An error counts as no preemption.
-fn start_planning(ledger: Arc<Ledger>, job: JobKey) -> Receiver<Option<Demand>> {
+/// Runs `find_need` on a thread. An error counts as no preemption.
+fn start_planning(config: Config, ledger: Arc<Ledger>, job: JobKey) -> Receiver<Option<Need>> {
     let (sender, answer) = mpsc::channel();
     let plan = move || {
-        let _ = sender.send(find_demand(&ledger, job).unwrap_or_default());
+        let _ = sender.send(find_need(&config, &ledger, job).unwrap_or_default());
     };
     // At the limit on processes no thread can start, but the job must still be preempted.
     if std::thread::Builder::new().spawn(plan.clone()).is_err() {
@@ -79,16 +88,23 @@ fn start_planning(ledger: Arc<Ledger>, job: JobKey) -> Receiver<Option<Demand>> 
     answer
 }
 
-/// Makes the plan, and returns the demand of the waiter that it ends our job for, if any.
+/// Makes the plan, and returns what our job must end for, if anything.
 ///
 /// A plan alone is not enough to end a job. Only the waiter knows whether its other GPUs are locked or busy. So the
 /// waiter checks them first, and then says in its label that it is ready.
-fn find_demand(ledger: &Ledger, job: JobKey) -> Result<Option<Demand>> {
+fn find_need(config: &Config, ledger: &Ledger, job: JobKey) -> Result<Option<Need>> {
     let planned_at = sys::uptime();
     let holders = ledger.holders()?;
     let parent_key = holders.iter().find(|holder| holder.key() == job).and_then(|holder| holder.parent_key());
     let parent = holders.iter().find(|holder| Some(holder.key()) == parent_key);
-    let seen = Observation::read(ledger, parent, &ledger.places(parent_key)?, None)?;
+    // The rules decide which bookings count, and we must agree on that with the waiters.
+    let changed = config.if_changed();
+    let seen =
+        Observation::read(changed.as_ref().unwrap_or(config), ledger, parent, &ledger.places(parent_key)?, None)?;
+    let ours = seen.reservations.iter().find(|it| it.holder.key() == job && it.is_preemptible());
+    if ours.is_some_and(|ours| seen.calendar.drains_in_force(seen.clock).any(|drain| drain.covers_job(ours))) {
+        return Ok(Some(Need::Drain));
+    }
     let plan = seen.plan();
     let victims_with_ours = |(at, verdict): (usize, &Verdict)| {
         let Verdict::Wait(wait) = verdict else { return None };
@@ -110,11 +126,11 @@ fn find_demand(ledger: &Ledger, job: JobKey) -> Result<Option<Demand>> {
         key != job && victims.iter().any(|it| it.key() == key && !it.is_leaving && !it.is_preemptible)
     };
     let others = seen.reservations.iter().filter(is_other_idle_victim).filter_map(Reservation::measurements);
-    Ok(Some(Demand {
+    Ok(Some(Need::Waiter(Demand {
         user: waiter.owner,
         waiter: label.filter(|_| waiter.owner == job.owner).and_then(|label| label.job.process()),
         is_ready,
         planned_at,
         others_read_at: others.map(|measured| measured.read_at).min(),
-    }))
+    })))
 }

@@ -309,6 +309,7 @@ fn entry_of(job: ParkedJob, sample: Option<&Sample>, owner: u32, queued: Timesta
         parent: sample.and_then(|sample| sample.parent),
         shape: Place::shape_of(&class),
         rest: String::new(),
+        knows_bookings: true,
     };
     QueueEntry { place, owner, is_awake: true, label: Some(label) }
 }

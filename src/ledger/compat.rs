@@ -21,11 +21,14 @@ use nix::sys::time::TimeSpec;
 use super::lockfile::try_lock;
 use super::names::SHAPE_PREFIX;
 use super::timing::as_uptime;
-use super::{BRIEF_WAIT, HEARTBEAT, Id, JobLabel, Ledger, LockMode, Place, QueueEntry, ReservationLabel, TicketLabel};
+use super::{
+    BRIEF_WAIT, HEARTBEAT, Id, JobKey, JobLabel, LockMode, Obstacle, Place, QueueEntry, Reservation, ReservationLabel,
+    TicketLabel, WaitState,
+};
 use crate::gpu::Uuid;
-use crate::rules;
 use crate::sys::process::Process;
 use crate::sys::procfs;
+use crate::{rules, units};
 
 // Settings. 0.1 reads the host's file but not the host's folder, and refuses a key that it does not know.
 
@@ -129,8 +132,7 @@ pub const HELPERS_OF_0_1: [&str; 4] = ["idle", "sentry", "timer", "confine"];
 
 /// The end of a job's time limit as uptime, from the time of day that 0.1 gives. `now` is the present uptime.
 pub fn end_of_limit(label: &ReservationLabel, now: Duration) -> Option<Duration> {
-    let left = label.until?.duration_since(Timestamp::now()).try_into().unwrap_or_default();
-    Some(now.saturating_add(left))
+    Some(now.saturating_add(units::time_between(Timestamp::now(), label.until?)))
 }
 
 /// Fails if the label has a time limit. Call it for a job with no limit as uptime: only 0.1 gives just a time of day.
@@ -171,14 +173,46 @@ pub fn all_know_next(entries: &[QueueEntry]) -> bool {
     labels.all(|label| label.terms.as_ref().is_some_and(|terms| terms.knows_next))
 }
 
-/// Rings the waiters that can start now. The caller is a waiter that is behind an earlier request of its own user.
+/// Whether a waiter of 0.2 takes this one for the first waiter, if it is the first that is awake.
+pub fn can_be_first(place: &Place) -> bool {
+    !is_0_1(place) && !place.is_placeholder()
+}
+
+/// The waiter of 0.2 that plans for everyone, beside our own first waiter. If ours rang it, the two could keep each
+/// other awake.
+pub fn older_first_waiter(entries: &[QueueEntry]) -> Option<JobKey> {
+    let first = entries.iter().find(|entry| entry.is_awake && can_be_first(&entry.place))?;
+    (!first.place.knows_bookings).then(|| first.key())
+}
+
+/// The description of an obstacle that `list_set_aside` has made.
+const SET_ASIDE: &str = "booked or drained";
+
+/// Lists GPUs in a waiter's label as locked, because of a booking. 0.2 then plans as if nobody could have them.
 ///
-/// A first waiter of 0.2 does not know that rule. It sets GPUs aside for the caller, and rings nobody else.
-pub fn ring_for_first_waiter_of_0_2<'a>(ledger: &Ledger, served: impl Iterator<Item = &'a Place>) -> Result<()> {
-    for place in served.filter(|place| !is_0_1(place)) {
-        ledger.ring_waiter(place)?;
-    }
-    Ok(())
+/// Without this, its waiters would wait behind a request that cannot start, and leave other GPUs idle.
+pub fn list_set_aside(state: &mut WaitState, gpus: &[Uuid]) {
+    let as_lock = |gpu: &Uuid| Obstacle { why: SET_ASIDE.to_owned(), ..Obstacle::locked(gpu, None, Duration::ZERO) };
+    state.obstacles.extend(gpus.iter().map(as_lock));
+}
+
+pub fn is_set_aside(obstacle: &Obstacle) -> bool {
+    obstacle.why == SET_ASIDE
+}
+
+/// The GPUs that `list_set_aside` has put in a label.
+pub fn listed_as_set_aside(label: &TicketLabel) -> impl Iterator<Item = &Uuid> {
+    label.state.obstacles.iter().filter(|obstacle| is_set_aside(obstacle)).map(|obstacle| &obstacle.gpu)
+}
+
+/// Whether this waiter keeps off the GPUs that any label lists as set aside.
+pub fn heeds_set_aside(place: &Place) -> bool {
+    !place.knows_bookings && !is_0_1(place)
+}
+
+/// Whether this is a preemptible job of 0.2. It would not give way on a GPU that is listed as set aside.
+pub fn plans_its_own_preemption(job: &Reservation) -> bool {
+    job.is_preemptible() && job.label.as_ref().is_some_and(|label| is_older(&label.job))
 }
 
 /// Sends a new end of the time limit to a keeper as 0.2 does: as the access time of the keeper's lifeline.

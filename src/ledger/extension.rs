@@ -37,7 +37,7 @@ impl Ledger {
             let name = names::extension(id, tag);
             let lifeline = self.held.publish_lifeline(&name, lifeline::MODE).ok();
             let extension = Extension { ledger: self, keeper, marks: self.marks_file(holder), lifeline, name };
-            if !extension.has_a_rival(holder)? {
+            if !self.is_being_extended(holder, Some(&extension.name))? {
                 compat::wait_for_extend_of_0_2(&extension.keeper)?;
                 return Ok(extension);
             }
@@ -45,6 +45,19 @@ impl Ledger {
             ensure!(Instant::now() < deadline, "another extension of job {id} has not finished\nTry again.");
             std::thread::sleep(tag.jitter() * 10);
         }
+    }
+
+    /// Whether the job's owner or root has an extension of this job at work, other than the one named `except`.
+    pub fn is_being_extended(&self, holder: &Holder, except: Option<&String>) -> Result<bool> {
+        for name in self.held.names()?.iter().filter(|name| names::is_extension(name, holder.id)) {
+            if let Probe::Alive(_, metadata) = self.held.probe(name)?
+                && Some(name) != except
+                && [0, holder.owner].contains(&metadata.uid())
+            {
+                return Ok(true);
+            }
+        }
+        Ok(false)
     }
 
     /// The reservation's time limit. It comes from the marks if they have one, and otherwise from the label.
@@ -57,19 +70,6 @@ impl Ledger {
 }
 
 impl Extension<'_> {
-    /// Whether the job's owner or root has another extension of this job at work.
-    fn has_a_rival(&self, holder: &Holder) -> Result<bool> {
-        for name in self.ledger.held.names()?.iter().filter(|name| names::is_extension(name, holder.id)) {
-            if let Probe::Alive(_, metadata) = self.ledger.held.probe(name)?
-                && *name != self.name
-                && [0, holder.owner].contains(&metadata.uid())
-            {
-                return Ok(true);
-            }
-        }
-        Ok(false)
-    }
-
     /// Writes the new end to the marks, as uptime. Returns whether the keeper is sure to see it before the old end.
     pub fn record(&self, old: TimeLimit, until: Duration) -> bool {
         let is_recorded = |marks: &MarksFile| marks.set_times(None, Some(until)).is_ok() && !marks.is_removed();

@@ -11,12 +11,12 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::obstacle::Obstacle;
-use super::{Id, JobKey, Measurements, Place};
+use super::{Id, JobKey, Measurements, Place, compat};
 use crate::gpu::Uuid;
 use crate::rules::QueueOrder;
 use crate::sys::process::ProcessId;
 use crate::sys::{self, procfs};
-use crate::units::WHOLE;
+use crate::units::{self, WHOLE};
 
 /// The most bytes in one line of a reservation's label. Four of them must fit in 64 KiB; `compat` says why.
 pub(super) const MAX_RESERVATION_LINE: usize = 16 * 1024;
@@ -190,7 +190,7 @@ pub struct Terms {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct WaitState {
-    /// The obstacles that this waiter has found. It keeps checking them for everyone.
+    /// Those of `found_obstacles`, and those of `compat::list_set_aside`.
     #[serde(rename = "reports")]
     pub obstacles: Vec<Obstacle>,
     /// When an idle GPU was first kept for this waiter.
@@ -206,6 +206,11 @@ pub struct WaitState {
 impl WaitState {
     /// How long `ready_to_preempt` counts.
     const READY_FOR: Duration = Duration::from_secs(2);
+
+    /// The obstacles that this waiter has found. It keeps checking them for everyone.
+    pub fn found_obstacles(&self) -> impl Iterator<Item = &Obstacle> {
+        self.obstacles.iter().filter(|obstacle| !compat::is_set_aside(obstacle))
+    }
 
     pub fn is_ready_to_preempt(&self) -> bool {
         self.ready_to_preempt.is_some_and(|at| sys::uptime().abs_diff(at) < WaitState::READY_FOR)
@@ -274,7 +279,7 @@ impl ReservationLabel {
 
     pub(super) fn time_limit(&self) -> Option<TimeLimit> {
         let until = self.until_uptime?;
-        let length = self.until?.duration_since(self.since).try_into().unwrap_or_default();
+        let length = units::time_between(self.since, self.until?);
         Some(TimeLimit { since: until.saturating_sub(length), until })
     }
 

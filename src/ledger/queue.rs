@@ -157,17 +157,33 @@ impl Ledger {
         Ok(())
     }
 
-    /// Rings the first waiter among these places, which plans for everyone.
+    /// Rings the first waiter among these places, which plans for everyone. If one of an older release is ahead of it,
+    /// that one plans too, and is rung too.
     pub fn ring_first_waiter(&self, places: &[Place]) -> Result<()> {
-        if let Some(ticket) = self.first_awake_ticket(places.iter())? {
+        let Some(first) = self.first_awake(places.iter().filter(|place| compat::can_be_first(place)))? else {
+            return Ok(());
+        };
+        first.ring();
+        if !first.place.knows_bookings
+            && let Some(ticket) = self.first_awake_ticket(places.iter())?
+        {
             ticket.ring();
         }
         Ok(())
     }
 
-    /// The first ticket at these places whose waiter is awake and can plan.
+    /// Tells the host's queue that the plan may have changed. If that fails, the next heartbeat finds it.
+    pub fn ring_host_queue(&self) {
+        let _ = self.places(None).and_then(|places| self.ring_first_waiter(&places));
+    }
+
+    /// The first ticket at these places whose waiter is awake and can plan for us.
     pub fn first_awake_ticket<'a>(&self, places: impl Iterator<Item = &'a Place>) -> Result<Option<Ticket>> {
-        for place in places.filter(|place| !compat::is_0_1(place) && !place.is_placeholder()) {
+        self.first_awake(places.filter(|place| place.knows_bookings && !place.is_placeholder()))
+    }
+
+    fn first_awake<'a>(&self, places: impl Iterator<Item = &'a Place>) -> Result<Option<Ticket>> {
+        for place in places {
             if let Some(ticket) = self.ticket(place)?.filter(|ticket| ticket.is_awake) {
                 return Ok(Some(ticket));
             }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 
 use super::{
-    BRIEF_WAIT, DRIVER_STEP, Holder, JobKey, Kind, Ledger, Measurements, ReservationLabel, SHORT_STEP, StepWait,
+    BRIEF_WAIT, DRIVER_STEP, Holder, JobKey, Kind, Ledger, Measurements, ReservationLabel, SHORT_STEP, StepWait, compat,
 };
 use crate::gpu::MeasuredUse;
 use crate::sys;
@@ -49,6 +49,27 @@ impl Reservation {
     /// Whether the job can be preempted. Only its keeper can end it, so a job that has lost its keeper cannot be.
     pub fn is_preemptible(&self) -> bool {
         self.holder.has_keeper && self.label.as_ref().is_some_and(|label| label.is_preemptible)
+    }
+
+    /// When its time limit ends it, as uptime. Only the keeper enforces a limit, so a job that has lost it has none.
+    pub fn until(&self, now: Duration) -> Option<Duration> {
+        if self.stage == Stage::Ending {
+            return Some(now);
+        }
+        let label = self.label.as_ref().filter(|_| self.holder.has_keeper)?;
+        label.until_uptime.or_else(|| compat::end_of_limit(label, now))
+    }
+
+    /// The time until its limit, or until its SIGKILL if it has been told to end. None if it has neither, or is stuck.
+    pub fn time_left(&self) -> Option<Duration> {
+        let now = sys::uptime();
+        let end = match &self.label {
+            Some(label) if label.is_leaving && self.stage != Stage::Ending => {
+                label.killed_at.filter(|_| self.is_going_soon())
+            }
+            _ => self.until(now),
+        };
+        Some(end?.saturating_sub(now))
     }
 
     /// What the job's keeper has measured.

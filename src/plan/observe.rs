@@ -6,11 +6,14 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use anyhow::Result;
+use jiff::Timestamp;
 
 use super::planner::{self, ObstacleState};
+use crate::booking::Calendar;
+use crate::config::Config;
 use crate::gpu::{Links, Uuid};
 use crate::ledger::{
-    self, Excess, Holder, Id, Ledger, Obstacle, ObstacleKind, Place, QueueEntry, Reservation, TicketLabel, Turn,
+    self, Excess, Holder, Id, Ledger, Obstacle, ObstacleKind, Place, QueueEntry, Reservation, TicketLabel, Turn, compat,
 };
 use crate::sys;
 use crate::units::WHOLE;
@@ -22,6 +25,12 @@ const MAX_LISTINGS: usize = 4;
 pub struct Observation {
     /// The host's uptime.
     pub now: Duration,
+    /// The time of day at `now`.
+    pub clock: Timestamp,
+    /// Empty in a nested queue, which only divides what its parent has.
+    pub calendar: Rc<Calendar>,
+    /// The GPUs that any waiter has listed with `compat::list_set_aside`.
+    pub(super) set_aside: BTreeSet<Uuid>,
     /// The waiters, in the order of their places.
     pub entries: Vec<QueueEntry>,
     /// The reservations that compete with these waiters.
@@ -54,11 +63,13 @@ impl Observation {
     /// `places` must have been listed before this call. A waiter that is served meanwhile is then seen twice, and not
     /// missed.
     pub fn read(
+        config: &Config,
         ledger: &Ledger,
         parent: Option<&Holder>,
         places: &[Place],
         me: Option<&QueueEntry>,
     ) -> Result<Observation> {
+        let calendar = if parent.is_none() { Calendar::read(config)? } else { Calendar::default() };
         let mut reservations = ledger.reservations()?;
         let mut queue = QueueReading::read(ledger, parent, places, me, &reservations)?;
         // A placeholder that has gone may have a successor, which is newer than our list of places.
@@ -80,7 +91,7 @@ impl Observation {
                 reservation.holder.id = Id::from_bits(0);
             }
         }
-        let seen = Observation::of(ledger, parent, queue.entries, reservations);
+        let seen = Observation::of(ledger, parent, queue.entries, reservations, calendar.into());
         Ok(Observation { others_read_our_label: queue.others_read_our_label, unread: queue.unread, ..seen })
     }
 
@@ -90,6 +101,7 @@ impl Observation {
         parent: Option<&Holder>,
         mut entries: Vec<QueueEntry>,
         mut reservations: Vec<Reservation>,
+        calendar: Rc<Calendar>,
     ) -> Observation {
         reservations.retain(|r| r.holder.parent_key() == parent.map(Holder::key));
         // A waiter that was served between the two readings counts only as a holder.
@@ -102,6 +114,9 @@ impl Observation {
         let obstacles = published_obstacles(&entries);
         Observation {
             now: sys::uptime(),
+            clock: Timestamp::now(),
+            calendar: if parent.is_none() { calendar } else { Rc::default() },
+            set_aside: awake_labels(&entries).flat_map(compat::listed_as_set_aside).cloned().collect(),
             after_expired_hold: ledger.gpus_of_expired_holds(),
             entries,
             reservations,
@@ -179,9 +194,11 @@ impl Observation {
         self.find_obstacle(gpu, Some(label.want.rule)).map(|obstacle| obstacle.excess).unwrap_or_default()
     }
 
-    /// The GPUs that a waiter has no hope of for now.
-    pub fn lastingly_blocked(&self, label: &TicketLabel, wait: &planner::WaitVerdict) -> Vec<Uuid> {
-        let is_blocked = |gpu: &&Uuid| wait.is_over_cap || self.obstacle_state(label, gpu) == ObstacleState::Lasting;
+    /// The GPUs that a waiter has no hope of for now. `barred` are those that bookings keep from it.
+    pub fn lastingly_blocked(&self, label: &TicketLabel, wait: &planner::WaitVerdict, barred: &[Uuid]) -> Vec<Uuid> {
+        let is_blocked = |gpu: &&Uuid| {
+            wait.is_over_cap || barred.contains(gpu) || self.obstacle_state(label, gpu) == ObstacleState::Lasting
+        };
         label.want.gpus.iter().filter(is_blocked).cloned().collect()
     }
 
@@ -287,11 +304,15 @@ fn rival_users(entries: &[QueueEntry]) -> BTreeSet<u32> {
     if users.len() > 1 { users } else { BTreeSet::new() }
 }
 
+fn awake_labels(entries: &[QueueEntry]) -> impl DoubleEndedIterator<Item = &TicketLabel> {
+    entries.iter().filter(|entry| entry.is_awake).flat_map(|entry| &entry.label)
+}
+
 /// The obstacles in the labels of the waiters that are awake. If two labels differ, the earlier waiter's wins.
 fn published_obstacles(entries: &[QueueEntry]) -> HashMap<ObstacleKey, Obstacle> {
     let mut obstacles = HashMap::new();
-    for label in entries.iter().rev().filter(|entry| entry.is_awake).flat_map(|entry| &entry.label) {
-        for obstacle in &label.state.obstacles {
+    for label in awake_labels(entries).rev() {
+        for obstacle in label.state.found_obstacles() {
             obstacles.insert(key(obstacle, label.want.rule), obstacle.clone());
         }
     }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use unicode_width::UnicodeWidthStr;
 
-use super::planner::{Verdict, WaitVerdict, WorldWaiter};
+use super::planner::{Choice, Verdict, WaitVerdict, WorldBooking, WorldWaiter};
 use super::{Observation, Plan};
 use crate::gpu::{Gpu, Uuid};
 use crate::ledger::{QueueEntry, Reservation, Stage, TicketLabel};
@@ -72,6 +72,7 @@ impl Causes<'_> {
         // First comes a cause that the user can act on, and then a cause that may not pass by itself.
         self.advice()
             .or_else(|| self.jobs_to_preempt())
+            .or_else(|| self.booked())
             .or_else(|| self.obstacle())
             .or_else(|| self.held_by(self.seen.reservations.iter()))
             .or_else(|| self.kept().map(|(gpus, other)| format!("{gpus} {}", kept_for(other))))
@@ -86,10 +87,30 @@ impl Causes<'_> {
         Some((gpus, &self.seen.entries[self.plan.entries[*first]]))
     }
 
-    /// Names the options that would start this waiter at once on kept GPUs, because it would give them back in time.
+    /// The booking that is most in the way. One on a GPU that is taken anyway counts only if it leaves too few GPUs.
+    fn booked(&self) -> Option<String> {
+        let full = self.full_gpus();
+        let with_bar =
+            |choice: &Choice| Some((&self.plan.gpus[choice.gpu], *self.plan.world.bar(self.waiter, choice.gpu)?));
+        let mut barred: Vec<(&Uuid, WorldBooking)> = self.waiter.choices.iter().filter_map(with_bar).collect();
+        if self.waiter.choices.len() - barred.len() >= self.waiter.count {
+            barred.retain(|(gpu, _)| !full.contains(gpu));
+        }
+        // If the waiter could start at once, a drain that has begun is not what it must avoid.
+        let is_in_vain =
+            |it: &WorldBooking| self.wait.would_start_with.is_some() && it.is_drain_in_force(self.seen.now);
+        let (_, first) =
+            barred.iter().min_by_key(|(gpu, it)| (is_in_vain(it), full.contains(gpu), it.from, it.user))?;
+        let gpus = self.gpus_are(barred.iter().filter(|(_, it)| it.index == first.index).map(|(gpu, _)| *gpu));
+        Some(format!("{gpus} {}", self.seen.calendar.bookings[first.index].describe(self.seen.clock)))
+    }
+
+    /// Names the options that would start this waiter at once on kept or booked GPUs, because it would give them back
+    /// in time.
     fn advice(&self) -> Option<String> {
         let window = self.wait.would_start_with?;
-        let (gpus, other) = self.kept()?;
+        let kept = self.kept().map(|(gpus, other)| format!("{gpus} kept for {}", name_waiter(other)));
+        let cause = kept.or_else(|| self.booked())?;
         let is_short_job = self.label.terms.as_ref().is_some_and(|terms| terms.short_job == window);
         // `short_job` is a fixed length. Any other window ends at a set time, so it shrinks while the user types.
         let limit = if is_short_job { window } else { window - (window / 3).min(Duration::from_secs(30)) };
@@ -98,7 +119,6 @@ impl Causes<'_> {
         } else {
             format!("--time-limit {} or less, or --preemptible", units::show_duration(limit))
         };
-        let cause = format!("{gpus} kept for {}", name_waiter(other));
         Some(with_ending(&cause, &format!("; it would start now with {options}")))
     }
 

@@ -3,10 +3,11 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use super::bookings;
 use super::observe::Observation;
 use super::planner::{self, Choice, ObstacleState, StartedAt, TurnHolder, Verdict, World, WorldHolder, WorldWaiter};
 use crate::gpu::{MAX_GPUS, Uuid};
-use crate::ledger::{JobKey, Obstacle, ObstacleKind, Place, QueueEntry, Reservation, Stage, TicketLabel, Turn, compat};
+use crate::ledger::{JobKey, Obstacle, ObstacleKind, QueueEntry, Reservation, Stage, TicketLabel, Turn, compat};
 use crate::rules::QueueOrder;
 use crate::units::WHOLE;
 
@@ -22,12 +23,6 @@ pub struct Plan {
 }
 
 impl Plan {
-    /// The places of the waiters that can start now. `seen` is what this plan was made from.
-    pub fn places_served<'a>(&'a self, seen: &'a Observation) -> impl Iterator<Item = &'a Place> {
-        let served = self.entries.iter().zip(&self.verdicts).filter(|(_, verdict)| matches!(verdict, Verdict::Take(_)));
-        served.map(|(at, _)| &seen.entries[*at].place)
-    }
-
     /// The index of a waiter in the world.
     pub fn find(&self, job: JobKey) -> Option<usize> {
         self.world.waiters.iter().position(|waiter| waiter.key() == job)
@@ -60,8 +55,10 @@ impl Observation {
             Some(links) if gpus.list.len() <= MAX_GPUS => links.among(&gpus.list),
             _ => Vec::new(),
         };
-        let world = World { now: self.now, capacities, links, holders, waiters, served: self.served.clone() };
-        Plan { verdicts: planner::plan(&world), world, gpus: gpus.list.into_iter().cloned().collect(), entries }
+        let gpus: Vec<_> = gpus.list.into_iter().cloned().collect();
+        let bookings = bookings::for_world(&self.calendar, &gpus, self.now, self.clock);
+        let world = World { now: self.now, capacities, links, bookings, holders, waiters, served: self.served.clone() };
+        Plan { verdicts: planner::plan(&world), world, gpus, entries }
     }
 
     /// Trades the turns of each user who has asked for `--next`. `entries` has each waiter's index in ours.
@@ -98,9 +95,8 @@ impl Observation {
 
     fn holder<'a>(&self, reservation: &'a Reservation, gpus: &mut Numbering<'a>) -> WorldHolder {
         let holder = &reservation.holder;
-        // Only the keeper enforces the time limit. So without a keeper, we do not rely on the label.
+        // Only the keeper ends a job. So without a keeper, we do not rely on the label.
         let label = reservation.label.as_ref().filter(|_| holder.has_keeper);
-        let until = label.and_then(|label| label.until_uptime.or_else(|| compat::end_of_limit(label, self.now)));
         let since = label.and_then(|label| Some(StartedAt { ticks: label.since_ticks?, time_of_day: label.since }));
         WorldHolder {
             id: holder.id,
@@ -111,7 +107,7 @@ impl Observation {
             reclaimable_since: reservation.reclaimable_since(),
             is_leaving: reservation.stage == Stage::Ending || label.is_some_and(|label| label.is_leaving),
             is_going_soon: reservation.is_going_soon(),
-            until: if reservation.stage == Stage::Ending { Some(self.now) } else { until },
+            until: reservation.until(self.now),
         }
     }
 
@@ -138,6 +134,7 @@ impl Observation {
             owner: entry.owner,
             priority: entry.priority(),
             is_preemptible: label.and_then(TicketLabel::priority_if_preemptible).is_some(),
+            knows_bookings: place.knows_bookings,
             max_parts: terms.and_then(|terms| terms.max_parts),
             arrival: Duration::from_nanos(place.arrival),
             is_next: false,
@@ -159,6 +156,7 @@ impl Observation {
         // A new lock is most likely that of a rival in the middle of a step.
         let will_pass = |obstacle: &Obstacle| obstacle.kind == ObstacleKind::Locked && !patience.is_zero();
         let obstacle = match self.obstacle_state(label, uuid) {
+            _ if compat::heeds_set_aside(&entry.place) && self.set_aside.contains(uuid) => ObstacleState::Lasting,
             ObstacleState::Recent if self.obstacle(label, uuid).is_some_and(will_pass) => ObstacleState::Clear,
             _ if compat::says_it_is_blocked(&self.entries, entry, uuid) && self.taken(uuid) == 0 => {
                 ObstacleState::Lasting
@@ -171,8 +169,6 @@ impl Observation {
         let parts = label.parts(at).unwrap_or(self.capacity(uuid));
         let excess = self.excess(label, uuid);
         Choice {
-            gpu,
-            parts,
             excess: excess.total(),
             preemptible_excess: excess.preemptible.min(excess.total()),
             obstacle,
@@ -180,6 +176,7 @@ impl Observation {
             is_preferred,
             is_last_resort: label.terms.as_ref().is_some_and(|terms| !terms.is_in_order)
                 && self.after_expired_hold.contains(uuid),
+            ..Choice::plain(gpu, parts)
         }
     }
 }

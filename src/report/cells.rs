@@ -11,5 +11,5 @@ pub fn note(note: &Option<String>) -> Option<Cell> {
 
 /// The time from one moment to another, or `0s` if it is negative.
 pub fn span(from: Timestamp, to: Timestamp) -> String {
-    units::show_duration(to.duration_since(from).try_into().unwrap_or_default())
+    units::show_duration(units::time_between(from, to))
 }

@@ -1,5 +1,6 @@
 //! What people and monitors see: the history, and a snapshot of the host as a table, as JSON or as metrics.
 
+mod bookings;
 mod cells;
 mod figures;
 mod grid;

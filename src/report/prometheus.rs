@@ -35,6 +35,13 @@ pub fn render(snapshot: &Snapshot) -> String {
         ),
         gauge("queue_length", "Requests that are waiting.", single(snapshot.queue.len() as f64)),
         gauge("queue_longest_wait_seconds", "How long the oldest request has waited.", single(longest_wait(snapshot))),
+        gauge("bookings", "Bookings and drains that have not ended.", bookings_by_kind(snapshot)),
+        gauge("booked_gpus", "GPUs that are booked for a user now.", booked_gpus(snapshot)),
+        gauge(
+            "gpu_drained",
+            "Whether the GPU is drained now, empty or not.",
+            per_gpu(snapshot, |gpu| is_drained(snapshot, gpu)),
+        ),
     ]
     .concat()
 }
@@ -96,11 +103,13 @@ fn reservations_by_state(snapshot: &Snapshot) -> Vec<Sample> {
 
 /// A sum for each user, over the reservations that have a value.
 fn per_user(snapshot: &Snapshot, value: impl Fn(&ReservationStatus) -> Option<f64>) -> Vec<Sample> {
+    sum_by_user(snapshot.reservations.iter().filter_map(|reservation| Some((&reservation.user, value(reservation)?))))
+}
+
+fn sum_by_user<'a>(values: impl Iterator<Item = (&'a String, f64)>) -> Vec<Sample> {
     let mut by_user = BTreeMap::new();
-    for reservation in &snapshot.reservations {
-        if let Some(value) = value(reservation) {
-            *by_user.entry(label("user", &reservation.user)).or_default() += value;
-        }
+    for (user, value) in values {
+        *by_user.entry(label("user", user)).or_default() += value;
     }
     by_user.into_iter().collect()
 }
@@ -116,6 +125,23 @@ fn idle_gpus(reservation: &ReservationStatus) -> Option<f64> {
 fn longest_wait(snapshot: &Snapshot) -> f64 {
     let seconds = snapshot.queue.iter().map(|waiter| snapshot.now.duration_since(waiter.since).as_secs());
     seconds.max().unwrap_or(0).max(0) as f64
+}
+
+fn bookings_by_kind(snapshot: &Snapshot) -> Vec<Sample> {
+    let drains = snapshot.bookings.iter().filter(|booking| booking.user.is_none()).count();
+    vec![(label("kind", "booking"), (snapshot.bookings.len() - drains) as f64), (label("kind", "drain"), drains as f64)]
+}
+
+fn booked_gpus(snapshot: &Snapshot) -> Vec<Sample> {
+    let begun = snapshot.bookings.iter().filter(|booking| booking.from <= snapshot.now);
+    sum_by_user(begun.filter_map(|booking| Some((booking.user.as_ref()?, booking.gpus.len() as f64))))
+}
+
+fn is_drained(snapshot: &Snapshot, gpu: &GpuStatus) -> Option<f64> {
+    let uuid = gpu.uuid.as_ref()?;
+    Some(flag(
+        snapshot.bookings.iter().any(|it| it.user.is_none() && it.from <= snapshot.now && it.gpus.contains(uuid)),
+    ))
 }
 
 fn flag(is_set: bool) -> f64 {

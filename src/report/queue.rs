@@ -1,11 +1,13 @@
 //! The queue's part of a snapshot. It makes the same plan as the waiters do.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::rc::Rc;
 use std::time::Duration;
 
 use jiff::Timestamp;
 
 use super::snapshot::{self, GpuState};
+use crate::booking::Calendar;
 use crate::config::Config;
 use crate::gpu::{Gpu, Uuid};
 use crate::ledger::{self, JobKey, JobLabel, Ledger, Obstacle, QueueEntry, Reservation};
@@ -20,6 +22,7 @@ const MAX_ESTIMATED_PARKED: usize = 400;
 pub struct Host<'a> {
     pub config: &'a Config,
     pub ledger: &'a Ledger,
+    pub calendar: &'a Rc<Calendar>,
     pub gpus: &'a [Gpu],
     pub reservations: &'a [Reservation],
     /// The GPUs that a plain flock holds, each with the pid that took it, if that is known.
@@ -36,7 +39,8 @@ impl Host<'_> {
         for parent_key in entries.iter().map(parent_of).collect::<BTreeSet<_>>() {
             let parent = self.reservations.iter().map(|r| &r.holder).find(|holder| Some(holder.key()) == parent_key);
             let queue = entries.iter().filter(|entry| parent_of(entry) == parent_key).cloned().collect();
-            let mut seen = Observation::of(self.ledger, parent, queue, self.reservations.to_vec());
+            let mut seen =
+                Observation::of(self.ledger, parent, queue, self.reservations.to_vec(), self.calendar.clone());
             if parent_key.is_none() {
                 self.update_obstacles(&mut seen, rows);
             }

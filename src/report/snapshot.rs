@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 
 use jiff::Timestamp;
+use jiff::tz::TimeZone;
 use serde::Serialize;
 
 use crate::config::Config;
@@ -26,8 +27,15 @@ pub struct Snapshot {
     pub reservations: Vec<ReservationStatus>,
     /// In serving order.
     pub queue: Vec<WaiterStatus>,
+    /// In the order in which they begin.
+    pub bookings: Vec<BookingStatus>,
+    /// Names the bookings' files that are passed over.
+    #[serde(skip)]
+    pub warning: Option<String>,
     #[serde(skip)]
     pub now: Timestamp,
+    #[serde(skip)]
+    pub zone: TimeZone,
     #[serde(skip)]
     pub is_mine_only: bool,
     /// For `--mine`: the user's unfinished jobs that neither have GPUs nor are in the queue.
@@ -36,11 +44,12 @@ pub struct Snapshot {
 }
 
 impl Snapshot {
-    /// Leaves out the reservations and waiters of other users.
+    /// Leaves out the reservations, waiters and bookings of other users.
     pub fn mine_only(mut self, config: &Config) -> Snapshot {
         let me = crate::sys::user_name(crate::sys::uid());
         self.reservations.retain(|reservation| reservation.user == me);
         self.queue.retain(|waiter| waiter.user == me);
+        self.bookings.retain(|booking| booking.user.as_ref().is_none_or(|user| *user == me));
         let shown: HashSet<_> =
             self.reservations.iter().map(|it| it.id).chain(self.queue.iter().map(|it| it.id)).collect();
         let unfinished = |records: Records| {
@@ -95,6 +104,9 @@ pub struct GpuStatus {
     /// The reservations that are known not to be using this GPU, each with its user.
     #[serde(skip)]
     pub unused_by: Vec<(Id, String)>,
+    /// It would be free but for a drain.
+    #[serde(skip)]
+    pub is_only_drained: bool,
 }
 
 #[derive(Serialize)]
@@ -194,4 +206,20 @@ pub struct WaiterStatus {
     pub place: usize,
     #[serde(skip)]
     pub command_line: Option<String>,
+}
+
+#[derive(Serialize)]
+pub struct BookingStatus {
+    pub id: Id,
+    /// None for a drain.
+    pub user: Option<String>,
+    pub gpus: Vec<Uuid>,
+    pub from: Timestamp,
+    pub until: Option<Timestamp>,
+    pub note: Option<String>,
+    #[serde(skip)]
+    pub takes_whole_host: bool,
+    /// The user and the pid of each job that may be on its GPUs once it has begun, and does not give way.
+    #[serde(skip)]
+    pub in_the_way: Vec<String>,
 }

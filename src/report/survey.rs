@@ -1,12 +1,15 @@
 //! Takes a snapshot of the host. Doing so takes nothing that a job needs, and creates nothing.
 
 use std::collections::BTreeMap;
+use std::rc::Rc;
 
 use anyhow::{Result, anyhow};
 use jiff::Timestamp;
+use jiff::tz::TimeZone;
 
-use super::queue;
 use super::snapshot::{self, GpuState, Lingerer, OutOfReach, ReservationState, Snapshot};
+use super::{bookings, queue};
+use crate::booking::Calendar;
 use crate::config::Config;
 use crate::exit::Stop;
 use crate::gpu::{Detail, Driver, Gpu, GpuProcess, Usage, Uuid, WhileWaiting};
@@ -83,15 +86,29 @@ impl Snapshot {
             let flock = flocks.iter().find(|(locked, _)| Some(locked) == gpu.uuid.as_ref());
             rows.push(gpu_row(config, gpu, usage, &holdings, &table, flock.map(|(_, pid)| PlainFlock { pid: *pid })));
         }
-        let host = queue::Host { config, ledger: &ledger, gpus: &gpus, reservations: &reservations, flocks: &flocks };
+        let calendar = Rc::new(Calendar::read(config)?);
+        let host = queue::Host {
+            config,
+            ledger: &ledger,
+            calendar: &calendar,
+            gpus: &gpus,
+            reservations: &reservations,
+            flocks: &flocks,
+        };
         let queue = host.waiters(&entries, &mut rows);
+        let now = Timestamp::now();
+        bookings::mark_gpus(&calendar, &mut rows, now);
         Ok(Snapshot {
             version: 1,
             driver_error,
+            bookings: bookings::list(&calendar, &rows, &reservations),
+            warning: calendar.warning(config),
             gpus: rows,
             reservations: holdings.iter().map(|holding| reservation_row(holding, &gpus, &table, || &pids)).collect(),
             queue,
-            now: Timestamp::now(),
+            now,
+            // Only the bookings are shown in local time.
+            zone: if calendar.bookings.is_empty() { TimeZone::UTC } else { TimeZone::system() },
             is_mine_only: false,
             other_jobs: Vec::new(),
         })
@@ -139,6 +156,7 @@ fn gpu_row(
         utilization: usage.utilization,
         processes: usage.processes.iter().map(|client| process_row(config, client, &here, table, flock)).collect(),
         unused_by: unused_by(config, &usage, &here, table),
+        is_only_drained: false,
     }
 }
 

@@ -42,6 +42,10 @@ pub fn render(snapshot: &Snapshot, screen: Screen) -> String {
         out += "\n";
         out += &super::waiters::render(snapshot, screen);
     }
+    if !snapshot.bookings.is_empty() {
+        out += "\n";
+        out += &super::bookings::render(snapshot, screen);
+    }
     if !active.is_empty() {
         out += "\n";
         out += &jobs::table(&active, &|_| None, snapshot.now, screen, false);

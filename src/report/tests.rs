@@ -8,7 +8,7 @@ use unicode_width::UnicodeWidthStr;
 
 use super::history::{Grouping, HistoryReport, LiveReservation, Query};
 use super::snapshot::{
-    GpuState, GpuStatus, Lingerer, ProcessStatus, ReservationState, ReservationStatus, WaiterStatus,
+    BookingStatus, GpuState, GpuStatus, Lingerer, ProcessStatus, ReservationState, ReservationStatus, WaiterStatus,
 };
 use super::{Screen, Snapshot, prometheus, table};
 use crate::gpu::{MeasuredUse, Uuid};
@@ -42,6 +42,7 @@ fn gpu(card: usize, state: GpuState, used: u64, processes: Vec<ProcessStatus>) -
         utilization: Some(if used > 0 { 97 } else { 0 }),
         processes,
         unused_by: Vec::new(),
+        is_only_drained: false,
     }
 }
 
@@ -112,7 +113,10 @@ fn host(gpus: Vec<GpuStatus>, reservations: Vec<ReservationStatus>, queue: Vec<W
         gpus,
         reservations,
         queue,
+        bookings: Vec::new(),
+        warning: None,
         now: minutes_ago(0),
+        zone: TimeZone::UTC,
         is_mine_only: false,
         other_jobs: Vec::new(),
     }
@@ -185,7 +189,27 @@ fn busy_host() -> Snapshot {
             ..waiter(60003, "user3", 1, 0..4)
         },
     ];
-    host(gpus, reservations, queue)
+    let booking = BookingStatus {
+        id: id(70001),
+        user: Some("user3".into()),
+        gpus: vec![uuid(2), uuid(3)],
+        from: minutes_ago(10),
+        until: Some(minutes_ago(-50)),
+        note: Some("demo".into()),
+        takes_whole_host: false,
+        in_the_way: vec!["user2 (pid 42000)".into()],
+    };
+    let drain = BookingStatus {
+        id: id(70002),
+        user: None,
+        gpus: (0..8).map(uuid).collect(),
+        from: minutes_ago(-1440),
+        until: None,
+        note: Some("new driver".into()),
+        takes_whole_host: true,
+        in_the_way: Vec::new(),
+    };
+    Snapshot { bookings: vec![booking, drain], ..host(gpus, reservations, queue) }
 }
 
 /// Mixed, sliced, silent and lost cards, a damaged label, and a hostile note.

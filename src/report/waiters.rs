@@ -74,7 +74,7 @@ fn row(snapshot: &Snapshot, waiter: &WaiterStatus, screen: Screen, has_prioritie
 
 /// What a waiter asks for: `2 GPUs`, `1 of 0,1` or `50% of GPU 3`. None if it has no label.
 fn wants(snapshot: &Snapshot, waiter: &WaiterStatus) -> Option<String> {
-    let usable = snapshot.gpus.iter().filter(|gpu| gpu.state != GpuState::Unavailable);
+    let usable = snapshot.gpus.iter().filter(|gpu| gpu.state != GpuState::Unavailable || gpu.is_only_drained);
     let (wanted, unwanted): (Vec<_>, Vec<_>) =
         usable.partition(|gpu| gpu.uuid.as_ref().is_some_and(|uuid| waiter.gpus.contains(uuid)));
     let ids = text::join(wanted.iter().map(|gpu| &gpu.id), ",");

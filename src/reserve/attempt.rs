@@ -39,10 +39,17 @@ pub enum AttemptEnd {
 pub struct Blockage {
     pub seen: Observation,
     pub plan: Plan,
-    /// Our index in `seen.entries`.
-    pub my_entry: usize,
+    /// Our index among the plan's waiters.
+    pub me: usize,
     /// Our verdict.
     pub wait: WaitVerdict,
+}
+
+impl Blockage {
+    /// Our index in `seen.entries`.
+    pub fn my_entry(&self) -> usize {
+        self.plan.entries[self.me]
+    }
 }
 
 /// The lifelines of claims that we have withdrawn, kept open.
@@ -123,8 +130,7 @@ impl Attempt<'_, '_> {
                     if self.finder.find_locks(scope, &idle) {
                         continue;
                     }
-                    let my_entry = plan.entries[me];
-                    return Ok(AttemptEnd::Blocked(Box::new(Blockage { seen, plan, my_entry, wait })));
+                    return Ok(AttemptEnd::Blocked(Box::new(Blockage { seen, plan, me, wait })));
                 }
             }
         }
@@ -132,13 +138,15 @@ impl Attempt<'_, '_> {
 
     fn observe(&self, places: &[Place]) -> Result<Observation> {
         let entry = self.waiter.entry_without_obstacles();
-        Observation::read(&self.scope.ledger, self.scope.parent.as_ref(), places, Some(&entry))
+        Observation::read(&self.scope.settings, &self.scope.ledger, self.scope.parent.as_ref(), places, Some(&entry))
     }
 
     /// The GPUs whose use could change our verdict.
     fn gpus_to_ask_about<'p>(&'p self, seen: &Observation, plan: &'p Plan, me: usize) -> Vec<&'p Uuid> {
         let could_matter = |gpu: &&Uuid| self.finder.could_matter(self.scope, seen, gpu);
-        let wanted = self.waiter.label.want.gpus.iter();
+        // A drained GPU may be under repair.
+        let drained = plan.drained_gpus(me);
+        let wanted = self.waiter.label.want.gpus.iter().filter(|gpu| !drained.contains(gpu));
         let taken_by = |at: usize| match &plan.verdicts[at] {
             Verdict::Take(chosen) => chosen.iter().map(|choice| &plan.gpus[choice.gpu]).collect(),
             Verdict::Wait(_) => Vec::new(),
@@ -171,7 +179,9 @@ impl Attempt<'_, '_> {
         let bids = chosen.iter().map(bid).collect();
         let label = reservation_label(self.waiter, passed_waiters(plan, me, chosen));
         match scope.ledger.claim(self.waiter.place.id, scope.parent.as_ref(), bids, label)? {
-            ClaimResult::Won(claim) => self.keep_or_withdraw(claim),
+            ClaimResult::Won(claim) => self.keep_or_withdraw(claim, || {
+                Ok(scope.parent.is_none() && plan.is_barred_by_now(&scope.settings, seen, me, chosen)?)
+            }),
             ClaimResult::Crowded(lifeline) => {
                 self.withdrawn.add(lifeline);
                 let is_parent_gone = scope.parent.as_ref().is_some_and(|parent| !parent.has_keeper);
@@ -187,11 +197,12 @@ impl Attempt<'_, '_> {
         }
     }
 
-    /// Withdraws a new claim if we are cancelled, the driver's answer is too old, or our user is now over the cap.
-    fn keep_or_withdraw(&mut self, claim: Box<Claim>) -> Result<AttemptEnd> {
+    /// Withdraws a new claim if we are cancelled, the driver's answer is too old, our user is now over the cap, or a
+    /// booking now bars us.
+    fn keep_or_withdraw(&mut self, claim: Box<Claim>, is_barred: impl Fn() -> Result<bool>) -> Result<AttemptEnd> {
         let is_fresh = self.finder.age_of_answers(claim.bids.iter().map(|bid| &bid.gpu)) < MAX_READING_AGE;
         // `cancel` marks us and then looks for our claim. We claim and then look for the mark. So one sees the other.
-        let may_keep = self.waiter.check().and_then(|()| Ok(is_fresh && is_within_cap(self.scope)?));
+        let may_keep = self.waiter.check().and_then(|()| Ok(is_fresh && is_within_cap(self.scope)? && !is_barred()?));
         if let Ok(true) = may_keep {
             return Ok(AttemptEnd::Won(claim));
         }

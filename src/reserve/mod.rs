@@ -27,6 +27,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 
+pub use pool::Pool;
 pub use request::{Count, OutsideUse, Request, Requester, Submitted, TouchMode};
 
 use crate::config::Config;
@@ -121,7 +122,7 @@ pub fn reserve(config: &Config, request: &Request, requester: &Requester) -> Res
         for (gpu, why) in &faults {
             inventory.mark_faulty(gpu, why.clone());
         }
-        let settings = scope.changed_settings().unwrap_or_else(|| scope.settings.clone());
+        let settings = scope.settings.if_changed().unwrap_or_else(|| scope.settings.clone());
         // The old scope may be all that keeps our parent alive. So drop it before the new scope looks for a parent.
         drop(scope);
         scope = Scope::new(settings, request, requester.mask.as_deref(), &inventory)?;

@@ -162,7 +162,7 @@ fn wanted(pool: &Pool) -> String {
 
 /// The reason, and how many others wait.
 fn explain(scope: &Scope, blockage: &Blockage, position: Option<Position>, queue_length: usize) -> String {
-    let why = reason(&blockage.seen, &blockage.plan, blockage.my_entry, &scope.gpus);
+    let why = reason(&blockage.seen, &blockage.plan, blockage.my_entry(), &scope.gpus);
     match position {
         Some(Position { ahead: 0, .. }) => why,
         Some(Position { ahead, .. }) => format!("{why}; {ahead} ahead in the queue"),

@@ -15,7 +15,7 @@ use super::scope::Scope;
 use super::waiter::Waiter;
 use super::{OutsideUse, Request, Requester};
 use crate::config::Config;
-use crate::gpu::{Detail, Driver, Links, Usage, Uuid};
+use crate::gpu::{Detail, Driver, Gpu, Links, Usage, Uuid};
 use crate::ledger::{self, Id, Kind, LockMode, Obstacle, ObstacleKind, SHORT_STEP, TicketLabel};
 use crate::plan::Observation;
 use crate::sys;
@@ -154,7 +154,7 @@ impl<'a> ObstacleFinder<'a> {
         if self.links.is_some() || !self.request.devices.is_empty() || self.config.source.is_simulated() {
             return false;
         }
-        let cards: Vec<_> = scope.gpus.iter().filter_map(|gpu| gpu.card_uuid.clone()).collect();
+        let cards = Gpu::cards(&scope.gpus);
         self.links = Some(Rc::new(scope.ledger.links(&cards, || self.reader.driver.links())));
         true
     }
@@ -348,7 +348,7 @@ fn gpus_used_by(pid: i32, driver: &mut Driver, gpus: Vec<Uuid>) -> Result<Vec<Uu
 fn is_left_to_another(obstacle: &Obstacle, seen: &Observation, waiter: &Waiter) -> bool {
     let lists_obstacle = |label: &TicketLabel| {
         let has_our_rule = !obstacle.kind.depends_on_rule() || label.want.rule == waiter.label.want.rule;
-        has_our_rule && label.state.obstacles.iter().any(|it| it.gpu == obstacle.gpu && it.kind == obstacle.kind)
+        has_our_rule && label.state.found_obstacles().any(|it| it.gpu == obstacle.gpu && it.kind == obstacle.kind)
     };
     let we_poll_it = lists_obstacle(&waiter.label);
     seen.entries.iter().any(|entry| {

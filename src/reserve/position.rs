@@ -6,6 +6,7 @@ use anyhow::Result;
 
 use super::scope::Scope;
 use super::waiter::Waiter;
+use crate::booking::Calendar;
 use crate::ledger::{Obstacle, QueueEntry, Reservation};
 use crate::plan::{Observation, planner};
 use crate::sys;
@@ -36,7 +37,8 @@ impl Position {
         entries.dedup_by_key(|entry| entry.key());
         let others = entries.len();
         entries.insert(entries.partition_point(|entry| entry.place < waiter.place), waiter.published_entry());
-        let mut seen = Observation::of(ledger, scope.parent.as_ref(), entries, ledger.reservations()?);
+        let calendar = Calendar::read(&scope.settings)?.into();
+        let mut seen = Observation::of(ledger, scope.parent.as_ref(), entries, ledger.reservations()?, calendar);
 
         let estimates = wants_estimate && others <= MAX_ESTIMATED && may_have_estimate(&seen);
         // A nested run's parent has the locks itself.
@@ -55,10 +57,11 @@ impl Position {
     }
 }
 
-/// Whether any holder is known to end. If none is, there can be no estimate.
+/// Whether any holder or booking is known to end. If none is, there can be no estimate.
 pub fn may_have_estimate(seen: &Observation) -> bool {
     let has_limit = |holder: &Reservation| holder.label.as_ref().is_some_and(|label| label.until.is_some());
     seen.reservations.iter().any(|holder| has_limit(holder) || holder.gives_way())
+        || seen.calendar.bookings.iter().any(|booking| booking.until.is_some())
 }
 
 /// A new waiter has not yet tested the locks of idle GPUs, and must not promise a start on a locked one.

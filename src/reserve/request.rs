@@ -12,6 +12,7 @@ use crate::sys::channel::Channel;
 use crate::sys::process::Process;
 use crate::units::Share;
 
+#[derive(Default)]
 pub struct Request {
     pub count: Count,
     /// The GPUs that the user listed, in order of preference. Empty for any GPU.
@@ -47,10 +48,17 @@ pub enum Count {
     EachListed,
 }
 
+impl Default for Count {
+    fn default() -> Count {
+        Count::Exactly(1)
+    }
+}
+
 /// How a request treats a GPU that is in use outside gpulock.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Default, PartialEq)]
 pub enum OutsideUse {
     /// The GPU is busy.
+    #[default]
     Avoided,
     /// The GPU serves if the share still fits in its memory.
     Fitted,

@@ -13,7 +13,9 @@ use crate::plan::{Observation, Plan};
 /// Only the first waiter does this, so that two waiters who see things differently cannot keep each other awake.
 pub fn those_due(ledger: &Ledger, seen: &Observation, plan: &Plan, rung: &mut HashSet<JobKey>) -> Result<()> {
     let must_list_blocked = compat::is_any_waiter_0_1(&seen.entries);
-    for (entry, verdict) in plan.entries.iter().map(|at| &seen.entries[*at]).zip(&plan.verdicts) {
+    rung.extend(compat::older_first_waiter(&seen.entries));
+    for (me, verdict) in plan.verdicts.iter().enumerate() {
+        let entry = &seen.entries[plan.entries[me]];
         if let Verdict::Wait(wait) = verdict {
             for holder in wait.preempts.iter().map(|at| &plan.world.holders[*at]) {
                 if !holder.is_leaving && rung.insert(holder.key()) {
@@ -24,8 +26,10 @@ pub fn those_due(ledger: &Ledger, seen: &Observation, plan: &Plan, rung: &mut Ha
         let is_due = match (verdict, &entry.label) {
             (Verdict::Wait(wait), Some(label)) => {
                 let has_new_kept_gpus = !wait.keeps.is_empty() && !label.state.watches_kept_gpus;
-                let is_label_outdated =
-                    must_list_blocked && !compat::lists_blocked(label, &seen.lastingly_blocked(label, wait));
+                let blocked = || seen.lastingly_blocked(label, wait, &plan.barred_gpus(me));
+                let is_label_outdated = (must_list_blocked && !compat::lists_blocked(label, &blocked()))
+                    || (entry.place.knows_bookings
+                        && compat::listed_as_set_aside(label).ne(&plan.set_aside_gpus(seen, me)));
                 has_new_kept_gpus || is_label_outdated
             }
             // The waiter can start, or must put its lost label back.

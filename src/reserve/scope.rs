@@ -97,14 +97,6 @@ impl Scope {
         self.ledger.places(self.parent.as_ref().map(Holder::key))
     }
 
-    /// The present settings, if `exclude` or the rules have changed. A broken settings file changes nothing.
-    pub fn changed_settings(&self) -> Option<Config> {
-        let old = &self.settings;
-        let new = Config::load(old.flags.clone()).ok()?;
-        let has_changed = old.exclude != new.exclude || old.rules != new.rules;
-        has_changed.then(|| Config { exclude: new.exclude, rules: new.rules, ..old.clone() })
-    }
-
     /// Whether the lock folder, the parent or the settings have changed, so that a new scope is needed.
     pub fn is_outdated(&self) -> bool {
         !self.ledger.is_intact()
@@ -115,7 +107,7 @@ impl Scope {
     /// Whether something has changed of which nobody tells us: the settings, or a closed job has lost its keeper.
     pub fn has_changed_unannounced(&self) -> bool {
         self.closed_jobs.iter().any(|job| matches!(self.ledger.keeper_of(job), Ok(None)))
-            || self.changed_settings().is_some()
+            || self.settings.if_changed().is_some()
     }
 }
 

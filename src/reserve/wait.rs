@@ -5,7 +5,7 @@
 //! 1. **Try** to take the GPUs: `attempt`. A waiter that is not first skips this unless it has a reason to try.
 //! 2. If the way is blocked, **give up or stand in the queue**: `handle_blockage`.
 //! 3. **Sleep.** Each waiter sleeps on the ticket before its own: `sleep_behind`. The *first waiter* has no awake
-//!    ticket before it. It sleeps on the holders instead: `sleep_as_first`.
+//!    ticket of this release before it. It sleeps on the holders instead: `sleep_as_first`.
 //!
 //! The first waiter plans for everyone, and rings those who have something to do. They then plan for themselves.
 
@@ -30,6 +30,7 @@ use crate::ledger::{
 };
 use crate::plan::planner::Verdict;
 use crate::plan::{Observation, Plan};
+use crate::sys;
 use crate::sys::fd::{self, earliest};
 
 /// The shortest pause between two looks at something that sends no event. [`POLL`] is the longest.
@@ -122,7 +123,7 @@ impl<'a> WaitLoop<'a> {
             }
             must_try |= self.waiter.was_rung() || self.waiter.is_overdue();
             let places = scope.places()?;
-            let ahead = &places[..places.partition_point(|place| *place < self.waiter.place)];
+            let ahead = self.waiter.places_ahead(&places);
             let previous = if self.waiter.is_queued() { ledger.first_awake_ticket(ahead.iter().rev())? } else { None };
             if std::mem::take(&mut has_news) {
                 ledger.ring_first_waiter(ahead)?;
@@ -151,9 +152,6 @@ impl<'a> WaitLoop<'a> {
                 }
             };
 
-            if !is_first && blockage.wait.is_behind_own_request {
-                compat::ring_for_first_waiter_of_0_2(ledger, blockage.plan.places_served(&blockage.seen))?;
-            }
             let was_queued = self.waiter.is_queued();
             let others = places.len().saturating_sub(usize::from(was_queued));
             let next = self.handle_blockage(scope, &blockage, others)?;
@@ -188,10 +186,9 @@ impl<'a> WaitLoop<'a> {
             scope.ledger.note_borrowed_turn(&self.waiter.place, places);
         }
         self.waiter.leave();
-        // The first waiter must learn of the new holder. If we were first, our leaving wakes the next waiter.
-        if !is_first {
-            let _ = scope.ledger.ring_first_waiter(places);
-        }
+        // The first waiter must learn of the new holder. If we were first, our leaving wakes the next waiter, and only
+        // one of an older release can be ahead.
+        let _ = scope.ledger.ring_first_waiter(if is_first { self.waiter.places_ahead(places) } else { places });
     }
 
     /// Gives up if our time is over. Otherwise joins the queue, or brings our label up to date, and tells the user.
@@ -211,10 +208,11 @@ impl<'a> WaitLoop<'a> {
 
         let has_new_lock = self.finder.has_new_lock();
         let state = self.state_to_publish(blockage);
-        let has_obstacles_to_poll = !state.obstacles.is_empty();
+        let has_obstacles_to_poll = state.found_obstacles().next().is_some();
         // Nobody tells us if an idle job's keeper is stopped, so that it no longer gives way.
         let counts_on_an_end = state.ready_to_preempt.is_some();
-        let blocked = blockage.seen.lastingly_blocked(&self.waiter.label, &blockage.wait);
+        let barred = blockage.plan.barred_gpus(blockage.me);
+        let blocked = blockage.seen.lastingly_blocked(&self.waiter.label, &blockage.wait, &barred);
         let mut has_news = self.waiter.publish(state, blocked);
         if !self.waiter.is_queued() {
             self.waiter.join(scope)?;
@@ -241,13 +239,15 @@ impl<'a> WaitLoop<'a> {
         let old = &self.waiter.label.state;
         let has_kept_gpus = !blockage.wait.keeps.is_empty();
         let must_end_a_job = blockage.wait.preempts.iter().any(|at| !blockage.plan.world.holders[*at].is_leaving);
-        WaitState {
+        let mut state = WaitState {
             obstacles,
             kept_since: old.kept_since.or(has_kept_gpus.then_some(blockage.seen.now)),
             watches_kept_gpus: has_kept_gpus,
             has_driver_trouble: false,
             ready_to_preempt: (must_end_a_job && self.waiter.is_queued()).then(|| old.renewed_readiness()),
-        }
+        };
+        compat::list_set_aside(&mut state, &blockage.plan.set_aside_gpus(&blockage.seen, blockage.me));
+        state
     }
 
     /// Tells the user that we wait. If a touch could never work, this fails now, and not after the wait.
@@ -302,11 +302,17 @@ impl<'a> WaitLoop<'a> {
         Ok(())
     }
 
-    /// The first waiter's sleep. It ends when a holder goes, or when a watched waiter goes or stops.
+    /// The first waiter's sleep. It ends when a holder goes, a watched waiter goes or stops, or a booking begins or
+    /// ends. It also ends at each heartbeat, which is how a step of the clock or a suspend is found.
     fn sleep_as_first(&mut self, scope: &Scope, blockage: &Blockage, next_try: Option<Instant>) -> Result<()> {
-        // We are likely to be next, and will need the driver. If not, one open driver lets the others start quickly.
-        let _ = self.finder.reader.driver.start_helper();
         let seen = &blockage.seen;
+        if seen.calendar.drains_in_force(seen.clock).next().is_some() {
+            // An open driver cannot be unloaded, nor a card reset.
+            self.finder.reader.rest();
+        } else {
+            // We are likely to be next, and will need the driver. If not, one open driver lets others start quickly.
+            let _ = self.finder.reader.driver.start_helper();
+        }
         let spare_fds = fd::limit().saturating_sub(64).min(1000);
 
         // If a waiter or a holder has gone already, the plan is out of date, and we do not sleep.
@@ -319,7 +325,10 @@ impl<'a> WaitLoop<'a> {
         let next_poll = must_poll.then(|| self.after_a_pause(SHORT_POLL, POLL));
         let first_stale_at = tickets.iter().map(stale_at).min();
         let fds: Vec<_> = holders.iter().map(AsFd::as_fd).chain(tickets.iter().map(AsFd::as_fd)).collect();
-        self.sleep(scope, &fds, earliest([first_stale_at, next_try, next_poll]), seen.entries.len())?;
+        let passed = sys::uptime().saturating_sub(seen.now);
+        let next_booking =
+            seen.calendar.next_change_in(seen.clock).map(|time| Instant::now() + time.saturating_sub(passed));
+        self.sleep(scope, &fds, earliest([first_stale_at, next_try, next_poll, next_booking]), seen.entries.len())?;
         Ok(())
     }
 
@@ -340,12 +349,12 @@ fn waiters_to_watch(blockage: &Blockage) -> impl Iterator<Item = &Place> {
     let Blockage { seen, plan, .. } = blockage;
     plan.entries.iter().zip(&plan.verdicts).filter_map(|(at, verdict)| {
         let entry = &seen.entries[*at];
-        let has_obstacles = entry.label.as_ref().is_some_and(|label| !label.state.obstacles.is_empty());
+        let has_obstacles = entry.label.as_ref().is_some_and(|label| label.state.found_obstacles().next().is_some());
         let has_gpus_set_aside = match verdict {
             Verdict::Take(_) => true,
             Verdict::Wait(wait) => !wait.keeps.is_empty(),
         };
-        (*at != blockage.my_entry && (has_obstacles || has_gpus_set_aside)).then_some(&entry.place)
+        (*at != blockage.my_entry() && (has_obstacles || has_gpus_set_aside)).then_some(&entry.place)
     })
 }
 

@@ -50,6 +50,7 @@ impl<'a> Waiter<'a> {
                 parent: None,
                 shape: 0,
                 rest: String::new(),
+                knows_bookings: true,
             },
             label: TicketLabel {
                 job: requester.job.clone(),
@@ -103,16 +104,21 @@ impl<'a> Waiter<'a> {
         JobKey::ours(self.place.id)
     }
 
+    /// Those of the places, which are in order, that come before ours.
+    pub fn places_ahead<'p>(&self, places: &'p [Place]) -> &'p [Place] {
+        &places[..places.partition_point(|place| *place < self.place)]
+    }
+
     /// Our entry as others read it.
     pub fn published_entry(&self) -> QueueEntry {
         QueueEntry { place: self.place.clone(), owner: sys::uid(), is_awake: true, label: Some(self.label.clone()) }
     }
 
-    /// Our entry without the obstacles that we have published, for a caller that has fresher ones.
+    /// Our entry without the obstacles that we have found, for a caller that has fresher ones.
     pub fn entry_without_obstacles(&self) -> QueueEntry {
         let mut entry = self.published_entry();
         if let Some(label) = &mut entry.label {
-            label.state.obstacles.clear();
+            label.state.obstacles.retain(compat::is_set_aside);
         }
         entry
     }

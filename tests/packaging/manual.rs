@@ -45,7 +45,7 @@ fn the_help_lists_the_commands_in_groups_with_run_and_status_first() {
     for words in ["--help", "-h", "help"] {
         let help = gpulock(&[words]);
         let groups: Vec<_> = help.split("\n\n").skip(2).take_while(|group| !group.starts_with("Options:")).collect();
-        assert_eq!(groups.len(), 5, "{help}");
+        assert_eq!(groups.len(), 6, "{help}");
         assert!(groups.iter().flat_map(|group| group.lines()).all(|line| line.len() <= 80), "{help}");
     }
 }

@@ -29,7 +29,8 @@ _gpulock_or_command() {
     start=$(_gpulock_command_start)
     local before=" ${COMP_WORDS[*]:1:COMP_CWORD-1} " takes_value='@TAKES_VALUE@|^(=|--format)$' which=
     [[ $before =~ \ (jobs|logs|rerun)\  ]] && which=--submitted
-    if [[ ! $start && ($which || $before =~ \ (wait|cancel|extend|release)\ ) && $2 != -* &&
+    [[ $before =~ \ cancel\  ]] && which=--bookings
+    if [[ ! $start && ($which || $before =~ \ (wait|extend|release)\ ) && $2 != -* &&
         ! $previous =~ $takes_value ]]; then
         mapfile -t COMPREPLY < <(compgen -W "$("$1" completions --jobs $which 2>/dev/null | cut -f 1)" -- "$2")
     elif [[ ! $start ]]; then

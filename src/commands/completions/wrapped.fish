@@ -25,6 +25,7 @@ end
 
 complete -c gpulock -n "__fish_gpulock_command >/dev/null" -f -k -a '(complete -C (__fish_gpulock_command))'
 complete -c gpulock -n "__fish_gpulock_using_subcommand completions" -a "bash zsh fish"
-complete -c gpulock -n "__fish_gpulock_using_subcommand wait cancel extend release" -a "(gpulock completions --jobs 2>/dev/null)"
+complete -c gpulock -n "__fish_gpulock_using_subcommand wait extend release" -a "(gpulock completions --jobs 2>/dev/null)"
+complete -c gpulock -n "__fish_gpulock_using_subcommand cancel" -a "(gpulock completions --jobs --bookings 2>/dev/null)"
 complete -c gpulock -n "__fish_gpulock_using_subcommand jobs logs rerun" -k -a "(gpulock completions --jobs --submitted 2>/dev/null)"
 complete -c gpulock -f

@@ -20,6 +20,7 @@ _gpulock() {
             $words[CURRENT-1] != --format && ! $words[CURRENT-1] =~ $takes_value ]]; then
             local which=
             [[ $word == (jobs|logs|rerun) ]] && which=--submitted
+            [[ $word == cancel ]] && which=--bookings
             local -a mine=(${${(f)"$($words[1] completions --jobs $which 2>/dev/null)"}/$'\t'/:})
             _describe job mine
             return

@@ -9,6 +9,7 @@ use nix::sys::signal::Signal;
 use nix::unistd::{AccessFlags, access};
 
 use super::Finding;
+use crate::booking::Calendar;
 use crate::config::{self, Config};
 use crate::gpu::Inventory;
 use crate::history::History;
@@ -47,7 +48,7 @@ pub fn settings(config: &Config, inventory: &Inventory) -> Finding {
 
 pub fn rules(config: &Config) -> Finding {
     let mut rules = config.rules.describe();
-    for table in config.own_tables() {
+    for table in config.tables_of(sys::uid()) {
         rules += &format!("\nThis includes [user.{}] in {}.", text::escape(&table.name), text::show_path(&table.file));
     }
     // A number with no unit is seconds, though hours may be meant.
@@ -119,6 +120,13 @@ pub fn history(config: &Config) -> Finding {
             "{error:#}, so jobs may run unrecorded\nFree some space, or run `sudo gpulock setup`; check any history_dir in the settings."
         )),
     }
+}
+
+pub fn bookings(config: &Config) -> Result<Finding> {
+    let calendar = Calendar::read(config)?;
+    let drains = calendar.bookings.iter().filter(|booking| booking.is_drain).count();
+    let counts = [text::count(calendar.bookings.len() - drains, "booking"), text::count(drains, "drain")];
+    Ok(calendar.warning(config).map_or_else(|| Finding::Ok(counts.join(" and ")), Finding::Warn))
 }
 
 pub fn container(config: &Config) -> Finding {

@@ -135,6 +135,7 @@ fn examine_host(config: &Config, inventory: &Inventory, findings: &mut Findings)
     findings.add("rules", host::rules(config))?;
     findings.add("folder", host::folder(config, inventory))?;
     findings.add("history", host::history(config))?;
+    findings.add("bookings", host::bookings(config))?;
     findings.add("outcomes", host::outcomes())?;
     findings.add("container", host::container(config))?;
     findings.add("init", host::init())?;

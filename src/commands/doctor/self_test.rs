@@ -13,7 +13,7 @@ use crate::gpu::{Detail, Driver, Gpu, Inventory, Uuid, mask};
 use crate::ledger::Id;
 use crate::report::Snapshot;
 use crate::report::snapshot::{self, GpuState};
-use crate::sys::procfs;
+use crate::sys::{self, procfs};
 use crate::text;
 
 /// How long a card gets to show as free.
@@ -72,16 +72,17 @@ struct GpuTest<'a> {
 impl GpuTest<'_> {
     /// Runs every step. Returns false if the GPU was not free, and so was not tested.
     fn run(&mut self) -> Result<bool> {
-        let state = self.read_status()?.0.state;
-        if state != GpuState::Free {
-            self.skip(&format!("it is {}", <&str>::from(state)))?;
+        let row = self.read_status()?.0;
+        // Root can test a new driver before the drain ends.
+        if row.state != GpuState::Free && !(row.is_only_drained && sys::uid() == 0) {
+            self.skip(&format!("it is {}", if row.is_only_drained { "drained" } else { row.state.into() }))?;
             return Ok(false);
         }
         self.step_began = Instant::now();
         let mut job = TestJob::start(self.config, self.uuid, &[])?;
         let Some(Message::Started { id, mask }) = job.next_message()? else {
             job.finish(exit::NO_GPU)?;
-            self.skip("another job wants it")?;
+            self.skip("another job wants it, or it is booked")?;
             return Ok(false);
         };
         let name = self.gpu.name.as_deref().unwrap_or("an unnamed card");
@@ -169,7 +170,7 @@ impl GpuTest<'_> {
             // Someone else may have the GPU by now.
             let is_taken = matches!(row.state, GpuState::Reserved | GpuState::Shared)
                 || row.processes.iter().any(|process| process.outside == Some(true));
-            if !reservations.contains(&id) && (row.state == GpuState::Free || is_taken) {
+            if !reservations.contains(&id) && (row.state == GpuState::Free || row.is_only_drained || is_taken) {
                 return self.pass("it is free again");
             }
             ensure!(

@@ -12,7 +12,7 @@ use crate::cli::SetupArgs;
 use crate::config::Config;
 use crate::gpu::Uuid;
 use crate::ledger::{self, LOCKFILE_MODE, Ledger};
-use crate::{history, record, sys, text};
+use crate::{booking, history, record, sys, text};
 pub use extras::resume_for_every_user;
 
 const TMPFILES: &str = "/etc/tmpfiles.d/gpulock.conf";
@@ -27,7 +27,7 @@ pub fn setup(config: &Config, args: &SetupArgs) -> Result<()> {
         "setup needs root\nRun `sudo gpulock setup`; `gpulock setup --print` shows what it would do."
     );
     let gpus = find_gpus(config);
-    let history_dir = config.history_dir.clone().unwrap_or_else(|| history::HOST_DIR.into());
+    let history_dir = history::host_folder(config);
     check_is_ours(&config.lock_folder().path())?;
     check_is_ours(&history_dir)?;
     let rules = tmpfiles_rules(config, &history_dir, &gpus);
@@ -113,6 +113,7 @@ fn check_is_ours(folder: &Path) -> Result<()> {
     let is_ours = |name: &str| {
         Ledger::is_own_name(name)
             || record::is_record_folder(name)
+            || booking::is_booking_file(name)
             || (history::is_history_file(name) && name.ends_with(".jsonl"))
     };
     match names.find(|name| !is_open && !is_ours(name)) {

@@ -6,3 +6,4 @@ pub mod launchers;
 pub mod live_jobs;
 pub mod saved_variables;
 pub mod services;
+pub mod set_aside;

@@ -4,7 +4,7 @@ use super::Keeper;
 use crate::gpu::{Detail, Usage};
 use crate::job::{self, ProcessTable};
 use crate::keeper::ending;
-use crate::keeper::preemption::PreemptionWatch;
+use crate::keeper::preemption::{Need, PreemptionWatch};
 use crate::ledger::{Cause, Reservation};
 
 impl Keeper<'_> {
@@ -25,7 +25,7 @@ impl Keeper<'_> {
         self.claim.relabel(|label| label.measured = measured);
         self.claim.shorten_label(&self.ledger);
         if was_offered != offered_at.is_some() {
-            let _ = self.ledger.places(None).and_then(|places| self.ledger.ring_first_waiter(&places));
+            self.ledger.ring_host_queue();
         }
     }
 
@@ -81,10 +81,13 @@ impl Keeper<'_> {
         ending::tell(oldest.as_ref().unwrap_or(self.process), &format!("job {id} is idle: {warning}"));
     }
 
-    /// Why the job must end now for a waiter, if it must.
+    /// Why the job must end now for a waiter or a drain, if it must.
     pub(super) fn cause_to_give_way(&mut self) -> Option<Cause> {
         let (job, is_hold) = (self.key(), self.is_hold());
-        let demand = self.preemption.as_mut()?.demand(&self.ledger, job)?;
+        let demand = match self.preemption.as_mut()?.need(self.config, &self.ledger, job)? {
+            Need::Waiter(demand) => demand,
+            Need::Drain => return Some(Cause::DRAINED),
+        };
         let (Some(reclaim), Some(meter)) = (&mut self.reclaim, &mut self.meter) else {
             return Some(Cause::Preempted { by: demand.user });
         };

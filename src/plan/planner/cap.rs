@@ -34,7 +34,8 @@ impl KeptCaps {
 pub fn takes_cap_from(world: &World, later: &WorldWaiter, earlier: &WorldWaiter) -> bool {
     let Some(most) = earlier.max_parts.filter(|_| earlier.owner == later.owner) else { return false };
     let held: u64 = counted(world, later.owner).map(WorldHolder::amount).sum();
-    earlier.has_hope() && held.saturating_add(later.amount()).saturating_add(earlier.amount()) > most
+    world.with_bookings(earlier).has_hope()
+        && held.saturating_add(later.amount()).saturating_add(earlier.amount()) > most
 }
 
 /// The holders that count towards a user's cap.

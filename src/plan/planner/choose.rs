@@ -14,8 +14,8 @@ const MAX_SETS: u64 = 13_000;
 pub fn choose(open: &[Choice], count: usize, taken: impl Fn(usize) -> u64, links: &[Vec<Link>]) -> Option<Vec<Choice>> {
     // Shares fill the fullest GPU first, which leaves whole ones for others.
     let rank = |at: &usize| {
-        let choice = &open[*at];
-        (!choice.is_preferred, choice.cost, choice.is_last_resort, Reverse(taken(choice.gpu)))
+        let Choice { is_preferred, is_own_booking, cost, is_last_resort, fills_gap, .. } = open[*at];
+        (!is_preferred, !is_own_booking, cost, is_last_resort, Reverse(taken(open[*at].gpu)), !fills_gap)
     };
     let mut ranked: Vec<_> = (0..open.len()).collect();
     ranked.sort_by_key(rank);

@@ -1,4 +1,4 @@
-//! When each waiter should start: the plan, run forward through the holders' time limits.
+//! When each waiter should start: the plan, run forward through the holders' time limits and the bookings.
 
 use std::time::Duration;
 
@@ -24,7 +24,8 @@ fn starts_while(world: &World, goes_on: impl Fn(&[Option<Duration>]) -> bool) ->
     while !waiting.is_empty() && goes_on(&starts) {
         let waiting_before = waiting.len();
         let mut preempted = Vec::new();
-        for (at, verdict) in plan(&world).iter().enumerate().rev() {
+        let verdicts = plan(&world);
+        for (at, verdict) in verdicts.iter().enumerate().rev() {
             match verdict {
                 Verdict::Take(chosen) => {
                     world.grant(at, chosen);
@@ -42,9 +43,11 @@ fn starts_while(world: &World, goes_on: impl Fn(&[Option<Duration>]) -> bool) ->
         if waiting.len() < waiting_before || !preempted.is_empty() {
             continue;
         }
-        let Some(next_end) = world.holders.iter().filter_map(|holder| holder.until).min() else { break };
-        world.now = next_end.max(world.now.saturating_add(Duration::from_nanos(1)));
-        world.holders.retain(|holder| holder.until.is_none_or(|until| until > next_end));
+        let has_kept_gpus = |at: usize| matches!(&verdicts[at], Verdict::Wait(wait) if !wait.keeps.is_empty());
+        let ends = world.holders.iter().filter_map(|holder| holder.until);
+        let Some(next_event) = ends.chain(world.next_booking_event(has_kept_gpus)).min() else { break };
+        world.now = next_event.max(world.now.saturating_add(Duration::from_nanos(1)));
+        world.holders.retain(|holder| holder.until.is_none_or(|until| until > next_event));
     }
     starts
 }

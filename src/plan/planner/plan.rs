@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::cap::{self, KeptCaps};
 use super::choose::choose;
 use super::gpu::{GpuSchedule, NEVER, keep, schedules_of};
-use super::order::Turns;
+use super::order::{Turns, serving_order};
 use super::{Choice, ObstacleState, World, WorldHolder, WorldWaiter, preempt};
 
 /// What the plan says to one waiter.
@@ -51,10 +51,16 @@ pub fn plan(world: &World) -> Vec<Verdict> {
         Verdict::Wait(WaitVerdict { is_over_cap: planner.turns.is_over_cap(waiter), ..WaitVerdict::default() })
     };
     let mut verdicts: Vec<_> = world.waiters.iter().map(waits).collect();
+    let mut has_reached_preemptible = false;
     while planner.has_something_to_give()
         && let Some(at) = planner.turns.next()
     {
-        verdicts[at] = planner.decide(at);
+        if world.waiters[at].is_preemptible && !std::mem::replace(&mut has_reached_preemptible, true) {
+            planner.serve_preemptible_on_own_bookings(&mut verdicts);
+        }
+        if matches!(verdicts[at], Verdict::Wait(_)) {
+            verdicts[at] = planner.decide(at);
+        }
     }
     verdicts
 }
@@ -82,9 +88,26 @@ impl Planner<'_> {
         (self.gpus[gpu].capacity + self.freed[gpu]) as i64 - self.gpus[gpu].taken as i64
     }
 
+    /// Lets preemptible waiters take the GPUs that are booked for their users, before other preemptible waiters can.
+    fn serve_preemptible_on_own_bookings(&mut self, verdicts: &mut [Verdict]) {
+        let world = self.world;
+        if world.bookings.is_empty() {
+            return;
+        }
+        for at in serving_order(world).into_iter().filter(|at| world.waiters[*at].is_preemptible) {
+            let waiter = world.with_bookings(&world.waiters[at]);
+            let is_open = |choice: &&Choice| choice.is_own_booking && self.gpus[choice.gpu].can_serve(choice);
+            let open: Vec<_> = waiter.choices.iter().filter(is_open).copied().collect();
+            if let Some(chosen) = self.give(&waiter, &open) {
+                verdicts[at] = Verdict::Take(chosen);
+            }
+        }
+    }
+
     /// Gives the verdict for the waiter whose turn it is.
     fn decide(&mut self, at: usize) -> Verdict {
-        let waiter = &self.world.waiters[at];
+        let world = self.world;
+        let waiter = &*world.with_bookings(&world.waiters[at]);
         if self.turns.is_over_cap(waiter) {
             if waiter.has_hope() {
                 self.kept_caps.keep(waiter, cap::window(self.world, waiter));
@@ -110,7 +133,13 @@ impl Planner<'_> {
         // The GPUs that it could use if they had room.
         let allowed: Vec<_> =
             choices.filter(|choice| choice.obstacle == ObstacleState::Clear && may_use(choice)).collect();
-        let mut windows: Vec<_> = kept.iter().map(window).collect();
+        // For each GPU that has room but is kept or booked, the longest time limit with which the waiter could use it.
+        let window_if_barred = |choice: &Choice| {
+            let booking = world.bar(waiter, choice.gpu).filter(|booking| !booking.is_drain_in_force(world.now))?;
+            self.gpus[choice.gpu].can_serve(choice).then(|| booking.window(world.now).min(window(choice)))
+        };
+        let barred = world.waiters[at].choices.iter().filter_map(window_if_barred);
+        let mut windows: Vec<_> = kept.iter().map(window).chain(barred).collect();
 
         if let Some(chosen) = self.give(waiter, &open) {
             return Verdict::Take(chosen);
@@ -119,7 +148,10 @@ impl Planner<'_> {
         if waiter.is_preemptible {
             return Verdict::Wait(WaitVerdict::default());
         }
-        if let Some(preempts) = self.preempt_for(waiter, &allowed) {
+        // If jobs must end, those on GPUs that are booked for the waiter go first.
+        let booked: Vec<_> = allowed.iter().filter(|choice| choice.is_own_booking).copied().collect();
+        let on_booked = if booked.len() >= waiter.count { self.preempt_for(waiter, &booked) } else { None };
+        if let Some(preempts) = on_booked.or_else(|| self.preempt_for(waiter, &allowed)) {
             return Verdict::Wait(WaitVerdict { preempts, ..WaitVerdict::default() });
         }
 

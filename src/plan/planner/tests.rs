@@ -1,5 +1,6 @@
 //! The planner over whole simulated days, judged by simple checks that share none of its code.
 
+mod booked;
 mod bounds;
 
 use std::time::Duration;
@@ -89,6 +90,7 @@ impl Day {
                     count: task.count,
                     is_in_order: false,
                     is_preemptible: false,
+                    knows_bookings: true,
                     max_parts: None,
                     time_limit: task.limit.map(seconds),
                     kept_since: None,
@@ -126,11 +128,12 @@ impl Day {
     /// Returns the second at which each task started. It fails on a deadlock.
     fn run(mut self, mut judge: impl FnMut(&World, &[Verdict])) -> Vec<u64> {
         let enough: u64 = self.tasks.iter().map(|task| task.length + 1).sum::<u64>()
-            + self.tasks.iter().map(|it| it.arrival).max().unwrap();
+            + self.tasks.iter().map(|it| it.arrival).max().unwrap()
+            + self.world.bookings.iter().flatten().flat_map(|it| it.until).max().unwrap_or_default().as_secs();
         for second in 0..=enough {
             let before = (self.world.holders.len(), self.waiting.len());
             self.begin_second(second);
-            let has_news = before != (self.world.holders.len(), self.waiting.len());
+            let has_news = before != (self.world.holders.len(), self.waiting.len()) || !self.world.bookings.is_empty();
             while has_news && self.step(&mut judge) {}
             if self.starts.iter().all(Option::is_some) {
                 return self.starts.iter().flatten().map(Duration::as_secs).collect();

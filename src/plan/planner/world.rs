@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 
+use super::WorldBooking;
 use crate::gpu::Link;
 use crate::ledger::{Id, JobKey};
 
@@ -15,6 +16,9 @@ pub struct World {
     pub capacities: Vec<u64>,
     /// The link between each two GPUs. Empty if the links are not known.
     pub links: Vec<Vec<Link>>,
+    /// Each GPU's bookings, in the order in which they begin. Of those that have begun, drains come first. Empty if the
+    /// host has none.
+    pub bookings: Vec<Vec<WorldBooking>>,
     pub holders: Vec<WorldHolder>,
     /// Only the waiters that are awake.
     pub waiters: Vec<WorldWaiter>,
@@ -88,6 +92,8 @@ pub struct WorldWaiter {
     /// The running jobs that make this request, if it is for a further GPU (rule 5).
     pub asked_by: Vec<Id>,
     pub is_preemptible: bool,
+    /// False for a waiter of an older release.
+    pub knows_bookings: bool,
     /// This field and the next two are the host's settings, as this waiter read them.
     pub wants_arrival_order: bool,
     pub short_job: Duration,
@@ -131,6 +137,10 @@ pub struct Choice {
     pub is_preferred: bool,
     /// A process whose hold has expired still has this GPU in its mask.
     pub is_last_resort: bool,
+    /// The GPU is booked for the waiter's user now. The planner sets this and the next.
+    pub is_own_booking: bool,
+    /// The job would end before a booking of this GPU begins. Taking it leaves the other GPUs to longer jobs.
+    pub fills_gap: bool,
 }
 
 impl Choice {
@@ -145,6 +155,8 @@ impl Choice {
             cost: 0,
             is_preferred: false,
             is_last_resort: false,
+            is_own_booking: false,
+            fills_gap: false,
         }
     }
 }

@@ -47,6 +47,7 @@ fn waiter(owner: u32, count: usize, parts: u64) -> WorldWaiter {
         kept_since: None,
         asked_by: Vec::new(),
         is_preemptible: false,
+        knows_bookings: true,
         wants_arrival_order: false,
         short_job: Duration::ZERO,
         max_parts: None,
