@@ -24,6 +24,7 @@ import tempfile
 import time
 from pathlib import Path
 
+from bookings import booked_launch, drain_end
 from harness import ROOT, Bench, cost, end, proc_field
 from sweeps import chain, other_queues, sweep
 
@@ -291,7 +292,7 @@ def main() -> int:
         unlike,
         lab_day,
     )
-    in_order += (keeper, measuring, shares, lingering, history, real_gpu)
+    in_order += (booked_launch, drain_end, keeper, measuring, shares, lingering, history, real_gpu)
     works = {work.__name__: work for work in in_order}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("works", nargs="*", metavar="WORK", help=f"default: {' '.join(works)}")

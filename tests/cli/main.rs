@@ -3,17 +3,20 @@
 //! Tests that need root or another program are ignored, and say what they need.
 //! To run them too: `cargo test --test cli -- --include-ignored`.
 
+mod bookings;
 mod busy;
 mod cancel;
 mod cards;
 mod choosing;
 mod dialects;
 mod doctor;
+mod drains;
 mod endings;
 mod exclusion;
 mod extend;
 mod fairness;
 mod followers;
+mod forged_bookings;
 mod format;
 mod full_folder;
 mod guard;

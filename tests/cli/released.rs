@@ -213,3 +213,51 @@ fn an_idle_job_gives_way_to_their_waiters_and_to_one_behind_them_and_theirs_neve
         theirs.finish();
     }
 }
+
+#[test]
+#[ignore = "needs builds of the released versions"]
+fn a_drain_waits_for_an_older_job_and_status_shows_it() {
+    for old in [V0_1, V0_2] {
+        let host = with_releases(Host::for_many_users(1));
+        host.book("--for 1h").user(ALICE).ok();
+        let mut job = run(&host, old, "").user(BOB).start();
+        assert_mentions(&host.gpulock("status").ok(), &[&format!("! still on its GPUs: 61002 (pid {})", job.pid)]);
+        let mut drain = host.gpulock("drain --wait").spawn();
+        drain.says(&format!("It does not end job {}", job.id()));
+        assert_eq!(host.call(old).words("history --json").json()["entries"].as_array().unwrap().len(), 1);
+        assert!(is_alive(drain.pid));
+        job.finish();
+        drain.exits(0);
+    }
+}
+
+#[test]
+#[ignore = "needs builds of the released versions"]
+fn a_request_that_a_drain_blocks_strands_no_waiter_of_any_release() {
+    for old in [V0_1, V0_2] {
+        let host = with_releases(Host::for_many_users(3));
+        let (_stays, mut ending) = (host.run("--devices 0").start(), host.run("--devices 2").start());
+        let _older_first = host.enqueue(run(&host, old, "--devices 0"));
+        let mut large = host.enqueue(host.run("--devices 1,2").user(ALICE));
+        let mut small = [old, NEW].map(|version| host.enqueue(run(&host, version, "--devices 2").user(BOB)));
+        let id = host.drain("--devices 1");
+        ending.finish();
+        for job in &mut small {
+            job.starts();
+            job.finish();
+        }
+        assert!(!large.has_started());
+        host.gpulock("cancel").arg(id).ok();
+        large.starts();
+    }
+}
+
+#[test]
+#[ignore = "needs builds of the released versions"]
+fn a_preemptible_job_of_version_0_2_gives_way_to_a_booking() {
+    let host = with_releases(Host::for_many_users(1));
+    let mut filler = run(&host, V0_2, "--preemptible").user(BOB).start();
+    host.book("--for 1h").user(ALICE).ok();
+    let _own = host.run("").user(ALICE).start();
+    filler.dies_of(SIGTERM);
+}

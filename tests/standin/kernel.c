@@ -7,6 +7,7 @@
  *     -DNO_INHERITANCE    a program starts with only its standard streams open
  *     -DCLOCK_AHEAD       the time of day has jumped a day forward
  *     -DCLOCK_BEHIND      or a day back
+ *     -DCLOCK_STEPS       it jumps a day forward once there is a file $HOME/stepped
  *     -DNO_TIMEOUTS       a poll that waits at all, waits until there is an event
  *     -DSUPERVISOR_DIES   a submitted job's supervisor is killed at its Nth flush, if there is a file $HOME/flush-N
  *     -DITS_PARENT_DIES   the process that has forked a supervisor is killed
@@ -65,17 +66,26 @@ __attribute__((constructor)) static void close_inherited(void) {
 }
 #endif
 
-#if defined CLOCK_AHEAD || defined CLOCK_BEHIND
+#if defined CLOCK_AHEAD || defined CLOCK_BEHIND || defined CLOCK_STEPS
+#include <stdio.h>
+#include <stdlib.h>
 #include <time.h>
-#ifdef CLOCK_AHEAD
-enum { STEP = 86400 };
+#include <unistd.h>
+static int step(void) {
+#if defined CLOCK_AHEAD
+    return 86400;
+#elif defined CLOCK_BEHIND
+    return -86400;
 #else
-enum { STEP = -86400 };
+    char stepped[4096];
+    snprintf(stepped, sizeof stepped, "%s/stepped", getenv("HOME"));
+    return access(stepped, F_OK) == 0 ? 86400 : 0;
 #endif
+}
 int clock_gettime(clockid_t clock, struct timespec *out) {
     int (*real)(clockid_t, struct timespec *) = dlsym(RTLD_NEXT, "clock_gettime");
     int result = real(clock, out);
-    return out->tv_sec += clock == CLOCK_REALTIME ? STEP : 0, result;
+    return out->tv_sec += clock == CLOCK_REALTIME ? step() : 0, result;
 }
 #endif
 

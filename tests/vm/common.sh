@@ -101,3 +101,11 @@ check_setup() {
     same "$(systemctl is-active gpulock-guard.timer)" active
     same "$(as bob 'printenv CUDA_VISIBLE_DEVICES')" use-gpulock
 }
+# recipe N: runs the gpulock lines of the Nth block under "Maintenance" in the manual, with a start that is soon.
+recipe() {
+    local lines
+    lines=$(awk -v n="$1" '/^## / { inside = $2 == "Maintenance" } inside && /^```sh/ { block++ } inside && block == n && /^sudo gpulock/' \
+        /lab/admin.md | sed -e 's/^sudo //' -e 's/--from "[^"]*"/--from 10s/' -e "s/ ID / $(cat /control/drain 2>/dev/null) /")
+    [[ $lines ]] || fail "the manual has no such recipe"
+    bash -ec "$lines"
+}

@@ -1,5 +1,6 @@
 //! A throw-away host, and processes on it that act when told.
 
+mod bookings;
 mod host;
 mod machine;
 mod measured;
@@ -11,6 +12,7 @@ mod terminal;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
+pub use bookings::in_minutes;
 pub use host::Host;
 pub use machine::*;
 pub use nix::sys::signal::Signal::{self, *};
