@@ -13,7 +13,7 @@ use crate::booking::{Booking, BookingFolder, Calendar};
 use crate::cli::BookArgs;
 use crate::config::Config;
 use crate::exit::{self, Stop};
-use crate::gpu::{Gpu, Link, Uuid, mask};
+use crate::gpu::{Driver, Gpu, Link, Uuid, mask};
 use crate::ledger::{Id, Ledger, Reservation};
 use crate::plan::planner::{self, Choice};
 use crate::reserve::Pool;
@@ -27,7 +27,6 @@ const MAX_EXPLAINED: usize = 16;
 pub fn book(config: &Config, args: &BookArgs) -> Result<()> {
     let folder = BookingFolder::existing(config)?;
     text::check_can_print()?;
-    let ledger = Ledger::open(config.lock_folder())?;
     let mut driver = config.driver();
     let mut inventory = driver.inventory(&mut || Ok(()))?;
     inventory.exclude(&config.exclude);
@@ -38,6 +37,7 @@ pub fn book(config: &Config, args: &BookArgs) -> Result<()> {
     let links = if is_in_order || pool.count == gpus.len() || config.source.is_simulated() {
         Vec::new()
     } else {
+        let ledger = Ledger::open(config.lock_folder())?;
         ledger.links(&Gpu::cards(&inventory.gpus), || driver.links()).among(&gpus.iter().collect::<Vec<_>>())
     };
 
@@ -47,29 +47,20 @@ pub fn book(config: &Config, args: &BookArgs) -> Result<()> {
     booking.gpus = gpus[..pool.count].to_vec();
     let mut setback = String::new();
     for tries in 1..=MAX_TRIES {
-        let mut outlook = Outlook::read(config, &ledger, &booking)?;
+        // Jobs find a new booking by its file's name.
+        booking.id = Id::new()?;
+        let mut outlook = Outlook::read(config, &booking)?;
         outlook.calendar.check_bounds(config, &booking, Timestamp::now())?;
-        let mut unclaimed = gpus.clone();
-        unclaimed.retain(|gpu| outlook.jobs_on(gpu).next().is_none());
-        outlook.outside_use = set_aside::outside_use(config, &ledger, &mut driver, &unclaimed, Some(sys::uid()))?;
-        // What looked like outside use may be a job that has started meanwhile.
-        if !outlook.outside_use.is_empty() {
-            outlook.jobs = ledger.settled_reservations()?;
-        }
+        outlook.add_outside_use(config, &mut driver, &gpus)?;
         booking.gpus = outlook.choose(&booking, &pool, is_in_order, &links)?;
 
         folder.publish(&booking)?;
-        let found = what_came_between(config, &ledger, &booking);
-        let kept = match &found {
-            Ok(None) => folder.flush().and_then(|()| text::print(&format!("{}\n", booking.id))),
-            _ => Ok(false),
-        };
-        if !matches!((&found, &kept), (Ok(None), Ok(_))) {
+        let confirmed = confirm(config, &folder, &booking);
+        if !matches!(confirmed, Ok(None)) {
             folder.remove(booking.id)?;
         }
-        ledger.ring_host_queue();
-        kept?;
-        let Some(why) = found? else {
+        outlook.ledger.ring_host_queue();
+        let Some(why) = confirmed? else {
             announce(config, &booking, &outlook.calendar, &inventory.gpus);
             return Ok(());
         };
@@ -81,15 +72,28 @@ pub fn book(config: &Config, args: &BookArgs) -> Result<()> {
 
 /// What could be in a booking's way.
 struct Outlook {
+    ledger: Ledger,
     calendar: Calendar,
     jobs: Vec<Reservation>,
     outside_use: BTreeMap<Uuid, String>,
 }
 
 impl Outlook {
-    fn read(config: &Config, ledger: &Ledger, booking: &Booking) -> Result<Outlook> {
+    fn read(config: &Config, booking: &Booking) -> Result<Outlook> {
         let calendar = Calendar::read_with_last(config, Some(booking.id))?;
-        Ok(Outlook { calendar, jobs: ledger.settled_reservations()?, outside_use: BTreeMap::new() })
+        // Opened each time, because the first job may only now make the lock folder.
+        let ledger = Ledger::open(config.lock_folder())?;
+        Ok(Outlook { calendar, jobs: ledger.settled_reservations()?, ledger, outside_use: BTreeMap::new() })
+    }
+
+    fn add_outside_use(&mut self, config: &Config, driver: &mut Driver, gpus: &[Uuid]) -> Result<()> {
+        let unclaimed: Vec<_> = gpus.iter().filter(|gpu| self.jobs_on(gpu).next().is_none()).cloned().collect();
+        self.outside_use = set_aside::outside_use(config, &self.ledger, driver, &unclaimed, Some(sys::uid()))?;
+        // What looked like outside use may be a job that has started meanwhile.
+        if !self.outside_use.is_empty() {
+            self.jobs = self.ledger.settled_reservations()?;
+        }
+        Ok(())
     }
 
     fn jobs_on(&self, gpu: &Uuid) -> impl Iterator<Item = &Reservation> {
@@ -156,15 +160,25 @@ impl Outlook {
     }
 }
 
-/// Why a booking that has just been written must be withdrawn, if it must.
-fn what_came_between(config: &Config, ledger: &Ledger, booking: &Booking) -> Result<Option<String>> {
+/// Makes a booking that has just been written final, and prints its id. Or returns why it must be withdrawn.
+fn confirm(config: &Config, folder: &BookingFolder, booking: &Booking) -> Result<Option<String>> {
+    let setback = what_came_between(config, booking)?;
+    if setback.is_none() {
+        folder.flush()?;
+        text::print(&format!("{}\n", booking.id))?;
+    }
+    Ok(setback)
+}
+
+fn what_came_between(config: &Config, booking: &Booking) -> Result<Option<String>> {
+    let ledger = Ledger::open(config.lock_folder())?;
     // Before the limits are read, because an extension that has ended by then shows in them.
     for holder in ledger.holders()?.iter().filter(|holder| holder.owner != booking.owner) {
         if holder.claims.keys().any(|gpu| booking.covers(gpu)) && ledger.is_being_extended(holder, None)? {
             return Ok(Some(format!("job {} is being extended", holder.id)));
         }
     }
-    let outlook = Outlook::read(config, ledger, booking)?;
+    let outlook = Outlook::read(config, booking)?;
     let passed_over = outlook.calendar.passed_over.iter().find(|(key, _)| key.id == booking.id);
     let obstacle = || booking.gpus.iter().find_map(|gpu| outlook.obstacle(booking, gpu));
     Ok(match passed_over {

@@ -309,7 +309,6 @@ fn entry_of(job: ParkedJob, sample: Option<&Sample>, owner: u32, queued: Timesta
         parent: sample.and_then(|sample| sample.parent),
         shape: Place::shape_of(&class),
         rest: String::new(),
-        knows_bookings: true,
     };
-    QueueEntry { place, owner, is_awake: true, label: Some(label) }
+    QueueEntry::of_this_release(place, owner, label)
 }

@@ -23,7 +23,7 @@ use super::names::SHAPE_PREFIX;
 use super::timing::as_uptime;
 use super::{
     BRIEF_WAIT, HEARTBEAT, Id, JobKey, JobLabel, LockMode, Obstacle, Place, QueueEntry, Reservation, ReservationLabel,
-    TicketLabel, WaitState,
+    TicketLabel, WaitState, lifeline,
 };
 use crate::gpu::Uuid;
 use crate::sys::process::Process;
@@ -173,8 +173,17 @@ pub fn all_know_next(entries: &[QueueEntry]) -> bool {
     labels.all(|label| label.terms.as_ref().is_some_and(|terms| terms.knows_next))
 }
 
-/// Whether a waiter of 0.2 takes this one for the first waiter, if it is the first that is awake.
-pub fn can_be_first(place: &Place) -> bool {
+/// A ticket's mode. The extra bit says that the waiter knows of bookings. Its name cannot say so, because 0.1 does not
+/// see a ticket that has a further field.
+pub(super) const TICKET_MODE: u32 = lifeline::MODE | KNOWS_BOOKINGS;
+const KNOWS_BOOKINGS: u32 = 0o100;
+
+pub(super) fn knows_bookings(ticket: &Metadata) -> bool {
+    ticket.mode() & KNOWS_BOOKINGS != 0
+}
+
+/// Whether this waiter plans for others, if it is the first that is awake.
+pub(super) fn can_be_first(place: &Place) -> bool {
     !is_0_1(place) && !place.is_placeholder()
 }
 
@@ -182,7 +191,7 @@ pub fn can_be_first(place: &Place) -> bool {
 /// other awake.
 pub fn older_first_waiter(entries: &[QueueEntry]) -> Option<JobKey> {
     let first = entries.iter().find(|entry| entry.is_awake && can_be_first(&entry.place))?;
-    (!first.place.knows_bookings).then(|| first.key())
+    (!first.knows_bookings).then(|| first.key())
 }
 
 /// The description of an obstacle that `list_set_aside` has made.
@@ -206,8 +215,8 @@ pub fn listed_as_set_aside(label: &TicketLabel) -> impl Iterator<Item = &Uuid> {
 }
 
 /// Whether this waiter keeps off the GPUs that any label lists as set aside.
-pub fn heeds_set_aside(place: &Place) -> bool {
-    !place.knows_bookings && !is_0_1(place)
+pub fn heeds_set_aside(entry: &QueueEntry) -> bool {
+    !entry.knows_bookings && !is_0_1(&entry.place)
 }
 
 /// Whether this is a preemptible job of 0.2. It would not give way on a GPU that is listed as set aside.

@@ -235,12 +235,7 @@ pub struct Place {
     pub shape: u64,
     /// Any further fields, with their dots.
     pub rest: String,
-    /// False for a waiter of an older release, which cannot plan for newer ones.
-    pub knows_bookings: bool,
 }
-
-/// The last field of a ticket that `knows_bookings`.
-const BOOKS: &str = ".books";
 
 /// The first 24 bits of a shape. The other 40 are a hash of the request.
 pub(super) const SHAPE_PREFIX: u64 = 0x91_a2_00;
@@ -273,12 +268,11 @@ impl Place {
 
     pub(super) fn text(&self) -> String {
         let parent = self.parent.map_or("top".to_owned(), String::from);
-        let books = if self.knows_bookings { BOOKS } else { "" };
-        format!("{}.{:x}.{}.{parent}.{:x}{}{books}", self.priority.0, self.arrival, self.id, self.shape, self.rest)
+        format!("{}.{:x}.{}.{parent}.{:x}{}", self.priority.0, self.arrival, self.id, self.shape, self.rest)
     }
 
     pub(super) fn parse(name: &str) -> Option<Place> {
-        let mut fields = name.strip_suffix(BOOKS).unwrap_or(name).splitn(6, '.');
+        let mut fields = name.splitn(6, '.');
         Some(Place {
             priority: Reverse(fields.next()?.parse().ok()?),
             arrival: u64::from_str_radix(fields.next()?, 16).ok()?,
@@ -289,7 +283,6 @@ impl Place {
             },
             shape: u64::from_str_radix(fields.next()?, 16).ok()?,
             rest: fields.next().map(|rest| format!(".{rest}")).unwrap_or_default(),
-            knows_bookings: name.ends_with(BOOKS),
         })
     }
 }
@@ -359,7 +352,7 @@ mod tests {
             (priority, arrival, shape) in any::<(i32, u64, u64)>(),
             (id, parent, rest) in (ids(), prop::option::of(ids()), r"(\.[a-z0-9]{0,5}){0,2}"),
         ) {
-            let place = Place { priority: Reverse(priority), arrival, id, parent, shape, rest, knows_bookings: arrival % 2 == 0 };
+            let place = Place { priority: Reverse(priority), arrival, id, parent, shape, rest };
             prop_assert_eq!(Place::parse(&place.text()), Some(place));
         }
 

@@ -11,7 +11,7 @@ use nix::sys::stat::futimens;
 
 use super::orders::Inbox;
 use super::ownership::under_a_free_name;
-use super::{Cause, HEARTBEAT, Ledger, Place, TicketLabel, compat, lifeline, names};
+use super::{Cause, HEARTBEAT, Ledger, Place, TicketLabel, compat, names};
 use crate::sys;
 
 /// Our place in the queue. Dropping it removes its files. That is only tidying: a killed waiter's ticket is dead too.
@@ -31,7 +31,7 @@ impl OwnTicket {
     pub fn new(ledger: &Arc<Ledger>, place: &Place, label: &TicketLabel) -> Result<OwnTicket> {
         let (place, lifeline) = under_a_free_name(|tag| {
             let place = Place { rest: names::tag_field(tag), ..place.clone() };
-            ledger.queue.publish_lifeline(&place.text(), lifeline::MODE).map(|lifeline| (place, lifeline))
+            ledger.queue.publish_lifeline(&place.text(), compat::TICKET_MODE).map(|lifeline| (place, lifeline))
         })?;
         let mut ticket = OwnTicket {
             ledger: ledger.clone(),
@@ -60,7 +60,7 @@ impl OwnTicket {
             let queue = &self.ledger.queue;
             let place = Place { rest: format!("{suffix}{}", names::tag_field(tag)), ..place.clone() };
             if !self.has_name() || queue.rename(&self.place.text(), &place.text()).is_err() {
-                self.lifeline = queue.publish_lifeline(&place.text(), lifeline::MODE)?;
+                self.lifeline = queue.publish_lifeline(&place.text(), compat::TICKET_MODE)?;
             }
             Ok(place)
         })?;

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use anyhow::Result;
 
 use super::own_ticket::set_heartbeat;
-use super::{Id, JobKey, Ledger, Place, TicketLabel, lifeline, names};
+use super::{Id, JobKey, Ledger, Place, TicketLabel, compat, names};
 use crate::sys;
 
 pub struct Placeholder {
@@ -24,7 +24,7 @@ impl Placeholder {
         let id = Id::new()?;
         let place = Place { id, shape: label.shape(), ..place };
         label.job.id = Some(id);
-        let lifeline = ledger.queue.publish_lifeline(&place.text(), lifeline::MODE)?;
+        let lifeline = ledger.queue.publish_lifeline(&place.text(), compat::TICKET_MODE)?;
         let placeholder = Placeholder { ledger: ledger.clone(), place, lifeline };
         placeholder.beat();
         ledger.replace_label(&names::ticket_label(id), id, &label)?;

@@ -25,6 +25,8 @@ pub struct Ticket {
     lifeline: File,
     /// Whether the waiter's heartbeat was fresh when the ticket was opened.
     pub is_awake: bool,
+    /// False for a waiter of an older release, which cannot plan for newer ones.
+    pub knows_bookings: bool,
 }
 
 impl Ticket {
@@ -120,8 +122,13 @@ impl Ledger {
         match self.queue.probe(&name)? {
             Probe::Alive(_, metadata) if orders::is_forced(&metadata) => {}
             Probe::Alive(lifeline, metadata) => {
-                let is_awake = fresh_until(place, &metadata).is_some();
-                return Ok(Some(Ticket { place: place.clone(), owner: metadata.uid(), lifeline, is_awake }));
+                return Ok(Some(Ticket {
+                    place: place.clone(),
+                    owner: metadata.uid(),
+                    lifeline,
+                    is_awake: fresh_until(place, &metadata).is_some(),
+                    knows_bookings: compat::knows_bookings(&metadata),
+                }));
             }
             Probe::Dead(owner) => {
                 self.labels.owned_by(owner).remove(&names::draft_label(place.id));
@@ -137,7 +144,8 @@ impl Ledger {
     pub fn queue_entry(&self, place: &Place) -> Result<Option<QueueEntry>> {
         let Some(ticket) = self.ticket(place)? else { return Ok(None) };
         let label = self.ticket_label(ticket.key());
-        Ok(Some(QueueEntry { place: ticket.place, owner: ticket.owner, is_awake: ticket.is_awake, label }))
+        let Ticket { place, owner, is_awake, knows_bookings, .. } = ticket;
+        Ok(Some(QueueEntry { place, owner, is_awake, knows_bookings, label }))
     }
 
     /// The live waiters at these places, in the same order. Placeholders are left out.
@@ -160,11 +168,9 @@ impl Ledger {
     /// Rings the first waiter among these places, which plans for everyone. If one of an older release is ahead of it,
     /// that one plans too, and is rung too.
     pub fn ring_first_waiter(&self, places: &[Place]) -> Result<()> {
-        let Some(first) = self.first_awake(places.iter().filter(|place| compat::can_be_first(place)))? else {
-            return Ok(());
-        };
+        let Some(first) = self.first_awake(places.iter(), |_| true)? else { return Ok(()) };
         first.ring();
-        if !first.place.knows_bookings
+        if !first.knows_bookings
             && let Some(ticket) = self.first_awake_ticket(places.iter())?
         {
             ticket.ring();
@@ -179,12 +185,16 @@ impl Ledger {
 
     /// The first ticket at these places whose waiter is awake and can plan for us.
     pub fn first_awake_ticket<'a>(&self, places: impl Iterator<Item = &'a Place>) -> Result<Option<Ticket>> {
-        self.first_awake(places.filter(|place| place.knows_bookings && !place.is_placeholder()))
+        self.first_awake(places, |ticket| ticket.knows_bookings)
     }
 
-    fn first_awake<'a>(&self, places: impl Iterator<Item = &'a Place>) -> Result<Option<Ticket>> {
-        for place in places {
-            if let Some(ticket) = self.ticket(place)?.filter(|ticket| ticket.is_awake) {
+    fn first_awake<'a>(
+        &self,
+        places: impl Iterator<Item = &'a Place>,
+        counts: fn(&Ticket) -> bool,
+    ) -> Result<Option<Ticket>> {
+        for place in places.filter(|place| compat::can_be_first(place)) {
+            if let Some(ticket) = self.ticket(place)?.filter(|ticket| ticket.is_awake && counts(ticket)) {
                 return Ok(Some(ticket));
             }
         }

@@ -7,11 +7,17 @@ pub struct QueueEntry {
     pub place: Place,
     pub owner: u32,
     pub is_awake: bool,
+    pub knows_bookings: bool,
     /// None while the label is being written, or if it has been lost.
     pub label: Option<TicketLabel>,
 }
 
 impl QueueEntry {
+    /// A waiter that is awake, and whose ticket need not be read.
+    pub fn of_this_release(place: Place, owner: u32, label: TicketLabel) -> QueueEntry {
+        QueueEntry { place, owner, is_awake: true, knows_bookings: true, label: Some(label) }
+    }
+
     pub fn key(&self) -> JobKey {
         JobKey { id: self.place.id, owner: self.owner }
     }

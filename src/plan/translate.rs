@@ -134,7 +134,7 @@ impl Observation {
             owner: entry.owner,
             priority: entry.priority(),
             is_preemptible: label.and_then(TicketLabel::priority_if_preemptible).is_some(),
-            knows_bookings: place.knows_bookings,
+            knows_bookings: entry.knows_bookings,
             max_parts: terms.and_then(|terms| terms.max_parts),
             arrival: Duration::from_nanos(place.arrival),
             is_next: false,
@@ -156,7 +156,7 @@ impl Observation {
         // A new lock is most likely that of a rival in the middle of a step.
         let will_pass = |obstacle: &Obstacle| obstacle.kind == ObstacleKind::Locked && !patience.is_zero();
         let obstacle = match self.obstacle_state(label, uuid) {
-            _ if compat::heeds_set_aside(&entry.place) && self.set_aside.contains(uuid) => ObstacleState::Lasting,
+            _ if compat::heeds_set_aside(entry) && self.set_aside.contains(uuid) => ObstacleState::Lasting,
             ObstacleState::Recent if self.obstacle(label, uuid).is_some_and(will_pass) => ObstacleState::Clear,
             _ if compat::says_it_is_blocked(&self.entries, entry, uuid) && self.taken(uuid) == 0 => {
                 ObstacleState::Lasting

@@ -28,8 +28,7 @@ pub fn those_due(ledger: &Ledger, seen: &Observation, plan: &Plan, rung: &mut Ha
                 let has_new_kept_gpus = !wait.keeps.is_empty() && !label.state.watches_kept_gpus;
                 let blocked = || seen.lastingly_blocked(label, wait, &plan.barred_gpus(me));
                 let is_label_outdated = (must_list_blocked && !compat::lists_blocked(label, &blocked()))
-                    || (entry.place.knows_bookings
-                        && compat::listed_as_set_aside(label).ne(&plan.set_aside_gpus(seen, me)));
+                    || (entry.knows_bookings && compat::listed_as_set_aside(label).ne(&plan.set_aside_gpus(seen, me)));
                 has_new_kept_gpus || is_label_outdated
             }
             // The waiter can start, or must put its lost label back.

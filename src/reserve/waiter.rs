@@ -50,7 +50,6 @@ impl<'a> Waiter<'a> {
                 parent: None,
                 shape: 0,
                 rest: String::new(),
-                knows_bookings: true,
             },
             label: TicketLabel {
                 job: requester.job.clone(),
@@ -111,7 +110,7 @@ impl<'a> Waiter<'a> {
 
     /// Our entry as others read it.
     pub fn published_entry(&self) -> QueueEntry {
-        QueueEntry { place: self.place.clone(), owner: sys::uid(), is_awake: true, label: Some(self.label.clone()) }
+        QueueEntry::of_this_release(self.place.clone(), sys::uid(), self.label.clone())
     }
 
     /// Our entry without the obstacles that we have found, for a caller that has fresher ones.

@@ -87,7 +87,11 @@ fn of_racing_bookings_as_many_win_as_there_are_gpus() {
 #[ignore = "needs root"]
 fn of_a_booking_and_an_endless_job_that_race_one_wins() {
     let host = Host::for_many_users(1);
-    for _ in 0..30 {
+    for round in 0..30 {
+        // As after a boot, when the job has to make the lock folder.
+        if round % 2 == 0 {
+            host.sh("rm -rf locks").ok();
+        }
         let mut book = host.book("--from 1h --for 1h").user(ALICE).spawn();
         let mut job = host.run("--nonblock").user(BOB).submit();
         let is_booked = book.wait().success();
@@ -95,7 +99,7 @@ fn of_a_booking_and_an_endless_job_that_race_one_wins() {
             let (started, refused) = (job.stdout().contains("<started>"), job.stderr().contains("cannot get"));
             (started || refused).then_some(started)
         });
-        assert!(!(is_booked && has_started));
+        assert!(!(is_booked && has_started), "both won: {}", host.gpulock("status").ok());
         drop(job);
         host.falls_quiet();
         if is_booked {
