@@ -70,10 +70,10 @@ impl Calendar {
         if booking.is_drain {
             return Ok(());
         }
-        self.check_bounds(config, booking, made.saturating_add(CLOCK_SLACK)?)?;
-        let is_rival =
-            |other: &&Booking| !other.is_drain && other.overlaps_in_time(booking) && other.shares_gpu(booking);
-        match self.bookings.iter().find(is_rival) {
+        if !booking.is_owner_unknown {
+            self.check_bounds(config, booking, made.saturating_add(CLOCK_SLACK)?)?;
+        }
+        match self.bookings.iter().find(|other| !other.is_drain && other.collides_with(booking)) {
             Some(other) => bail!("it overlaps booking {}, which is older", other.id),
             None => Ok(()),
         }
@@ -121,6 +121,16 @@ impl Calendar {
         self.bookings.iter().filter(move |booking| booking.is_drain && booking.is_in_force(now))
     }
 
+    /// The drain that takes some of a booking's GPUs for some of its time.
+    pub fn drain_over(&self, booking: &Booking) -> Option<&Booking> {
+        self.bookings.iter().find(|other| other.is_drain && !booking.is_drain && other.collides_with(booking))
+    }
+
+    /// The next drain, or booking of another user, on any of a booking's GPUs. Jobs must end before that.
+    pub fn next_after(&self, booking: &Booking) -> Option<&Booking> {
+        self.bookings.iter().find(|it| it.user() != booking.user() && it.from > booking.from && it.shares_gpu(booking))
+    }
+
     /// The time until a booking next begins or ends.
     pub fn next_change_in(&self, now: Timestamp) -> Option<Duration> {
         let times = self.bookings.iter().flat_map(|booking| [Some(booking.from), booking.until]).flatten();
@@ -133,8 +143,13 @@ impl Calendar {
     }
 
     /// Names the files that are passed over. Root's and our own come first, because a stranger can make any number.
+    ///
+    /// It does not advise `cancel`, because such a file may have the id of somebody's job.
     pub fn warning(&self, config: &Config) -> Option<String> {
         let folder = BookingFolder::of(config);
+        if self.passed_over.is_empty() {
+            return folder.trouble();
+        }
         let mut files: Vec<_> = self.passed_over.iter().collect();
         files.sort_by_cached_key(|(key, _)| key.owner != sys::uid() && !is_root(key.owner));
         let name = |(key, why): &&(JobKey, String)| {
@@ -146,7 +161,7 @@ impl Calendar {
             0 => String::new(),
             count => format!("There are {count} more. "),
         };
-        (!files.is_empty()).then(|| format!("{named}{more}Its owner or root can delete one with `gpulock cancel ID`."))
+        Some(format!("{named}{more}Its owner or root can delete such a file with `rm -r`."))
     }
 }
 

@@ -78,6 +78,20 @@ impl BookingFolder {
         self.path.join(self.name_of(id))
     }
 
+    /// Whether the folder is our root's. The root of a user namespace may be a plain user of the host.
+    pub fn obeys_our_root(&self) -> bool {
+        sys::root_uid() == 0 || self.path.metadata().is_ok_and(|metadata| metadata.uid() == 0)
+    }
+
+    /// Says so if the folder is there but cannot be read.
+    pub(super) fn trouble(&self) -> Option<String> {
+        let error = fs::read_dir(&self.path).err().filter(|error| error.kind() != io::ErrorKind::NotFound)?;
+        Some(format!(
+            "cannot read the bookings in {}, so your jobs do not heed them: {error}\nRun `sudo gpulock setup`.",
+            text::show_path(&self.path)
+        ))
+    }
+
     /// The ids in the files' names. A folder that cannot be read has none, because the history never stops a job.
     pub(super) fn ids(&self) -> Result<Vec<Id>> {
         let id_in = |name: &str| Id::from_name(name.strip_prefix(&self.prefix)?.strip_suffix(SUFFIX)?);
@@ -91,7 +105,7 @@ impl BookingFolder {
             return Ok(Vec::new());
         }
         let Ok(folder) = unless_shortage(File::open(&self.path))? else { return Ok(Vec::new()) };
-        let host = sys::host_name()?;
+        let (host, root) = (sys::host_name()?, sys::root_uid());
         let mut counts: BTreeMap<u32, usize> = BTreeMap::new();
         let mut files = Vec::with_capacity(ids.len());
         for id in ids.iter().copied() {
@@ -105,7 +119,12 @@ impl BookingFolder {
             } else {
                 opened.context("it cannot be read").and_then(|file| parse(file, &metadata, id))
             };
-            let contents = contents.map(|it| Booking { owner: key.owner, is_of_this_host: it.host == host, ..it });
+            let contents = contents.map(|it| Booking {
+                owner: key.owner,
+                is_owner_unknown: root != 0 && key.owner == root,
+                is_of_this_host: it.host == host,
+                ..it
+            });
             let changed = Timestamp::new(metadata.ctime(), metadata.ctime_nsec() as i32).unwrap_or_default();
             files.push(BookingFile { key, changed, contents });
         }
@@ -128,7 +147,9 @@ impl BookingFolder {
     /// Removes a booking for good. One that has gone already is no error.
     pub fn remove(&self, id: Id) -> Result<()> {
         match fs::remove_file(self.path_of(id)) {
-            Err(error) if error.kind() != io::ErrorKind::NotFound => Err(self.cannot_write(error)),
+            Err(error) if error.kind() != io::ErrorKind::NotFound => {
+                bail!("cannot delete {}: {error}\nDelete it with `sudo rm -r`.", text::show_path(&self.path_of(id)))
+            }
             _ => self.flush(),
         }
     }

@@ -16,7 +16,7 @@ pub use calendar::Calendar;
 pub use file::{BookingFolder, is_booking_file};
 
 use crate::gpu::Uuid;
-use crate::ledger::{Id, JobKey, Reservation};
+use crate::ledger::{Id, JobKey, Reservation, compat};
 use crate::{sys, text, units};
 
 const VERSION: u32 = 1;
@@ -31,6 +31,9 @@ pub struct Booking {
     /// The file's owner.
     #[serde(skip)]
     pub owner: u32,
+    /// In a user namespace, the host's root and all other users from outside have one uid.
+    #[serde(skip)]
+    pub is_owner_unknown: bool,
     #[serde(rename = "drain")]
     pub is_drain: bool,
     /// The host that it was made on. Several may share a history folder.
@@ -54,6 +57,7 @@ impl Booking {
             v: VERSION,
             id: Id::new()?,
             owner: sys::uid(),
+            is_owner_unknown: false,
             is_drain: false,
             host: sys::host_name()?,
             is_of_this_host: true,
@@ -103,6 +107,10 @@ impl Booking {
         self.from < other.end() && other.from < self.end()
     }
 
+    pub fn collides_with(&self, other: &Booking) -> bool {
+        self.overlaps_in_time(other) && self.shares_gpu(other)
+    }
+
     /// Zero once it has begun.
     pub fn begins_in(&self, now: Timestamp) -> Duration {
         units::time_between(now, self.from)
@@ -117,13 +125,26 @@ impl Booking {
         self.covers_job(job) && self.would_be_blocked_by(job)
     }
 
-    /// Whether the job is another user's, may still run once this has begun, and would not give way.
+    /// Whether the job would be in its way, if it had the same GPU. The user's own job never is.
+    pub fn would_be_blocked_by(&self, job: &Reservation) -> bool {
+        self.user() != Some(job.holder.owner) && self.may_meet(job)
+    }
+
+    /// Whether the job may still run once this has begun, and would not give way.
     ///
     /// A job that is only idle does not count as giving way, because it can begin to work again.
-    pub fn would_be_blocked_by(&self, job: &Reservation) -> bool {
-        self.user() != Some(job.holder.owner)
-            && !job.is_preemptible()
-            && job.time_left().is_none_or(|left| left > self.begins_in(Timestamp::now()))
+    pub fn may_meet(&self, job: &Reservation) -> bool {
+        !self.can_preempt(job) && job.time_left().is_none_or(|left| left > self.begins_in(Timestamp::now()))
+    }
+
+    /// Whether the job is preemptible, and its keeper would end it for this.
+    pub fn can_preempt(&self, job: &Reservation) -> bool {
+        job.is_preemptible() && !(self.is_drain && compat::plans_its_own_preemption(job))
+    }
+
+    /// "booking" or "drain".
+    pub fn kind(&self) -> &'static str {
+        if self.is_drain { "drain" } else { "booking" }
     }
 
     /// A description that completes "GPU 0 is …".

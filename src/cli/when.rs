@@ -22,7 +22,7 @@ fn parse_at(text: &str, now: &ZonedDateTime) -> Result<Timestamp> {
     } else if let Ok(delay) = units::duration(text.trim_start_matches(['+', '-'])) {
         ensure!(!is_negative, "that is in the past; write a time from now, like 2h");
         now.timestamp().checked_add(delay)?
-    } else if let Ok(time) = text.parse() {
+    } else if let Ok(time) = text.replace(" UTC", "Z").replace(" +", "+").replace(" -", "-").parse() {
         time
     } else {
         let local = local_time(&text, now).context(
@@ -84,6 +84,7 @@ mod tests {
             ("2026-03-05T13:00:30Z", &["2h", " +2H\r", "7200", "1h 60m", "14:00:30"][..]),
             ("2026-03-05T13:00:00Z", &["14:00", "2026-03-05  14:00 ", "2026-3-5t14:00", "2026-03-05 13:00z"]),
             ("2026-03-06T08:00:00Z", &["9:00", "09:00", "2026-03-06 9:00", "2026-03-06T09:00:00+01:00"]),
+            ("2026-03-06T08:00:00Z", &["2026-03-06 08:00 utc", "2026-03-06 10:00 +0200", "2026-03-06 03:00 -05:00"]),
             ("2026-03-05T23:00:00Z", &["2026-03-06", "0:00"]),
             (NOON, &["now", "0", "12:00", "2026-03-05 12:00"]),
         ];

@@ -61,7 +61,7 @@ pub fn book(config: &Config, args: &BookArgs) -> Result<()> {
         }
         outlook.ledger.ring_host_queue();
         let Some(why) = confirmed? else {
-            announce(config, &booking, &outlook.calendar, &inventory.gpus);
+            announce(config, &booking, &outlook, &inventory.gpus);
             return Ok(());
         };
         setback = why;
@@ -83,7 +83,7 @@ impl Outlook {
         let calendar = Calendar::read_with_last(config, Some(booking.id))?;
         // Opened each time, because the first job may only now make the lock folder.
         let ledger = Ledger::open(config.lock_folder())?;
-        Ok(Outlook { calendar, jobs: ledger.settled_reservations()?, ledger, outside_use: BTreeMap::new() })
+        Ok(Outlook { calendar, jobs: read_jobs(&ledger)?, ledger, outside_use: BTreeMap::new() })
     }
 
     fn add_outside_use(&mut self, config: &Config, driver: &mut Driver, gpus: &[Uuid]) -> Result<()> {
@@ -91,7 +91,7 @@ impl Outlook {
         self.outside_use = set_aside::outside_use(config, &self.ledger, driver, &unclaimed, Some(sys::uid()))?;
         // What looked like outside use may be a job that has started meanwhile.
         if !self.outside_use.is_empty() {
-            self.jobs = self.ledger.settled_reservations()?;
+            self.jobs = read_jobs(&self.ledger)?;
         }
         Ok(())
     }
@@ -119,14 +119,17 @@ impl Outlook {
 
     /// How little the booking wants a GPU that it could have.
     ///
-    /// A GPU that others have booked at another time comes last, because jobs there need time limits. Next is one whose
-    /// job would be preempted. One that the user has booked already comes first, which leaves more to long jobs.
+    /// A GPU that the user's own job would still be on comes last, because it adds nothing. Next is one that others have
+    /// booked at another time, because jobs there need time limits, and then one whose job would be preempted. One that
+    /// the user has booked already comes first, which leaves more to long jobs.
     fn cost(&self, booking: &Booking, gpu: &Uuid) -> u64 {
         let users = || self.bookings_on(gpu).map(Booking::user);
+        let has_own_job = self.jobs_on(gpu).any(|job| booking.may_meet(job));
         let has_others_booking = users().any(|user| user != booking.user());
         let has_job_to_end = self.jobs_on(gpu).any(Reservation::is_preemptible);
         let is_new_to_user = !users().any(|user| user == booking.user());
-        u64::from(has_others_booking) << 2 | u64::from(has_job_to_end) << 1 | u64::from(is_new_to_user)
+        let worst_first = [has_own_job, has_others_booking, has_job_to_end, is_new_to_user];
+        worst_first.into_iter().fold(0, |cost, applies| cost << 1 | u64::from(applies))
     }
 
     /// The best GPUs that are sure to be free. If there are too few, the error says what is in the way of each other.
@@ -160,6 +163,17 @@ impl Outlook {
     }
 }
 
+/// The jobs with their true limits. An extension counts before the keeper has put it in the label.
+fn read_jobs(ledger: &Ledger) -> Result<Vec<Reservation>> {
+    let mut jobs = ledger.settled_reservations()?;
+    for job in &mut jobs {
+        if let (Some(limit), Some(label)) = (ledger.time_limit(job), &mut job.label) {
+            label.until_uptime = Some(limit.until);
+        }
+    }
+    Ok(jobs)
+}
+
 /// Makes a booking that has just been written final, and prints its id. Or returns why it must be withdrawn.
 fn confirm(config: &Config, folder: &BookingFolder, booking: &Booking) -> Result<Option<String>> {
     let setback = what_came_between(config, booking)?;
@@ -187,14 +201,15 @@ fn what_came_between(config: &Config, booking: &Booking) -> Result<Option<String
     })
 }
 
-fn announce(config: &Config, booking: &Booking, calendar: &Calendar, all: &[Gpu]) {
+fn announce(config: &Config, booking: &Booking, outlook: &Outlook, all: &[Gpu]) {
     if config.flags.quiet {
         return;
     }
     let mut message = format!("booked {}", describe_booking(booking, all));
-    let follows =
-        |other: &&Booking| other.user() != booking.user() && other.from > booking.from && other.shares_gpu(booking);
-    if let Some(next) = calendar.bookings.iter().find(follows) {
+    if let Some(job) = outlook.jobs.iter().find(|job| booking.covers_job(job) && booking.may_meet(job)) {
+        message += &format!("\nYour job {} is there, and may still run then.", job.holder.id);
+    }
+    if let Some(next) = outlook.calendar.next_after(booking) {
         let next = next.describe(Timestamp::now());
         message += &format!("\nYour jobs there need a --time-limit that ends in time, because a GPU is {next}.");
     }

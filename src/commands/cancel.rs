@@ -110,7 +110,10 @@ fn find_named(
     match calendar.keys().find(|key| Some(key.id) == id) {
         Some(booking) if [0, booking.owner].contains(&sys::uid()) => Ok((jobs.unwrap_or_default(), Some(booking.id))),
         Some(JobKey { id, owner }) if jobs.is_err() => {
-            bail!("booking {id} belongs to {}\nOnly they, or root, can cancel it.", sys::user_name(owner))
+            bail!(
+                "{id} is a booking or a drain, and belongs to {}\nOnly they, or root, can cancel it.",
+                sys::user_name(owner)
+            )
         }
         _ => Ok((jobs?, None)),
     }

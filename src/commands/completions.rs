@@ -81,8 +81,7 @@ fn jobs(config: &Config) -> Result<String> {
 /// A line for each of the user's bookings. Root's include the drains.
 fn own_bookings(config: &Config) -> Result<String> {
     let own = Calendar::read(config)?.bookings.into_iter().filter(|booking| booking.owner == sys::uid());
-    let line =
-        |it: Booking| job_line(it.id, if it.is_drain { "drain" } else { "booking" }, &it.note.unwrap_or_default());
+    let line = |it: Booking| job_line(it.id, it.kind(), it.note.as_deref().unwrap_or_default());
     Ok(own.map(line).collect())
 }
 

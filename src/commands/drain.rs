@@ -12,7 +12,9 @@ use crate::cli::DrainArgs;
 use crate::config::Config;
 use crate::exit::{self, Stop};
 use crate::gpu::{Gpu, Selector, Uuid};
-use crate::ledger::{Ledger, Reservation};
+use crate::ledger::{Ledger, Reservation, TicketLabel};
+use crate::plan::Observation;
+use crate::plan::planner::Verdict;
 use crate::{sys, text};
 
 /// How often `--wait` looks at what sends no event: outside use, a cancel, and a step of the clock.
@@ -21,7 +23,10 @@ const LOOK_EVERY: Duration = Duration::from_millis(500);
 const MAX_NAMED: usize = 16;
 
 pub fn drain(config: &Config, args: &DrainArgs) -> Result<()> {
-    ensure!(sys::uid() == 0, "only root can drain\nRun it with sudo. To keep GPUs for yourself, use `gpulock book`.");
+    ensure!(
+        sys::uid() == 0 && BookingFolder::of(config).obeys_our_root(),
+        "only root can drain\nRun it on the host, with sudo. To keep GPUs for yourself, use `gpulock book`."
+    );
     let folder = BookingFolder::existing(config)?;
     text::check_can_print()?;
     let ledger = Ledger::open(config.lock_folder())?;
@@ -70,7 +75,7 @@ fn named_gpus(devices: &[Selector], all: &[Gpu]) -> Result<Vec<Uuid>> {
 }
 
 fn announce(drain: &Booking, calendar: &Calendar, jobs: &[Reservation], all: &[Gpu]) {
-    let is_overridden = |other: &&Booking| !other.is_drain && other.overlaps_in_time(drain) && other.shares_gpu(drain);
+    let is_overridden = |other: &&Booking| !other.is_drain && other.collides_with(drain);
     let overridden = calendar.bookings.iter().filter(is_overridden).map(|other| {
         format!("It overrides booking {} of {}, {}.\n", other.id, sys::user_name(other.owner), describe_times(other))
     });
@@ -103,18 +108,45 @@ fn wait_until_empty(config: &Config, drain: &Booking) -> Result<()> {
             }
             continue;
         }
-        match find_outside_use(config, &ledger, drain)? {
+        let outside_use = find_outside_use(config, &ledger, drain)?;
+        // Last, because a job of an older release may have started while the driver was asked.
+        let seen = Observation::read(config, &ledger, None, &ledger.places(None)?, None)?;
+        if seen.reservations.iter().any(|job| drain.covers_job(job)) {
+            continue;
+        }
+        match outside_use.or_else(|| find_starting_waiter(&seen, drain)) {
             Some(what) if what != last_said && !config.flags.quiet => {
                 text::say(&format!("waiting: {what}"));
                 last_said = what;
             }
             Some(_) => {}
-            // A job of an older release may have started while the driver was asked.
-            None if ledger.reservations()?.iter().any(|job| drain.covers_job(job)) => continue,
-            None => return Ok(()),
+            None => {
+                if !config.flags.quiet {
+                    announce_empty(&seen, drain);
+                }
+                return Ok(());
+            }
         }
         std::thread::sleep(LOOK_EVERY);
     }
+}
+
+/// The waiter that is about to take a drained GPU, as one of an older release does.
+fn find_starting_waiter(seen: &Observation, drain: &Booking) -> Option<String> {
+    let plan = seen.plan();
+    let takes_ours = |verdict: &Verdict| matches!(verdict, Verdict::Take(chosen) if chosen.iter().any(|choice| drain.covers(&plan.gpus[choice.gpu])));
+    let waiter = &plan.world.waiters[plan.verdicts.iter().position(takes_ours)?];
+    Some(format!("job {} of {} is about to start there", waiter.id, sys::user_name(waiter.owner)))
+}
+
+fn announce_empty(seen: &Observation, drain: &Booking) {
+    let wants_ours = |label: &TicketLabel| label.want.gpus.iter().any(|gpu| drain.covers(gpu));
+    let older = seen.entries.iter().filter(|it| !it.knows_bookings && it.label.as_ref().is_some_and(wants_ours));
+    let remarks = older.take(MAX_NAMED).map(|entry| {
+        let (id, user) = (entry.place.id, sys::user_name(entry.owner));
+        format!("\nJob {id} of {user} waits with an older gpulock, and may still start there. Cancel it first.")
+    });
+    text::say(&format!("the drained GPUs are empty{}", remarks.collect::<String>()));
 }
 
 /// What is still on a drained GPU that has no reservation. If the driver fails, only the locks can tell.

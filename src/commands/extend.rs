@@ -9,7 +9,7 @@ use super::shared::ending::{self, KEEPER_TIMEOUT};
 use super::shared::job_names::{self, JobName, KnownJobs};
 use super::shared::live_jobs::{self, LiveJob, LiveState};
 use crate::booking::Calendar;
-use crate::cli::ExtendArgs;
+use crate::cli::{ExtendArgs, TypedJob};
 use crate::config::Config;
 use crate::ledger::{BRIEF_WAIT, JobKey, Ledger, Reservation, TimeLimit, compat};
 use crate::plan::Observation;
@@ -18,8 +18,8 @@ use crate::record::{Record, Records};
 use crate::reserve::environment;
 use crate::{sys, text, units};
 
-/// A job's limit begins up to this long after the plan that let it start.
-const LATE_START: Duration = Duration::from_secs(1);
+/// A job's limit begins up to this long after the plan that let it start, because the touch comes between.
+const LATE_START: Duration = Duration::from_secs(60);
 
 pub fn extend(config: &Config, args: &ExtendArgs) -> Result<()> {
     let ledger = Ledger::open(config.lock_folder())?;
@@ -29,6 +29,7 @@ pub fn extend(config: &Config, args: &ExtendArgs) -> Result<()> {
     let all = live_jobs::list_for(&ledger, follower.as_slice(), args.job.or(args.more.as_job).as_slice())?;
     let name = match args.job {
         Some(typed) => {
+            check_is_no_booking(config, &all, typed)?;
             KnownJobs { live: &all, usable: &[], unusable: &job_names::recorded_if_short(config, typed.prefix) }
                 .resolve(typed)?
         }
@@ -42,6 +43,17 @@ pub fn extend(config: &Config, args: &ExtendArgs) -> Result<()> {
     match found[..] {
         [job] => extend_job(config, &ledger, job, args.more.time, KEEPER_TIMEOUT),
         _ => extend_each(config, &ledger, &found, args.more.time),
+    }
+}
+
+/// Fails if the id is that of a booking or a drain, and of no job.
+fn check_is_no_booking(config: &Config, all: &[LiveJob], typed: TypedJob) -> Result<()> {
+    let Some(id) = typed.whole_id().filter(|id| all.iter().all(|job| job.key.id != *id)) else { return Ok(()) };
+    match Calendar::read(config)?.bookings.iter().find(|booking| booking.id == id) {
+        Some(booking) => {
+            bail!("{id} is a {}, and only a job can be extended\nMake another that follows it.", booking.kind())
+        }
+        None => Ok(()),
     }
 }
 
@@ -157,13 +169,13 @@ fn current_limit(ledger: &Ledger, job: JobKey) -> Result<(Reservation, TimeLimit
 /// Fails if the new limit would run into a drain, or into another user's booking.
 ///
 /// `book` gives no booking that a job's present limit runs into. One that was written by hand must not stop an
-/// extension, so such a booking does not count.
+/// extension, so such a booking does not count. Nor does such a drain, unless it is sure to be root's.
 fn check_meets_no_booking(calendar: &Calendar, job: &Reservation, old: TimeLimit, until: Duration) -> Result<()> {
     let (now, clock) = (sys::uptime(), Timestamp::now());
     for booking in calendar.bookings.iter().filter(|it| it.covers_job(job) && it.owner != job.holder.owner) {
         let begins = now + booking.begins_in(clock);
-        let counts = booking.is_drain || (begins > now && old.until <= begins + LATE_START);
-        if counts && until > begins && !job.is_preemptible() {
+        let counts = (booking.is_drain && !booking.is_owner_unknown) || old.until <= begins + LATE_START;
+        if counts && until > begins && !booking.can_preempt(job) {
             let advice = match begins.saturating_sub(old.until) {
                 most if most < Duration::from_secs(1) => "Save the work before its limit".to_owned(),
                 most => format!("Ask for {} or less", units::show_duration(most)),

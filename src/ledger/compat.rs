@@ -219,7 +219,7 @@ pub fn heeds_set_aside(entry: &QueueEntry) -> bool {
     !entry.knows_bookings && !is_0_1(&entry.place)
 }
 
-/// Whether this is a preemptible job of 0.2. It would not give way on a GPU that is listed as set aside.
+/// Whether this is a preemptible job of 0.2. It gives way to no drain, nor on a GPU that is listed as set aside.
 pub fn plans_its_own_preemption(job: &Reservation) -> bool {
     job.is_preemptible() && job.label.as_ref().is_some_and(|label| is_older(&label.job))
 }

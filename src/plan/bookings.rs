@@ -7,12 +7,12 @@ use std::time::Duration;
 use anyhow::Result;
 use jiff::Timestamp;
 
-use super::planner::{Choice, World, WorldBooking, WorldWaiter};
+use super::planner::{Choice, Verdict, World, WorldBooking, WorldWaiter};
 use super::{Observation, Plan};
 use crate::booking::{Booking, Calendar};
 use crate::config::Config;
 use crate::gpu::Uuid;
-use crate::ledger::compat;
+use crate::ledger::{Reservation, compat};
 use crate::sys;
 
 /// Each GPU's bookings, for [`World::bookings`]. `now` and `clock` are one moment, as uptime and as time of day.
@@ -23,6 +23,7 @@ pub(super) fn for_world(calendar: &Calendar, gpus: &[Uuid], now: Duration, clock
     let in_uptime = |(index, booking): (usize, &Booking)| WorldBooking {
         index,
         user: booking.user(),
+        is_of_our_root: booking.owner == 0,
         from: now.saturating_add(booking.begins_in(clock)),
         until: booking.ends_in(clock).map(|left| now.saturating_add(left)),
     };
@@ -56,8 +57,21 @@ impl Plan {
     /// The GPUs for a waiter's [`compat::list_set_aside`]: those that it is barred from, and those booked for it.
     pub fn set_aside_gpus(&self, seen: &Observation, me: usize) -> Vec<Uuid> {
         let world = &self.world;
+        if world.bookings.is_empty() {
+            return Vec::new();
+        }
         let mut gpus = self.gpus_where(me, |it, gpu| world.bar(it, gpu).is_some() || world.is_booked_for(it, gpu));
-        gpus.retain(|gpu| !seen.holders_of(gpu).any(compat::plans_its_own_preemption));
+        // A job of 0.2 gives way only if its own plan shows that the waiter can then have its GPUs.
+        let older: Vec<_> = seen.reservations.iter().filter(|job| compat::plans_its_own_preemption(job)).collect();
+        for (waiter, verdict) in world.waiters.iter().zip(&self.verdicts).filter(|_| !older.is_empty()) {
+            let Verdict::Wait(wait) = verdict else { continue };
+            let is_victim =
+                |job: &&Reservation| wait.preempts.iter().any(|at| world.holders[*at].key() == job.holder.key());
+            if older.iter().any(is_victim) {
+                let can_use = |choice: &&Choice| world.bar(waiter, choice.gpu).is_none();
+                gpus.retain(|gpu| waiter.choices.iter().filter(can_use).all(|choice| self.gpus[choice.gpu] != *gpu));
+            }
+        }
         gpus
     }
 

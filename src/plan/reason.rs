@@ -94,11 +94,13 @@ impl Causes<'_> {
             |choice: &Choice| Some((&self.plan.gpus[choice.gpu], *self.plan.world.bar(self.waiter, choice.gpu)?));
         let mut barred: Vec<(&Uuid, WorldBooking)> = self.waiter.choices.iter().filter_map(with_bar).collect();
         if self.waiter.choices.len() - barred.len() >= self.waiter.count {
-            barred.retain(|(gpu, _)| !full.contains(gpu));
+            barred.retain(|(gpu, _)| !full.contains(gpu) || self.seen.holders_of(gpu).all(Reservation::gives_way));
         }
-        // If the waiter could start at once, a drain that has begun is not what it must avoid.
-        let is_in_vain =
-            |it: &WorldBooking| self.wait.would_start_with.is_some() && it.is_drain_in_force(self.seen.now);
+        // If the waiter could start at once, name the booking that the advice would keep it clear of.
+        let now = self.seen.now;
+        let is_in_vain = |it: &WorldBooking| {
+            self.wait.would_start_with.is_some_and(|window| it.is_drain_in_force(now) || it.window(now) < window)
+        };
         let (_, first) =
             barred.iter().min_by_key(|(gpu, it)| (is_in_vain(it), full.contains(gpu), it.from, it.user))?;
         let gpus = self.gpus_are(barred.iter().filter(|(_, it)| it.index == first.index).map(|(gpu, _)| *gpu));

@@ -35,9 +35,19 @@ pub fn list(calendar: &Calendar, gpus: &[GpuStatus], jobs: &[Reservation]) -> Ve
             note: booking.note.clone(),
             takes_whole_host: booking.takes_whole_host,
             in_the_way: jobs.iter().filter(|job| booking.is_blocked_by(job)).map(name).collect(),
+            warning: warning(calendar, booking),
         })
     };
     calendar.bookings.iter().filter_map(status).collect()
+}
+
+/// What has come after a booking was made, and so may surprise its user.
+fn warning(calendar: &Calendar, booking: &Booking) -> Option<String> {
+    if let Some(drain) = calendar.drain_over(booking) {
+        return Some(format!("overridden by drain {}", drain.id));
+    }
+    let next = calendar.next_after(booking).filter(|_| booking.user() == Some(sys::uid()))?;
+    Some(format!("your jobs need a time limit that ends before {} {}", next.kind(), next.id))
 }
 
 /// Gives each GPU that is set aside now its reason. An empty GPU that is drained becomes unavailable.
@@ -83,6 +93,7 @@ fn row(snapshot: &Snapshot, booking: &BookingStatus, screen: Screen) -> Row {
         booking.until.map_or_else(|| Cell::new("no end"), time),
     ]);
     row.asides.extend(note(&booking.note));
+    row.warnings.extend(booking.warning.iter().map(|warning| Cell::new(format!("! {warning}")).ink(Ink::Yellow)));
     if !booking.in_the_way.is_empty() {
         let mut names = text::join(booking.in_the_way.iter().take(MAX_NAMED), ", ");
         if booking.in_the_way.len() > MAX_NAMED {

@@ -222,4 +222,7 @@ pub struct BookingStatus {
     /// The user and the pid of each job that may be on its GPUs once it has begun, and does not give way.
     #[serde(skip)]
     pub in_the_way: Vec<String>,
+    /// What another booking or a drain means to this one's user.
+    #[serde(skip)]
+    pub warning: Option<String>,
 }

@@ -198,6 +198,7 @@ fn busy_host() -> Snapshot {
         note: Some("demo".into()),
         takes_whole_host: false,
         in_the_way: vec!["user2 (pid 42000)".into()],
+        warning: None,
     };
     let drain = BookingStatus {
         id: id(70002),
@@ -208,6 +209,7 @@ fn busy_host() -> Snapshot {
         note: Some("new driver".into()),
         takes_whole_host: true,
         in_the_way: Vec::new(),
+        warning: None,
     };
     Snapshot { bookings: vec![booking, drain], ..host(gpus, reservations, queue) }
 }

@@ -254,7 +254,13 @@ fn passed_waiters(plan: &Plan, me: usize, chosen: &[Choice]) -> Vec<JobKey> {
     let is_passed = |at: &usize| {
         let Verdict::Wait(wait) = &plan.verdicts[*at] else { return false };
         let other = &world.waiters[*at];
-        let wants_our_gpu = other.choices.iter().any(|wanted| chosen.iter().any(|taken| taken.gpu == wanted.gpu));
+        let wanted: Vec<_> =
+            other.choices.iter().map(|it| it.gpu).filter(|gpu| world.bar(other, *gpu).is_none()).collect();
+        // Nothing is kept for a waiter that bookings leave too few GPUs.
+        if wanted.len() < other.count {
+            return false;
+        }
+        let wants_our_gpu = chosen.iter().any(|taken| wanted.contains(&taken.gpu));
         (wants_our_gpu && !wait.is_over_cap)
             || (planner::takes_cap_from(world, ours, other) && amounts.insert(other.amount()))
     };

@@ -138,6 +138,56 @@ fn a_booking_keeps_away_from_those_of_others_and_says_if_one_follows() {
     assert!(!host.book("--from 1h --for 1h").user(ALICE).exits(0).stderr().contains("--time-limit"));
     assert_eq!(host.bookings()[0]["gpus"], json!([host.uuid(1)]));
     assert_mentions(&host.book("-d 0 --for 1h").user(ALICE).exits(0).stderr(), &["--time-limit", "booked for 61002"]);
+    let warnings = |user| host.gpulock("status").user(user).ok().matches("! your jobs need a time limit").count();
+    assert_eq!([ALICE, BOB].map(warnings), [1, 0]);
+}
+
+#[test]
+fn a_booking_keeps_away_from_its_users_own_long_job_or_says_so() {
+    let host = Host::with_history(2);
+    let mut job = host.run("").start();
+    let said = host.book("--from 2h --for 2").exits(0).stderr();
+    assert_mentions(&said, &["booked GPU 1", "(in 2h00m, for 2s)"]);
+    assert_mentions(
+        &host.book("-d 0 --for 1h").exits(0).stderr(),
+        &["(now, for 1h00m)", &format!("Your job {}", job.id())],
+    );
+}
+
+#[test]
+#[ignore = "needs root"]
+fn an_extension_counts_before_its_keeper_has_seen_it() {
+    let host = Host::for_many_users(1);
+    let mut job = host.run("--time-limit 10m").user(BOB).start();
+    stop(host.keeper(job.pid));
+    host.gpulock("extend").args([&job.id(), "5h"]).user(BOB).ok();
+    assert_mentions(&host.book("--from 20m --for 1h").user(ALICE).fails(75), &["may run for another 5h"]);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_request_that_a_booking_blocks_stops_no_extension() {
+    let host = Host::for_many_users(3);
+    let id = host.book("--devices 0 --from 1h --for 1h").user(ALICE).ok();
+    let _large = host.enqueue(host.run("--gpus 3").user(BOB));
+    let _endless = host.run("--devices 1").user(CAROL).start();
+    let mut short = host.run("--devices 0 --time-limit 10m").user(CAROL).start();
+    host.gpulock("extend").args([&short.id(), "45m"]).user(CAROL).ok();
+    assert_mentions(&host.gpulock("extend").args([&id, "1h"]).user(ALICE).fails(125), &["is a booking"]);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_reason_names_the_booking_that_decides() {
+    let host = Host::for_many_users(2);
+    host.book("--devices 0 --from 10m --for 10m").user(ALICE).ok();
+    host.book("--devices 0,1 --from 3h --for 10m").user(ALICE).ok();
+    assert_mentions(&host.run("").user(BOB).must_wait(), &["GPU 1 is booked for 61001 in 2h59m; it would start"]);
+
+    let host = Host::for_many_users(2);
+    host.book("--devices 0 --for 1h").user(ALICE).ok();
+    let _jobs = ["--devices 0 --preemptible", ""].map(|request| host.run(request).user(CAROL).start());
+    assert_mentions(&host.run("").user(BOB).must_wait(), &["GPU 0 is booked for 61001"]);
 }
 
 #[test]

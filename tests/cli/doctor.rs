@@ -213,7 +213,7 @@ fn a_full_history_folder_is_a_warning() {
 fn the_rules_in_force_are_shown() {
     let host = Host::new(1);
     let rules = || finding(host.gpulock("doctor"), 0, "rules").1;
-    assert!(rules().ends_with("order fair, short_job 15m, grace 30s"), "{}", rules());
+    assert!(rules().ends_with("order fair, short_job 15m, grace 30s, book_ahead 7d"), "{}", rules());
     host.configure("order = 'arrival'\nmax_gpus_per_user = 2\nmax_time_limit = '3h'");
     assert_mentions(&host.gpulock("doctor").ok(), &["order arrival", "max_gpus_per_user 2", "max_time_limit 3h"]);
 }

@@ -87,7 +87,7 @@ fn before_a_drain_jobs_must_end_in_time_and_cannot_be_extended_into_it() {
     assert_mentions(&said, &["every GPU from", &overlong.id(), &format!("overrides booking {booking}")]);
     assert_mentions(
         &host.gpulock("status").ok(),
-        &[&format!("may still be on its GPUs then: 61002 (pid {})", overlong.pid)],
+        &["! overridden by drain", &format!("may still be on its GPUs then: 61002 (pid {})", overlong.pid)],
     );
     assert_mentions(&host.run("").user(ALICE).must_wait(), &["to be drained in 1h59m", "--time-limit 1h59m"]);
     assert_mentions(&host.book("-d 1 --from 3h --for 1h").user(ALICE).fails(75), &["drained from"]);

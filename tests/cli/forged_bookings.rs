@@ -68,7 +68,7 @@ fn invariant_12_a_damaged_booking_is_named_and_spoils_no_other() {
     std::os::unix::fs::symlink(host.booking_file(&whole), host.booking_file("000000000002")).unwrap();
     std::fs::File::create(host.booking_file("000000000003")).unwrap().set_len(1 << 40).unwrap();
     let status = host.gpulock("status --json").exits(0);
-    assert_mentions(&status.stderr(), &[&cut, "000000000001", "000000000002", "000000000003", "gpulock cancel"]);
+    assert_mentions(&status.stderr(), &[&cut, "000000000001", "000000000002", "000000000003", "rm -r"]);
     assert_mentions(&host.gpulock("doctor").ok(), &["warn  bookings", &cut]);
     assert_eq!(column(&host.bookings(), "id"), json!([whole]));
     assert_eq!(host.run("true").exits(0).stderr(), "");
@@ -77,4 +77,26 @@ fn invariant_12_a_damaged_booking_is_named_and_spoils_no_other() {
     assert_mentions(&host.gpulock("status").exits(0).stderr(), &["others can write it"]);
     host.gpulock("cancel 000000000001 000000000002 000000000003").args([whole, cut]).ok();
     assert_eq!(host.booking_files(), [""; 0]);
+}
+
+#[test]
+#[ignore = "needs root and user namespaces"]
+fn invariant_12_a_user_namespace_makes_nobody_root() {
+    let host = Host::for_many_users(2);
+    let inside = |args: &str| host.call("unshare --map-root-user gpulock").words(args).user(ALICE);
+    assert_mentions(&inside("drain").fails(125), &["only root"]);
+    host.drain("--devices 1");
+    assert_mentions(&inside("run --nonblock --devices 1 true").fails(75), &["drained"]);
+
+    let mut job = inside("run --time-limit 3h").start();
+    host.write_booking(BOB, 1, |booking| booking["drain"] = json!(true));
+    job.ask("gpulock extend 1h");
+}
+
+#[test]
+fn a_folder_that_cannot_be_read_is_named() {
+    let host = Host::with_history(1);
+    chmod(host.path("history"), 0o300);
+    assert_mentions(&host.gpulock("status").not_root().exits(0).stderr(), &["cannot read the bookings"]);
+    chmod(host.path("history"), 0o700);
 }

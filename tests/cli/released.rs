@@ -254,10 +254,32 @@ fn a_request_that_a_drain_blocks_strands_no_waiter_of_any_release() {
 
 #[test]
 #[ignore = "needs builds of the released versions"]
-fn a_preemptible_job_of_version_0_2_gives_way_to_a_booking() {
+fn a_preemptible_job_of_version_0_2_gives_way_to_a_bookings_user_alone() {
+    let host = with_releases(Host::for_many_users(2));
+    let mut filler = run(&host, V0_2, "--preemptible --devices 0").user(BOB).start();
+    host.book("--gpus 2 --for 1h").user(ALICE).ok();
+    // Longer than its keeper takes to plan again.
+    host.run("--timeout 3 true").user(BOB).fails(75);
+    assert_eq!(filler.gpus(), "0");
+    let _barred = host.enqueue(host.run("--gpus 2").user(BOB));
+    let _own = host.run("--gpus 2").user(ALICE).start();
+    filler.dies_of(SIGTERM);
+}
+
+#[test]
+#[ignore = "needs builds of the released versions"]
+fn a_drain_waits_for_an_older_waiter_that_starts_and_names_one_that_may() {
     let host = with_releases(Host::for_many_users(1));
     let mut filler = run(&host, V0_2, "--preemptible").user(BOB).start();
-    host.book("--for 1h").user(ALICE).ok();
-    let _own = host.run("").user(ALICE).start();
-    filler.dies_of(SIGTERM);
+    let mut next = host.enqueue(run(&host, V0_2, "--preemptible").user(BOB));
+    let mut drain = host.gpulock("drain --wait").spawn();
+    drain.says(&format!("It does not end job {}", filler.id()));
+    filler.finish();
+    next.starts();
+    let _newer = host.enqueue(host.run("").user(ALICE));
+    let _held_off = host.enqueue(run(&host, V0_2, "").user(BOB).words("--preemptible"));
+    assert!(is_alive(drain.pid));
+    next.finish();
+    drain.exits(0);
+    assert_mentions(&drain.stderr(), &["are empty", "waits with an older gpulock"]);
 }

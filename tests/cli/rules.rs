@@ -232,7 +232,7 @@ fn a_users_table_replaces_or_lifts_only_the_bounds_that_it_names() {
     assert_mentions(&run(&host, "--gpus 3").refused(), &["max_gpus_per_user is 2"]);
     assert_mentions(&run(&host, "--priority 2").refused(), &["max_priority"]);
     let report = host.gpulock("doctor").not_root().ok().split_whitespace().collect::<Vec<_>>().join(" ");
-    assert_mentions(&report, &["grace 30s, max_gpus_per_user 2, max_priority 1, reclaim_after 2h", "includes [user."]);
+    assert_mentions(&report, &["7d, max_gpus_per_user 2, max_priority 1, reclaim_after 2h", "includes [user."]);
     host.configure("reclaim_after = 2");
     assert_mentions(&host.gpulock("doctor").not_root().ok(), &["reclaim_after 2s", "under a minute"]);
 }

@@ -33,6 +33,7 @@ const OWN_WORDS: &[Case] = &[
     ("status --format=prom", "etheus"),
     ("completions fi", "sh"),
     ("cancel --waiting abc", "def012345"),
+    ("cancel 987", "654fedcba"),
     ("wait abc", "def012345"),
     ("logs -f fed", "cba987654"),
     ("rerun --time-limit 2d fed", "cba987654"),
@@ -74,6 +75,7 @@ const COMMAND_ARGUMENTS: &[Case] = &[
 
 const GPULOCK: &str = r#"case "$2$3" in
     --jobs) printf 'abcdef012345\twaiting\n' ;;
+    --jobs--bookings) printf 'abcdef012345\twaiting\n987654fedcba\tbooking\n' ;;
     --jobs--submitted) printf 'fedcba987654\tfailed\n' ;;
     *) printf '%s ' "$@" >words ;;
 esac"#;

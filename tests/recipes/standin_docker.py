@@ -1,6 +1,7 @@
 """Enough of `docker run` for the recipes: bind mounts, an entry point, and new pid, mount and network namespaces.
 
-The image is this host, with /run and /usr/local/bin empty. DOCKER_GPUS tells the command what --gpus was.
+The image is this host, with /run, /var/lib and /usr/local/bin empty.
+DOCKER_GPUS tells the command what --gpus was.
 """
 
 import argparse
@@ -22,12 +23,12 @@ words = sys.argv[1:]
 end = words.index("test-image") + 1
 options, command = parser.parse_args(words[:end]), words[end:]
 
-steps = [["mount", "-t", "tmpfs", "none", folder] for folder in ("/run", "/usr/local/bin")]
+steps = [["mount", "-t", "tmpfs", "none", folder] for folder in ("/run", "/var/lib", "/usr/local/bin")]
 for mount in options.mount:
     fields = dict(field.partition("=")[::2] for field in mount.split(","))
     source, target = fields["source"], fields["target"]
     steps.append(["mkdir", "-p", target] if os.path.isdir(source) else ["touch", target])
-    steps.append(["mount", "--bind", source, target])
+    steps.append(["mount", "-o", "bind,ro" if "readonly" in fields else "bind", source, target])
 steps.append(["exec", *filter(None, [options.entrypoint]), *command])
 
 # Docker passes on none of the caller's variables unasked. These stand for the image's.

@@ -63,9 +63,10 @@ def test_a_killed_container_frees_its_gpu(host):
     host.wait_until_free()
 
 
-def test_containers_that_share_the_lock_folder_queue_with_the_host(host):
+def test_containers_that_share_the_lock_folder_queue_with_the_host(host, tmp_path):
     def start_container():
-        return host.spawn(RECIPES / "docker-shared.sh", "test-image", "--gpus", "2", "--", "gpu-job")
+        env = {"HISTORY_DIR": str(tmp_path)}
+        return host.spawn(RECIPES / "docker-shared.sh", "test-image", "--gpus", "2", "--", "gpu-job", env=env)
 
     on_the_host = host.occupy("--gpus", "2")
     container = start_container()
@@ -78,6 +79,14 @@ def test_containers_that_share_the_lock_folder_queue_with_the_host(host):
     first.finish()
     assert container.wait(PATIENCE) == 0
     assert (host.job().mask, on_the_host.mask) == ("2,3", "0,1")
+
+
+def test_a_container_heeds_the_hosts_drain(host, tmp_path):
+    host.locks.mkdir()
+    host.call("gpulock", "drain", "--devices", "0-2")
+    env = {"HISTORY_DIR": str(tmp_path), "GPULOCK_CONFIG": os.devnull}
+    argv = [RECIPES / "docker-shared.sh", "test-image", "--", "printenv", "GPU_ASSIGNED_ID"]
+    assert host.call(*argv, env=env) == ("3\n", "")
 
 
 def test_docker_is_given_the_reserved_uuids(host):

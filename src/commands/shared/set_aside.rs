@@ -1,8 +1,10 @@
 //! What `book` and `drain` both need: what is on a GPU, and the words for it.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use anyhow::Result;
+use jiff::Timestamp;
 use jiff::tz::TimeZone;
 
 use crate::booking::Booking;
@@ -46,16 +48,21 @@ pub fn describe_job(job: &Reservation) -> String {
     format!("job {} of {user}{}, which {end}", job.holder.id, command.unwrap_or_default())
 }
 
-/// Such as `GPU 0,1 from 2026-03-06 14:00 CET until 2026-03-06 15:00 CET`.
+/// Such as `GPU 0,1 from 2026-03-06 14:00 CET until 2026-03-06 15:00 CET (in 2h00m, for 1h00m)`.
+///
+/// The durations show at once that `--from 14` or `--for 2` was taken as seconds.
 pub fn describe_booking(booking: &Booking, all: &[Gpu]) -> String {
     let covered = all.iter().filter(|gpu| gpu.uuid.as_ref().is_some_and(|uuid| booking.covers(uuid)));
     let ids = text::join(covered.map(Gpu::id), ",");
     let gpus = if booking.takes_whole_host { "every GPU".to_owned() } else { format!("GPU {ids}") };
-    format!("{gpus} {}", describe_times(booking))
+    // Rounded, so that `--from 2h` is not shown as 1h59m.
+    let delay = booking.begins_in(Timestamp::now()) + Duration::from_millis(500);
+    let start = if delay.as_secs() == 0 { "now".to_owned() } else { format!("in {}", units::show_duration(delay)) };
+    let length = booking.ends_in(booking.from).map(|length| format!(", for {}", units::show_duration(length)));
+    format!("{gpus} {} ({start}{})", describe_times(booking), length.unwrap_or_default())
 }
 
 pub fn describe_times(booking: &Booking) -> String {
-    let show =
-        |time: jiff::Timestamp| time.to_zoned_datetime(TimeZone::system()).strftime("%Y-%m-%d %H:%M %Z").to_string();
+    let show = |time: Timestamp| time.to_zoned_datetime(TimeZone::system()).strftime("%Y-%m-%d %H:%M %Z").to_string();
     format!("from {} until {}", show(booking.from), booking.until.map_or("it is cancelled".to_owned(), show))
 }

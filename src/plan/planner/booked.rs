@@ -16,6 +16,8 @@ pub struct WorldBooking {
     pub index: usize,
     /// None for a drain.
     pub user: Option<u32>,
+    /// False for a drain of the host, as a user namespace sees it. The root there may be any user.
+    pub is_of_our_root: bool,
     pub from: Duration,
     pub until: Option<Duration>,
 }
@@ -27,7 +29,7 @@ impl WorldBooking {
             Some(user) => user != waiter.owner && !waiter.is_preemptible,
             // A drain ends a preemptible job when it begins.
             None if waiter.is_preemptible => self.from <= now,
-            None => !(waiter.owner == 0 && waiter.is_in_order),
+            None => !(self.is_of_our_root && waiter.owner == 0 && waiter.is_in_order),
         }
     }
 

@@ -88,6 +88,12 @@ impl Planner<'_> {
         (self.gpus[gpu].capacity + self.freed[gpu]) as i64 - self.gpus[gpu].taken as i64
     }
 
+    /// Whether a job on this GPU gives way although it is not preemptible.
+    fn has_idle_job(&self, gpu: usize) -> bool {
+        let mut holders = self.giving_way.iter().map(|at| &self.world.holders[*at]);
+        holders.any(|holder| !holder.is_preemptible && holder.parts.iter().any(|(held, _)| *held == gpu))
+    }
+
     /// Lets preemptible waiters take the GPUs that are booked for their users, before other preemptible waiters can.
     fn serve_preemptible_on_own_bookings(&mut self, verdicts: &mut [Verdict]) {
         let world = self.world;
@@ -148,8 +154,9 @@ impl Planner<'_> {
         if waiter.is_preemptible {
             return Verdict::Wait(WaitVerdict::default());
         }
-        // If jobs must end, those on GPUs that are booked for the waiter go first.
-        let booked: Vec<_> = allowed.iter().filter(|choice| choice.is_own_booking).copied().collect();
+        // If preemptible jobs must end, those on GPUs that are booked for the waiter go first.
+        let booked: Vec<_> =
+            allowed.iter().filter(|it| it.is_own_booking && !self.has_idle_job(it.gpu)).copied().collect();
         let on_booked = if booked.len() >= waiter.count { self.preempt_for(waiter, &booked) } else { None };
         if let Some(preempts) = on_booked.or_else(|| self.preempt_for(waiter, &allowed)) {
             return Verdict::Wait(WaitVerdict { preempts, ..WaitVerdict::default() });

@@ -10,7 +10,13 @@ fn booked_day(tasks: Vec<Task>, slots: &[Slot], by_arrival: bool) -> Day {
     day.world.bookings = vec![Vec::new(); GPUS];
     for (index, (gpus, user, from, until)) in slots.iter().enumerate() {
         for gpu in gpus {
-            let booking = WorldBooking { index, user: *user, from: seconds(*from), until: Some(seconds(*until)) };
+            let booking = WorldBooking {
+                index,
+                user: *user,
+                is_of_our_root: true,
+                from: seconds(*from),
+                until: Some(seconds(*until)),
+            };
             day.world.bookings[*gpu].push(booking);
             day.world.bookings[*gpu].sort_by_key(|it| (it.from, it.user));
         }
@@ -137,19 +143,17 @@ fn a_short_job_fills_the_time_before_a_booking_and_leaves_the_other_gpus_to_long
 
 #[test]
 fn only_roots_job_that_names_a_drained_gpu_starts_there() {
-    let changes: [(fn(&mut WorldWaiter), bool); 4] = [
-        (|_| {}, true),
-        (|waiter| waiter.is_in_order = false, false),
-        (|waiter| waiter.owner = 1, false),
-        (|waiter| waiter.is_preemptible = true, false),
-    ];
-    for (change, starts) in changes {
+    let starts = |change: fn(&mut WorldWaiter)| {
         let taken = first_plan(vec![task(0, GPUS, 1, None)], &[(vec![0], None, 0, 9)], |world| {
             world.waiters[0].is_in_order = true;
             change(&mut world.waiters[0]);
         });
-        assert_eq!(!taken[0].is_empty(), starts);
-    }
+        !taken[0].is_empty()
+    };
+    assert!(starts(|_| {}));
+    assert!(!starts(|waiter| waiter.is_in_order = false));
+    assert!(!starts(|waiter| waiter.owner = 1));
+    assert!(!starts(|waiter| waiter.is_preemptible = true));
 }
 
 #[test]
@@ -162,6 +166,11 @@ fn the_job_on_the_booked_gpu_is_the_one_to_give_way() {
         day.world.waiters.remove(0);
     }
     assert!(matches!(&plan(&day.world)[0], Verdict::Wait(wait) if wait.preempts == [2]));
+
+    // An idle job does not queue again, so it is still the last to go.
+    day.world.holders[2].is_preemptible = false;
+    day.world.holders[2].reclaimable_since = Some(Duration::ZERO);
+    assert!(matches!(&plan(&day.world)[0], Verdict::Wait(wait) if matches!(wait.preempts[..], [at] if at != 2)));
 }
 
 #[test]
