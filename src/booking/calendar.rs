@@ -1,5 +1,6 @@
 //! The bookings that count. Each must pass the checks of `book`, against those that were written before it.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
@@ -25,6 +26,8 @@ pub struct Calendar {
     pub bookings: Vec<Booking>,
     /// The files that do not count, and why.
     pub passed_over: Vec<(JobKey, String)>,
+    /// How many bookings each user has.
+    counts: BTreeMap<Option<u32>, usize>,
     /// The id of every file that was listed.
     listed: Vec<Id>,
 }
@@ -41,6 +44,7 @@ impl Calendar {
         let mut calendar = Calendar { listed: folder.ids()?, ..Calendar::default() };
         let mut files = folder.read(&calendar.listed)?;
         files.sort_by_cached_key(|file| (Some(file.key.id) == last, file.changed, file.key.id));
+        calendar.bookings.reserve(files.len());
         let now = Timestamp::now();
         for file in files {
             if file.contents.as_ref().is_ok_and(|booking| booking.has_ended(now)) {
@@ -50,7 +54,10 @@ impl Calendar {
                 continue;
             }
             match file.contents.and_then(|booking| calendar.check(config, &booking, file.changed).map(|()| booking)) {
-                Ok(booking) => calendar.bookings.push(booking),
+                Ok(booking) => {
+                    *calendar.counts.entry(booking.user()).or_default() += 1;
+                    calendar.bookings.push(booking);
+                }
                 Err(why) => {
                     let why = format!("{why:#}");
                     calendar.passed_over.push((file.key, why.lines().next().unwrap_or_default().to_owned()));
@@ -81,8 +88,8 @@ impl Calendar {
 
     /// Fails if the host's rules do not allow this booking beside its user's others. `made` is when it is made.
     pub fn check_bounds(&self, config: &Config, booking: &Booking, made: Timestamp) -> Result<()> {
-        let own = || self.bookings.iter().filter(|other| other.user() == Some(booking.owner));
-        ensure!(own().count() < MAX_PER_USER, "a user may have at most {MAX_PER_USER} bookings\nCancel one first.");
+        let count = self.counts.get(&booking.user()).copied().unwrap_or(0);
+        ensure!(count < MAX_PER_USER, "a user may have at most {MAX_PER_USER} bookings\nCancel one first.");
         if booking.owner == 0 {
             return Ok(());
         }
@@ -102,7 +109,8 @@ impl Calendar {
             );
         }
         if let Some(most) = bounds.max_gpus_per_user {
-            let at_once = booking.gpus.len() + most_gpus_during(booking, own());
+            let own = self.bookings.iter().filter(|other| other.user() == booking.user());
+            let at_once = booking.gpus.len() + most_gpus_during(booking, own);
             ensure!(
                 at_once <= most as usize,
                 "that books {} at one time, and this host's max_gpus_per_user is {most}\nBook fewer, or another time.",

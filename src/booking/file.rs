@@ -192,7 +192,8 @@ fn parse(mut file: File, metadata: &Metadata, id: Id) -> Result<Booking> {
     ensure!(metadata.mode() & 0o022 == 0, "others can write it");
     let mut bytes = vec![0; metadata.len() as usize];
     file.read_exact(&mut bytes).context("it cannot be read")?;
-    let booking: Booking = serde_json::from_slice(&bytes).ok().context(DAMAGED)?;
+    let booking: Booking =
+        str::from_utf8(&bytes).ok().and_then(|text| serde_json::from_str(text).ok()).context(DAMAGED)?;
     let has_gpus = (1..=MAX_GPUS).contains(&booking.gpus.len()) || booking.takes_whole_host;
     let has_bounds = booking.until.is_some() && !booking.takes_whole_host;
     ensure!(booking.v == VERSION && booking.id == id && has_gpus && booking.from < booking.end(), DAMAGED);

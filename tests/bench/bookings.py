@@ -56,7 +56,9 @@ def drain_end(bench: Bench) -> None:
     for what, is_cancelled in [("a drain's end", False), ("the start of its cancel", True)]:
         delays = [delay(is_cancelled) for _ in range(20)]
         assert min(delays) > 0, "a job started during the drain"
-        bench.judge(f"longest from {what} to a job", max(delays), 0.1, " s", f"median {statistics.median(delays):.3f} s")
+        bench.judge(
+            f"longest from {what} to a job", max(delays), 0.1, " s", f"median {statistics.median(delays):.3f} s"
+        )
 
     gpulock("drain", "--for", "1h")
     waiters = [bench.spawn([bench.gpulock, "run", "true"], env=env) for _ in range(100)]
