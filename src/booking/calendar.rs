@@ -20,6 +20,9 @@ const MAX_NAMED: usize = 5;
 /// A file's time comes from a coarser clock than ours, or from a file server's.
 const CLOCK_SLACK: Duration = Duration::from_secs(2);
 
+/// For each GPU, the indices of the bookings that have been admitted so far.
+type Taken = BTreeMap<Uuid, Vec<usize>>;
+
 #[derive(Default)]
 pub struct Calendar {
     /// In the order in which they begin. None had ended when it was read.
@@ -27,7 +30,7 @@ pub struct Calendar {
     /// The files that do not count, and why.
     pub passed_over: Vec<(JobKey, String)>,
     /// How many bookings each user has.
-    counts: BTreeMap<Option<u32>, usize>,
+    counts: BTreeMap<u32, usize>,
     /// The id of every file that was listed.
     listed: Vec<Id>,
 }
@@ -45,6 +48,7 @@ impl Calendar {
         let mut files = folder.read(&calendar.listed)?;
         files.sort_by_cached_key(|file| (Some(file.key.id) == last, file.changed, file.key.id));
         calendar.bookings.reserve(files.len());
+        let mut taken = Taken::new();
         let now = Timestamp::now();
         for file in files {
             if file.contents.as_ref().is_ok_and(|booking| booking.has_ended(now)) {
@@ -53,15 +57,10 @@ impl Calendar {
                 }
                 continue;
             }
-            match file.contents.and_then(|booking| calendar.check(config, &booking, file.changed).map(|()| booking)) {
-                Ok(booking) => {
-                    *calendar.counts.entry(booking.user()).or_default() += 1;
-                    calendar.bookings.push(booking);
-                }
-                Err(why) => {
-                    let why = format!("{why:#}");
-                    calendar.passed_over.push((file.key, why.lines().next().unwrap_or_default().to_owned()));
-                }
+            let admit = |booking| calendar.admit(config, booking, file.changed, &mut taken);
+            if let Err(why) = file.contents.and_then(admit) {
+                let why = format!("{why:#}");
+                calendar.passed_over.push((file.key, why.lines().next().unwrap_or_default().to_owned()));
             }
         }
         calendar.bookings.sort_by_cached_key(|booking| booking.from);
@@ -73,22 +72,29 @@ impl Calendar {
         (BookingFolder::of(config).ids()? != self.listed).then(|| Calendar::read(config)).transpose()
     }
 
-    fn check(&self, config: &Config, booking: &Booking, made: Timestamp) -> Result<()> {
-        if booking.is_drain {
-            return Ok(());
+    /// Adds a booking, or fails with why it does not count.
+    fn admit(&mut self, config: &Config, booking: Booking, made: Timestamp, taken: &mut Taken) -> Result<()> {
+        if !booking.is_drain {
+            if !booking.is_owner_unknown {
+                self.check_bounds(config, &booking, made.saturating_add(CLOCK_SLACK)?)?;
+            }
+            let mut others =
+                booking.gpus.iter().filter_map(|gpu| taken.get(gpu)).flatten().map(|at| &self.bookings[*at]);
+            if let Some(other) = others.find(|other| other.overlaps_in_time(&booking)) {
+                bail!("it overlaps booking {}, which is older", other.id);
+            }
+            for gpu in &booking.gpus {
+                taken.entry(gpu.clone()).or_default().push(self.bookings.len());
+            }
+            *self.counts.entry(booking.owner).or_default() += 1;
         }
-        if !booking.is_owner_unknown {
-            self.check_bounds(config, booking, made.saturating_add(CLOCK_SLACK)?)?;
-        }
-        match self.bookings.iter().find(|other| !other.is_drain && other.collides_with(booking)) {
-            Some(other) => bail!("it overlaps booking {}, which is older", other.id),
-            None => Ok(()),
-        }
+        self.bookings.push(booking);
+        Ok(())
     }
 
     /// Fails if the host's rules do not allow this booking beside its user's others. `made` is when it is made.
     pub fn check_bounds(&self, config: &Config, booking: &Booking, made: Timestamp) -> Result<()> {
-        let count = self.counts.get(&booking.user()).copied().unwrap_or(0);
+        let count = self.counts.get(&booking.owner).copied().unwrap_or(0);
         ensure!(count < MAX_PER_USER, "a user may have at most {MAX_PER_USER} bookings\nCancel one first.");
         if booking.owner == 0 {
             return Ok(());

@@ -121,8 +121,8 @@ pub enum Command {
     },
     /// End jobs, running or not, or a booking or a drain
     ///
-    /// A running job gets SIGTERM, and SIGKILL after the host's grace (30 s). Only its owner or root may cancel a job or
-    /// a booking.
+    /// A running job gets SIGTERM, and SIGKILL after the host's grace (30 s). Only its owner or root may cancel a job
+    /// or a booking.
     Cancel(CancelArgs),
     /// Add to a job's time limit
     ///

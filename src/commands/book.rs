@@ -119,9 +119,9 @@ impl Outlook {
 
     /// How little the booking wants a GPU that it could have.
     ///
-    /// A GPU that the user's own job would still be on comes last, because it adds nothing. Next is one that others have
-    /// booked at another time, because jobs there need time limits, and then one whose job would be preempted. One that
-    /// the user has booked already comes first, which leaves more to long jobs.
+    /// A GPU that the user's own job would still be on comes last, because it adds nothing. Next is one that others
+    /// have booked at another time, because jobs there need time limits, and then one whose job would be preempted. One
+    /// that the user has booked already comes first, which leaves more to long jobs.
     fn cost(&self, booking: &Booking, gpu: &Uuid) -> u64 {
         let users = || self.bookings_on(gpu).map(Booking::user);
         let has_own_job = self.jobs_on(gpu).any(|job| booking.may_meet(job));

@@ -120,7 +120,7 @@ impl Config {
         Ok(config)
     }
 
-    /// These settings with `exclude` and the rules as they are now, if those have changed. A broken file changes nothing.
+    /// These settings with the present `exclude` and rules, if those have changed. A broken file changes nothing.
     pub fn if_changed(&self) -> Option<Config> {
         let Config { exclude, rules, bounds_for_all, user_tables, .. } = Config::load(self.flags.clone()).ok()?;
         let is_same = exclude == self.exclude
