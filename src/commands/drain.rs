@@ -134,7 +134,10 @@ fn wait_until_empty(config: &Config, drain: &Booking) -> Result<()> {
 /// The waiter that is about to take a drained GPU, as one of an older release does.
 fn find_starting_waiter(seen: &Observation, drain: &Booking) -> Option<String> {
     let plan = seen.plan();
-    let takes_ours = |verdict: &Verdict| matches!(verdict, Verdict::Take(chosen) if chosen.iter().any(|choice| drain.covers(&plan.gpus[choice.gpu])));
+    let takes_ours = |verdict: &Verdict| match verdict {
+        Verdict::Take(chosen) => chosen.iter().any(|choice| drain.covers(&plan.gpus[choice.gpu])),
+        Verdict::Wait(_) => false,
+    };
     let waiter = &plan.world.waiters[plan.verdicts.iter().position(takes_ours)?];
     Some(format!("job {} of {} is about to start there", waiter.id, sys::user_name(waiter.owner)))
 }
