@@ -48,6 +48,11 @@ pub fn fit(text: &str, columns: usize) -> String {
     kept + "…"
 }
 
+/// Cuts a user's or a command's name to what one line of a message has room for.
+pub fn fit_name(name: &str) -> String {
+    fit(name, 20)
+}
+
 /// A value that someone gave, in quotes, for an error. A long one is shortened.
 pub fn quote(value: impl Debug) -> String {
     shorten(&format!("{value:?}"), LONGEST_QUOTE)

@@ -137,7 +137,7 @@ impl Calendar {
 
     /// The drain that takes some of a booking's GPUs for some of its time.
     pub fn drain_over(&self, booking: &Booking) -> Option<&Booking> {
-        self.bookings.iter().find(|other| other.is_drain && !booking.is_drain && other.collides_with(booking))
+        self.bookings.iter().find(|other| other.overrides(booking))
     }
 
     /// The next drain, or booking of another user, on any of a booking's GPUs. Jobs must end before that.

@@ -20,8 +20,6 @@ use crate::ledger::{Id, JobKey, Reservation, compat};
 use crate::{sys, text, units};
 
 const VERSION: u32 = 1;
-/// In terminal columns.
-const LONGEST_NAME: usize = 20;
 
 /// A booking or a drain. Serialised, it is the file's contents.
 #[derive(Clone, Serialize, Deserialize)]
@@ -107,8 +105,9 @@ impl Booking {
         self.from < other.end() && other.from < self.end()
     }
 
-    pub fn collides_with(&self, other: &Booking) -> bool {
-        self.overlaps_in_time(other) && self.shares_gpu(other)
+    /// Whether this is a drain, and takes some of a user's booking.
+    pub fn overrides(&self, other: &Booking) -> bool {
+        self.is_drain && !other.is_drain && self.overlaps_in_time(other) && self.shares_gpu(other)
     }
 
     /// Zero once it has begun.
@@ -151,7 +150,7 @@ impl Booking {
     pub fn describe(&self, now: Timestamp) -> String {
         let has_begun = self.from <= now;
         let what = match self.user() {
-            Some(user) => format!("booked for {}", text::fit(&sys::user_name(user), LONGEST_NAME)),
+            Some(user) => format!("booked for {}", text::fit_name(&sys::user_name(user))),
             None if has_begun => "drained".to_owned(),
             None => "to be drained".to_owned(),
         };

@@ -75,8 +75,7 @@ fn named_gpus(devices: &[Selector], all: &[Gpu]) -> Result<Vec<Uuid>> {
 }
 
 fn announce(drain: &Booking, calendar: &Calendar, jobs: &[Reservation], all: &[Gpu]) {
-    let is_overridden = |other: &&Booking| !other.is_drain && other.collides_with(drain);
-    let overridden = calendar.bookings.iter().filter(is_overridden).map(|other| {
+    let overridden = calendar.bookings.iter().filter(|other| drain.overrides(other)).map(|other| {
         format!("It overrides booking {} of {}, {}.\n", other.id, sys::user_name(other.owner), describe_times(other))
     });
     let staying = jobs.iter().filter(|job| drain.is_blocked_by(job));

@@ -15,9 +15,8 @@ use crate::{sys, text, units};
 
 pub const DRIVER_TROUBLE: &str = "the NVIDIA driver does not answer";
 
-/// This and the next are in terminal columns.
+/// In terminal columns.
 const LONGEST_REASON: usize = 120;
-const LONGEST_NAME: usize = 20;
 /// A longer list of GPUs is given as their number.
 const LONGEST_GPU_LIST: usize = 16;
 
@@ -190,7 +189,7 @@ fn with_ending(start: &str, ending: &str) -> String {
 }
 
 fn name_user(uid: u32) -> String {
-    text::fit(&sys::user_name(uid), LONGEST_NAME)
+    text::fit_name(&sys::user_name(uid))
 }
 
 fn name_waiter(entry: &QueueEntry) -> String {
@@ -203,7 +202,7 @@ fn name_waiter(entry: &QueueEntry) -> String {
 fn describe_holder(reservation: &Reservation) -> String {
     let user = name_user(reservation.holder.owner);
     let Some(label) = &reservation.label else { return user };
-    let command = text::fit(&text::escape(&label.job.command), LONGEST_NAME);
+    let command = text::fit_name(&text::escape(&label.job.command));
     let pid = label.job.pid;
     if !reservation.out_of_reach().is_empty() {
         format!("{user} ({command}, kept by another user's process; see `gpulock status`)")

@@ -138,7 +138,7 @@ fn gpu_row(
     } else if fault.is_some() {
         (GpuState::Unavailable, fault)
     } else if let Some(flock) = flock {
-        let who = flock.pid.map_or("a process".to_owned(), procfs::describe);
+        let who = procfs::describe_if_known(flock.pid);
         (GpuState::Reserved, Some(format!("locked by {who} with no reservation, as by flock(1)")))
     } else if let Some(why) = config.busy.reason(&usage, |_| false) {
         (GpuState::Busy, Some(why))

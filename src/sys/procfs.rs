@@ -185,6 +185,11 @@ pub fn describe(pid: i32) -> String {
     }
 }
 
+/// Like `describe`, for a process whose pid may be hidden.
+pub fn describe_if_known(pid: Option<i32>) -> String {
+    pid.map_or("a process".to_owned(), describe)
+}
+
 fn read_command_line(pid: i32, files: &MemoryFiles) -> Option<String> {
     Some(String::from_utf8_lossy(&files.read(pid, "cmdline")?).into_owned())
 }

@@ -33,13 +33,13 @@ pub fn outside_use(
 
 /// Those of the GPUs that are locked, each with by whom. None of them may have a reservation.
 pub fn plain_flocks(ledger: &Ledger, gpus: &[Uuid]) -> BTreeMap<Uuid, String> {
-    let describe = |pid: Option<i32>| format!("locked by {}", pid.map_or("a process".to_owned(), procfs::describe));
+    let describe = |pid: Option<i32>| format!("locked by {}", procfs::describe_if_known(pid));
     ledger.locked_gpus(&gpus.iter().collect::<Vec<_>>()).into_iter().map(|(gpu, pid)| (gpu, describe(pid))).collect()
 }
 
 /// Such as `job 5f3a… of alice (python), which has no time limit`.
 pub fn describe_job(job: &Reservation) -> String {
-    let command = job.label.as_ref().map(|label| format!(" ({})", text::fit(&text::escape(&label.job.command), 20)));
+    let command = job.label.as_ref().map(|label| format!(" ({})", text::fit_name(&text::escape(&label.job.command))));
     let end = match job.time_left() {
         Some(left) => format!("may run for another {}", units::show_duration(left)),
         None => "has no time limit".to_owned(),
